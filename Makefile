@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check -qq
+
+.PHONY: test lint pytest lab demo bench clean
+
+test: lint pytest
+
+lint: $(VENV)/.has-lint $(VENV)/.has-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+pytest: $(VENV)/.has-test
+	$(BIN)/python -m tests.lab.setup
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
+
+lab:
+	sh tests/lab/root.sh
+
+demo: export DEMO_IMAGE = $(value IMAGE)
+demo: $(VENV)/.has-runtime
+	@$(BIN)/python -m tests.lab.demo
+
+bench: $(VENV)/.has-test
+	$(BIN)/python -m tests.lab.setup
+	$(BIN)/python -m benchmarks.pull $(ARGS)
+
+clean:
+	rm -rf .venv* build dist *.egg-info .*_cache
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) install 'pip>=22.3'
+
+$(VENV)/.has-%: setup.cfg | $(BIN)/pip
+	$(PIP) install -e '.[$*]'
+	@touch $@

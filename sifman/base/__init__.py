@@ -1,0 +1,1 @@
+"""References, settings and errors: what every other part builds on."""

@@ -1,0 +1,32 @@
+"""The errors that sifman raises on purpose."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class SifmanError(Exception):
+    """A failure whose cause is known. `hint`, if set, says what to try next."""
+
+    def __init__(self, message: str, hint: str | None = None) -> None:
+        super().__init__(message)
+        self.hint = hint
+
+
+class NotFoundError(SifmanError):
+    """The registry or the store has no such image."""
+
+
+@contextmanager
+def explained(action: str, *, when_unusable: str | None = None) -> Iterator[None]:
+    """Turn an OSError into "cannot ACTION: cause", with a hint if the place is full or closed to us."""
+    try:
+        yield
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else str(error)
+        unusable = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOTDIR)
+        hint = when_unusable if error.errno in unusable else None
+        raise SifmanError(f"cannot {action}: {cause}", hint) from error

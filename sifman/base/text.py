@@ -1,0 +1,42 @@
+"""Text for people to read."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Sequence
+
+notes = logging.getLogger("sifman")
+
+
+def printable(text: str | bytes) -> str:
+    """Spell out control codes, so that text from an image or a registry cannot drive the terminal."""
+    return "".join(
+        letter if letter.isprintable() else letter.encode("unicode_escape").decode()
+        for letter in os.fsdecode(text)
+    )
+
+
+def excerpt(text: str | bytes, length: int = 120) -> str:
+    return printable(text[:length]) + ("..." if len(text) > length else "")
+
+
+def listed(items: Sequence[str], most: int = 8) -> str:
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more
+
+
+def in_units(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.0f} {unit}" if unit == "B" or size >= 99.95 else f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:.1f} TB"
+
+
+def ago(seconds: float) -> str:
+    for length, unit in ((86400, "day"), (3600, "hour"), (60, "minute")):
+        if seconds >= length:
+            count = int(seconds // length)
+            return f"{count} {unit}{'s' if count > 1 else ''} ago"
+    return "just now"
