@@ -1,0 +1,64 @@
+"""An image's layers to a SIF, without unpacking a file."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from concurrent.futures import Executor, ThreadPoolExecutor
+from pathlib import Path
+from typing import BinaryIO
+
+from sifman.base.errors import SifmanError
+from sifman.base.oci import Source, short_digest
+from sifman.image.assembly import Checksums, Parts, assemble
+from sifman.image.layers import LayerReader, Progress, pack_layers
+from sifman.image.listing import BLOCK_SIZE
+from sifman.image.runs import Run, RunWriter
+from sifman.image.scaffold import Scaffold
+from sifman.image.sif import Sif
+from sifman.image.tree import Tree
+
+_MOST_THREADS = 8
+_HIDDEN_SHARE = 0.1
+
+
+def space_needed(source: Source) -> int:
+    """The most that a conversion has on disk at once: all runs, and the one being copied into the SIF."""
+
+    def run_size(size: int, media_type: str) -> float:
+        return size * (1.1 if media_type.endswith("gzip") else 1.2 if media_type.endswith("zstd") else 0.4)
+
+    sizes = [run_size(layer.size, layer.media_type) for layer in source.unique_layers]
+    return int(sum(sizes) + max(sizes, default=0)) + (64 << 10)
+
+
+def convert(source: Source, read: LayerReader, output: BinaryIO, work: Path, progress: Progress) -> Checksums:
+    """Write `source` to `output`, with `work` as the folder for the runs."""
+    scaffold = Scaffold.of(source)
+    layers = source.unique_layers
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS)) as pool:
+        runs = pack_layers(layers, read, work, pool, progress)
+        numbers = {layer.digest: number for number, layer in enumerate(layers)}
+        order = [numbers[layer.digest] for layer in source.layers]
+        tree = Tree()
+        for layer, number in zip(source.layers, order):
+            try:
+                tree.apply(runs[number].listing.entries, number)
+            except SifmanError as error:
+                raise SifmanError(f"layer {short_digest(layer.digest)} is invalid: {error}") from error
+
+        order.append(len(runs))
+        runs.append(_pack_scaffold(scaffold, tree, work / "scaffold.run", pool))
+        tree.apply(runs[-1].listing.entries, order[-1])
+        identity = uuid.uuid5(uuid.NAMESPACE_URL, source.origin).bytes
+        header = Sif(source.platform.architecture, identity, source.created, ())
+        parts = Parts(header, scaffold.objects(), runs, order, tree)
+        return assemble(output, parts, pool, tolerated=_HIDDEN_SHARE, copied=lambda run: run.file.unlink())
+
+
+def _pack_scaffold(scaffold: Scaffold, tree: Tree, file: Path, pool: Executor) -> Run:
+    with open(file, "wb") as output:
+        writer = RunWriter(output, pool)
+        for entry, data in scaffold.entries(tree):
+            writer.add(entry, (data[at : at + BLOCK_SIZE] for at in range(0, len(data), BLOCK_SIZE)))
+        return Run(None, *writer.finish(), file)

@@ -1,0 +1,1 @@
+"""Finding the container runtime, planning a launch and starting it."""

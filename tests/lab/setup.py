@@ -1,0 +1,112 @@
+"""Fetch what the tests need, without root. Only this step uses the network; a second run does nothing."""
+
+import asyncio
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from configparser import ConfigParser
+from contextlib import contextmanager
+from pathlib import Path
+
+import rattler
+import requests
+
+from sifman.launch import conda
+from tests.lab.tools import APPTAINER, CHANNEL, CHECKOUT, DEBIAN, RUNTIMES, SYSTEM_PYTHON, TOOLS, WHEELS
+
+DEBIAN_PACKAGES = ["busybox-static", "docker-registry", "umoci"]
+
+
+def main():
+    os.umask(0o022)
+    TOOLS.mkdir(parents=True, exist_ok=True)
+    if TOOLS.lstat().st_uid != os.getuid():
+        sys.exit(f"{TOOLS} belongs to somebody else: set LAB_TOOLS to another folder")
+    for name, spec in RUNTIMES.items():
+        step(TOOLS / name, spec, install_runtime)
+    step(CHANNEL, RUNTIMES[APPTAINER], mirror_channel)
+    if shutil.which("apt-get"):
+        step(DEBIAN, DEBIAN_PACKAGES, unpack_debian)
+    else:
+        print(f"No apt-get here, so tests take these from PATH or skip: {' '.join(DEBIAN_PACKAGES)}")
+    if os.path.exists(SYSTEM_PYTHON):
+        step(WHEELS, requirements(), download_wheels)
+
+
+def step(folder, wanted, make):
+    stamp = folder / ".complete"
+    if stamp.exists() and json.loads(stamp.read_text()) == wanted:
+        return
+    print(f"Setting up {folder}", flush=True)
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    make(folder, wanted)
+    stamp.write_text(json.dumps(wanted))
+
+
+@contextmanager
+def scratch():
+    with tempfile.TemporaryDirectory(dir=TOOLS) as folder:
+        yield Path(folder)
+
+
+def install_runtime(folder, spec):
+    conda.install([spec], folder, channel="conda-forge", cache=TOOLS / "conda-cache")
+    # SingularityCE's settings name /usr/sbin/ldconfig, but the stand-in driver brings its own on PATH.
+    for settings in folder.glob("etc/singularity/singularity.conf"):
+        text = re.sub(r"(?m)^ldconfig path = .*$", "", settings.read_text())
+        settings.unlink()  # it is a hard link into the package cache
+        settings.write_text(text)
+
+
+def mirror_channel(folder, spec):
+    """A conda channel with Apptainer alone, from which `sifman runtime install` is tested on loopback."""
+    gateway = rattler.Gateway(cache_dir=TOOLS / "conda-cache/index")
+    machine = rattler.VirtualPackage.detect()
+    indexes = {"noarch": {}}
+    for record in asyncio.run(
+        rattler.solve(["conda-forge"], [spec], gateway=gateway, virtual_packages=machine)
+    ):
+        response = requests.get(record.url, timeout=120)
+        response.raise_for_status()
+        (folder / record.subdir).mkdir(exist_ok=True)
+        (folder / record.subdir / record.file_name).write_bytes(response.content)
+        fields = {
+            key: value for key, value in json.loads(record.to_json()).items() if key not in ("url", "channel")
+        }
+        section = "packages.conda" if record.file_name.endswith(".conda") else "packages"
+        indexes.setdefault(record.subdir, {}).setdefault(section, {})[record.file_name] = fields
+    for subdir, index in indexes.items():
+        (folder / subdir).mkdir(exist_ok=True)
+        (folder / subdir / "repodata.json").write_text(json.dumps({"info": {"subdir": subdir}, **index}))
+
+
+def unpack_debian(folder, packages):
+    with scratch() as work:
+        (work / "lists/partial").mkdir(parents=True)
+        options = [f"Dir::State::Lists={work}/lists", f"Dir::Cache={work}", "APT::Sandbox::User=root"]
+        apt = ["apt-get", "-qq", *(f"-o{option}" for option in options)]
+        subprocess.run([*apt, "update"], check=False)  # one dead source need not stop the download
+        subprocess.run([*apt, "download", *packages], cwd=work, check=True)
+        for package in work.glob("*.deb"):
+            subprocess.run(["dpkg-deb", "-x", package, folder], check=True)
+
+
+def requirements():
+    metadata = ConfigParser()
+    metadata.read(CHECKOUT / "setup.cfg")
+    return ["setuptools>=64", *metadata["options"]["install_requires"].strip().splitlines()]
+
+
+def download_wheels(folder, wanted):
+    """For installing sifman offline, with the one Python that every account can run."""
+    command = [sys.executable, "-m", "pip", "--python", SYSTEM_PYTHON, "download", "-qq", "-d", folder]
+    subprocess.run([*command, *wanted], check=True)
+
+
+if __name__ == "__main__":
+    main()

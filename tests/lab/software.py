@@ -1,0 +1,71 @@
+"""Layers with real programs in them, taken from this machine."""
+
+import functools
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+from tests.lab.images import file, folder, layer, symlink
+from tests.lab.tools import need
+
+ACCOUNTS = [file("etc/passwd", "root:x:0:0:root:/root:/bin/sh\n"), file("etc/group", "root:x:0:\n")]
+_UNWANTED = re.compile(
+    r"test|tests|idlelib|tkinter|turtledemo|lib2to3|ensurepip|__pycache__|.*-packages|config-.*"
+)
+
+
+@functools.cache
+def busybox():
+    program = need("busybox")
+    names = subprocess.run([program, "--list"], capture_output=True, text=True, check=True).stdout.split()
+    links = [symlink(f"bin/{name}", "busybox") for name in names if name != "busybox"]
+    return layer(
+        folder("bin"),
+        file("bin/busybox", Path(program).read_bytes(), 0o755),
+        *links,
+        symlink("usr/bin/env", "/bin/busybox"),
+        file("etc/os-release", "ID=testimage\n"),
+        *ACCOUNTS,
+    )
+
+
+@functools.cache
+def shell():
+    """This machine's shell and a few of its commands, for where there is no busybox."""
+    programs = {f"bin/{name}": shutil.which(name) for name in ("sh", "cat", "ls", "env", "id", "uname")}
+    return layer(*ACCOUNTS, *_with_libraries(programs))
+
+
+@functools.cache
+def python():
+    """The running interpreter and its standard library, in /usr/local."""
+    library = Path(sysconfig.get_path("stdlib"))
+    target = f"usr/local/{getattr(sys, 'platlibdir', 'lib')}/{library.name}"
+    programs = {"usr/local/bin/python3": os.path.realpath(sys.executable)}
+    modules = []
+    for parent, folders, names in os.walk(library):
+        folders[:] = sorted(name for name in folders if not _UNWANTED.fullmatch(name))
+        for path in (Path(parent, name) for name in sorted(names)):
+            inside = f"{target}/{path.relative_to(library)}"
+            if path.suffix == ".so" and not path.name.startswith(("_tk", "_test")):
+                programs[inside] = path
+            elif path.suffix == ".py" and path.exists():
+                modules.append(file(inside, path.read_bytes()))
+    return layer(*modules, *_with_libraries(programs), symlink("usr/local/bin/python", "python3"))
+
+
+def _with_libraries(programs):
+    """The programs, with their shared libraries in /lib and the loader where they expect it."""
+    listing = subprocess.run(["ldd", *programs.values()], capture_output=True, text=True, check=False).stdout
+    files = {f"lib/{Path(name).name}": path for name, path in re.findall(r"(\S+) => (/\S+)", listing)}
+    files |= {path[1:]: path for path in re.findall(r"^\s+(/\S+) [(=]", listing, re.MULTILINE)}
+    return [
+        file(name, Path(path).read_bytes(), 0o755) for name, path in sorted({**files, **programs}.items())
+    ]
+
+
+PYTHON_ENV = ["PATH=/usr/local/bin:/usr/bin:/bin", "LD_LIBRARY_PATH=/lib"]

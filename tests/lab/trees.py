@@ -1,0 +1,120 @@
+"""SIFs made by the converter, and what other programs find in them."""
+
+import hashlib
+import os
+import stat
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from sifman.base.documents import Document
+from sifman.base.oci import Config, Layer, Source
+from sifman.base.platform import Platform
+from sifman.image import sif
+from sifman.image.convert import convert
+from tests.lab.images import MTIME, digest
+from tests.lab.tools import missing, need
+
+ADDED = {".singularity.d", "singularity", "environment", ".run", ".exec", ".shell", ".test"}
+ADDED |= {"dev", "proc", "sys", "etc", "home", "root", "tmp", "var"}
+
+
+def make_sif(image, target, chunk=50_000):
+    blobs = image.blobs
+
+    def read(layer):
+        yield from (blobs[layer.digest][at : at + chunk] for at in range(0, layer.size, chunk))
+
+    layers = tuple(Layer(digest(item.blob), len(item.blob), "gzip", item.diff_id) for item in image.layers)
+    config = Config.read(Document(image.config, "the test's configuration"))
+    platform = Platform(image.architecture)
+    source = Source(f"example.org/test@{image.digest}", image.digest, platform, MTIME, config, layers)
+    with tempfile.TemporaryDirectory(dir=target.parent) as work, open(target, "w+b") as output:
+        convert(source, read, output, Path(work), lambda done, total: None)
+    return target
+
+
+def partition_offset(path):
+    with open(path, "rb") as file:
+        return sif.read_header(file).root.offset
+
+
+def unsquash(path):
+    target = path.with_suffix(".tree")
+    command = [
+        need("unsquashfs"),
+        "-q",
+        "-n",
+        "-strict-errors",
+        "-o",
+        str(partition_offset(path)),
+        "-d",
+        target,
+        path,
+    ]
+    subprocess.run(command, check=True, umask=0)
+    return target
+
+
+@contextmanager
+def mounted(path, driver):
+    """Mount the partition with the `kernel` or with `squashfuse`."""
+    if os.geteuid() != 0:
+        missing("mounting needs root")
+    target = Path(tempfile.mkdtemp(dir=path.parent))
+    offset = f"offset={partition_offset(path)}"
+    if driver == "kernel":
+        command = ["mount", "-t", "squashfs", "-o", f"ro,loop,{offset}", path, target]
+    else:
+        command = [need("squashfuse_ll"), "-o", offset, path, target]
+    subprocess.run(command, check=True)
+    try:
+        yield target
+    finally:
+        subprocess.run(["umount", "--lazy", target], check=True)
+
+
+class Item(NamedTuple):
+    kind: str
+    mode: int
+    content: object
+    mtime: object
+    names: frozenset
+    """All names of the same inode."""
+
+
+def snapshot(root, skip=ADDED):
+    """Everything below `root`, apart from the top-level names in `skip`."""
+    paths = []
+    for parent, folders, files in os.walk(root):
+        if parent == str(root):
+            folders[:], files[:] = (sorted(set(names) - skip) for names in (folders, files))
+        paths += [Path(parent, name) for name in folders + files]
+    inodes = {}
+    for path in paths:
+        inodes.setdefault(path.lstat().st_ino, set()).add(str(path.relative_to(root)))
+
+    tree = {}
+    for path in paths:
+        status = path.lstat()
+        kind = stat.filemode(status.st_mode)[0]
+        content = os.readlink(path) if kind == "l" else None
+        if kind == "-":
+            content = hashlib.sha256(path.read_bytes()).hexdigest()
+        mtime = int(status.st_mtime) if kind == "-" else None
+        names = frozenset(inodes[status.st_ino])
+        tree[str(path.relative_to(root))] = Item(kind, stat.S_IMODE(status.st_mode), content, mtime, names)
+    return tree
+
+
+def contents(root):
+    """A short form for exact expectations: a file's text, `-> target` or `/`."""
+
+    def describe(path):
+        if path.is_symlink():
+            return f"-> {os.readlink(path)}"
+        return "/" if path.is_dir() else path.read_text() if path.is_file() else "special"
+
+    return {name: describe(root / name) for name in snapshot(root)}
