@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import errno
+import json
 import os
 import re
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 
 def private_name(prefix: str = "") -> str:
@@ -68,3 +70,19 @@ def append_range(target: BinaryIO, source: BinaryIO, offset: int, size: int) -> 
         offset += copied
         position += copied
     target.seek(position)
+
+
+def write_json(target: Path, fields: Mapping[str, Any], *, via: Path | None = None, mode: int = 0o666) -> None:
+    with replacing(target, via=via, mode=mode) as file:
+        file.write(json.dumps(fields, indent=1).encode() + b"\n")
+
+
+def remove_tree(folder: Path) -> None:
+    """Remove a folder if it is there, with any read-only folders in it."""
+    if not os.path.lexists(folder):
+        return
+    for parent, children, _ in os.walk(folder):
+        for child in (Path(parent, name) for name in children):
+            if not child.is_symlink():
+                child.chmod(0o700)
+    shutil.rmtree(folder)

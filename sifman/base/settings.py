@@ -1,27 +1,129 @@
-"""Where sifman keeps things, and what it has been told to use."""
+"""Settings: SIFMAN_* variables, over the user's file, over the site's file. With none, everything works."""
 
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import Any
+
+from sifman.base.errors import SifmanError
+from sifman.base.folders import config_folder, personal_folder
+from sifman.base.setting_kinds import Choice, Folder, Folders, Kind, Patterns, Program, Text
+from sifman.base.text import excerpt, nearest
+from sifman.base.textfile import read_text
+
+
+def _setting(kind: Kind, about: str, **default: Any) -> Any:
+    return field(metadata={"kind": kind, "about": about}, **default)
 
 
 @dataclass(frozen=True)
 class Settings:
-    store: Path
-    runtime: str | None = None
+    store: Path = _setting(Folder(), "where images are kept", default_factory=personal_folder)
+    runtime: str | None = _setting(Program(), "the apptainer or singularity program", default=None)
+    runtime_module: str | None = _setting(Text(), "the module that brings the runtime", default=None)
+    gpu: str = _setting(Choice("auto", "always", "never"), "when containers get the node's GPUs", default="auto")
+    site_mounts: tuple[Path, ...] | None = _setting(
+        Folders(), "data file systems to mount, in place of those found", default=None
+    )
+    keep_env: tuple[str, ...] = _setting(Patterns(), "more variables that always reach the container", default=())
+    drop_env: tuple[str, ...] = _setting(Patterns(), "more variables that never reach it", default=())
+    stage_dir: Path | None = _setting(Folder(), "a local disk for stages that outlast a job", default=None)
+
+
+KEYS = {item.name: item for item in fields(Settings)}
+
+
+@dataclass(frozen=True)
+class Assignment:
+    key: str
+    value: Any
+    origin: str
+
+
+def site_file() -> Path:
+    return Path(os.environ.get("SIFMAN_SITE_CONFIG") or "/etc/sifman/config.toml")
+
+
+def user_file() -> Path:
+    return config_folder() / "config.toml"
 
 
 def load_settings() -> Settings:
-    store = os.environ.get("SIFMAN_STORE")
-    return Settings(
-        store=Path(os.path.abspath(os.path.expanduser(store))) if store else personal_folder(),
-        runtime=os.environ.get("SIFMAN_RUNTIME") or None,
-    )
+    return Settings(**{key: item.value for key, item in assignments().items()})
 
 
-def personal_folder() -> Path:
-    """The default store, which also holds the runtime that sifman installs."""
-    data = os.environ.get("XDG_DATA_HOME", "")
-    return Path(data if os.path.isabs(data) else os.path.expanduser("~/.local/share"), "sifman")
+def assignments() -> dict[str, Assignment]:
+    """What is set anywhere, and where."""
+    found: dict[str, Assignment] = {}
+    for item in (*_from_file(site_file()), *_from_file(user_file()), *_from_variables()):
+        weaker = found.get(item.key)
+        if weaker and kind_of(item.key).adds_up:
+            item = Assignment(item.key, weaker.value + item.value, f"{weaker.origin} + {item.origin}")
+        found[item.key] = item
+    return found
+
+
+def kind_of(key: str, where: str = "") -> Kind:
+    if key not in KEYS:
+        match = nearest(key.lower().replace("-", "_"), KEYS, 1, cutoff=0)[0]
+        raise SifmanError(f"{where}there is no setting '{excerpt(key)}'; the nearest is '{match}'")
+    kind: Kind = KEYS[key].metadata["kind"]
+    return kind
+
+
+def parse_settings(text: str, file: Path) -> Iterator[Assignment]:
+    for key, value in parse_toml(text, file).items():
+        spelled = re.search(rf"""(?m)^[ \t\[]*["']?{re.escape(key)}["']?[ \t]*[=.\]]""", text)
+        where = f"{file}, line {text.count(chr(10), 0, spelled.start()) + 1}: " if spelled else f"{file}: "
+        if isinstance(value, dict) and key not in KEYS:
+            raise SifmanError(f"{where}settings have no sections", f"remove [{excerpt(key)}]")
+        if checked := _assign(key, value, where, str(file), file.parent):
+            yield checked
+
+
+def parse_toml(text: str, file: Path) -> Mapping[str, Any]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        cause, _, place = str(error).partition(" (at ")
+        found = re.match(r"line (\d+)", place)
+        lines = text.rstrip("\n").split("\n")
+        number = min(int(found[1]), len(lines)) if found else len(lines)
+        raise SifmanError(
+            f"{file}, line {number}: {excerpt(cause)}: {excerpt(lines[number - 1].strip(), 60)}",
+            'write key = "text" or key = ["one", "two"], with straight quotes',
+        ) from error
+
+
+def _from_file(file: Path) -> Iterator[Assignment]:
+    if os.path.isfile(file):
+        yield from parse_settings(read_text(file), file)
+    elif file == site_file() and os.environ.get("SIFMAN_SITE_CONFIG") and not os.path.exists(file):
+        raise SifmanError(f"SIFMAN_SITE_CONFIG names {file}, which does not exist")
+
+
+def _from_variables() -> Iterator[Assignment]:
+    for key in KEYS:
+        variable = f"SIFMAN_{key.upper()}"
+        text = os.environ.get(variable)
+        if text and (item := _assign(key, kind_of(key).from_text(text), f"{variable}: ", variable, None)):
+            yield item
+
+
+def _assign(key: str, value: object, where: str, origin: str, base: Path | None) -> Assignment | None:
+    kind = kind_of(key, where)
+    try:
+        checked = kind.check(value, base)
+    except ValueError as error:
+        raise SifmanError(f"{where}'{key}' {error}") from error
+    return None if checked is None else Assignment(key, checked, origin)

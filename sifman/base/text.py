@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 notes = logging.getLogger("sifman")
 
@@ -12,8 +12,7 @@ notes = logging.getLogger("sifman")
 def printable(text: str | bytes) -> str:
     """Spell out control codes, so that text from an image or a registry cannot drive the terminal."""
     return "".join(
-        letter if letter.isprintable() else letter.encode("unicode_escape").decode()
-        for letter in os.fsdecode(text)
+        letter if letter.isprintable() else letter.encode("unicode_escape").decode() for letter in os.fsdecode(text)
     )
 
 
@@ -24,6 +23,12 @@ def excerpt(text: str | bytes, length: int = 120) -> str:
 def listed(items: Sequence[str], most: int = 8) -> str:
     more = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(items[:most]) + more
+
+
+def nearest(word: str, candidates: Iterable[str], most: int, *, cutoff: float = 0.6) -> list[str]:
+    from difflib import get_close_matches
+
+    return get_close_matches(word, list(candidates), most, cutoff)
 
 
 def in_units(size: float) -> str:
@@ -40,3 +45,8 @@ def ago(seconds: float) -> str:
             count = int(seconds // length)
             return f"{count} {unit}{'s' if count > 1 else ''} ago"
     return "just now"
+
+
+def is_utf8(text: str) -> bool:
+    """False for a name or an argument that came with bytes of another encoding."""
+    return not any("\ud800" <= letter <= "\udfff" for letter in text)

@@ -18,6 +18,7 @@ from sifman.image import sif, squashfs
 from sifman.image.compression import DEFLATE
 from sifman.image.listing import BLOCK_SIZE, Listing
 from sifman.image.runs import Run, RunWriter, copy_visible, hidden_size
+from sifman.image.squashfs_format import SUPERBLOCK
 from sifman.image.tree import Tree
 
 CONVERTER = 1
@@ -59,7 +60,7 @@ def assemble(
     for item in parts.objects:
         add(*item)
     partition = output.tell() + -output.tell() % 4096
-    data_start = output.seek(partition + squashfs.SUPERBLOCK.size)
+    data_start = output.seek(partition + SUPERBLOCK.size)
 
     visible: list[set[int]] = [set() for _ in parts.runs]
     for node in parts.tree.files():
@@ -137,11 +138,7 @@ def _parts_with_hidden_files(file: BinaryIO, image: Path) -> Parts | None:
         span, offset = record.child("listing"), record.get("offset", int)
         encoded = os.pread(file.fileno(), span.get("size", int), listings.offset + span.get("offset", int))
         run = Run(
-            record.get("layer", str, "") or None,
-            Listing.decode(encoded),
-            record.get("sha256", str),
-            image,
-            offset,
+            record.get("layer", str, "") or None, Listing.decode(encoded), record.get("sha256", str), image, offset
         )
         if _sha256(file, offset, run.listing.size) != run.sha256:
             raise SifmanError(f"{image} is damaged", "remove the image with sifman rm, and pull it again")

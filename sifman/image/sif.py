@@ -110,9 +110,7 @@ def read_header(file: BinaryIO) -> Sif:
         if min(offset, size) < 0 or offset + size > length:
             raise SifmanError(f"{file.name} is cut short: it has {length} of {offset + size} bytes or more")
         primary = kind == PARTITION and _PARTITION.unpack_from(extra)[1] == _PRIMARY
-        descriptors.append(
-            Descriptor(kind, name.rstrip(b"\0").decode(errors="replace"), offset, size, primary)
-        )
+        descriptors.append(Descriptor(kind, name.rstrip(b"\0").decode(errors="replace"), offset, size, primary))
     architecture = next((name for name, known in _ARCHITECTURES.items() if known == code[:2]), None)
     return Sif(architecture, uuid, created, descriptors)
 

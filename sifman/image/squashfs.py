@@ -1,17 +1,4 @@
-"""The superblock and tables of a squashfs 4.0 file system, around data blocks that are written already.
-
-    superblock | data and fragment blocks | inode table | directory table | fragment table | id table
-
-All numbers are little-endian. A table is a series of metadata blocks: a u16 size (top bit: stored as it
-is), then up to 8 KiB, deflated. A place in a table is the offset of its block and an offset inside it.
-The fragment and id tables end in an index of their blocks, and the superblock points at that index.
-
-    inode      u16 type, mode, uid index, gid index; u32 mtime, number; then the fields of its type
-    directory  groups of (u32 count - 1, inode block, inode number), each with up to 256 of
-               (u16 inode offset, s16 difference from that number, u16 type, u16 length - 1, name)
-
-The format is described in the kernel's Documentation/filesystems/squashfs.rst.
-"""
+"""Writing the superblock and tables of a squashfs file system, around data blocks that are there already."""
 
 from __future__ import annotations
 
@@ -21,30 +8,12 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+from sifman.image import squashfs_format as fs
 from sifman.image.compression import deflate
 from sifman.image.listing import BLOCK_SIZE, Kind, Listing
 from sifman.image.tree import Node
 
-MAGIC = b"hsqs"
-SUPERBLOCK = struct.Struct("<4sIIIIHHHHHHQQQQQQQQ")
-METADATA_SIZE = 8192
-METADATA_UNCOMPRESSED = 0x8000
-GZIP = 1
-NONE = 0xFFFFFFFF
-
-INODE = struct.Struct("<HHHHII")
-FOLDER, FILE, SYMLINK, FIFO = 1, 2, 3, 6
-EXTENDED = 7
-"""Added to a basic type."""
-BASIC_FOLDER = struct.Struct("<IIHHI")  # listing block, links, listing size + 3, listing offset, parent
-EXTENDED_FOLDER = struct.Struct("<IIIIHHI")  # links, size + 3, block, parent, index count, offset, xattr
-FOLDER_INDEX = struct.Struct("<III")  # offset in the listing, listing block, name length - 1
-BASIC_FILE = struct.Struct("<IIII")  # start, fragment, offset in it, size
-EXTENDED_FILE = struct.Struct("<QQQIIII")  # start, size, bytes in holes, links, fragment, offset, xattr
-GROUP = struct.Struct("<III")
-MEMBER = struct.Struct("<HhHH")
-
-_TYPES = {Kind.FOLDER: FOLDER, Kind.FILE: FILE, Kind.SYMLINK: SYMLINK, Kind.FIFO: FIFO}
+_TYPES = {Kind.FOLDER: fs.FOLDER, Kind.FILE: fs.FILE, Kind.SYMLINK: fs.SYMLINK, Kind.FIFO: fs.FIFO}
 _NO_XATTRS = 0x0200
 _NO_TABLE = 0xFFFFFFFFFFFFFFFF
 
@@ -67,7 +36,7 @@ class _Table:
     def add(self, data: bytes) -> _Place:
         place = self.place
         self._open += data
-        while len(self._open) >= METADATA_SIZE:
+        while len(self._open) >= fs.METADATA_SIZE:
             self._close_block()
         return place
 
@@ -77,19 +46,19 @@ class _Table:
         return self._packed
 
     def _close_block(self) -> None:
-        plain = bytes(self._open[:METADATA_SIZE])
-        del self._open[:METADATA_SIZE]
+        plain = bytes(self._open[: fs.METADATA_SIZE])
+        del self._open[: fs.METADATA_SIZE]
         packed = deflate(plain)
         self.blocks.append(len(self._packed))
         if len(packed) < len(plain):
             self._packed += struct.pack("<H", len(packed)) + packed
         else:
-            self._packed += struct.pack("<H", len(plain) | METADATA_UNCOMPRESSED) + plain
+            self._packed += struct.pack("<H", len(plain) | fs.METADATA_UNCOMPRESSED) + plain
 
 
 def build_tables(root: Node, listings: Sequence[Listing], created: int) -> tuple[bytes, bytes]:
     """The superblock and the tables for a tree whose runs lie, in order, straight after the superblock."""
-    starts = list(accumulate((listing.size for listing in listings), initial=SUPERBLOCK.size))
+    starts = list(accumulate((listing.size for listing in listings), initial=fs.SUPERBLOCK.size))
     writer = _InodeWriter(root, listings, starts)
     root_place = writer.write()
 
@@ -113,13 +82,29 @@ def build_tables(root: Node, listings: Sequence[Listing], created: int) -> tuple
     fragment_index, id_index = indexes
 
     used = inode_start + len(tables)
-    counts = (len(writer.numbers), created, BLOCK_SIZE, sum(len(listing.fragments) for listing in listings))
-    kind = (GZIP, BLOCK_SIZE.bit_length() - 1, _NO_XATTRS, 1, 4, 0)
-    places = (id_index, _NO_TABLE, inode_start, directory_start, fragment_index, _NO_TABLE)
-    superblock = SUPERBLOCK.pack(
-        MAGIC, *counts, *kind, root_place.block << 16 | root_place.offset, used, *places
+    superblock = fs.Superblock(
+        magic=fs.MAGIC,
+        inodes=len(writer.numbers),
+        created=created,
+        block_size=BLOCK_SIZE,
+        fragments=sum(len(listing.fragments) for listing in listings),
+        compression=fs.GZIP,
+        block_log=BLOCK_SIZE.bit_length() - 1,
+        flags=_NO_XATTRS,
+        ids=1,
+        major=4,
+        minor=0,
+        root_inode=root_place.block << 16 | root_place.offset,
+        bytes_used=used,
+        id_table=id_index,
+        xattr_table=_NO_TABLE,
+        inode_table=inode_start,
+        directory_table=directory_start,
+        fragment_table=fragment_index,
+        export_table=_NO_TABLE,
     )
-    return superblock, bytes(tables) + bytes(-used % 4096)  # a loop device drops a last partial sector
+    tables += bytes(-used % 4096)  # a loop device drops a last partial sector
+    return fs.SUPERBLOCK.pack(*superblock), bytes(tables)
 
 
 def readable_mode(kind: Kind, mode: int) -> int:
@@ -175,27 +160,24 @@ class _InodeWriter:
         for group in groups:
             first_name, first, first_place = group[0]
             base = self.numbers[first]
-            data = GROUP.pack(len(group) - 1, first_place.block, base) + b"".join(
-                MEMBER.pack(place.offset, self.numbers[node] - base, _TYPES[node.entry.kind], len(name) - 1)
-                + name
+            data = fs.GROUP.pack(len(group) - 1, first_place.block, base) + b"".join(
+                fs.MEMBER.pack(place.offset, self.numbers[node] - base, _TYPES[node.entry.kind], len(name) - 1) + name
                 for name, node, place in group
             )
             block = self.directories.add(data).block
             # The index lets a look-up skip to the right block of a large folder.
             if block != indexed_block and len(index) < 0xFFFF:
-                index.append(FOLDER_INDEX.pack(size, block, len(first_name) - 1) + first_name)
+                index.append(fs.FOLDER_INDEX.pack(size, block, len(first_name) - 1) + first_name)
                 indexed_block = block
             size += len(data)
 
         if index or size + 3 > 0xFFFF:
-            fields = EXTENDED_FOLDER.pack(
-                links, size + 3, start.block, parent, len(index), start.offset, NONE
-            )
-            self._folder_fields[folder] = FOLDER + EXTENDED, fields + b"".join(index)
+            fields = fs.EXTENDED_FOLDER.pack(links, size + 3, start.block, parent, len(index), start.offset, fs.NONE)
+            self._folder_fields[folder] = fs.FOLDER + fs.EXTENDED, fields + b"".join(index)
         else:
             self._folder_fields[folder] = (
-                FOLDER,
-                BASIC_FOLDER.pack(start.block, links, size + 3, start.offset, parent),
+                fs.FOLDER,
+                fs.BASIC_FOLDER.pack(start.block, links, size + 3, start.offset, parent),
             )
 
     def _fits(self, group: Sequence[tuple[bytes, Node, _Place]], node: Node, place: _Place) -> bool:
@@ -213,11 +195,11 @@ class _InodeWriter:
         elif entry.kind is Kind.FILE:
             kind, fields = self._file_fields(node, links)
         elif entry.kind is Kind.SYMLINK:
-            kind, fields = SYMLINK, struct.pack("<II", links, len(entry.target)) + entry.target
+            kind, fields = fs.SYMLINK, struct.pack("<II", links, len(entry.target)) + entry.target
         else:
-            kind, fields = FIFO, struct.pack("<I", links)
+            kind, fields = fs.FIFO, struct.pack("<I", links)
         mode = readable_mode(entry.kind, entry.mode)
-        place = self.inodes.add(INODE.pack(kind, mode, 0, 0, entry.mtime, self.numbers[node]) + fields)
+        place = self.inodes.add(fs.INODE.pack(kind, mode, 0, 0, entry.mtime, self.numbers[node]) + fields)
         if links > 1:
             self._linked[node] = place
         return place
@@ -225,7 +207,7 @@ class _InodeWriter:
     def _file_fields(self, node: Node, links: int) -> tuple[int, bytes]:
         listing = self._listings[node.run]
         entry = listing.entries[node.number]
-        start, fragment, holes, sizes = 0, NONE, 0, b""
+        start, fragment, holes, sizes = 0, fs.NONE, 0, b""
         if blocks := entry.blocks:
             words = listing.words[blocks.start : blocks.stop]
             start = self._starts[node.run] + listing.starts[blocks.start]
@@ -234,9 +216,9 @@ class _InodeWriter:
         elif entry.size:
             fragment = self._first_fragments[node.run] + entry.place
         if links == 1 and not holes and max(start, entry.size) <= 0xFFFFFFFF:
-            return FILE, BASIC_FILE.pack(start, fragment, entry.offset, entry.size) + sizes
-        fields = EXTENDED_FILE.pack(start, entry.size, holes, links, fragment, entry.offset, NONE)
-        return FILE + EXTENDED, fields + sizes
+            return fs.FILE, fs.BASIC_FILE.pack(start, fragment, entry.offset, entry.size) + sizes
+        fields = fs.EXTENDED_FILE.pack(start, entry.size, holes, links, fragment, entry.offset, fs.NONE)
+        return fs.FILE + fs.EXTENDED, fields + sizes
 
 
 def _members(folder: Node) -> list[tuple[bytes, Node]]:

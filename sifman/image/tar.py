@@ -131,9 +131,7 @@ def _extension(stream: BinaryIO, flag: bytes, size: int) -> dict[bytes, bytes]:
     return records
 
 
-def _content(
-    stream: BinaryIO, header: bytes, extended: dict[bytes, bytes], stored: int
-) -> tuple[int, Iterator[bytes]]:
+def _content(stream: BinaryIO, header: bytes, extended: dict[bytes, bytes], stored: int) -> tuple[int, Iterator[bytes]]:
     real_size = extended.get(b"GNU.sparse.realsize") or extended.get(b"GNU.sparse.size")
     if header[156:157] == b"S":
         size, numbers = _number(header[483:495]), _gnu_map(stream, header)

@@ -58,9 +58,8 @@ def random_layer(rng, lower):
             markers.append(file(posixpath.join(parent, ".wh." + name)))
             del kinds[path]
 
-    links = {}
     for _ in range(rng.randrange(3, 14)):
-        folders = [""] + sorted(path for path, kind in kinds.items() if kind == "d")
+        folders = ["", *sorted(path for path, kind in kinds.items() if kind == "d")]
         real = spelled = rng.choice(folders)
         links = {
             path: item.content[1:]
@@ -74,8 +73,7 @@ def random_layer(rng, lower):
         if (
             not free(path)
             or (parent and kinds.get(parent, "d") != "d")
-            or not free(parent + "/.marked")
-            and parent not in kinds
+            or (not free(parent + "/.marked") and parent not in kinds)
         ):
             continue
         written = rng.choice(["", "./", "/"]) + posixpath.join(spelled, name)

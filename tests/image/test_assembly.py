@@ -31,9 +31,7 @@ def holds(path, data):
 
 def test_the_same_image_gives_the_same_bytes_on_any_number_of_threads(tmp_path):
     text = b"".join(rng.choice([b"alpha ", b"beta ", b"gamma\n"]) for _ in range(400_000))
-    image = Image(
-        [layer(*(file(f"{n}/{m}", text[m * 999 : m * 99_999]) for m in range(25))) for n in range(6)]
-    )
+    image = Image([layer(*(file(f"{n}/{m}", text[m * 999 : m * 99_999]) for m in range(25))) for n in range(6)])
     first = make_sif(image, tmp_path / "a.sif").read_bytes()
     processors = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(processors)})

@@ -23,9 +23,7 @@ FORMATS = {
     "gzip in several members": lambda data: b"".join(map(gzip.compress, (data[:700], b"", data[700:]))),
     "gzip padded with zeros": lambda data: gzip.compress(data) + bytes(999),
     "zstd": zstandard.compress,
-    "zstd in several frames": lambda data: (
-        zstandard.compress(data[:700]) + SKIPPABLE + zstandard.compress(data[700:])
-    ),
+    "zstd in several frames": lambda data: zstandard.compress(data[:700]) + SKIPPABLE + zstandard.compress(data[700:]),
     "zstd after a skippable frame": lambda data: SKIPPABLE + zstandard.compress(data),
 }
 
@@ -60,10 +58,7 @@ def test_a_layer_that_occurs_twice_applies_twice_and_is_stored_once(tmp_path):
         (Layer.of(ARCHIVE, lambda data: gzip.compress(data)[:-8] + bytes(8)), "does not decompress"),
         (Layer.of(ARCHIVE, lambda data: zstandard.compress(data)[:6] + b"\xff" * 99), "does not decompress"),
         (Layer.of(ARCHIVE[:2000]), "cut short"),
-        (
-            Layer(gzip.compress(ARCHIVE), layer().diff_id),
-            "does not match the digest in the image's configuration",
-        ),
+        (Layer(gzip.compress(ARCHIVE), layer().diff_id), "does not match the digest in the image's configuration"),
     ],
 )
 def test_a_damaged_layer_is_named(tmp_path, damaged, cause):

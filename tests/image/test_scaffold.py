@@ -24,20 +24,7 @@ def sif(tmp_path):
 
 def test_env_values_arrive_byte_for_byte(runtime, sif, caplog):
     rng = random.Random(0)
-    values = [
-        "$(touch /tmp/x)",
-        "`id`",
-        "a\\\nb",
-        "a\r\nb",
-        "\\",
-        "it's",
-        '"',
-        "=",
-        "é\t",
-        "\n\n",
-        "",
-        "!#*~",
-    ]
+    values = ["$(touch /tmp/x)", "`id`", "a\\\nb", "a\r\nb", "\\", "it's", '"', "=", "é\t", "\n\n", "", "!#*~"]
     values += ["".join(rng.choices("\\\\\n\r'\"$`{}() an", k=8)) for _ in range(200)]
     env = {f"V{number}": value for number, value in enumerate(values)}
     unusable = ["a.b=1", "1st=1", "UID=1", "GID=1", "EUID=1", "NUL=\0", "no-equals-sign"]
@@ -51,9 +38,7 @@ def test_env_values_arrive_byte_for_byte(runtime, sif, caplog):
 def test_the_env_flag_beats_the_image_which_beats_the_host(runtime, sif):
     path = sif(Env=["A=image", "B=image", "PATH=/opt/bin:/bin"])
     env = {"B": "host", "SINGULARITYENV_PREPEND_PATH": "/first", "SINGULARITYENV_APPEND_PATH": "/last"}
-    output = runtime(
-        "exec", "--env", "A=flag", "--env", "C=flag", path, "sh", "-c", "echo $A $B $C $PATH", env=env
-    )
+    output = runtime("exec", "--env", "A=flag", "--env", "C=flag", path, "sh", "-c", "echo $A $B $C $PATH", env=env)
     assert output.startswith("flag image flag /first:/opt/bin:/bin:")
     assert output.endswith(":/last\n")
 
@@ -115,27 +100,18 @@ def test_a_definition_file_builds_on_it(runtime, sif, tmp_path):
 def test_the_images_own_singularity_files_are_merged(runtime, sif):
     own = {"env/50-ngc.sh": "export A=own", "env/90-environment.sh": "export B=own", "notes": "kept"}
     path = sif(*(file(f".singularity.d/{name}", text) for name, text in own.items()), Env=["C=env"])
-    assert (
-        runtime("exec", path, "sh", "-c", "echo $A $B $C $(cat /.singularity.d/notes)")
-        == "own own env kept\n"
-    )
+    assert runtime("exec", path, "sh", "-c", "echo $A $B $C $(cat /.singularity.d/notes)") == "own own env kept\n"
 
 
 def test_an_image_whose_mount_points_are_links_runs(runtime, sif):
-    links = [
-        symlink("home", "usr/home"),
-        symlink("var/tmp", "/tmp"),
-        symlink("etc/resolv.conf", "../run/gone"),
-    ]
+    links = [symlink("home", "usr/home"), symlink("var/tmp", "/tmp"), symlink("etc/resolv.conf", "../run/gone")]
     path = sif(folder("usr/home"), *links)
     assert runtime("exec", path, "readlink", "/home") == "usr/home\n"
     assert os.readlink(unsquash(path) / "var/tmp") == "/tmp"
 
 
 def test_mount_points_are_added_and_real_files_are_left_alone(sif):
-    root = unsquash(
-        sif(file("etc/hosts", "the builder's"), file("environment", "mine"), folder("tmp", 0o1777))
-    )
+    root = unsquash(sif(file("etc/hosts", "the builder's"), file("environment", "mine"), folder("tmp", 0o1777)))
     assert all((root / name).is_dir() for name in ("dev", "proc", "sys", "home", "root", "var/tmp"))
     assert (root / "etc/hosts").read_text() == (root / "etc/resolv.conf").read_text() == ""
     assert (root / "environment").read_text() == "mine"

@@ -17,6 +17,7 @@ import zstandard
 from sifman.image import squashfs
 from sifman.image.listing import UNCOMPRESSED, Entry, Kind, Listing
 from sifman.image.runs import RunWriter
+from sifman.image.squashfs_format import EXTENDED_FOLDER, SUPERBLOCK
 from sifman.image.tree import Tree
 from tests.lab.images import MTIME, Image, Layer, file, folder, hard_link, layer, symlink, tar
 from tests.lab.tools import need
@@ -32,39 +33,22 @@ def test_every_size_and_kind_of_file_reads_back(tmp_path, reader):
     files = {
         f"{kind}/{size}": make(size)
         for size in (0, 1, 4096, BLOCK - 1, BLOCK, BLOCK + 1, 3 * BLOCK, 20 * BLOCK + 17)
-        for kind, make in (
-            ("random", rng.randbytes),
-            ("zeros", bytes),
-            ("text", lambda size: b"ab" * (size // 2)),
-        )
+        for kind, make in (("random", rng.randbytes), ("zeros", bytes), ("text", lambda size: b"ab" * (size // 2)))
     }
     files["holes"] = bytes(2 * BLOCK) + b"middle" + bytes(3 * BLOCK)
-    files |= {
-        f"many/{number}": rng.randbytes(70_000) for number in range(530)
-    }  # two blocks of fragment table
+    files |= {f"many/{number}": rng.randbytes(70_000) for number in range(530)}  # two blocks of fragment table
     zero_fragment = {"z/1": bytes(BLOCK // 2), "z/2": bytes(BLOCK // 2)}
-    links = [
-        symlink("long", "t" * 4095),
-        hard_link("again", "holes"),
-        folder("empty"),
-        hard_link("z/l", "long"),
-    ]
+    links = [symlink("long", "t" * 4095), hard_link("again", "holes"), folder("empty"), hard_link("z/l", "long")]
     lower = layer(*(file(name, data) for name, data in files.items()))
-    sif = make_sif(
-        Image([lower, layer(*(file(*item) for item in zero_fragment.items()), *links)]), tmp_path / "x.sif"
-    )
+    sif = make_sif(Image([lower, layer(*(file(*item) for item in zero_fragment.items()), *links)]), tmp_path / "x.sif")
 
     with nullcontext(unsquash(sif)) if reader == "unsquashfs" else mounted(sif, reader) as root:
-        assert [
-            name for name, data in (files | zero_fragment).items() if (root / name).read_bytes() != data
-        ] == []
+        assert [name for name, data in (files | zero_fragment).items() if (root / name).read_bytes() != data] == []
         assert os.readlink(root / "z/l") == "t" * 4095
         assert list((root / "empty").iterdir()) == []
         assert (root / "again").stat().st_nlink == 2
         assert (root / "holes").stat().st_mtime == MTIME
-        assert root.stat().st_nlink == 2 + sum(
-            path.is_dir() for path in root.iterdir() if not path.is_symlink()
-        )
+        assert root.stat().st_nlink == 2 + sum(path.is_dir() for path in root.iterdir() if not path.is_symlink())
 
 
 @pytest.fixture(scope="module")
@@ -75,8 +59,7 @@ def crowded(tmp_path_factory):
     # Links from far apart, so that neighbours in a listing have distant inode numbers.
     members += [hard_link(f"links/{number}", f"d/{name}") for number, name in enumerate(names[:300])]
     return make_sif(
-        Image([Layer.of(tar(*members, format=tarfile.GNU_FORMAT))]),
-        tmp_path_factory.mktemp("crowded") / "x.sif",
+        Image([Layer.of(tar(*members, format=tarfile.GNU_FORMAT))]), tmp_path_factory.mktemp("crowded") / "x.sif"
     ), names
 
 
@@ -94,14 +77,14 @@ def test_a_folder_of_100000_entries_lists_and_looks_up(crowded, driver):
 
 def test_a_large_folder_has_an_index_so_that_look_ups_skip_ahead(crowded):
     data = crowded[0].read_bytes()[partition_offset(crowded[0]) :]
-    at, end = squashfs.SUPERBLOCK.unpack_from(data)[15:17]
+    at, end = SUPERBLOCK.unpack_from(data)[15:17]
     inodes = b""
     while at < end:
         (size,) = struct.unpack_from("<H", data, at)
         inodes += zlib.decompress(data[at + 2 : at + 2 + size])
         at += 2 + size
     headers = re.finditer(re.escape(struct.pack("<HHHHI", 8, 0o755, 0, 0, MTIME)), inodes)
-    folders = [squashfs.EXTENDED_FOLDER.unpack_from(inodes, header.start() + 16) for header in headers]
+    folders = [EXTENDED_FOLDER.unpack_from(inodes, header.start() + 16) for header in headers]
     size, index_count = max((fields[1], fields[4]) for fields in folders)
     assert size > 2_000_000
     assert size / index_count < 2 * 8192
@@ -117,15 +100,12 @@ def test_a_file_over_4_gib_keeps_its_content(tmp_path):
     (tmp_path / "after").write_text("next")
 
     compressor, blob, diff_id = zstandard.ZstdCompressor(level=1).compressobj(), [], hashlib.sha256()
-    with subprocess.Popen(
-        ["tar", "-c", "-b", "2048", "-C", tmp_path, "big", "after"], stdout=subprocess.PIPE
-    ) as dense:
+    with subprocess.Popen(["tar", "-c", "-b", "2048", "-C", tmp_path, "big", "after"], stdout=subprocess.PIPE) as dense:
         while piece := dense.stdout.read(1 << 20):
             diff_id.update(piece)
             blob.append(compressor.compress(piece))
     sif = make_sif(
-        Image([Layer(b"".join(blob) + compressor.flush(), f"sha256:{diff_id.hexdigest()}")]),
-        tmp_path / "x.sif",
+        Image([Layer(b"".join(blob) + compressor.flush(), f"sha256:{diff_id.hexdigest()}")]), tmp_path / "x.sif"
     )
 
     root = unsquash(sif)
@@ -139,7 +119,7 @@ def test_a_file_that_starts_past_4_gib_is_found(tmp_path):
     filler = Listing([], [BLOCK | UNCOMPRESSED] * 33_000, [])
     files = {b"large": random.Random(0).randbytes(BLOCK), b"small": b"text"}
     with open(tmp_path / "x.squashfs", "wb") as output, ThreadPoolExecutor(1) as pool:
-        output.seek(squashfs.SUPERBLOCK.size + filler.size)
+        output.seek(SUPERBLOCK.size + filler.size)
         writer = RunWriter(output, pool)
         for name, data in files.items():
             writer.add(Entry(name, Kind.FILE, 0o644, 0, size=len(data)), [data])

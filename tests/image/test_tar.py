@@ -43,9 +43,7 @@ def test_times_are_cut_to_what_squashfs_holds(format, mtime, kept):
 
 
 @pytest.mark.parametrize(
-    "options",
-    [["--format=gnu"], *(["--format=pax", f"--sparse-version={v}"] for v in ("0.0", "0.1", "1.0"))],
-    ids=str,
+    "options", [["--format=gnu"], *(["--format=pax", f"--sparse-version={v}"] for v in ("0.0", "0.1", "1.0"))], ids=str
 )
 @pytest.mark.parametrize("ends_in_hole", [True, False])
 def test_gnu_tars_sparse_files_are_read(tmp_path, options, ends_in_hole):
@@ -94,10 +92,7 @@ def test_a_global_header_is_no_entry():
         (tar(file("d/" * 3000)), "over 4095 bytes"),
         (tar(file("a", pax_headers={"comment": "x" * 2_000_000})), "over the limit of 1.0 MB"),
         (patched(tar(file("a")), 124, b"-0000000001\0"), "malformed number"),
-        (
-            tar(file("a", "1", pax_headers={"GNU.sparse.size": "1", "GNU.sparse.map": "5,1"})),
-            "map of a sparse file",
-        ),
+        (tar(file("a", "1", pax_headers={"GNU.sparse.size": "1", "GNU.sparse.map": "5,1"})), "map of a sparse file"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -110,17 +105,14 @@ SAMPLE = tar(
     file("n" * 150, "text", mtime=1.5),
     hard_link("h", "n" * 150),
     file("s", "12", pax_headers={"GNU.sparse.size": "9", "GNU.sparse.map": "1,1,5,1"}),
-    file(
-        "t", b"1\n3\n1\n".ljust(513, b"\0"), pax_headers={"GNU.sparse.major": "1", "GNU.sparse.realsize": "9"}
-    ),
+    file("t", b"1\n3\n1\n".ljust(513, b"\0"), pax_headers={"GNU.sparse.major": "1", "GNU.sparse.realsize": "9"}),
     member("g", b"S", 0o644),
 ).rstrip(b"\0") + bytes(512)
 
 
 @settings(max_examples=1500)
 @given(
-    st.integers(0, len(SAMPLE) - 520),
-    st.binary(min_size=1, max_size=6) | st.sampled_from([b"9", b"\x80", b"x", b"S"]),
+    st.integers(0, len(SAMPLE) - 520), st.binary(min_size=1, max_size=6) | st.sampled_from([b"9", b"\x80", b"x", b"S"])
 )
 def test_a_changed_archive_is_read_or_refused(at, data):
     in_header = SAMPLE[at - at % 512 + 257 :].startswith(b"ustar")

@@ -22,27 +22,15 @@ CASES = {
         {"keep": "3"},
     ),
     "a whiteout spares its own layer's entry, before or after it": (
-        [
-            [file("a", "old"), file("d/old")],
-            [file("a", "new"), file(".wh.a"), file(".wh.d"), file("d/new", "n")],
-        ],
+        [[file("a", "old"), file("d/old")], [file("a", "new"), file(".wh.a"), file(".wh.d"), file("d/new", "n")]],
         {"a": "new", "d": "/", "d/new": "n"},
     ),
-    "a whiteout of nothing does nothing": (
-        [[file("a", "1")], [file("x/.wh.y"), file("a/.wh.z")]],
-        {"a": "1"},
-    ),
+    "a whiteout of nothing does nothing": ([[file("a", "1")], [file("x/.wh.y"), file("a/.wh.z")]], {"a": "1"}),
     "an opaque marker after its siblings removes only lower entries": (
-        [
-            [file("d/old"), file("d/sub/old")],
-            [file("d/new", "1"), file("d/sub/new", "2"), file("d/.wh..wh..opq")],
-        ],
+        [[file("d/old"), file("d/sub/old")], [file("d/new", "1"), file("d/sub/new", "2"), file("d/.wh..wh..opq")]],
         {"d": "/", "d/new": "1", "d/sub": "/", "d/sub/new": "2"},
     ),
-    "an opaque root hides every lower layer": (
-        [[file("a")], [file("b", "1"), file("./.wh..wh..opq")]],
-        {"b": "1"},
-    ),
+    "an opaque root hides every lower layer": ([[file("a")], [file("b", "1"), file("./.wh..wh..opq")]], {"b": "1"}),
     "an opaque folder that replaces a link leaves the link's target alone": (
         [[file("usr/lib/x", "1"), symlink("lib", "usr/lib")], [file("lib/.wh..wh..opq"), folder("lib")]],
         {"usr": "/", "usr/lib": "/", "usr/lib/x": "1", "lib": "/"},
@@ -51,10 +39,7 @@ CASES = {
         [[file("lib/x"), file("usr/lib/x", "1")], [symlink("lib", "usr/lib"), file("lib/.wh.x")]],
         {"usr": "/", "usr/lib": "/", "usr/lib/x": "1", "lib": "-> usr/lib"},
     ),
-    "a whiteout follows a lower link": (
-        [[file("d/x"), symlink("l", "d")], [file("l/.wh.x")]],
-        {"d": "/", "l": "-> d"},
-    ),
+    "a whiteout follows a lower link": ([[file("d/x"), symlink("l", "d")], [file("l/.wh.x")]], {"d": "/", "l": "-> d"}),
     "a hard link keeps its content when the first name is deleted": (
         [[file("a", "old"), hard_link("b", "a")], [file(".wh.a")]],
         {"b": "old"},
@@ -88,10 +73,7 @@ CASES = {
         {"t": "/", "t/x": "1", "l": "/", "l/y": "2"},
     ),
     "a link replaces a folder": ([[file("l/x")], [symlink("l", "t")]], {"l": "-> t"}),
-    "a folder over a folder keeps the children": (
-        [[file("d/x", "1")], [folder("d")]],
-        {"d": "/", "d/x": "1"},
-    ),
+    "a folder over a folder keeps the children": ([[file("d/x", "1")], [folder("d")]], {"d": "/", "d/x": "1"}),
     "a missing parent replaces a file": ([[file("d")], [file("d/x", "1")]], {"d": "/", "d/x": "1"}),
     "the last of two entries with one path wins": ([[file("a", "1"), file("a", "2")]], {"a": "2"}),
     "no name leads out of the image": (
@@ -105,11 +87,7 @@ CASES = {
     "a device is left out, and still hides a lower file": (
         [
             [file("sda", "1")],
-            [
-                member("sda", tarfile.BLKTYPE, 0o660),
-                member("null", tarfile.CHRTYPE, 0o666),
-                hard_link("n", "null"),
-            ],
+            [member("sda", tarfile.BLKTYPE, 0o660), member("null", tarfile.CHRTYPE, 0o666), hard_link("n", "null")],
             [member("pipe", tarfile.FIFOTYPE, 0o600)],
         ],
         {"pipe": "special"},
@@ -124,8 +102,7 @@ def test_layers_merge(merged, layers, expected):
 
 def test_hard_links_share_an_inode_across_folders_and_layers(merged):
     root = merged(
-        [file("a/x", "1"), hard_link("b/y", "a/x"), hard_link("gone", "a/x")],
-        [hard_link("z", "b/y"), file(".wh.gone")],
+        [file("a/x", "1"), hard_link("b/y", "a/x"), hard_link("gone", "a/x")], [hard_link("z", "b/y"), file(".wh.gone")]
     )
     assert snapshot(root)["z"].names == {"a/x", "b/y", "z"}
 
@@ -141,13 +118,7 @@ def test_all_is_readable_and_nothing_is_set_id(merged):
         ]
     )
     modes = {name: item.mode for name, item in snapshot(root).items()}
-    assert modes == {
-        "closed": 0o755,
-        "closed/secret": 0o444,
-        "private-program": 0o755,
-        "su": 0o755,
-        "shared": 0o1777,
-    }
+    assert modes == {"closed": 0o755, "closed/secret": 0o444, "private-program": 0o755, "su": 0o755, "shared": 0o1777}
     assert (root / "closed/secret").stat().st_uid == os.geteuid()
 
 

@@ -1,0 +1,102 @@
+"""The kinds of value that a setting can have."""
+
+from __future__ import annotations
+
+import os
+import re
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from sifman.base.text import excerpt
+
+_VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
+
+
+class Kind(ABC):
+    adds_up = False
+    """Whether a stronger source extends a weaker one's value, rather than replacing it."""
+
+    def from_text(self, text: str) -> object:
+        """A variable's or an argument's text, as the settings file would hold it."""
+        return text
+
+    @abstractmethod
+    def check(self, value: object, base: Path | None) -> object:
+        """The value to use, or None for "not set". `base` is the folder of the file that holds it.
+
+        A ValueError's text completes a sentence that starts with the key.
+        """
+
+
+class Text(Kind):
+    def check(self, value: object, base: Path | None) -> object:
+        return _text(value) or None
+
+
+class Choice(Kind):
+    def __init__(self, *choices: str) -> None:
+        self._choices = choices
+
+    def check(self, value: object, base: Path | None) -> object:
+        if str(value).strip().lower() not in self._choices:
+            raise ValueError(f"should be one of {', '.join(self._choices)}, not '{excerpt(str(value))}'")
+        return str(value).strip().lower()
+
+
+class Folder(Kind):
+    def check(self, value: object, base: Path | None) -> object:
+        text = _text(value)
+        if text and (name := _unset_variable(text, base)):
+            raise ValueError(f"uses ${name}, which is not set")
+        return _path(text, base) if text else None
+
+
+class Program(Folder):
+    def check(self, value: object, base: Path | None) -> object:
+        return str(super().check(value, base)) if "/" in _text(value) else _text(value) or None
+
+
+class Folders(Kind):
+    def from_text(self, text: str) -> object:
+        return [part for part in text.split(":") if part]
+
+    def check(self, value: object, base: Path | None) -> object:
+        # An entry such as $SLURM_TMPDIR means nothing outside a job, and is left out there.
+        return tuple(_path(text, base) for text in _texts(value) if not _unset_variable(text, base))
+
+
+class Patterns(Kind):
+    adds_up = True
+
+    def from_text(self, text: str) -> object:
+        return re.findall(r"[^\s,:]+", text)
+
+    def check(self, value: object, base: Path | None) -> object:
+        for pattern in _texts(value):
+            if not re.fullmatch(r"[A-Za-z0-9_*?]+", pattern):
+                raise ValueError(f"should list variable names, with * and ? if need be, not '{excerpt(pattern)}'")
+        return _texts(value)
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str) or "\0" in value:
+        raise ValueError("should be text in quotes")
+    return value.strip()
+
+
+def _texts(value: object) -> tuple[str, ...]:
+    items = [value] if isinstance(value, str) else value
+    if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
+        raise ValueError('should be a list such as ["one", "two"]')
+    return tuple(filter(None, map(_text, items)))
+
+
+def _unset_variable(text: str, base: Path | None) -> str | None:
+    names = (found[1] or found[2] for found in _VARIABLE.finditer(text)) if base else ()
+    return next((name for name in names if not os.environ.get(name)), None)
+
+
+def _path(text: str, base: Path | None) -> Path:
+    """Only files have their variables expanded: a shell has done that for everything else."""
+    text = os.path.expanduser(text)
+    return Path(os.path.abspath(base / os.path.expandvars(text) if base else text))

@@ -1,0 +1,24 @@
+"""Text files as people save them: with a byte-order mark, in UTF-16, with any line ends."""
+
+from __future__ import annotations
+
+import codecs
+from pathlib import Path
+
+from sifman.base.errors import SifmanError, explained
+
+_MARKS = ((codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
+
+
+def read_text(file: Path) -> str:
+    with explained(f"read {file}"):
+        data = file.read_bytes()
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise SifmanError(f"{file}, line {line}: the text is not UTF-8", "save the file as UTF-8") from error
+    if "\0" in text:
+        raise SifmanError(f"{file} is not a text file: it has NUL bytes", "save the file as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,0 +1,36 @@
+"""A tiny image made of this node's own /bin/sh, for trying the runtime without a network."""
+
+from __future__ import annotations
+
+import io
+import re
+import subprocess
+import tarfile
+from collections.abc import Generator
+from pathlib import Path
+
+from sifman.base.oci import Config, Layer, Source, digest_of
+from sifman.base.platform import host_platform
+from sifman.image.convert import convert
+
+
+def write_probe_image(target: Path) -> None:
+    listing = subprocess.run(["ldd", "/bin/sh"], capture_output=True, text=True, check=False).stdout
+    libraries = re.findall(r"(/\S+) \(", listing)
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w", dereference=True) as archive:
+        for path in ("/bin/sh", *libraries):
+            archive.add(path)
+        for path in ("etc/passwd", "etc/group"):
+            archive.addfile(tarfile.TarInfo(path))
+    data = buffer.getvalue()
+
+    def read(layer: Layer) -> Generator[bytes, None, None]:
+        yield data
+
+    digest = digest_of(data)
+    config = Config(env={"LD_LIBRARY_PATH": ":".join(sorted({str(Path(path).parent) for path in libraries}))})
+    layers = (Layer(digest, len(data), "tar", digest),)
+    with open(target, "x+b") as output:
+        source = Source(f"localhost/probe@{digest}", digest, host_platform(), 0, config, layers)
+        convert(source, read, output, target.parent, lambda done, total: None)

@@ -1,0 +1,166 @@
+"""Looking into an existing image (a SIF, a bare squashfs or a folder) without mounting it."""
+
+from __future__ import annotations
+
+import os
+import struct
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sifman.base.contents import Contents, Found
+from sifman.base.errors import SifmanError, explained
+from sifman.base.oci import Config
+from sifman.image import sif
+from sifman.image import squashfs_format as fs
+
+
+@dataclass(frozen=True)
+class Opened:
+    contents: Contents[Any] | None
+    """None for a file system or a compression that sifman cannot read."""
+    config: Config | None = None
+    architecture: str | None = None
+    squashfs_offset: int | None = None
+
+
+def open_image(path: Path) -> Opened:
+    with explained(f"read the image {path}"):
+        if path.is_dir():
+            return Opened(_Folder(path))
+        with open(path, "rb") as file:
+            config = architecture = None
+            if sif.is_sif(file):
+                header = sif.read_header(file)
+                config, architecture = sif.read_config(file, header), header.architecture
+                start = header.root.offset if header.root else None
+            else:
+                head = file.read(2048)
+                start = head.find(fs.MAGIC, 0, 64)  # a .simg has a launch line first
+                if start < 0 and b"\x53\xef" not in head[1080:1120]:  # ext3's magic number
+                    raise SifmanError(f"{path} is not a container image: no SIF, squashfs or ext3 file system")
+            superblock = b"" if start is None or start < 0 else os.pread(file.fileno(), fs.SUPERBLOCK.size, start)
+    if start is None or not superblock.startswith(fs.MAGIC) or len(superblock) < fs.SUPERBLOCK.size:
+        return Opened(None, config, architecture)
+    fields = fs.Superblock(*fs.SUPERBLOCK.unpack(superblock))
+    if start + fields.bytes_used > path.stat().st_size:
+        raise SifmanError(f"{path} is cut short")
+    inflate = _inflater(fields.compression) if fields.major == 4 else None
+    return Opened(_Squashfs(path, start, fields, inflate) if inflate else None, config, architecture, start)
+
+
+def _inflater(compression: int) -> Callable[[bytes], bytes] | None:
+    if compression == fs.GZIP:
+        return lambda data: zlib.decompressobj().decompress(data, fs.METADATA_SIZE)
+    if compression == fs.ZSTD:
+        import zstandard
+
+        return lambda data: zstandard.ZstdDecompressor().stream_reader(data).read(fs.METADATA_SIZE)
+    return None
+
+
+class _Folder(Contents[str]):
+    def __init__(self, root: Path) -> None:
+        self._path = os.path.realpath(root)
+
+    def _root(self) -> str:
+        return self._path
+
+    def _child(self, folder: str, name: str) -> str | None:
+        path = os.path.join(folder, name)
+        return path if os.path.lexists(path) else None
+
+    def _link(self, item: str) -> str | None:
+        return os.readlink(item) if os.path.islink(item) else None
+
+    def _describe(self, item: str) -> Found:
+        if not os.path.isdir(item):
+            return Found.FILE
+        try:
+            with os.scandir(item) as entries:
+                return Found.FOLDER if any(entries) else Found.EMPTY_FOLDER
+        except OSError:
+            return Found.FOLDER
+
+
+class _Inode(NamedTuple):
+    listing: tuple[int, int, int] | None = None
+    """A folder's: block, offset and size."""
+    target: str | None = None
+
+
+class _Squashfs(Contents[_Inode]):
+    def __init__(self, path: Path, start: int, superblock: fs.Superblock, inflate: Callable[[bytes], bytes]) -> None:
+        self._path = path
+        self._start = start
+        self._superblock = superblock
+        self._inflate = inflate
+        self._blocks: dict[int, tuple[bytes, int]] = {}
+        self._listings: dict[_Inode, dict[bytes, tuple[int, int]]] = {}
+
+    def find(self, path: str) -> Found:
+        try:
+            return super().find(path)
+        except Exception as error:  # of the file, of struct or of any decompressor
+            raise SifmanError(f"cannot read the file system in {self._path}: it is damaged") from error
+
+    def _root(self) -> _Inode:
+        return self._inode(*divmod(self._superblock.root_inode, 1 << 16))
+
+    def _child(self, folder: _Inode, name: str) -> _Inode | None:
+        if folder not in self._listings:
+            self._listings[folder] = dict(self._members(*folder.listing)) if folder.listing else {}
+        place = self._listings[folder].get(os.fsencode(name))
+        return self._inode(*place) if place else None
+
+    def _link(self, item: _Inode) -> str | None:
+        return item.target
+
+    def _describe(self, item: _Inode) -> Found:
+        if item.listing is None:
+            return Found.FILE
+        return Found.FOLDER if item.listing[2] > 0 else Found.EMPTY_FOLDER
+
+    def _inode(self, block: int, offset: int) -> _Inode:
+        def fields(size: int, skip: int = 0) -> bytes:
+            return self._read(self._superblock.inode_table + block, offset + fs.INODE.size + skip, size)
+
+        kind = fs.INODE.unpack(fields(fs.INODE.size, -fs.INODE.size))[0]
+        if kind == fs.FOLDER:
+            start, _, size, inside, _ = fs.BASIC_FOLDER.unpack(fields(fs.BASIC_FOLDER.size))
+        elif kind == fs.FOLDER + fs.EXTENDED:
+            _, size, start, _, _, inside, _ = fs.EXTENDED_FOLDER.unpack(fields(fs.EXTENDED_FOLDER.size))
+        elif kind in (fs.SYMLINK, fs.SYMLINK + fs.EXTENDED):
+            return _Inode(target=os.fsdecode(fields(min(struct.unpack("<II", fields(8))[1], 4096), 8)))
+        else:
+            return _Inode()
+        return _Inode(listing=(start, inside, size - 3))
+
+    def _members(self, block: int, offset: int, size: int) -> Iterator[tuple[bytes, tuple[int, int]]]:
+        data = self._read(self._superblock.directory_table + block, offset, min(size, 256 << 20))
+        at = 0
+        while at < len(data):
+            count, inode_block, _ = fs.GROUP.unpack_from(data, at)
+            at += fs.GROUP.size
+            for _ in range(count + 1):
+                inode_offset, _, _, length = fs.MEMBER.unpack_from(data, at)
+                at += fs.MEMBER.size + length + 1
+                yield data[at - length - 1 : at], (inode_block, inode_offset)
+
+    def _read(self, block: int, offset: int, size: int) -> bytes:
+        data = bytearray()
+        while len(data) < offset + size:
+            if block not in self._blocks:
+                with open(self._path, "rb") as file:
+                    raw = os.pread(file.fileno(), 2 + fs.METADATA_SIZE, self._start + block)
+                (word,) = struct.unpack_from("<H", raw)
+                stored = raw[2 : 2 + (word & ~fs.METADATA_UNCOMPRESSED)]
+                plain = stored if word & fs.METADATA_UNCOMPRESSED else self._inflate(stored)
+                self._blocks[block] = plain, block + 2 + len(stored)
+            plain, block = self._blocks[block]
+            if not plain:
+                raise ValueError("an empty metadata block")
+            data += plain
+        return bytes(data[offset : offset + size])

@@ -1,0 +1,89 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sifman import SifmanError
+from sifman.base.platform import parse_platform
+from sifman.base.reference import parse_reference
+
+DIGEST = "sha256:" + "a" * 64
+
+
+@pytest.mark.parametrize(
+    ("text", "meant"),
+    [
+        ("ubuntu", "docker.io/library/ubuntu:latest"),
+        ("docker.io/ubuntu", "docker.io/library/ubuntu:latest"),
+        ("index.docker.io/ubuntu:24.04", "docker.io/library/ubuntu:24.04"),
+        ("docker://tensorflow/tensorflow:latest-gpu", "docker.io/tensorflow/tensorflow:latest-gpu"),
+        ("nvidia/pytorch:24.10-py3", "docker.io/nvidia/pytorch:24.10-py3"),
+        ("nvcr.io/tool", "nvcr.io/tool:latest"),
+        (" NVCR.io/NVIDIA/a/b:Tag_1\r", "nvcr.io/nvidia/a/b:Tag_1"),
+        ("localhost:5000", "docker.io/library/localhost:5000"),
+        ("localhost/a__b--c.d", "localhost/a__b--c.d:latest"),
+        ("[::1]:5000/a:1", "[::1]:5000/a:1"),
+        (f"a/b@{DIGEST}", f"docker.io/a/b@{DIGEST}"),
+        (f"a/b:1@{DIGEST}", f"docker.io/a/b@{DIGEST}"),
+    ],
+)
+def test_a_reference_is_normalised(text, meant):
+    assert str(parse_reference(text)) == meant
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "empty"),
+        ("library://alpine", "cannot pull from library://"),
+        ("a" * 64, "needs its repository"),
+        ("a@sha256:abc", "64 lower-case hex"),
+        ("a:", "a tag is"),
+        ("a:-b", "a tag is"),
+        ("a:" + "t" * 129, "a tag is"),
+        ("a//b", "each part"),
+        ("nvcr.io/../b", "each part"),
+        ("a___b", "each part"),
+        ("a b", "each part"),
+        ("\N{KELVIN SIGN}", "each part"),
+        ("a/" * 200 + "b", "longer than 255"),
+        ("bad_host.io/a", "not a host name"),
+        ("host:99999/a", "not a host name"),
+    ],
+)
+def test_a_malformed_reference_is_refused_with_its_cause(text, cause):
+    with pytest.raises(SifmanError, match=cause):
+        parse_reference(text)
+
+
+@given(
+    st.lists(st.sampled_from([*"ab0A./:-_@#[] \x1b", "docker://", "nvcr.io/", DIGEST]) | st.text(max_size=1)).map(
+        "".join
+    )
+)
+def test_any_text_is_refused_or_reads_back_the_same(text):
+    try:
+        reference = parse_reference(text)
+    except SifmanError as error:
+        assert str(error).isprintable()
+    else:
+        assert parse_reference(str(reference)) == reference
+
+
+@pytest.mark.parametrize(
+    ("text", "meant"),
+    [
+        ("x86_64", "linux/amd64"),
+        ("Linux/AArch64", "linux/arm64"),
+        ("linux/arm64/v8", "linux/arm64"),
+        ("ppc64le", "linux/ppc64le"),
+        ("linux/amd64/v3", "linux/amd64/v3"),
+    ],
+)
+def test_a_platform_is_normalised(text, meant):
+    assert str(parse_platform(text)) == meant
+
+
+@pytest.mark.parametrize("text", ["", "windows/amd64", "amd", "linux/arm64/../x"])
+def test_an_unknown_platform_is_refused(text):
+    with pytest.raises(SifmanError, match="is not a platform"):
+        parse_platform(text)
