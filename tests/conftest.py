@@ -1,15 +1,20 @@
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from sifman.base.files import remove_tree
+from tests.lab import installation, software
 from tests.lab.front import proxy
+from tests.lab.images import Image, layer
+from tests.lab.people import Person, account
 from tests.lab.registry import distribution, free_port
 from tests.lab.runtimes import Runtime
-from tests.lab.tools import APPTAINER, RUNTIMES
+from tests.lab.tools import APPTAINER, RUNTIMES, TOOLS
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -77,3 +82,69 @@ def apptainer():
 @pytest.fixture(params=RUNTIMES)
 def runtime(request):
     return Runtime(request.param)
+
+
+@pytest.fixture(scope="session")
+def distributions(open_folder):
+    return installation.build(open_folder)
+
+
+@pytest.fixture(scope="session")
+def installed(distributions, open_folder):
+    return installation.install(distributions[1], open_folder / "venv")
+
+
+@pytest.fixture
+def sifman(home):
+    """The command line, under the Python and the account that run the tests, with Apptainer on PATH."""
+    path = f"{TOOLS / APPTAINER / 'bin'}:/usr/bin:/bin"
+    return Person([sys.executable, "-m", "sifman"], home, env={"PATH": path, "TMPDIR": str(home.parent)})
+
+
+@pytest.fixture
+def user(installed, apptainer, open_folder):
+    """An ordinary account with an empty home, the installed wheel, and Apptainer on PATH."""
+    base = Path(tempfile.mkdtemp(dir=open_folder))
+    base.chmod(0o755)
+    person = Person([installed], base / "home", account(), {"PATH": f"{apptainer.bin}:/usr/bin:/bin"})
+    person.folder(person.home)
+    person.env["TMPDIR"] = person.folder(base / "tmp")
+    yield person
+    remove_tree(base)
+
+
+@pytest.fixture
+def anyone(user, runtime):
+    """That account, with each of the runtimes in turn."""
+    user.env["PATH"] = f"{runtime.bin}:/usr/bin:/bin"
+    return user
+
+
+@pytest.fixture
+def outside(user):
+    """The user's folder on a file system that no runtime mounts by itself."""
+    folder = Path(tempfile.mkdtemp(prefix="sifman-test-", dir="/mnt" if os.geteuid() == 0 else user.account.pw_dir))
+    folder.chmod(0o755)
+    yield user.own(folder)
+    remove_tree(folder)
+
+
+@pytest.fixture
+def publish(registry):
+    """Push busybox with more files and a configuration, and return its name on the loopback registry."""
+
+    def push(*members, **config):
+        image = Image([software.busybox(), layer(*members)], config)
+        return registry.push(f"test/busybox:{image.digest[-12:]}", image)
+
+    return push
+
+
+@pytest.fixture
+def image(publish):
+    return publish()
+
+
+@pytest.fixture
+def python_image(registry):
+    return registry.push("test/python:3", Image([software.busybox(), software.python()], {"Env": software.PYTHON_ENV}))

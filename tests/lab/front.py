@@ -108,9 +108,7 @@ class Front:
         if self.tokens.get(token) != (site.name, scope):
             return self._challenge(site, scope, expired=bool(token) and token not in self.tokens)
         if "/blobs/" in request.path:
-            return Reply(
-                307, headers={"Location": f"https://{site.blob_host}{request.path}?signature=s3cret"}
-            )
+            return Reply(307, headers={"Location": f"https://{site.blob_host}{request.path}?signature=s3cret"})
         return self._forward(site, request)
 
     def _challenge(self, site, scope, expired):
@@ -120,18 +118,14 @@ class Front:
             return Reply(401, body.encode(), {"WWW-Authenticate": challenge})
         challenge = f'Bearer realm="{site.realm}",scope="{scope}"'
         if expired:
-            challenge = (
-                'Bearer realm="https://authn.nvidia.com/token",service="registry",error="invalid_token"'
-            )
+            challenge = 'Bearer realm="https://authn.nvidia.com/token",service="registry",error="invalid_token"'
         return Reply(401, b"<html>401 Authorization Required</html>", {"WWW-Authenticate": challenge})
 
     def _token(self, site, request):
         if request.query.get("service", [""]) != [site.service] or len(request.query.get("scope", ())) != 1:
             return Reply(400)
         scope = request.query["scope"][0]
-        exists = self.registry.session.get(
-            f"{self.registry.url}/v2/{site.name}/{scope.split(':')[1]}/tags/list"
-        ).ok
+        exists = self.registry.session.get(f"{self.registry.url}/v2/{site.name}/{scope.split(':')[1]}/tags/list").ok
         if not exists and site.name == "nvcr.io":
             return Reply(401)
         token = secrets.token_hex()
@@ -145,9 +139,7 @@ class Front:
         response = self.registry.session.get(url, headers=headers)
         kept = ("Content-Type", "Content-Range", "Docker-Content-Digest")
         return Reply(
-            response.status_code,
-            response.content,
-            {k: response.headers[k] for k in kept if k in response.headers},
+            response.status_code, response.content, {k: response.headers[k] for k in kept if k in response.headers}
         )
 
 
@@ -174,9 +166,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_error(403)
             return
         url = urlsplit(self.path)
-        reply = self.server.front.answer(
-            Request(self.command, self.host, url.path, parse_qs(url.query), self.headers)
-        )
+        reply = self.server.front.answer(Request(self.command, self.host, url.path, parse_qs(url.query), self.headers))
         self.send_response(reply.status)
         for name, value in {"Content-Length": len(reply.body), **reply.headers}.items():
             self.send_header(name, value)

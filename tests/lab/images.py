@@ -71,6 +71,10 @@ class Layer:
     blob: bytes
     diff_id: str
 
+    @property
+    def digest(self):
+        return digest(self.blob)
+
     @classmethod
     def of(cls, archive, compress=lambda data: gzip.compress(data, 1, mtime=0)):
         return cls(compress(archive), digest(archive))
@@ -90,11 +94,7 @@ class Image:
 
     @property
     def platform(self):
-        return {
-            "os": "linux",
-            "architecture": self.architecture,
-            **({"variant": self.variant} if self.variant else {}),
-        }
+        return {"os": "linux", "architecture": self.architecture, **({"variant": self.variant} if self.variant else {})}
 
     @property
     def config_blob(self):
@@ -126,9 +126,7 @@ class Image:
         (target / "blobs/sha256").mkdir(parents=True)
         for name, blob in {**self.blobs, self.digest: self.manifest}.items():
             (target / "blobs" / name.replace(":", "/")).write_bytes(blob)
-        entry = descriptor(
-            self.manifest, self.media_type, annotations={"org.opencontainers.image.ref.name": "latest"}
-        )
+        entry = descriptor(self.manifest, self.media_type, annotations={"org.opencontainers.image.ref.name": "latest"})
         (target / "index.json").write_text(json.dumps({"schemaVersion": 2, "manifests": [entry]}))
         (target / "oci-layout").write_text('{"imageLayoutVersion": "1.0.0"}')
         return target
@@ -147,9 +145,7 @@ class Index:
     @property
     def manifest(self):
         entries = [
-            descriptor(
-                item.manifest, item.media_type, **({"platform": item.platform} if item.platform else {})
-            )
+            descriptor(item.manifest, item.media_type, **({"platform": item.platform} if item.platform else {}))
             for item in self.members
         ]
         return json.dumps({"schemaVersion": 2, "mediaType": self.media_type, "manifests": entries}).encode()

@@ -60,9 +60,7 @@ def distribution(folder, storage=None, http=None, **sections):
     }
     (folder / "registry.yml").write_text(json.dumps(settings))
     with open(folder / "registry.log", "w") as log:
-        process = subprocess.Popen(
-            [need("docker-registry"), "serve", folder / "registry.yml"], stdout=log, stderr=log
-        )
+        process = subprocess.Popen([need("docker-registry"), "serve", folder / "registry.yml"], stdout=log, stderr=log)
     try:
         for _ in range(400):
             with socket.socket() as probe:

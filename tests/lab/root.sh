@@ -1,5 +1,6 @@
 #!/bin/sh
-# The parts of the lab that need root: two ordinary accounts in one group, and a Python that they can use.
+# The parts of the lab that need root: two ordinary accounts in one group, a Python that they can use,
+# Slurm and Lmod. The tests start the daemons themselves.
 set -eu
 
 if [ "$(id -u)" -ne 0 ]; then
@@ -9,7 +10,7 @@ fi
 
 if command -v apt-get >/dev/null; then
     wanted=
-    for package in python3-venv util-linux fuse3 git; do
+    for package in python3-venv util-linux procps fuse3 git gcc libc6-dev tcl lmod munge slurmctld slurmd slurm-client; do
         dpkg -s "$package" >/dev/null 2>&1 || wanted="$wanted $package"
     done
     if [ -n "$wanted" ]; then

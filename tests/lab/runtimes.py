@@ -13,7 +13,7 @@ class Runtime:
     name: str
 
     def __post_init__(self):
-        if not (self.bin / "singularity").exists():
+        if not self.program.exists():
             missing(f"{self.name} is not installed: run make test")
 
     @property
@@ -49,16 +49,7 @@ def stand_in_driver(folder: Path):
     """A libcuda that `--nv` finds once the returned folder leads PATH. No system file changes."""
     (folder / "lib").mkdir(parents=True)
     (folder / "bin").mkdir()
-    compiler = [
-        "gcc",
-        "-xc",
-        "-shared",
-        "-fPIC",
-        "-Wl,-soname,libcuda.so.1",
-        "-o",
-        folder / "lib/libcuda.so.1",
-        "-",
-    ]
+    compiler = ["gcc", "-xc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", folder / "lib/libcuda.so.1", "-"]
     subprocess.run(compiler, input=b"int cuInit(unsigned flags) { return 0; }", check=True)
     listing = f"\tlibcuda.so.1 (libc6) => {folder}/lib/libcuda.so.1"
     scripts = {"ldconfig": f"echo '1 libs found'; echo '{listing}'", "nvidia-smi": "echo stand-in driver"}

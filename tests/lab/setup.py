@@ -18,7 +18,7 @@ import requests
 from sifman.launch import conda
 from tests.lab.tools import APPTAINER, CHANNEL, CHECKOUT, DEBIAN, RUNTIMES, SYSTEM_PYTHON, TOOLS, WHEELS
 
-DEBIAN_PACKAGES = ["busybox-static", "docker-registry", "umoci"]
+DEBIAN_PACKAGES = ["busybox-static", "docker-registry", "environment-modules", "umoci"]
 
 
 def main():
@@ -58,7 +58,10 @@ def install_runtime(folder, spec):
     conda.install([spec], folder, channel="conda-forge", cache=TOOLS / "conda-cache")
     # SingularityCE's settings name /usr/sbin/ldconfig, but the stand-in driver brings its own on PATH.
     for settings in folder.glob("etc/singularity/singularity.conf"):
-        text = re.sub(r"(?m)^ldconfig path = .*$", "", settings.read_text())
+        relay = folder / "libexec/ldconfig"
+        relay.write_text('#!/bin/sh\nPATH="$PATH:/sbin" exec ldconfig "$@"\n')
+        relay.chmod(0o755)
+        text = re.sub(r"(?m)^ldconfig path = .*$", f"ldconfig path = {relay}", settings.read_text())
         settings.unlink()  # it is a hard link into the package cache
         settings.write_text(text)
 
@@ -68,16 +71,12 @@ def mirror_channel(folder, spec):
     gateway = rattler.Gateway(cache_dir=TOOLS / "conda-cache/index")
     machine = rattler.VirtualPackage.detect()
     indexes = {"noarch": {}}
-    for record in asyncio.run(
-        rattler.solve(["conda-forge"], [spec], gateway=gateway, virtual_packages=machine)
-    ):
+    for record in asyncio.run(rattler.solve(["conda-forge"], [spec], gateway=gateway, virtual_packages=machine)):
         response = requests.get(record.url, timeout=120)
         response.raise_for_status()
         (folder / record.subdir).mkdir(exist_ok=True)
         (folder / record.subdir / record.file_name).write_bytes(response.content)
-        fields = {
-            key: value for key, value in json.loads(record.to_json()).items() if key not in ("url", "channel")
-        }
+        fields = {key: value for key, value in json.loads(record.to_json()).items() if key not in ("url", "channel")}
         section = "packages.conda" if record.file_name.endswith(".conda") else "packages"
         indexes.setdefault(record.subdir, {}).setdefault(section, {})[record.file_name] = fields
     for subdir, index in indexes.items():
@@ -99,7 +98,7 @@ def unpack_debian(folder, packages):
 def requirements():
     metadata = ConfigParser()
     metadata.read(CHECKOUT / "setup.cfg")
-    return ["setuptools>=64", *metadata["options"]["install_requires"].strip().splitlines()]
+    return ["pip<26", "setuptools>=64", *metadata["options"]["install_requires"].strip().splitlines()]
 
 
 def download_wheels(folder, wanted):

@@ -13,9 +13,7 @@ from tests.lab.images import file, folder, layer, symlink
 from tests.lab.tools import need
 
 ACCOUNTS = [file("etc/passwd", "root:x:0:0:root:/root:/bin/sh\n"), file("etc/group", "root:x:0:\n")]
-_UNWANTED = re.compile(
-    r"test|tests|idlelib|tkinter|turtledemo|lib2to3|ensurepip|__pycache__|.*-packages|config-.*"
-)
+_UNWANTED = re.compile(r"test|tests|idlelib|tkinter|turtledemo|lib2to3|ensurepip|__pycache__|.*-packages|config-.*")
 
 
 @functools.cache
@@ -63,9 +61,7 @@ def _with_libraries(programs):
     listing = subprocess.run(["ldd", *programs.values()], capture_output=True, text=True, check=False).stdout
     files = {f"lib/{Path(name).name}": path for name, path in re.findall(r"(\S+) => (/\S+)", listing)}
     files |= {path[1:]: path for path in re.findall(r"^\s+(/\S+) [(=]", listing, re.MULTILINE)}
-    return [
-        file(name, Path(path).read_bytes(), 0o755) for name, path in sorted({**files, **programs}.items())
-    ]
+    return [file(name, Path(path).read_bytes(), 0o755) for name, path in sorted({**files, **programs}.items())]
 
 
 PYTHON_ENV = ["PATH=/usr/local/bin:/usr/bin:/bin", "LD_LIBRARY_PATH=/lib"]

@@ -13,6 +13,7 @@ DEBIAN = TOOLS / "debian"
 SYSTEM_PYTHON = "/usr/bin/python3"
 
 RUNTIMES = {
+    "apptainer-1.1": "apptainer=1.1",
     "apptainer-1.4": "apptainer=1.4.5",
     "singularityce-3.9": "singularityce=3.9.5",
     "singularity-3.8": "singularity=3.8.6",
@@ -22,7 +23,7 @@ APPTAINER = "apptainer-1.4"
 
 def find(program):
     folders = [DEBIAN / "usr/bin", DEBIAN / "bin", TOOLS / APPTAINER / "bin"]
-    return shutil.which(program, path=os.pathsep.join([*map(str, folders), os.environ["PATH"]]))
+    return shutil.which(program, path=os.pathsep.join([*map(str, folders), os.environ["PATH"], "/usr/sbin"]))
 
 
 def missing(reason):

@@ -15,7 +15,8 @@ from sifman.base.platform import Platform
 from sifman.image import sif
 from sifman.image.convert import convert
 from tests.lab.images import MTIME, digest
-from tests.lab.tools import missing, need
+from tests.lab.people import need_root
+from tests.lab.tools import need
 
 ADDED = {".singularity.d", "singularity", "environment", ".run", ".exec", ".shell", ".test"}
 ADDED |= {"dev", "proc", "sys", "etc", "home", "root", "tmp", "var"}
@@ -43,17 +44,7 @@ def partition_offset(path):
 
 def unsquash(path):
     target = path.with_suffix(".tree")
-    command = [
-        need("unsquashfs"),
-        "-q",
-        "-n",
-        "-strict-errors",
-        "-o",
-        str(partition_offset(path)),
-        "-d",
-        target,
-        path,
-    ]
+    command = [need("unsquashfs"), "-q", "-n", "-strict-errors", "-o", str(partition_offset(path)), "-d", target, path]
     subprocess.run(command, check=True, umask=0)
     return target
 
@@ -61,8 +52,7 @@ def unsquash(path):
 @contextmanager
 def mounted(path, driver):
     """Mount the partition with the `kernel` or with `squashfuse`."""
-    if os.geteuid() != 0:
-        missing("mounting needs root")
+    need_root("mounting")
     target = Path(tempfile.mkdtemp(dir=path.parent))
     offset = f"offset={partition_offset(path)}"
     if driver == "kernel":

@@ -1,0 +1,1 @@
+"""References to bytes: the registry client, its tokens and the catalogue."""

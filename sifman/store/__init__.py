@@ -1,0 +1,1 @@
+"""What is on shared storage: images, names and use markers. No network."""
