@@ -1,0 +1,3 @@
+from sifman.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The command line: parse, call one function, print. Nothing else prints or exits."""

@@ -1,0 +1,58 @@
+"""`sifman config`."""
+
+from __future__ import annotations
+
+import click
+
+from sifman import configuring
+from sifman.cli import options, output
+
+_site = click.option("--site", is_flag=True, help="Change the site's file, not your own.")
+
+
+@click.group(invoke_without_command=True)
+@options.as_json
+@click.pass_context
+def config(context: click.Context, as_json: bool) -> None:
+    """Show each setting with its origin, or change one.
+
+    \b
+      sifman config
+      sifman config set store /scratch/$USER/sifman
+    """
+    if context.invoked_subcommand:
+        return
+    shown = configuring.show_settings()
+    if as_json:
+        output.show_json(shown)
+    else:
+        rows = [(item.key, " ".join(_words(item.value)) or "-", item.origin) for item in shown]
+        output.show_table([("SETTING", "VALUE", "ORIGIN"), *rows])
+
+
+@config.command()
+@click.argument("key")
+def get(key: str) -> None:
+    """Print one value; a list has one item a line."""
+    output.show_table([word] for word in _words(configuring.show_settings(key)[0].value))
+
+
+@config.command("set")
+@click.argument("key")
+@click.argument("values", metavar="VALUE...", nargs=-1, required=True)
+@_site
+def set_(key: str, values: tuple[str, ...], site: bool) -> None:
+    """Set a value in your settings file."""
+    output.say(f"set {key} in {configuring.set_setting(key, values, site=site)}")
+
+
+@config.command()
+@click.argument("key")
+@_site
+def unset(key: str, site: bool) -> None:
+    """Remove a value from your settings file."""
+    output.say(f"{key} is not set in {configuring.unset_setting(key, site=site)} any more")
+
+
+def _words(value: object) -> list[str]:
+    return [str(item) for item in (value if isinstance(value, tuple) else [value]) if item is not None]

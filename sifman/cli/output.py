@@ -1,0 +1,109 @@
+"""Results on stdout; notes, progress and errors on stderr."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import logging
+import os
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
+
+import click
+
+from sifman.base.text import in_units, notes, printable
+
+_LOG_SECONDS = 15
+
+
+class _Progress:
+    """A bar on a terminal, and now and then a plain line in a log."""
+
+    def __init__(self) -> None:
+        self._bar: Any = None
+        self._began: float | None = None
+        self._reported = 0.0
+
+    def __call__(self, done: int, total: int) -> None:
+        if done >= total:
+            self.close()
+        elif sys.stderr and sys.stderr.isatty():
+            if self._bar is None:
+                from tqdm import tqdm
+
+                layout = "{percentage:3.0f}% |{bar}| {n_fmt}B of {total_fmt}B, {rate_fmt}, {remaining} left"
+                self._bar = tqdm(total=total, unit="B", unit_scale=True, leave=False, bar_format=layout, smoothing=0.1)
+            self._bar.update(done - self._bar.n)
+        else:
+            self._log(done, total)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = self._began = None
+
+    def clear(self) -> None:
+        if self._bar is not None:
+            self._bar.clear()
+
+    def _log(self, done: int, total: int) -> None:
+        now = time.monotonic()
+        if self._began is None:
+            self._began = self._reported = now
+        # The pauses grow, so that a pull of hours still takes only a few lines.
+        elif done and now - self._reported >= max(_LOG_SECONDS, (now - self._began) / 3):
+            self._reported = now
+            rate = done / (now - self._began)
+            minutes, seconds = divmod(round((total - done) / rate), 60)
+            say(f"{100 * done // total}% of {in_units(total)}, {in_units(rate)}/s, {minutes}:{seconds:02} left")
+
+
+progress = _Progress()
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())
+
+
+def start() -> None:
+    notes.addHandler(_Notes())
+    notes.setLevel(logging.INFO)
+
+
+def say(message: str, label: str = "sifman: ") -> None:
+    progress.clear()
+    with suppress(OSError):  # a log that is full or closed must not stop the work
+        click.echo(label + printable(message), err=True)
+
+
+def fail(message: str, hint: str | None = None) -> None:
+    progress.close()
+    say(message)
+    if hint:
+        say(hint, "try: ")
+
+
+def show_path(path: os.PathLike[str]) -> None:
+    click.echo(os.fsencode(path))
+
+
+def show_json(result: object) -> None:
+    def plain(value: Any) -> object:
+        if dataclasses.is_dataclass(value):
+            return vars(value)
+        return value.strftime("%Y-%m-%dT%H:%M:%SZ") if isinstance(value, datetime) else os.fspath(value)
+
+    click.echo(json.dumps(result, indent=2, default=plain))
+
+
+def show_table(rows: Iterable[Sequence[str]], *, err: bool = False) -> None:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    # One long cell shifts only its own row.
+    widths = [max((len(cell) for cell in column if len(cell) <= 60), default=0) for column in zip(*cells)]
+    for row in cells:
+        click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip(), err=err)

@@ -1,0 +1,30 @@
+"""`sifman stage`."""
+
+from __future__ import annotations
+
+import click
+
+from sifman import staging
+from sifman.cli import output
+
+
+@click.command()
+@click.argument("image", required=False)
+@click.option("--clean", is_flag=True, help="Remove your stages on this node, or only that of IMAGE.")
+def stage(image: str | None, clean: bool) -> None:
+    """Unpack an image on this node's local disk, for run --stage.
+
+    \b
+      sifman stage nvcr.io/nvidia/tensorflow:21.12-tf2-py3
+      sifman stage --clean
+    """
+    if clean:
+        results = staging.clean_stages(image)
+        for path, removed in results:
+            output.say(f"removed {path}" if removed else f"kept {path}: a container is using it")
+        if not results:
+            output.say("there is no stage to remove")
+    elif image is None:
+        raise click.UsageError("give an IMAGE, or --clean")
+    else:
+        output.show_path(staging.stage(image, output.progress))

@@ -1,0 +1,152 @@
+"""`sifman doctor`: whether containers run on this node, and what to do about each thing that is wrong."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from sifman.base.errors import SifmanError, explained
+from sifman.base.settings import Settings, assignments, load_settings
+from sifman.base.text import excerpt, in_units, listed
+from sifman.gpu.node import choose_gpus, has_driver, scheduler_of
+from sifman.image.probe import write_probe_image
+from sifman.launch import stage as stages
+from sifman.launch import trial
+from sifman.launch.access import Access, find_access, require_namespaces
+from sifman.launch.discovery import find_runtime, module_command
+from sifman.launch.host import Host
+from sifman.launch.plan import Request
+from sifman.launching import key_of, prepare
+from sifman.store.store import Store
+
+_LITTLE_SPACE = 20e9
+"""About what pulling one NGC framework image takes."""
+_SCHEDULERS = {"sbatch": "Slurm", "condor_submit": "HTCondor", "qsub": "PBS or Grid Engine", "bsub": "LSF"}
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: Literal["ok", "warn", "fail"]
+    detail: str
+    remedy: str | None = None
+
+
+def diagnose() -> Iterator[Finding]:
+    try:
+        settings = load_settings()
+    except SifmanError as error:
+        yield _failure("settings", error, "mend that line")
+        return
+    origins = sorted({item.origin for item in assignments().values()})
+    yield Finding("settings", "ok", f"from {listed(origins)}" if origins else "all defaults")
+    yield from _containers(settings)
+    yield _store(settings.store)
+    yield _driver(settings)
+    schedulers = [name for program, name in _SCHEDULERS.items() if shutil.which(program)]
+    job = scheduler_of(os.environ)
+    yield Finding("scheduler", "ok", f"inside a job of {job}" if job else listed(schedulers) or "none found")
+    yield Finding("modules", "ok", module_command() or "no module system found")
+
+
+def _failure(check: str, error: SifmanError, remedy: str) -> Finding:
+    return Finding(check, "fail", str(error), error.hint or remedy)
+
+
+def _containers(settings: Settings) -> Iterator[Finding]:
+    try:
+        runtime = find_runtime(settings)
+    except SifmanError as error:
+        yield _failure("runtime", error, "sifman runtime install")
+        return
+    yield Finding("runtime", "ok", f"{runtime}{', setuid,' if runtime.is_setuid else ''} at {runtime.program}")
+    access = find_access(runtime)
+    try:
+        if access.needs_namespace:
+            require_namespaces()
+    except SifmanError as error:
+        yield _failure("namespaces", error, "")
+        return
+    yield Finding("namespaces", "ok", "user namespaces are on" if access.needs_namespace else "not needed")
+    yield _fuse(access, settings)
+    try:
+        yield from _container(settings)
+    except SifmanError as error:
+        yield _failure("container", error, "sifman --debug doctor, for the details")
+
+
+def _fuse(access: Access, settings: Settings) -> Finding:
+    if not access.obstacle:
+        return Finding("fuse", "ok", access.fuse_helper or "not needed: the kernel mounts images")
+    place = stages.choose_place(settings.stage_dir, os.environ, Host(), asked=False)
+    return Finding(
+        "fuse",
+        "warn",
+        access.obstacle + (f", so sifman unpacks each image once, in {place}" if place else ""),
+        "set stage_dir to a local disk; or ask your administrator for Apptainer 1.1+ and /dev/fuse at mode 666",
+    )
+
+
+def _container(settings: Settings) -> Iterator[Finding]:
+    with explained("make a test image"), tempfile.TemporaryDirectory(prefix="sifman-doctor-") as folder:
+        image = Path(folder, "probe.sif")
+        write_probe_image(image)
+        try:
+            outcome = trial.try_plan(prepare(image, Request(trial.COMMAND), gpu=False).plan)
+        finally:
+            for place in stages.places(settings.stage_dir, os.environ):
+                list(stages.clean(place, key_of(image)))
+    if outcome.failure:
+        about_namespaces = re.search("namespace|mount propagation|setgroups|uid_map", outcome.failure)
+        remedy = (
+            'ask your administrator: "Please allow user namespaces for Apptainer (sysctl, AppArmor or seccomp)."'
+            if about_namespaces
+            else "send the output of sifman doctor --json to your administrator"
+        )
+        yield Finding("container", "fail", f"a test container did not start: {excerpt(outcome.failure, 300)}", remedy)
+        return
+    yield Finding("container", "ok", "a test container started")
+    if outcome.helper_survives is False:
+        detail = "a signal to the whole job also ends the FUSE helper, and the image vanishes under the program"
+        yield Finding("signals", "warn", detail, "sifman run --stage, for programs that write a checkpoint on a signal")
+    else:
+        yield Finding("signals", "ok", "the image stays readable when a whole job is signalled")
+
+
+def _store(root: Path) -> Finding:
+    elsewhere = "sifman config set store FOLDER"
+    try:
+        count = len(Store(root).digests())
+    except SifmanError as error:
+        return _failure("store", error, elsewhere)
+    existing = next(folder for folder in (root / "tmp", root, *root.parents) if os.path.isdir(folder))
+    free = shutil.disk_usage(existing).free
+    detail = f"{root}: {count} image{'' if count == 1 else 's'}, {in_units(free)} free"
+    if not os.access(existing, os.W_OK):
+        return Finding("store", "warn" if count else "fail", f"{detail}, but {existing} is not writable", elsewhere)
+    with suppress(OSError):
+        if root.stat().st_mode & 0o002:
+            return Finding("store", "warn", f"{detail}, and anybody can write to it", f"chmod o-w {root}")
+    if free < _LITTLE_SPACE:
+        return Finding("store", "warn", f"{detail}, which is little for GPU images", elsewhere)
+    return Finding("store", "ok", detail)
+
+
+def _driver(settings: Settings) -> Finding:
+    driver = has_driver(os.environ)
+    choice = choose_gpus(None, settings.gpu, driver, os.environ)
+    detail = "an NVIDIA driver" if driver else "no NVIDIA driver on this node, so containers get no GPU"
+    with suppress(OSError):
+        if found := re.search(r"Kernel Module.*?(\d+\.[\d.]+)", Path("/proc/driver/nvidia/version").read_text()):
+            detail = f"NVIDIA driver {found[1]}"
+    if choice.note:
+        remedy = "ask the scheduler for GPUs, as in srun --gres=gpu:1" if driver else "tell your administrator"
+        return Finding("driver", "warn", choice.note, remedy)
+    return Finding("driver", "ok", detail)

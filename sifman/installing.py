@@ -1,0 +1,35 @@
+"""Installing conda-forge's Apptainer into the user's own folder, for machines that have no runtime."""
+
+from __future__ import annotations
+
+import os
+
+from sifman.base.errors import explained
+from sifman.base.files import private_name, remove_tree
+from sifman.base.text import notes
+from sifman.launch import conda
+from sifman.launch.discovery import own_runtime
+from sifman.launch.runtime import Runtime, identify
+
+
+def install_runtime(*, channel: str = "conda-forge", force: bool = False) -> Runtime:
+    """Install it unless it is there. An older copy stays on disk, because containers may still run from it."""
+    current = own_runtime()
+    program = current / "bin/apptainer"
+    if force or not program.exists():
+        prefix = current.with_name(private_name())
+        cache, link = prefix.with_suffix(".cache"), prefix.with_suffix(".link")
+        notes.info("installing Apptainer from %s into %s", channel, current.parent)
+        with explained(f"install into {current.parent}", when_unusable="set XDG_DATA_HOME to a folder with room"):
+            prefix.mkdir(parents=True)
+            try:
+                conda.install(["apptainer"], prefix, channel=channel, cache=cache)
+                identify(str(prefix / "bin/apptainer"), {})
+                link.symlink_to(prefix.name)
+                os.replace(link, current)
+            except BaseException:
+                remove_tree(prefix)
+                raise
+            finally:
+                remove_tree(cache)
+    return identify(str(program), {})

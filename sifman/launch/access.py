@@ -1,0 +1,131 @@
+"""How a runtime gets at an image on this node, with this process's privileges."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import shlex
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from sifman.base.errors import SifmanError
+from sifman.base.files import replacing
+from sifman.base.folders import cache_folder, private_folder
+from sifman.launch.runtime import Runtime
+
+# In the kernel's order. Later ones are unknown to old runtimes, which therefore never ask for them.
+_CAPABILITIES = """
+    CHOWN DAC_OVERRIDE DAC_READ_SEARCH FOWNER FSETID KILL SETGID SETUID SETPCAP LINUX_IMMUTABLE NET_BIND_SERVICE
+    NET_BROADCAST NET_ADMIN NET_RAW IPC_LOCK IPC_OWNER SYS_MODULE SYS_RAWIO SYS_CHROOT SYS_PTRACE SYS_PACCT
+    SYS_ADMIN SYS_BOOT SYS_NICE SYS_RESOURCE SYS_TIME SYS_TTY_CONFIG MKNOD LEASE AUDIT_WRITE AUDIT_CONTROL SETFCAP
+    MAC_OVERRIDE MAC_ADMIN SYSLOG WAKE_ALARM BLOCK_SUSPEND AUDIT_READ
+""".split()  # noqa: SIM905
+_NEWER_CAPABILITIES = ["PERFMON", "BPF", "CHECKPOINT_RESTORE"]
+_NAMESPACE_SWITCHES = ("user.max_user_namespaces", "kernel.unprivileged_userns_clone")
+_FUSE_HELPERS = ("squashfuse_ll", "squashfuse")
+_JOB_SIGNALS = "HUP INT QUIT TERM USR1 USR2 XCPU"
+
+
+@dataclass(frozen=True)
+class Access:
+    flags: tuple[str, ...] = ()
+    needs_namespace: bool = False
+    fuse_helper: str | None = None
+    """The program that will serve the image, if the kernel does not."""
+    obstacle: str | None = None
+    """Why the runtime cannot mount a SIF here."""
+
+
+def find_access(runtime: Runtime) -> Access:
+    flags: tuple[str, ...] = ()
+    if os.geteuid() == 0:
+        lacking = _lacking_capabilities(runtime)
+        if "SYS_ADMIN" in lacking:
+            flags = ("--userns",)
+        else:
+            # The runtime asks for every capability on root's behalf, and gives up if one is withheld.
+            flags = ("--drop-caps", ",".join(f"CAP_{name}" for name in lacking)) if lacking else ()
+            if _in_first_namespace():
+                has_loops = os.access("/dev/loop-control", os.W_OK)
+                return Access(flags, obstacle=None if has_loops else "this node offers no loop devices")
+    elif runtime.is_setuid:
+        uses_fuse = runtime.product == "apptainer" and runtime.version >= (1, 3)
+        return Access(fuse_helper=_fuse_helper(runtime) if uses_fuse else None)
+
+    needs_namespace = os.geteuid() != 0 or "--userns" in flags
+    helper = _fuse_helper(runtime)
+    if not runtime.mounts_with_fuse:
+        obstacle = f"{runtime} unpacks a SIF on every start unless it is setuid"
+    elif not _opens("/dev/fuse"):
+        obstacle = "/dev/fuse is missing or closed to this user"
+    elif not helper:
+        obstacle = "squashfuse is not installed"
+    else:
+        return Access(flags, needs_namespace, helper)
+    return Access(flags, needs_namespace, obstacle=obstacle)
+
+
+def require_namespaces() -> None:
+    for switch in _NAMESPACE_SWITCHES:
+        with suppress(OSError):
+            if Path("/proc/sys", *switch.split(".")).read_text().strip() == "0":
+                raise SifmanError(
+                    f"containers cannot start on this node: user namespaces are blocked ({switch} = 0)",
+                    f'ask your administrator: "Please raise the sysctl {switch}, or install apptainer-suid."',
+                )
+
+
+def shield(runtime: Runtime, helper: str) -> str | None:
+    """A folder for the front of PATH, with a FUSE helper that ignores the signals that schedulers send.
+
+    They signal every process of a job. If the helper dies, the image vanishes under a program that is
+    writing its checkpoint. None if the runtime would not look at PATH, or no folder can hold a program.
+    """
+    if runtime.libexec and os.path.dirname(helper) == runtime.libexec:
+        return None
+    # The runtime starts it with an empty environment, so the real one's path must be in the text.
+    script = os.fsencode(f"#!/bin/sh\ntrap '' {_JOB_SIGNALS}\nexec {shlex.quote(helper)} \"$@\"\n")
+    for place in (cache_folder, lambda: private_folder(Path("/tmp"))):
+        with suppress(OSError, SifmanError):
+            shim = place() / "shims" / hashlib.sha256(script).hexdigest()[:16] / os.path.basename(helper)
+            if not shim.exists():
+                shim.parent.mkdir(parents=True, exist_ok=True)
+                with replacing(shim, mode=0o755) as file:
+                    file.write(script)
+            if os.access(shim, os.X_OK) and os.pathsep not in str(shim):
+                return str(shim.parent)
+    return None
+
+
+def find_helper(runtime: Runtime, *names: str) -> str | None:
+    """A program, looked for as the runtime looks for it."""
+    search_path = runtime.environment.get("PATH", os.environ.get("PATH", ""))
+    folders = os.pathsep.join(filter(None, (runtime.libexec, search_path, "/usr/local/bin:/usr/bin:/usr/sbin")))
+    return next(filter(None, (shutil.which(name, path=folders) for name in names)), None)
+
+
+def _fuse_helper(runtime: Runtime) -> str | None:
+    return find_helper(runtime, *_FUSE_HELPERS)
+
+
+def _opens(device: str) -> bool:
+    with suppress(OSError):  # a device cgroup can refuse what the mode allows
+        os.close(os.open(device, os.O_RDWR))
+        return True
+    return False
+
+
+def _lacking_capabilities(runtime: Runtime) -> list[str]:
+    found = re.search(r"(?m)^CapPrm:\s*(\w+)", Path("/proc/self/status").read_text(errors="replace"))
+    held = int(found[1], 16) if found else -1
+    names = _CAPABILITIES + (_NEWER_CAPABILITIES if runtime.since(singularity=(3, 10), apptainer=(1, 1)) else [])
+    return [name for number, name in enumerate(names) if not held >> number & 1]
+
+
+def _in_first_namespace() -> bool:
+    with suppress(OSError):
+        return Path("/proc/self/uid_map").read_text().split() == ["0", "0", "4294967295"]
+    return True

@@ -1,0 +1,82 @@
+"""Finding the runtime: the setting, then PATH, then the site's module, then sifman's own copy."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from sifman.base.errors import SifmanError
+from sifman.base.folders import personal_folder
+from sifman.base.settings import Settings
+from sifman.launch.runtime import Runtime, identify
+
+_NAMES = ("apptainer", "singularity")
+_LOAD = 'eval "$("$0" sh load "$1")" >&2 && exec env -0'
+_SHELL_STATE = ("_", "PWD", "OLDPWD", "SHLVL")
+
+
+def own_runtime() -> Path:
+    """A link to the prefix that `sifman runtime install` made."""
+    return personal_folder() / "runtime" / "current"
+
+
+def find_runtime(settings: Settings) -> Runtime:
+    names = (settings.runtime,) if settings.runtime else _NAMES
+    if runtime := _search(names, {}):
+        return runtime
+    modules = [settings.runtime_module] if settings.runtime_module else [name for name in names if "/" not in name]
+    for module in modules:
+        changes = _load_module(module)
+        if changes and (runtime := _search(names, changes)):
+            return runtime
+    if settings.runtime:
+        raise SifmanError(
+            f"the runtime {settings.runtime} is not a program that can be started here",
+            "sifman config, to see where that is set",
+        )
+    if settings.runtime_module:
+        raise SifmanError(
+            f"the module {settings.runtime_module} does not load, or brings no apptainer or singularity",
+            f"module load {settings.runtime_module}, to see why",
+        )
+    if runtime := _search([str(own_runtime() / "bin/apptainer")], {}):
+        return runtime
+    raise SifmanError(
+        "found no apptainer or singularity on PATH or among the modules",
+        "sifman runtime install, which needs no root; or set SIFMAN_RUNTIME",
+    )
+
+
+def module_command() -> str | None:
+    """The program behind the shell function `module`."""
+    commands = (os.environ.get("LMOD_CMD"), os.environ.get("MODULES_CMD"), "modulecmd")
+    return next(filter(None, map(shutil.which, filter(None, commands))), None)
+
+
+def _search(names: Sequence[str], changes: Mapping[str, str]) -> Runtime | None:
+    search_path = changes.get("PATH", os.environ.get("PATH", os.defpath))
+    program = next(filter(None, (shutil.which(name, path=search_path) for name in names)), None)
+    if not program:
+        return None
+    # A conda build finds squashfuse and unsquashfs, which lie beside it, only through PATH.
+    folder = os.path.dirname(os.path.realpath(program))
+    if folder not in map(os.path.realpath, search_path.split(os.pathsep)):
+        changes = {**changes, "PATH": folder + os.pathsep + search_path}
+    return identify(os.path.abspath(program), changes)
+
+
+def _load_module(module: str) -> dict[str, str]:
+    """What loading the module would change in the environment. The user's shell stays as it is."""
+    if command := module_command():
+        with suppress(OSError, subprocess.SubprocessError):
+            arguments = ["/bin/sh", "-c", _LOAD, command, module]
+            done = subprocess.run(arguments, stdin=subprocess.DEVNULL, capture_output=True, timeout=60, check=True)
+            pairs = (item.partition("=") for item in os.fsdecode(done.stdout).split("\0") if item)
+            return {
+                name: value for name, _, value in pairs if os.environ.get(name) != value and name not in _SHELL_STATE
+            }
+    return {}

@@ -1,0 +1,140 @@
+"""The node's files, looked at in such a way that a dead network mount cannot hang a launch."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+import select
+import signal
+import subprocess
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+_NETWORK = re.compile(r"lustre|gpfs|nfs4?|beegfs|ceph|fuse\.ceph(-fuse)?|(fuse\.)?cvmfs2?|panfs|wekafs")
+_MEMORY = ("tmpfs", "ramfs", "devtmpfs")
+_PROBE_SECONDS = 2
+_PROBE = 'n=0; for path do { [ -d "$path/." ] && echo "$n up" || echo "$n gone"; } & n=$((n + 1)); done; wait'
+
+
+class FileSystem(NamedTuple):
+    point: str
+    kind: str
+
+    @property
+    def is_network(self) -> bool:
+        return _NETWORK.fullmatch(self.kind) is not None
+
+    @property
+    def is_memory(self) -> bool:
+        return self.kind in _MEMORY
+
+
+def within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def parse_mount_table(text: str) -> list[FileSystem]:
+    """Read the format of /proc/self/mountinfo."""
+    table = []
+    for line in text.split("\n"):
+        before, _, after = (part.split(" ") for part in line.partition(" - "))
+        if len(before) > 4 and len(after) > 1:
+            point = re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), before[4])
+            table.append(FileSystem(point, "cvmfs" if after[1] == "cvmfs2" else after[0]))
+    return table
+
+
+class Host:
+    def __init__(self, table: Sequence[FileSystem] | None = None) -> None:
+        if table is None:
+            table = parse_mount_table(os.fsdecode(Path("/proc/self/mountinfo").read_bytes()))
+        self._table = table
+        self._autofs = {item.point for item in table if item.kind == "autofs"}
+        self._network = {item.point for item in table if item.is_network}
+        self._answers: dict[str, bool] = {}
+        self.silent: list[str] = []
+        """Mounts that were asked and did not answer in time."""
+
+    def data_file_systems(self) -> list[str]:
+        """The network mounts and autofs roots, without those inside another one."""
+        points = self._autofs | self._network
+        return sorted(point for point in points if not any(within(point, other) for other in points - {point, "/"}))
+
+    def file_system_of(self, path: str) -> FileSystem:
+        holders = (item for item in reversed(self._table) if within(path, item.point))
+        return max(holders, key=lambda item: len(item.point), default=FileSystem("/", ""))
+
+    def probe(self, paths: Iterable[str]) -> None:
+        """Ask several mounts at once, so that dead ones cost one deadline together."""
+        unknown = sorted({path for path in paths if self._is_risky(path)} - set(self._answers))
+        if unknown:
+            answers = _ask(unknown)
+            self._answers |= {path: answers.get(number, False) for number, path in enumerate(unknown)}
+            self.silent += [path for number, path in enumerate(unknown) if number not in answers]
+
+    def resolve(self, path: str) -> str | None:
+        """The real path, like realpath. None if it does not exist, or lies on a mount that does not answer."""
+        current = "/"
+        pending = path.split("/")[::-1]
+        for _ in range(4096):
+            if not pending:
+                return current
+            name = pending.pop()
+            step = os.path.normpath(os.path.join(current, name))
+            if not self.exists(step):
+                return None
+            target = self.link(step)
+            if target is None:
+                current = step
+            else:
+                current = "/" if target.startswith("/") else current
+                pending += target.split("/")[::-1]
+        return None
+
+    def exists(self, path: str) -> bool:
+        """For a path whose parent is real, and known to exist."""
+        self.probe([path])
+        return self._answers.get(path, True) and os.path.lexists(path)
+
+    def link(self, path: str) -> str | None:
+        try:
+            return os.readlink(path)
+        except OSError:
+            return None
+
+    def links_in(self, folder: str, most: int) -> list[str]:
+        with suppress(OSError), os.scandir(folder) as entries:
+            return sorted(entry.name for entry in itertools.islice(entries, most) if entry.is_symlink())
+        return []
+
+    def _is_risky(self, path: str) -> bool:
+        return path != "/" and (path in self._network or path in self._autofs or os.path.dirname(path) in self._autofs)
+
+
+def _ask(paths: Sequence[str]) -> dict[int, bool]:
+    """Other processes do the asking: a thread that hangs in the kernel would block our own exec."""
+    quiet = subprocess.DEVNULL
+    process = subprocess.Popen(
+        ["/bin/sh", "-c", _PROBE, "probe", *paths],
+        stdin=quiet,
+        stdout=subprocess.PIPE,
+        stderr=quiet,
+        cwd="/",
+        env={},
+        start_new_session=True,
+    )
+    assert process.stdout
+    output = b""
+    deadline = time.monotonic() + _PROBE_SECONDS
+    with process:
+        while select.select([process.stdout], [], [], max(deadline - time.monotonic(), 0))[0]:
+            if not (more := os.read(process.stdout.fileno(), 65536)):
+                break
+            output += more
+        else:
+            os.killpg(process.pid, signal.SIGKILL)
+    return {int(number): word == b"up" for number, word in re.findall(rb"(\d+) (\w+)\n", output)}

@@ -1,0 +1,163 @@
+"""The launch plan: one container start as plain data. Whatever starts a container takes it from here."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sifman.base.contents import Found
+from sifman.base.errors import SifmanError
+from sifman.base.settings import Settings
+from sifman.base.text import is_utf8
+from sifman.launch import literal
+from sifman.launch.binds import BIND_VARIABLES, Mount, binds_from_variables
+from sifman.launch.filesystem import Needs, View, plan_view
+from sifman.launch.host import Host
+from sifman.launch.runtime import Runtime
+from sifman.launch.scripts import with_interpreter
+from sifman.launch.target import Target
+from sifman.launch.variables import Setting, Variables, choose_variables
+
+_CONTAINING = {"-c", "-C", "--contain", "--containall", "--compat"}
+_CLEANING = {"-e", "-C", "--cleanenv", "--containall", "--compat"}
+_ABOUT_HOME = {"-H", "--home", "--no-home"}
+_SHELL = ("/bin/sh", "-c", "if [ -x /bin/bash ]; then exec /bin/bash --norc; fi; exec /bin/sh")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for."""
+
+    command: Sequence[str] = ()
+    shell: bool = False
+    entrypoint: bool = False
+    binds: Sequence[Mount] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    clean_env: bool = False
+    runtime_args: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Node:
+    """What has been found out about, and prepared on, this node."""
+
+    runtime: Runtime
+    flags: Sequence[str]
+    environ: Mapping[str, str]
+    """The caller's."""
+    runtime_environ: Mapping[str, str]
+    """Changes that the runtime itself needs."""
+    host: Host
+    gpus: bool
+    user_packages: Path
+
+
+@dataclass(frozen=True)
+class Plan:
+    runtime: Runtime
+    argv: Sequence[str]
+    changes: Mapping[str, str | None]
+    """To the caller's environment. None removes a variable."""
+    view: View
+    variables: Variables
+    notes: Sequence[str]
+
+    def environment(self, environ: Mapping[str, str]) -> dict[str, str]:
+        return {name: value for name, value in {**environ, **self.changes}.items() if value is not None}
+
+
+def plan_launch(request: Request, target: Target, node: Node, settings: Settings) -> Plan:
+    runtime = node.runtime
+    environ = {**node.environ, **node.runtime_environ}
+    extra = [word for argument in request.runtime_args for word in _words(argument)]
+    extra_flags = {word.partition("=")[0] for word in extra}
+    asked = dict(request.env)
+    home = {"HOME": asked.pop("HOME")} if "HOME" in asked else {}
+
+    defaults = {"PYTHONUSERBASE": Setting(str(node.user_packages), "keeps pip install --user apart for each image")}
+    if "PYTHONUSERBASE" not in {**target.env, **asked}:
+        defaults["APPEND_PATH"] = Setting(str(node.user_packages / "bin"), "the programs of those packages")
+    if node.gpus:
+        defaults["TRITON_LIBCUDA_PATH"] = Setting("/.singularity.d/libs", "Triton looks for libcuda.so there")
+
+    needs = Needs(
+        arguments=[*request.command, *(value for value in request.env.values() if value.startswith("/"))],
+        asked=[*binds_from_variables(environ), *request.binds],
+        site_mounts=settings.site_mounts,
+        user_packages=node.user_packages,
+        own_home=bool(extra_flags & _ABOUT_HOME),
+        contained=bool(extra_flags & _CONTAINING),
+    )
+    view = plan_view(needs, node.host, target, runtime, {**environ, **home})
+    clean = request.clean_env or bool(extra_flags & _CLEANING)
+    variables = choose_variables(environ, asked, defaults, view.certificates, target, settings, clean=clean)
+    variables.dropped |= {name: "merged into the mounts" for name in BIND_VARIABLES if name in environ}
+
+    changes: dict[str, str | None] = {**node.runtime_environ, **dict.fromkeys(variables.dropped)}
+    encoded = [name for name, item in variables.injected.items() if not literal.survives(item.value, runtime)]
+    if "APPEND_PATH" in encoded:  # the runtime itself reads this one
+        encoded.remove("APPEND_PATH")
+        del variables.injected["APPEND_PATH"]
+    for name, item in variables.injected.items():
+        changes[f"{runtime.prefix}ENV_{name}"] = literal.encode(item.value) if name in encoded else item.value
+
+    verb, command = _command(request, target, node.host)
+    notes = [*view.notes, *_missing_program(request, command, target, node)]
+    if encoded or variables.unset or not all(map(is_utf8, command)):
+        if target.find("/bin/sh") is not Found.NOTHING:
+            start = {"exec": (), "run": ("/.singularity.d/runscript",), "shell": _SHELL}[verb]
+            verb, command = "exec", literal.restoring([*start, *command], encoded, variables.unset)
+        elif encoded or not all(map(is_utf8, command)):
+            what = f"the value of {encoded[0]}" if encoded else "an argument that is not UTF-8"
+            raise SifmanError(f"{runtime} would alter {what}, and the image has no /bin/sh to restore it")
+
+    flags = [
+        *node.flags,
+        *["--nv"] * node.gpus,
+        *["--cleanenv"] * request.clean_env,
+        *["--no-eval"] * runtime.has_no_eval,
+    ]
+    argv = [runtime.program, "--quiet", verb, *flags, *view.flags, *extra, str(target.path), *command]
+    changes = {name: value for name, value in changes.items() if value != node.environ.get(name)}
+    return Plan(runtime, argv, changes, view, variables, notes)
+
+
+def _words(argument: str) -> list[str]:
+    """`--runtime-arg '--overlay my file.img'` is a flag and its one value."""
+    found = re.fullmatch(r"(-[\w-]+)\s+(.+)", argument, re.DOTALL)
+    return [found[1], found[2]] if found else [argument]
+
+
+def _command(request: Request, target: Target, host: Host) -> tuple[str, list[str]]:
+    if request.shell:
+        return "shell", []
+    command = list(request.command)
+    if command:
+        command = with_interpreter(command, target, host.resolve(os.path.join(os.getcwd(), command[0])))
+        if not request.entrypoint:
+            return "exec", command
+    config = target.config
+    if not config or not target.converted:
+        return "run", command
+    words = [*config.entrypoint, *(command or config.cmd)]
+    if not words:
+        raise SifmanError("the image has no ENTRYPOINT or CMD to run", "give a command, or use sifman shell")
+    if config.entrypoint or not command:
+        # Docker starts in the image's WORKDIR, and we start in the user's folder.
+        in_workdir = os.path.normpath(os.path.join("/", config.working_dir, words[0]))
+        words[0] = in_workdir if "/" in words[0] and target.find(in_workdir) is Found.FILE else words[0]
+    return "exec", words
+
+
+def _missing_program(request: Request, command: Sequence[str], target: Target, node: Node) -> list[str]:
+    """Only a note: the image's own start-up scripts may still put the program on PATH."""
+    if not request.command or request.entrypoint or "PATH" in request.env or "/" in command[0]:
+        return []
+    if not target.contents or not target.config or not target.config.entrypoint or target.which(command[0]):
+        return []
+    if os.path.exists(node.user_packages / "bin" / command[0]):
+        return []
+    return [f"{command[0]} is not on the image's PATH; if its entrypoint sets that up, add --entrypoint"]

@@ -1,0 +1,115 @@
+"""A container runtime: which product and version it is, and so which flags it has."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import stat
+import subprocess
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from sifman.base.documents import Document
+from sifman.base.errors import SifmanError
+from sifman.base.files import write_json
+from sifman.base.folders import cache_folder
+from sifman.base.text import excerpt
+
+_VERSION = re.compile(r"(?m)^(apptainer|singularity)(-ce|-?pro)? version v?(\d+)\.(\d+)(?:\.(\d+))?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Runtime:
+    program: str
+    product: str
+    """apptainer, singularity-ce or singularity. The program's own name does not tell."""
+    version: tuple[int, int, int]
+    libexec: str = ""
+    """The folder of its helper programs."""
+    environment: Mapping[str, str] = field(default_factory=dict)
+    """Variables that it needs: its module's, or a PATH that leads to its helpers."""
+
+    def __str__(self) -> str:
+        return f"{self.product} {'.'.join(map(str, self.version))}"
+
+    def since(self, *, singularity: tuple[int, int], apptainer: tuple[int, int] = (1, 0)) -> bool:
+        return self.version[:2] >= (apptainer if self.product == "apptainer" else singularity)
+
+    @property
+    def prefix(self) -> str:
+        """What the names of its own variables start with."""
+        return "APPTAINER" if self.product == "apptainer" else "SINGULARITY"
+
+    @property
+    def has_no_mount(self) -> bool:
+        return self.since(singularity=(3, 7))
+
+    @property
+    def has_mount(self) -> bool:
+        return self.since(singularity=(3, 9))
+
+    @property
+    def has_no_eval(self) -> bool:
+        return self.since(singularity=(3, 10), apptainer=(1, 1))
+
+    @property
+    def mounts_with_fuse(self) -> bool:
+        return self.since(singularity=(4, 1), apptainer=(1, 1))
+
+    @property
+    def is_setuid(self) -> bool:
+        with suppress(OSError):
+            status = os.stat(os.path.join(self.libexec, "starter-suid"))
+            return bool(self.libexec and status.st_mode & stat.S_ISUID and status.st_uid == 0)
+        return False
+
+
+def identify(program: str, environment: Mapping[str, str]) -> Runtime:
+    answers = _answers(program, {**os.environ, **environment})
+    found = _VERSION.search(answers["version"])
+    if not found:
+        raise SifmanError(
+            f"{program} is not a runtime that sifman knows: its --version says '{excerpt(answers['version'])}'",
+            "set SIFMAN_RUNTIME to apptainer 1.0 or singularity 3.6, or a later one",
+        )
+    family = found[1].lower()
+    version = (int(found[3]), int(found[4]), int(found[5] or 0))
+    libexec = re.search(r"(?m)^LIBEXECDIR=(.+)$", answers["buildcfg"])
+    helpers = os.path.join(libexec[1], family, "bin") if libexec else ""
+    runtime = Runtime(program, family + ("-ce" if found[2] else ""), version, helpers, environment)
+    if not runtime.since(singularity=(3, 6)):
+        raise SifmanError(f"{program} is {runtime}, and sifman needs 3.6 or later", "sifman runtime install")
+    return runtime
+
+
+def _answers(program: str, environ: Mapping[str, str]) -> dict[str, str]:
+    """Asking takes as long as starting a container, so the answers are kept while the program is unchanged."""
+    status = os.stat(program)
+    key = f"{os.path.realpath(program)} {status.st_ino} {status.st_size} {status.st_mtime_ns}"
+    cache = cache_folder() / "runtimes" / f"{hashlib.sha256(os.fsencode(key)).hexdigest()[:32]}.json"
+    with suppress(OSError, SifmanError):
+        known = Document.parse(cache.read_bytes(), str(cache))
+        return {name: known.get(name, str) for name in ("version", "buildcfg")}
+
+    answers = {"version": _ask(program, "--version", environ)}
+    if _VERSION.search(answers["version"]):
+        answers["buildcfg"] = _ask(program, "buildcfg", environ)
+        with suppress(OSError), open(program, "rb") as file:
+            if file.read(4) == b"\x7fELF":  # a script may lead elsewhere tomorrow
+                cache.parent.mkdir(parents=True, exist_ok=True)
+                write_json(cache, answers)
+    return answers
+
+
+def _ask(program: str, question: str, environ: Mapping[str, str]) -> str:
+    try:
+        done = subprocess.run(
+            [program, question], env=environ, stdin=subprocess.DEVNULL, capture_output=True, timeout=60, check=False
+        )
+    except OSError as error:
+        raise SifmanError(f"cannot start {program}: {error.strerror}") from error
+    except subprocess.TimeoutExpired as error:
+        raise SifmanError(f"{program} {question} gave no answer in 60 seconds") from error
+    return (done.stdout or done.stderr).decode(errors="replace").strip()

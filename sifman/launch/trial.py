@@ -1,0 +1,60 @@
+"""Really starting a container, and looking at the processes that it brings with it."""
+
+from __future__ import annotations
+
+import os
+import re
+import select
+import signal
+import subprocess
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from sifman.launch.plan import Plan
+
+COMMAND = ("/bin/sh", "-c", "echo started; read line; exit 0")
+_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Trial:
+    failure: str | None
+    """What the runtime said, if the container did not start."""
+    helper_survives: bool | None = None
+    """Whether the FUSE helper ignores SIGTERM and SIGUSR1. None if there is no helper."""
+
+
+def try_plan(plan: Plan) -> Trial:
+    """For a plan whose command is COMMAND."""
+    pipe = subprocess.PIPE
+    with subprocess.Popen(plan.argv, env=plan.environment(os.environ), stdin=pipe, stdout=pipe, stderr=pipe) as process:
+        assert process.stdout
+        answered = select.select([process.stdout], [], [], _SECONDS)[0]
+        started = bool(answered) and process.stdout.readline() == b"started\n"
+        helpers = list(_helpers_ignore_signals(process.pid)) if started else []
+        if not answered:
+            process.kill()
+            return Trial(f"no answer in {_SECONDS} seconds")
+        complaints = process.communicate()[1].decode(errors="replace")
+    if not started:
+        lines = re.sub(r"\x1b\[\d+m", "", complaints).strip().splitlines()
+        fatal = [line for line in lines if line.startswith(("FATAL", "ERROR"))] or lines[-1:]
+        return Trial(" ".join(fatal[0].split()) if fatal else f"exit status {process.returncode}")
+    return Trial(None, all(helpers) if helpers else None)
+
+
+def _helpers_ignore_signals(ancestor: int) -> Iterator[bool]:
+    processes = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError):
+            text = Path("/proc", name, "status").read_text(errors="replace")
+            processes[int(name)] = dict(re.findall(r"(?m)^(\w+):\s*(.*)$", text))
+    family = [ancestor]
+    for parent in family:
+        family += [number for number, status in processes.items() if status["PPid"] == str(parent)]
+    wanted = 1 << signal.SIGTERM - 1 | 1 << signal.SIGUSR1 - 1
+    for status in (processes[number] for number in family[1:]):
+        if status["Name"].startswith("squashfuse"):
+            yield int(status["SigIgn"], 16) & wanted == wanted

@@ -1,0 +1,147 @@
+"""From IMAGE and a request to a launch plan: find the runtime, get the image, stage it if need be."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import stat
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from sifman.base.errors import NotFoundError, SifmanError
+from sifman.base.folders import personal_folder
+from sifman.base.oci import short_digest
+from sifman.base.platform import host_platform
+from sifman.base.settings import Settings, load_settings
+from sifman.base.text import notes
+from sifman.gpu.node import VISIBLE, GpuChoice, choose_gpus, has_driver, require_within_grant
+from sifman.image.reading import open_image
+from sifman.launch import stage as stages
+from sifman.launch.access import Access, find_access, find_helper, require_namespaces, shield
+from sifman.launch.discovery import find_runtime
+from sifman.launch.host import Host
+from sifman.launch.plan import Node, Plan, Request, plan_launch
+from sifman.launch.runtime import Runtime
+from sifman.launch.target import Target
+from sifman.naming import local_path
+from sifman.pulling import pull
+from sifman.stored import open_store
+
+Progress = Callable[[int, int], object]
+
+
+@dataclass(frozen=True)
+class Launch:
+    plan: Plan
+    gpus: GpuChoice
+    digest: str | None
+
+    def record_start(self) -> None:
+        if self.digest:
+            open_store().mark_use(self.digest, "started")
+
+
+@dataclass(frozen=True)
+class Located:
+    target: Target
+    squashfs_offset: int | None
+    digest: str | None
+
+
+def prepare(
+    image: str | os.PathLike[str],
+    request: Request,
+    *,
+    gpu: bool | None = None,
+    stage: bool = False,
+    progress: Progress | None = None,
+) -> Launch:
+    settings = load_settings()
+    environ = dict(os.environ)
+    # All that can fail quickly comes before a download of minutes.
+    runtime = find_runtime(settings)
+    access = find_access(runtime)
+    if access.needs_namespace:
+        require_namespaces()
+    if VISIBLE in request.env:
+        require_within_grant(request.env[VISIBLE], environ)
+    gpus = choose_gpus(gpu, settings.gpu, has_driver(environ), environ)
+
+    located = locate(image, progress)
+    host = Host()
+    target = _usable(located, runtime, access, settings, host, asked=stage)
+    runtime_environ = dict(runtime.environment)
+    if access.fuse_helper and not target.path.is_dir() and (shims := shield(runtime, access.fuse_helper)):
+        runtime_environ["PATH"] = os.pathsep.join([shims, {**environ, **runtime_environ}.get("PATH", os.defpath)])
+    user_packages = personal_folder() / "python" / target.key
+    with suppress(OSError):  # it must exist to be mounted
+        user_packages.parent.mkdir(parents=True, exist_ok=True)
+
+    node = Node(runtime, access.flags, environ, runtime_environ, host, gpus.wanted, user_packages)
+    plan = plan_launch(request, target, node, settings)
+    for note in filter(None, (gpus.note, *plan.notes)):
+        notes.warning("%s", note)
+    return Launch(plan, gpus, located.digest)
+
+
+def locate(image: str | os.PathLike[str], progress: Progress | None = None) -> Located:
+    digest = None
+    if path := local_path(image):
+        key = key_of(path)
+    else:
+        stored = pull(os.fspath(image), progress=progress)
+        path, digest, key = stored.path, stored.digest, short_digest(stored.digest)
+    opened = open_image(path)
+    here = host_platform().architecture
+    if opened.architecture not in (None, here) and not _emulates_other_processors():
+        raise SifmanError(f"{os.fspath(image)} is built for {opened.architecture}, and this node is {here}")
+    target = Target(path, key, opened.contents, opened.config, converted=digest is not None)
+    return Located(target, opened.squashfs_offset, digest)
+
+
+def key_of(path: Path) -> str:
+    """A file that is rebuilt under its old name is another image."""
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise NotFoundError(f"cannot open the image {path}: {error.strerror}") from error
+    if not stat.S_ISREG(status.st_mode) and not stat.S_ISDIR(status.st_mode):
+        raise SifmanError(f"the image {path} is neither a file nor a folder")
+    version = "" if path.is_dir() else f" {status.st_size} {status.st_mtime_ns}"
+    return hashlib.sha256(os.fsencode(os.path.realpath(path) + version)).hexdigest()[:12]
+
+
+def staged(located: Located, runtime: Runtime, place: Path | None, why: str = "") -> Path:
+    target = located.target
+    if target.path.is_dir():
+        return target.path
+    if located.squashfs_offset is None:
+        raise SifmanError(f"cannot stage {target.path}: only squashfs images can be unpacked")
+    if place is None:
+        raise SifmanError("found no local folder for a stage", "sifman config set stage_dir FOLDER")
+    unsquashfs = find_helper(runtime, "unsquashfs")
+    if not unsquashfs:
+        raise SifmanError("staging needs unsquashfs, which is not installed", "sifman runtime install, which brings it")
+    return stages.stage(target.path, located.squashfs_offset, target.key, place, unsquashfs, why)
+
+
+def _usable(
+    located: Located, runtime: Runtime, access: Access, settings: Settings, host: Host, *, asked: bool
+) -> Target:
+    if not asked and (not access.obstacle or located.squashfs_offset is None):
+        return located.target
+    place = stages.choose_place(settings.stage_dir, os.environ, host, asked=asked)
+    if place is None and not asked:
+        raise SifmanError(
+            f"the image must be unpacked, because {access.obstacle}; but the temporary folders here are in memory",
+            "sifman config set stage_dir FOLDER, on a disk; or --stage, to use memory all the same",
+        )
+    return replace(located.target, path=staged(located, runtime, place, "" if asked else access.obstacle or ""))
+
+
+def _emulates_other_processors() -> bool:
+    with suppress(OSError):
+        return any(name.startswith("qemu") for name in os.listdir("/proc/sys/fs/binfmt_misc"))
+    return False

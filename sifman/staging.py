@@ -1,0 +1,32 @@
+"""Unpacking an image on the node's local disk ahead of time, and cleaning up."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from sifman.base.oci import short_digest
+from sifman.base.settings import load_settings
+from sifman.launch import stage as stages
+from sifman.launch.discovery import find_runtime
+from sifman.launch.host import Host
+from sifman.launching import Progress, key_of, locate, staged
+from sifman.naming import local_path
+from sifman.stored import info
+
+
+def stage(image: str, progress: Progress | None = None) -> Path:
+    settings = load_settings()
+    runtime = find_runtime(settings)
+    place = stages.choose_place(settings.stage_dir, os.environ, Host(), asked=True)
+    return staged(locate(image, progress), runtime, place)
+
+
+def clean_stages(image: str | None = None) -> list[tuple[Path, bool]]:
+    """Remove this user's stages on this node, or one image's. Each comes back with whether it went."""
+    key = None
+    if image is not None:
+        path = local_path(image)
+        key = key_of(path) if path else short_digest(info(image).digest)
+    places = [*stages.places(load_settings().stage_dir, os.environ), *stages.places(None, os.environ)]
+    return [result for place in dict.fromkeys(places) for result in stages.clean(place, key)]

@@ -1,0 +1,81 @@
+import json
+
+import pytest
+
+from sifman import SifmanError
+from sifman.base.settings import load_settings, user_file
+
+
+def write_settings(data):
+    user_file().parent.mkdir(parents=True)
+    user_file().write_bytes(data)
+
+
+def test_variables_outrank_the_user_who_outranks_the_site(sifman):
+    sifman.env["SIFMAN_SITE_CONFIG"] = site = sifman.write(sifman.home / "site.toml", "")
+    for key, value in (("store", "/site"), ("stage_dir", "/site"), ("gpu", "always")):
+        sifman("config", "set", "--site", key, value)
+    sifman("config", "set", "store", "/user")
+    sifman("config", "set", "stage_dir", "relative")
+    rows = json.loads(sifman("config", "--json", env={"SIFMAN_STORE": "/variable"}).stdout)
+    shown = {row["key"]: (row["value"], row["origin"]) for row in rows}
+    assert shown["store"] == ("/variable", "SIFMAN_STORE")
+    assert shown["stage_dir"] == (str(sifman.home / "relative"), str(user_file()))
+    assert shown["gpu"] == ("always", str(site))
+    assert shown["runtime"] == (None, "default")
+
+
+def test_set_and_unset_keep_the_rest_of_the_file(sifman):
+    write_settings(b'# mine\ngpu = "never"  # for now\nstroe = "x"\n')
+    sifman("config", "unset", "stroe")
+    sifman("config", "set", "site_mounts", "/a b", '/c"d')
+    assert sifman("config", "get", "site_mounts").stdout == '/a b\n/c"d\n'
+    sifman("config", "unset", "site_mounts")
+    assert user_file().read_text() == '# mine\ngpu = "never"  # for now\n'
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["gpu", "yes"], "one of auto, always, never"),
+        (["stagedir", "x"], "nearest is 'stage_dir'"),
+        (["store", "a", "b"], "one value"),
+    ],
+)
+def test_a_bad_value_is_not_written(sifman, arguments, cause):
+    assert cause in sifman("config", "set", *arguments, status=1).stderr
+    assert not user_file().exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+def test_the_file_reads_the_same_however_it_is_saved(home, monkeypatch, encoding, ending):
+    monkeypatch.setenv("ME", "zoë")
+    text = '\n  store = "~/é/$ME" \n\ngpu="Always"\nsite_mounts = [\n "/a",\n "$UNSET/b",\n]'
+    write_settings(text.replace("\n", ending).encode(encoding))
+    settings = load_settings()
+    assert (settings.store, settings.gpu, [str(path) for path in settings.site_mounts]) == (
+        home / "é/zoë",
+        "always",
+        ["/a"],
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('stage-dir = "/x"', "no setting 'stage-dir'; the nearest is 'stage_dir'"),
+        ("store = /x", "Invalid value: store = /x"),
+        ("store = \N{LEFT DOUBLE QUOTATION MARK}/x", "Invalid value"),
+        ('store = "/x', 'store = "/x'),
+        ("store = 1", "'store' should be text"),
+        ('store = "$UNSET/x"', r"uses \$UNSET, which is not set"),
+        ("keep_env = [1]", "should be a list"),
+        ("[settings]", "no sections"),
+        ('gpu = "never"', "Cannot overwrite"),
+    ],
+)
+def test_a_mistake_names_the_file_and_the_line(line, cause):
+    write_settings(f'gpu = "auto"\n\n{line}\n'.encode())
+    with pytest.raises(SifmanError, match=f"config.toml, line 3: .*{cause}"):
+        load_settings()
