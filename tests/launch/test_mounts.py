@@ -1,6 +1,7 @@
 """What a real container sees of the node's files."""
 
 import os
+import re
 import subprocess
 
 import pytest
@@ -12,7 +13,7 @@ from tests.lab.people import need_root
 
 def mounts(person, *arguments, **options):
     lines = person("run", "--dry-run", *arguments, **options).stderr.splitlines()
-    return [line.split("  ")[1].strip() for line in lines if line.startswith("mount ")]
+    return [re.split("  +", line)[1] for line in lines if line.startswith("mount ")]
 
 
 def link(person, path, target):

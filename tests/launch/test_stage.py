@@ -82,7 +82,8 @@ def test_a_folder_that_somebody_else_put_there_is_refused(user, image, plant):
 
 
 def test_an_unsquashfs_without_the_offset_flag_serves(user, apptainer, image, outside):
-    old = f'case "$*" in -version) echo "unsquashfs version 4.3";; *-offset*) exit 1;; *) exec {apptainer.bin}/unsquashfs "$@";; esac'
+    cases = '-version) echo "unsquashfs version 4.3";; *-offset*) exit 1;;'
+    old = f'case "$*" in {cases} *) exec {apptainer.bin}/unsquashfs "$@";; esac'
     user.write(outside / "unsquashfs", f"#!/bin/sh\n{old}", 0o755)
     root = Path(user("stage", image, env={"PATH": f"{outside}:{user.env['PATH']}"}).stdout.strip())
     assert (root / "etc/os-release").read_text() == "ID=testimage\n"
