@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+NAME = pull
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check -qq
 
@@ -26,7 +27,8 @@ demo: $(VENV)/.has-runtime
 
 bench: $(VENV)/.has-test
 	$(BIN)/python -m tests.lab.setup
-	$(BIN)/python -m benchmarks.pull $(ARGS)
+	$(if $(filter pull,$(NAME)),$(BIN)/python -m benchmarks.reference_image)
+	$(BIN)/python -m benchmarks.$(NAME) $(ARGS)
 
 clean:
 	rm -rf .venv* build dist *.egg-info .*_cache

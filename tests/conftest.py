@@ -24,6 +24,19 @@ settings.load_profile("seeded")
 _KEPT = ("PATH", "CI", "LANG", "LAB_TOOLS", "LD_LIBRARY_PATH", "PYTEST_")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the tests that do not depend on the Python")
+
+
+def pytest_collection_modifyitems(config, items):
+    """The wheel always runs under the system's Python, and one runtime is enough to try another interpreter."""
+    if config.getoption("quick"):
+        others = [name for name in RUNTIMES if name != APPTAINER]
+        same = [item for item in items if "installed" in item.fixturenames or any(name in item.name for name in others)]
+        config.hook.pytest_deselected(items=same)
+        items[:] = [item for item in items if item not in same]
+
+
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     """Every test starts with an empty home, no settings, and a proxy that leads nowhere."""

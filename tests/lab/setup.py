@@ -23,6 +23,9 @@ DEBIAN_PACKAGES = ["busybox-static", "docker-registry", "environment-modules", "
 
 def main():
     os.umask(0o022)
+    if sys.argv[1:2] == ["--python"]:  # VERSION FOLDER, for a machine that lacks it
+        conda.install([f"python={sys.argv[2]}"], Path(sys.argv[3]), channel="conda-forge", cache=TOOLS / "conda-cache")
+        return
     TOOLS.mkdir(parents=True, exist_ok=True)
     if TOOLS.lstat().st_uid != os.getuid():
         sys.exit(f"{TOOLS} belongs to somebody else: set LAB_TOOLS to another folder")
