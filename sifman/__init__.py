@@ -15,8 +15,9 @@ from sifman.base.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from sifman.pulling import pull
+    from sifman.removing import Removal, rm
     from sifman.running import run
-    from sifman.stored import Image, ImageInfo, Removal, info, ls, path, rm
+    from sifman.stored import Image, ImageInfo, info, ls, path
 
 __all__ = [
     "Image",
@@ -39,7 +40,7 @@ logging.getLogger("sifman").addHandler(logging.NullHandler())
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that a command pays only for what it needs.
     if name in __all__:
-        module = {"pull": "pulling", "run": "running"}.get(name, "stored")
+        module = {"pull": "pulling", "run": "running", "rm": "removing", "Removal": "removing"}.get(name, "stored")
         return getattr(import_module(f"sifman.{module}"), name)
     raise AttributeError(f"module 'sifman' has no attribute '{name}'")
 

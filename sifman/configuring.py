@@ -85,7 +85,6 @@ def _edit(site: bool, key: str, value: object) -> Path:
     with explained(f"write {file}"):
         file.parent.mkdir(parents=True, exist_ok=True)
         mode = file.stat().st_mode & 0o777 if file.exists() else 0o644
-        with replacing(file) as output:
-            os.fchmod(output.fileno(), mode)
+        with replacing(file, mode=mode, exact=True) as output:
             output.write(tomlkit.dumps(document).encode())
     return file

@@ -14,7 +14,7 @@ from typing import Literal
 
 from sifman.base.errors import SifmanError, explained
 from sifman.base.settings import Settings, assignments, load_settings
-from sifman.base.text import excerpt, in_units, listed
+from sifman.base.text import counted, excerpt, in_units, listed
 from sifman.gpu.node import choose_gpus, has_driver, scheduler_of
 from sifman.image.probe import write_probe_image
 from sifman.launch import stage as stages
@@ -49,6 +49,7 @@ def diagnose() -> Iterator[Finding]:
     yield Finding("settings", "ok", f"from {listed(origins)}" if origins else "all defaults")
     yield from _containers(settings)
     yield _store(settings.store)
+    yield from map(_site_store, settings.site_stores)
     yield _driver(settings)
     schedulers = [name for program, name in _SCHEDULERS.items() if shutil.which(program)]
     job = scheduler_of(os.environ)
@@ -128,7 +129,7 @@ def _store(root: Path) -> Finding:
         return _failure("store", error, elsewhere)
     existing = next(folder for folder in (root / "tmp", root, *root.parents) if os.path.isdir(folder))
     free = shutil.disk_usage(existing).free
-    detail = f"{root}: {count} image{'' if count == 1 else 's'}, {in_units(free)} free"
+    detail = f"{root}: {counted(count, 'image')}, {in_units(free)} free"
     if not os.access(existing, os.W_OK):
         return Finding("store", "warn" if count else "fail", f"{detail}, but {existing} is not writable", elsewhere)
     with suppress(OSError):
@@ -137,6 +138,16 @@ def _store(root: Path) -> Finding:
     if free < _LITTLE_SPACE:
         return Finding("store", "warn", f"{detail}, which is little for GPU images", elsewhere)
     return Finding("store", "ok", detail)
+
+
+def _site_store(root: Path) -> Finding:
+    remedy = "tell your administrator, or mend the setting site_stores"
+    if not os.path.isdir(root):
+        return Finding("site store", "warn", f"{root} is not there on this node", remedy)
+    try:
+        return Finding("site store", "ok", f"{root}: {counted(len(Store(root).digests()), 'image')}")
+    except SifmanError as error:
+        return Finding("site store", "warn", str(error), remedy)
 
 
 def _driver(settings: Settings) -> Finding:

@@ -1,54 +1,118 @@
-"""From a registry into the store. Imported only on a miss: the network libraries are slow to load."""
+"""From a registry or an archive into a store. Imported only on a miss: the network libraries are slow to load."""
 
 from __future__ import annotations
 
-import time
-from contextlib import closing
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from sifman.base.files import flush
-from sifman.base.oci import Source
-from sifman.base.platform import Platform
-from sifman.base.reference import Reference
+from sifman.adding import add_converted, add_file, share
+from sifman.base.errors import NotFoundError
+from sifman.base.oci import Progress, SifSource, Source
+from sifman.base.reference import Archive, Reference
 from sifman.base.text import in_units, notes
-from sifman.image.convert import convert, space_needed
-from sifman.image.layers import LayerReader, Progress
+from sifman.naming import Scene, known_digest, stamp_of
+from sifman.registry.access import require_online, with_repository
+from sifman.registry.archive import open_archive
 from sifman.registry.client import Repository
-from sifman.registry.manifests import resolve
-from sifman.registry.transport import Transport
-from sifman.store.records import ImageRecord, Pointer
+from sifman.registry.manifests import Images, resolve
+from sifman.store.claims import claimed
+from sifman.store.layout import hashed
 from sifman.store.store import Store, StoredImage
+from sifman.store.workspaces import workspace
 
 
-def fetch(
-    store: Store, reference: Reference, platform: Platform, pinned: str | None, progress: Progress
+@dataclass(frozen=True)
+class Order:
+    name: str
+    """For messages."""
+    scene: Scene
+    progress: Progress
+    share: bool = False
+    repair: Store | None = None
+    """The store whose copy is damaged, although it may pass the cheap check."""
+
+
+@dataclass(frozen=True)
+class Fetched:
+    image: StoredImage
+    resolved: str
+    needs_login: bool
+    home: Store
+    """Where its name belongs. The image may be in a site's store."""
+
+
+def fetch(source: Reference | Archive, order: Order) -> Fetched:
+    """Get the image that `source` has now, unless a store has that already. No name changes."""
+    if isinstance(source, Archive):
+        return _from_archive(source, order)
+    require_online(order.scene.settings, f"{order.name} is not in the store")
+    return with_repository(source, order.scene.settings, lambda repository: _from_registry(repository, source, order))
+
+
+def _from_registry(repository: Repository, reference: Reference, order: Order) -> Fetched:
+    top = repository.digest(reference.version)
+    needs_login = not repository.is_public(top)
+    stores = order.scene.stores
+    private = needs_login and not order.share
+    home = order.repair or (stores.private if private else stores.writable)
+
+    def download() -> StoredImage:
+        source = resolve(repository, order.name, top, order.scene.platform)
+        if found := _present(source.digest, order, private):
+            return found
+        if private and home is not stores.writable:
+            notes.info("%s needs a login, so it goes to your own store; --share would share it", order.name)
+        return _add(repository, source, source.origin, home, order, private)
+
+    return Fetched(_once(top, home, order, private, download), top, needs_login, home)
+
+
+def _from_archive(archive: Archive, order: Order) -> Fetched:
+    stamp, home = stamp_of(archive), order.repair or order.scene.stores.writable
+    if not stamp:
+        raise NotFoundError(f"{archive.path} does not exist, or is closed to you")
+
+    def read() -> StoredImage:
+        with workspace(home.disk) as work, open_archive(archive, work) as images:
+            source = resolve(images, order.name, images.top, order.scene.platform)
+            return _present(source.digest, order, False) or _add(images, source, str(archive), home, order, False)
+
+    return Fetched(_once(stamp, home, order, False, read), stamp, False, home)
+
+
+def _once(top: str, home: Store, order: Order, private: bool, get: Callable[[], StoredImage]) -> StoredImage:
+    """Of many who want an image at the same time, one gets it and the others wait."""
+    platform = str(order.scene.platform)
+
+    def present() -> StoredImage | None:
+        digest = known_digest(top, order.scene)
+        return _present(digest, order, private) if digest else None
+
+    with claimed(home.disk, f"pulling-{hashed(top, platform)}", f"pulling {order.name}", until=present):
+        if found := present():
+            return found
+        image = get()
+        if image.store not in order.scene.stores.sites:
+            image.store.note_index(top, platform, image.record.digest)
+        return image
+
+
+def _present(digest: str, order: Order, private: bool) -> StoredImage | None:
+    stores = order.scene.stores
+    image = None if order.repair else stores.image(digest)
+    if image and not private and (image.record.private or image.store not in stores.common):
+        return share(image, stores.writable)
+    return image
+
+
+def _add(
+    images: Images, source: Source | SifSource, origin: str, home: Store, order: Order, private: bool
 ) -> StoredImage:
-    """Pull and name an image. `pinned` is what the name means already, so that a repair follows no moved tag."""
-    with closing(Transport()) as transport:
-        repository = Repository(reference, transport)
-        source, resolved = resolve(repository, reference.at(pinned) if pinned else reference, platform)
-        image = store.image(source.digest) or _convert(
-            store, source, str(reference), lambda layer: repository.blob(layer.digest, layer.size), progress
-        )
-    store.point(str(reference), str(platform), Pointer.now(source.digest, resolved))
-    return image
-
-
-def _convert(store: Store, source: Source, name: str, read: LayerReader, progress: Progress) -> StoredImage:
-    began = time.monotonic()
-    layers = source.unique_layers
-    with store.workspace() as work:
-        store.require_space(space_needed(source), f"pulling {name}")
-        count = f"{len(layers)} layer{'' if len(layers) == 1 else 's'}"
-        download = in_units(sum(layer.size for layer in layers))
-        notes.info("pulling %s for %s: %s in %s", name, source.platform, download, count)
-        draft = work / "draft.sif"
-        with open(draft, "x+b") as output:
-            checksums = convert(source, read, output, work, progress)
-            flush(output)
-        size = sum(size for size, _ in checksums)
-        record = ImageRecord(
-            source.digest, str(source.platform), source.origin, size, source.created, int(time.time()), checksums
-        )
-        image = store.add(draft, record)
-    notes.info("stored a SIF of %s in %.1f s", in_units(size), time.monotonic() - began)
-    return image
+    progress, platform = order.progress, order.scene.platform
+    if isinstance(source, SifSource):
+        notes.info("pulling %s: a SIF of %s", order.name, in_units(source.size))
+        chunks = images.blob(source.blob, source.size)
+        return add_file(home, chunks, source.size, origin, platform, progress, digest=source.digest, private=private)
+    return add_converted(
+        home, source, order.name, origin, lambda layer: images.blob(layer.digest, layer.size), progress, private=private
+    )

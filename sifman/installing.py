@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 
 from sifman.base.errors import explained
-from sifman.base.files import private_name, remove_tree
+from sifman.base.files import remove_tree
+from sifman.base.presence import private_name
 from sifman.base.text import notes
 from sifman.launch import conda
 from sifman.launch.discovery import own_runtime

@@ -5,16 +5,15 @@ from __future__ import annotations
 import hashlib
 import os
 import stat
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sifman.base.errors import NotFoundError, SifmanError
 from sifman.base.folders import personal_folder
-from sifman.base.oci import short_digest
+from sifman.base.oci import Progress, short_digest
 from sifman.base.platform import host_platform
-from sifman.base.settings import Settings, load_settings
+from sifman.base.settings import Settings
 from sifman.base.text import notes
 from sifman.gpu.node import VISIBLE, GpuChoice, choose_gpus, has_driver, require_within_grant
 from sifman.image.reading import open_image
@@ -25,29 +24,21 @@ from sifman.launch.host import Host
 from sifman.launch.plan import Node, Plan, Request, plan_launch
 from sifman.launch.runtime import Runtime
 from sifman.launch.target import Target
-from sifman.naming import local_path
-from sifman.pulling import pull
-from sifman.stored import open_store
-
-Progress = Callable[[int, int], object]
+from sifman.naming import Scene, local_path, meaning_of
+from sifman.pulling import obtain, settled
+from sifman.store.store import Use
 
 
 @dataclass(frozen=True)
 class Launch:
     plan: Plan
     gpus: GpuChoice
-    digest: str | None
-
-    def record_start(self) -> None:
-        if self.digest:
-            open_store().mark_use(self.digest, "started")
 
 
 @dataclass(frozen=True)
 class Located:
     target: Target
     squashfs_offset: int | None
-    digest: str | None
 
 
 def prepare(
@@ -56,9 +47,11 @@ def prepare(
     *,
     gpu: bool | None = None,
     stage: bool = False,
+    use: Use = "started",
     progress: Progress | None = None,
 ) -> Launch:
-    settings = load_settings()
+    scene = Scene.load()
+    settings = scene.settings
     environ = dict(os.environ)
     # All that can fail quickly comes before a download of minutes.
     runtime = find_runtime(settings)
@@ -69,7 +62,7 @@ def prepare(
         require_within_grant(request.env[VISIBLE], environ)
     gpus = choose_gpus(gpu, settings.gpu, has_driver(environ), environ)
 
-    located = locate(image, progress)
+    located = locate(image, scene, progress, use)
     host = Host()
     target = _usable(located, runtime, access, settings, host, asked=stage)
     runtime_environ = dict(runtime.environment)
@@ -83,22 +76,22 @@ def prepare(
     plan = plan_launch(request, target, node, settings)
     for note in filter(None, (gpus.note, *plan.notes)):
         notes.warning("%s", note)
-    return Launch(plan, gpus, located.digest)
+    return Launch(plan, gpus)
 
 
-def locate(image: str | os.PathLike[str], progress: Progress | None = None) -> Located:
-    digest = None
+def locate(image: str | os.PathLike[str], scene: Scene, progress: Progress | None, use: Use) -> Located:
+    converted = False
     if path := local_path(image):
         key = key_of(path)
     else:
-        stored = pull(os.fspath(image), progress=progress)
-        path, digest, key = stored.path, stored.digest, short_digest(stored.digest)
+        stored = obtain(settled(meaning_of(os.fspath(image), scene), scene), scene, progress, use=use)
+        path, converted, key = stored.path, stored.record.converted, short_digest(stored.record.digest)
     opened = open_image(path)
     here = host_platform().architecture
     if opened.architecture not in (None, here) and not _emulates_other_processors():
         raise SifmanError(f"{os.fspath(image)} is built for {opened.architecture}, and this node is {here}")
-    target = Target(path, key, opened.contents, opened.config, converted=digest is not None)
-    return Located(target, opened.squashfs_offset, digest)
+    target = Target(path, key, opened.contents, opened.config, converted=converted)
+    return Located(target, opened.squashfs_offset)
 
 
 def key_of(path: Path) -> str:

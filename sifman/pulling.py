@@ -1,16 +1,24 @@
-"""Getting an image: from the store if it is there, else from its registry."""
+"""Getting an image: from a store if it is there, else from its registry."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from sifman.base.errors import SifmanError, explained
+from sifman.base.errors import SifmanError, StoreError, explained
 from sifman.base.files import replacing
-from sifman.base.platform import parse_platform
-from sifman.naming import reference_for
-from sifman.stored import Image, by_id, describe, digest_for, open_store
+from sifman.base.oci import Progress, no_progress
+from sifman.base.pasted import tidy
+from sifman.base.reference import Archive, Reference
+from sifman.base.text import notes
+from sifman.naming import Meaning, Scene, meaning_of, of_reference
+from sifman.store.records import Pointer
+from sifman.store.store import StoredImage, Use
+from sifman.stored import Image, describe, not_stored
+
+_TRIES = 3
 
 
 def pull(
@@ -18,42 +26,115 @@ def pull(
     *,
     platform: str | None = None,
     output: str | os.PathLike[str] | None = None,
-    progress: Callable[[int, int], object] | None = None,
+    progress: Progress | None = None,
+    share: bool = False,
 ) -> Image:
-    """Make sure that `image` is in the store. For one that is, no request is made.
+    """Make sure that `image` is in a store. For one that is, no request is made, unless its tag is a pattern.
 
     `output` names a file for a copy. `progress` is called with the bytes downloaded and the bytes in all.
+    `share` lets an image that needs a login into a store that others can read.
     """
-    store = open_store()
-    target = None if output is None else _output_path(output, store.root)
-    name = None
-    found = by_id(store, image)
-    if not found:
-        reference, wanted = reference_for(image), parse_platform(platform)
-        name = str(reference)
-        digest = digest_for(store, reference, wanted)
-        found = store.image(digest) if digest else None
-        if not found:
-            from sifman.fetching import fetch
-
-            found = fetch(store, reference, wanted, digest, progress or (lambda done, total: None))
-    store.mark_use(found.record.digest, "found")
-
+    scene = Scene.load(platform)
+    target = None if output is None else _output_path(output, scene)
+    meaning = settled(meaning_of(image, scene, stored_match=False), scene)
+    if isinstance(meaning.source, Reference) and "/" not in image and meaning.name != tidy(image):
+        notes.info("%s is %s", tidy(image), meaning.name)
+    found = obtain(meaning, scene, progress, share=share)
     if target:
         from sifman.image.assembly import export
 
-        with explained(f"write {target}"), replacing(target, mode=0o777) as file:
-            export(found.path, file)
-    return describe(found, name)
+        with explained(f"write {target}"), replacing(target, mode=0o700 if found.record.private else 0o777) as file:
+            export(found.path, file, converted=found.record.converted)
+    return describe(found, meaning.name)
 
 
-def _output_path(output: str | os.PathLike[str], store: Path) -> Path:
+def settled(meaning: Meaning, scene: Scene) -> Meaning:
+    """With a pattern resolved."""
+    if isinstance(meaning.source, Reference) and meaning.source.is_pattern:
+        from sifman.browsing import newest_match
+
+        return of_reference(newest_match(meaning.source, scene), scene)
+    return meaning
+
+
+def obtain(
+    meaning: Meaning, scene: Scene, progress: Progress | None = None, *, use: Use = "found", share: bool = False
+) -> StoredImage:
+    """The image, with its use recorded. One that a clean-up takes at just that moment is fetched again."""
+    for _ in range(_TRIES):
+        if meaning.digest and (found := scene.stores.image(meaning.digest, use)):
+            if use == "found" and not meaning.named:
+                _name_by_digest(found, meaning, scene)
+            return _shared(found, meaning, scene) if share else found
+        meaning = replace(meaning, digest=_fetch(meaning, scene, progress or no_progress, use, share))
+    raise StoreError(f"{meaning.name} was removed as soon as it was stored, {_TRIES} times")
+
+
+def is_shared(meaning: Meaning, scene: Scene) -> bool:
+    """Whether somebody has chosen to share this name, although it needs a login."""
+    named, stores = meaning.named, scene.stores
+    if not named or not (named.is_alias or named.record.current.private):
+        return False
+    if stores.private is stores.writable:
+        image = stores.listed(named.record.current.digest)
+        return bool(image and not image.record.private)
+    return named.store is stores.writable
+
+
+def _fetch(meaning: Meaning, scene: Scene, progress: Progress, use: Use, share: bool) -> str:
+    from sifman.fetching import Order, fetch
+
+    source, name, platform = meaning.source, meaning.name, str(scene.platform)
+    if not source or not name:
+        raise not_stored(meaning, scene)
+    # A repair follows no moved tag.
+    source = source.at(meaning.digest) if meaning.digest and isinstance(source, Reference) else source
+    fetched = fetch(source, Order(name, scene, progress, share or is_shared(meaning, scene)))
+    digest, names = fetched.image.record.digest, fetched.home.names
+    fetched.image.store.mark_use(digest, use)
+    if meaning.named and meaning.named.is_alias:
+        return meaning.named.record.current.digest
+    if meaning.named and isinstance(source, Reference):
+        return digest
+    try:
+        with names.changing(name, platform):
+            if isinstance(source, Archive) or not names.get(name, platform):
+                names.point(name, platform, Pointer(digest, fetched.resolved, private=fetched.needs_login))
+    except StoreError as error:
+        if fetched.image.store is fetched.home:
+            raise
+        notes.warning("%s; the name %s is not recorded", error, name)
+    return digest
+
+
+def _name_by_digest(image: StoredImage, meaning: Meaning, scene: Scene) -> None:
+    """A digest finds its image without a name. But ls and rm need one, which a killed pull may not have written."""
+    store, source, digest = image.store, meaning.source, image.record.digest
+    if isinstance(source, Reference) and source.digest and store not in scene.stores.sites:
+        with suppress(StoreError):
+            if not any(record.current.digest == digest for record in store.names.all(source.repository)):
+                pointer = Pointer(digest, source.digest, private=image.record.private)
+                store.point(str(source), str(scene.platform), pointer)
+
+
+def _shared(image: StoredImage, meaning: Meaning, scene: Scene) -> StoredImage:
+    from sifman.adding import share
+
+    stores, named = scene.stores, meaning.named
+    if image.store not in stores.sites:
+        image = share(image, stores.writable)
+    if named and named.store not in stores.common:
+        stores.writable.point(named.record.name, named.record.platform, named.record.current)
+    return image
+
+
+def _output_path(output: str | os.PathLike[str], scene: Scene) -> Path:
     """Checked before the download, which may take minutes."""
     target = Path(os.path.realpath(output))
     if os.path.exists(target) and not os.path.isfile(target):
         kind = "a folder" if os.path.isdir(target) else "not a regular file"
         raise SifmanError(f"cannot write the copy to {output}: it is {kind}", "give a file name")
-    if Path(os.path.realpath(store), "images") in target.parents:
+    if any(Path(os.path.realpath(store.root), "images") in target.parents for store in scene.stores.all):
         raise SifmanError(f"cannot write the copy to {output}: it would be inside a stored image")
     if not os.path.isdir(target.parent) or not os.access(target.parent, os.W_OK):
         cause = "is not writable" if os.path.isdir(target.parent) else "is not a folder"

@@ -50,7 +50,6 @@ def run(
     if any("\0" in word for word in (*request.command, *request.env.values())):
         raise SifmanError("an argument or a variable cannot hold a NUL character")
     launch = prepare(image, request, gpu=gpu, stage=stage)
-    launch.record_start()
     with explained(f"start {launch.plan.runtime.program}"):
         return subprocess.run(
             launch.plan.argv,

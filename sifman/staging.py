@@ -5,21 +5,22 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from sifman.base.oci import short_digest
+from sifman.base.oci import Progress, short_digest
 from sifman.base.settings import load_settings
 from sifman.launch import stage as stages
 from sifman.launch.discovery import find_runtime
 from sifman.launch.host import Host
-from sifman.launching import Progress, key_of, locate, staged
-from sifman.naming import local_path
+from sifman.launching import key_of, locate, staged
+from sifman.naming import Scene, local_path
 from sifman.stored import info
 
 
 def stage(image: str, progress: Progress | None = None) -> Path:
-    settings = load_settings()
+    scene = Scene.load()
+    settings = scene.settings
     runtime = find_runtime(settings)
     place = stages.choose_place(settings.stage_dir, os.environ, Host(), asked=True)
-    return staged(locate(image, progress), runtime, place)
+    return staged(locate(image, scene, progress, "found"), runtime, place)
 
 
 def clean_stages(image: str | None = None) -> list[tuple[Path, bool]]:

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from sifman.base.files import remove_tree
+from sifman.registry import faults
 from tests.lab import installation, software
 from tests.lab.front import proxy
 from tests.lab.images import Image, layer
@@ -21,6 +22,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+_SLOW = {"installed", "crash"}
 _KEPT = ("PATH", "CI", "LANG", "LAB_TOOLS", "LD_LIBRARY_PATH", "PYTEST_")
 
 
@@ -32,7 +34,7 @@ def pytest_collection_modifyitems(config, items):
     """The wheel always runs under the system's Python, and one runtime is enough to try another interpreter."""
     if config.getoption("quick"):
         others = [name for name in RUNTIMES if name != APPTAINER]
-        same = [item for item in items if "installed" in item.fixturenames or any(name in item.name for name in others)]
+        same = [item for item in items if _SLOW & set(item.fixturenames) or any(name in item.name for name in others)]
         config.hook.pytest_deselected(items=same)
         items[:] = [item for item in items if item not in same]
 
@@ -45,7 +47,10 @@ def home(tmp_path, monkeypatch):
             monkeypatch.delenv(name)
     (tmp_path / "home").mkdir()
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    monkeypatch.setenv("SIFMAN_SITE_CONFIG", os.devnull)
+    for name in ("SIFMAN_SITE_CONFIG", "CONTAINERS_REGISTRIES_CONF"):
+        monkeypatch.setenv(name, os.devnull)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(faults, "FIRST_WAIT", 0.001)
     for name in ("http_proxy", "https_proxy"):
         monkeypatch.setenv(name, f"http://127.0.0.1:{free_port()}")
     monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
@@ -115,15 +120,25 @@ def sifman(home):
 
 
 @pytest.fixture
-def user(installed, apptainer, open_folder):
-    """An ordinary account with an empty home, the installed wheel, and Apptainer on PATH."""
-    base = Path(tempfile.mkdtemp(dir=open_folder))
-    base.chmod(0o755)
-    person = Person([installed], base / "home", account(), {"PATH": f"{apptainer.bin}:/usr/bin:/bin"})
-    person.folder(person.home)
-    person.env["TMPDIR"] = person.folder(base / "tmp")
+def people(installed, apptainer, open_folder):
+    """Gives an ordinary account an empty home, the installed wheel, and Apptainer on PATH."""
+    top = Path(tempfile.mkdtemp(dir=open_folder))
+    top.chmod(0o755)
+
+    def person(name):
+        (top / name).mkdir(0o755)
+        made = Person([installed], top / name / "home", account(name), {"PATH": f"{apptainer.bin}:/usr/bin:/bin"})
+        made.folder(made.home)
+        made.env["TMPDIR"] = made.folder(top / name / "tmp")
+        return made
+
     yield person
-    remove_tree(base)
+    remove_tree(top)
+
+
+@pytest.fixture
+def user(people):
+    return people("sifman1")
 
 
 @pytest.fixture

@@ -11,52 +11,46 @@ import sifman
 from sifman import NotFoundError, SifmanError
 from sifman.image.reading import open_image
 from tests.lab.front import Reply
-from tests.lab.images import DOCKER, HOST, OCI, Attestation, Image, Index, file, layer
+from tests.lab.images import DOCKER, HOST, OCI, Attestation, Image, Index, file, layer, marked
 from tests.lab.registry import free_port
-from tests.lab.trees import contents, unsquash
+from tests.lab.trees import mark_in
 
 OTHER = "ppc64le"
 
 
-def marked(text, **options):
-    return Image([layer(file("which", text))], **options)
-
-
-def mark_of(name, tmp_path, **options):
-    copy = tmp_path / f"{random.getrandbits(64)}.sif"
-    sifman.pull(name, output=copy, **options)
-    return contents(unsquash(copy))["which"]
+def mark_of(name, **options):
+    return mark_in(sifman.pull(name, **options).path)
 
 
 @pytest.mark.parametrize("types", [OCI, DOCKER], ids=["oci", "docker"])
 @pytest.mark.parametrize("indexed", [False, True], ids=["manifest", "index"])
-@pytest.mark.parametrize("name", ["nvcr.io/nvidia/kinds:1", "docker.io/library/kinds:1"])
-def test_each_kind_of_manifest_pulls_through_the_token_exchange(front, tmp_path, types, indexed, name):
+@pytest.mark.parametrize("name", ["nvcr.io/nvidia/kinds:1", "docker.io/library/kinds:1", "ghcr.io/a/kinds:1"])
+def test_each_kind_of_manifest_pulls_through_the_token_exchange(front, types, indexed, name):
     image = marked(f"{name} {indexed}", types=types)
     front.push(name, Index([marked("other", architecture=OTHER, types=types), image], types) if indexed else image)
     pulled = sifman.pull(name)
     assert (pulled.name, pulled.digest, pulled.platform) == (name, image.digest, f"linux/{HOST}")
     assert len(front.tokens) == 1
-    assert mark_of(name, tmp_path) == f"{name} {indexed}"
+    assert mark_of(name) == f"{name} {indexed}"
 
 
 @pytest.mark.parametrize("architecture", ["amd64", "arm64", "ppc64le"])
-def test_the_platforms_of_one_tag_are_kept_apart(registry, tmp_path, architecture):
+def test_the_platforms_of_one_tag_are_kept_apart(registry, architecture):
     images = [
         marked(name, architecture=name, variant="v8" * (name == "arm64")) for name in ("amd64", "arm64", "ppc64le")
     ]
     name = registry.push("test/platforms:1", Index([Attestation(), *images]))
     for other in ("amd64", "arm64", "ppc64le"):
         sifman.pull(name, platform=other)
-    assert mark_of(name, tmp_path, platform=f"linux/{architecture}") == architecture
+    assert mark_of(name, platform=f"linux/{architecture}") == architecture
     assert open_image(sifman.path(name, platform=architecture)).architecture == architecture
 
 
-def test_the_baseline_variant_leads_unless_another_is_asked_for(registry, tmp_path):
+def test_the_baseline_variant_leads_unless_another_is_asked_for(registry):
     images = [marked(variant, architecture="amd64", variant=variant) for variant in ("v3", "v1", "v2")]
     name = registry.push("test/variants:1", Index([Index(images)]))
-    assert mark_of(name, tmp_path, platform="amd64") == "v1"
-    assert mark_of(name, tmp_path, platform="amd64/v3") == "v3"
+    assert mark_of(name, platform="amd64") == "v1"
+    assert mark_of(name, platform="amd64/v3") == "v3"
 
 
 @pytest.mark.parametrize("wrap", [lambda image: image, lambda image: Index([Attestation(), image])])
@@ -82,12 +76,12 @@ def test_a_second_name_for_a_stored_image_downloads_no_layer(front):
     assert len(paths) == len(front.downloads(image.layers[0].digest)) == 1
 
 
-def test_a_moved_tag_changes_nothing_not_even_for_a_repair(registry, tmp_path, caplog):
+def test_a_moved_tag_changes_nothing_not_even_for_a_repair(registry, caplog):
     name = registry.push("test/moves:latest", marked("old"))
     path = sifman.pull(name).path
     whole = path.read_bytes()
     registry.push("test/moves:latest", marked("new"))
-    assert mark_of(name, tmp_path) == "old"
+    assert mark_of(name) == "old"
 
     path.chmod(0o644)
     path.write_bytes(whole[:-1])
@@ -216,31 +210,31 @@ FAULTS = {
         "does not match its digest",
     ),
     "a changed manifest": (
-        "manifests/1",
+        "manifests/",
         lambda reply: Reply(200, reply.body + b" ", reply.headers),
         "does not match its digest",
     ),
-    "a web page for the manifest": ("manifests/1", lambda reply: Reply(200, b"<html>"), "is a web page"),
-    "schema 1": ("manifests/1", manifest_with(schemaVersion=1), "obsolete schema 1"),
-    "a Helm chart": ("manifests/1", manifest_with(config={"mediaType": "helm"}), "not a container image"),
+    "a web page for the manifest": ("manifests/", lambda reply: Reply(200, b"<html>"), "is a web page"),
+    "schema 1": ("manifests/", manifest_with(schemaVersion=1), "obsolete schema 1"),
+    "a Helm chart": ("manifests/", manifest_with(config={"mediaType": "helm"}), "not a container image"),
     "a path for a digest": (
-        "manifests/1",
+        "manifests/",
         manifest_with(layers=[{"digest": "../../x", "size": 1}]),
         "'digest' should be",
     ),
     "a size of the wrong type": (
-        "manifests/1",
+        "manifests/",
         manifest_with(layers=[{"digest": LAYER, "size": "1"}]),
         "'size' should be",
     ),
-    "a layer too few": ("manifests/1", manifest_with(layers=[]), "one digest for each layer"),
+    "a layer too few": ("manifests/", manifest_with(layers=[]), "one digest for each layer"),
     "a web page for the token": (
         "proxy_auth",
         lambda reply: Reply(200, b"<html>"),
         "token service nvcr.io is a web page",
     ),
     "control codes in an error": (
-        "manifests/1",
+        "manifests/",
         lambda reply: Reply(400, json.dumps({"errors": [{"message": "\x1b[2Jno"}]}).encode()),
         r"HTTP 400 .*: \\x1b\[2Jno",
     ),
@@ -251,9 +245,7 @@ FAULTS = {
 def test_a_bad_answer_is_refused_and_leaves_the_store_as_it_was(front, store, ending, change, cause):
     sifman.pull(front.push("nvcr.io/nvidia/before:1", marked("before")))
     before = sorted(store.rglob("*"))
-    front.tamper = lambda request, reply: (
-        change(reply) if request.path.endswith(ending) and reply.status == 200 else None
-    )
+    front.tamper = lambda request, reply: change(reply) if ending in request.path and reply.status == 200 else None
     with pytest.raises(SifmanError, match=cause) as raised:
         sifman.pull(front.push("nvcr.io/nvidia/victim:1", VICTIM))
     assert "s3cret" not in str(raised.value)

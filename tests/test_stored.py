@@ -114,14 +114,3 @@ def test_a_store_of_a_newer_format_is_refused_untouched(store):
     with pytest.raises(SifmanError, match="has format 2"):
         sifman.pull("ubuntu")
     assert os.listdir(store) == ["store.json"]
-
-
-def test_a_pull_sweeps_only_what_writers_left_a_day_ago(pulled, store):
-    for name in ("1-0123456789ab", "2-0123456789ab", "the-users-own"):
-        (store / "tmp" / name).mkdir(parents=True)
-        (store / "tmp" / name / "0.run").touch()
-    for path in store.glob("tmp/**/*"):
-        if path != store / "tmp/2-0123456789ab/0.run":
-            os.utime(path, (5, 5))
-    pulled("sweep:1")
-    assert sorted(os.listdir(store / "tmp")) == ["2-0123456789ab", "the-users-own"]

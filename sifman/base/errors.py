@@ -20,8 +20,18 @@ class NotFoundError(SifmanError):
     """The registry or the store has no such image."""
 
 
+class OfflineError(SifmanError):
+    """The settings forbid the request."""
+
+
+class StoreError(SifmanError):
+    """The fault lies with the store, so no other source of the image would help."""
+
+
 @contextmanager
-def explained(action: str, *, when_unusable: str | None = None) -> Iterator[None]:
+def explained(
+    action: str, *, when_unusable: str | None = None, kind: type[SifmanError] = SifmanError
+) -> Iterator[None]:
     """Turn an OSError into "cannot ACTION: cause", with a hint if the place is full or closed to us."""
     try:
         yield
@@ -29,4 +39,4 @@ def explained(action: str, *, when_unusable: str | None = None) -> Iterator[None
         cause = os.strerror(error.errno) if error.errno else str(error)
         unusable = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOTDIR)
         hint = when_unusable if error.errno in unusable else None
-        raise SifmanError(f"cannot {action}: {cause}", hint) from error
+        raise kind(f"cannot {action}: {cause}", hint) from error

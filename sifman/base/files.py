@@ -3,27 +3,37 @@
 from __future__ import annotations
 
 import errno
+import hashlib
 import json
 import os
-import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-
-def private_name(prefix: str = "") -> str:
-    return f"{prefix}{os.getpid()}-{os.urandom(6).hex()}"
-
-
-def is_private_name(name: str) -> bool:
-    return re.fullmatch(r"(\.sifman-)?[0-9]+-[0-9a-f]{12}", name) is not None
+from sifman.base.presence import private_name
 
 
 def flush(file: BinaryIO) -> None:
     file.flush()
     os.fsync(file.fileno())
+
+
+def private_opener(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def set_mode(path: Path, mode: int) -> None:
+    with suppress(PermissionError):  # some file systems have modes of their own, and refuse any other
+        path.chmod(mode)
+
+
+def sha256_of(file: BinaryIO, offset: int, size: int) -> str:
+    digest = hashlib.sha256()
+    for start in range(offset, offset + size, 1 << 20):
+        digest.update(os.pread(file.fileno(), min(offset + size - start, 1 << 20), start))
+    return digest.hexdigest()
 
 
 def flush_folder(folder: Path) -> None:
@@ -37,11 +47,16 @@ def flush_folder(folder: Path) -> None:
 
 
 @contextmanager
-def replacing(target: Path, *, via: Path | None = None, mode: int = 0o666) -> Iterator[BinaryIO]:
-    """A new file that takes `target`'s name once it is whole. It starts in `via`, or beside the target."""
+def replacing(target: Path, *, via: Path | None = None, mode: int = 0o666, exact: bool = False) -> Iterator[BinaryIO]:
+    """A new file that takes `target`'s name once it is whole. It starts in `via`, or beside the target.
+
+    The umask applies to `mode`, unless it is to be `exact`.
+    """
     draft = (via or target.parent) / private_name(".sifman-")
     try:
         with open(draft, "x+b", opener=lambda path, flags: os.open(path, flags, mode)) as file:
+            if exact:
+                set_mode(draft, mode)
             yield file
             flush(file)
         os.replace(draft, target)
@@ -72,8 +87,8 @@ def append_range(target: BinaryIO, source: BinaryIO, offset: int, size: int) -> 
     target.seek(position)
 
 
-def write_json(target: Path, fields: Mapping[str, Any], *, via: Path | None = None, mode: int = 0o666) -> None:
-    with replacing(target, via=via, mode=mode) as file:
+def write_json(target: Path, fields: Mapping[str, Any], *, via: Path | None = None, mode: int | None = None) -> None:
+    with replacing(target, via=via, mode=mode or 0o666, exact=mode is not None) as file:
         file.write(json.dumps(fields, indent=1).encode() + b"\n")
 
 

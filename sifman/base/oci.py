@@ -4,12 +4,20 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from sifman.base.documents import Document
 from sifman.base.platform import Platform
+
+Progress = Callable[[int, int], object]
+"""Takes the bytes done and the bytes in all."""
+
+
+def no_progress(done: int, total: int) -> None:
+    pass
 
 
 def digest_of(data: bytes, like: str = "sha256:") -> str:
@@ -43,6 +51,12 @@ class Config:
     fields: Mapping[str, Any] = field(default_factory=dict)
     """All of it, as it came."""
 
+    @property
+    def cuda(self) -> str:
+        """MAJOR.MINOR, or nothing. NGC's label and NVIDIA_REQUIRE_CUDA say 9.0 whatever the image holds."""
+        found = re.match(r"[0-9]{1,3}\.[0-9]{1,3}(?![0-9])", self.env.get("CUDA_VERSION", "").strip())
+        return found[0] if found else ""
+
     @classmethod
     def read(cls, document: Document) -> Config:
         labels = document.child("Labels").fields
@@ -72,6 +86,16 @@ class Source:
     @property
     def unique_layers(self) -> list[Layer]:
         return list({layer.digest: layer for layer in self.layers}.values())
+
+
+@dataclass(frozen=True)
+class SifSource:
+    """A finished SIF that a registry holds as the one layer of a manifest."""
+
+    origin: str
+    digest: str
+    blob: str
+    size: int
 
 
 def _command(document: Document, key: str) -> tuple[str, ...]:

@@ -34,6 +34,23 @@ class Platform:
         architecture = _SPELLINGS.get(architecture.lower(), architecture.lower())
         return cls(architecture, "" if variant == _BASELINES.get(architecture) else variant, system)
 
+    def rank_for(self, wanted: Platform) -> tuple[int, str] | None:
+        """How well an image of this platform serves: lower is better, None is not at all.
+
+        Without a wish, the variant that asks least of the processor leads.
+        """
+        if (self.system, self.architecture) != (wanted.system, wanted.architecture):
+            return None
+        if self.variant == wanted.variant:
+            return 0, ""
+        return None if self.variant and wanted.variant else (1 + len(self.variant), self.variant)
+
+    @classmethod
+    def read(cls, text: str) -> Platform:
+        """The reverse of str()."""
+        system, architecture, variant, *_ = [*text.split("/"), "", ""]
+        return cls(architecture, variant, system)
+
     def __str__(self) -> str:
         return "/".join(part for part in (self.system, self.architecture, self.variant) if part)
 

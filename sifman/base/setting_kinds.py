@@ -7,9 +7,12 @@ import re
 from abc import ABC, abstractmethod
 from pathlib import Path
 
+from sifman.base.errors import SifmanError
+from sifman.base.reference import is_host, parse_host
 from sifman.base.text import excerpt
 
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
+_TRUTHS = {**dict.fromkeys(("1", "true", "yes", "on"), True), **dict.fromkeys(("0", "false", "no", "off"), False)}
 
 
 class Kind(ABC):
@@ -41,6 +44,54 @@ class Choice(Kind):
         if str(value).strip().lower() not in self._choices:
             raise ValueError(f"should be one of {', '.join(self._choices)}, not '{excerpt(str(value))}'")
         return str(value).strip().lower()
+
+
+class Flag(Kind):
+    def from_text(self, text: str) -> object:
+        return _TRUTHS.get(text.strip().lower(), text)
+
+    def check(self, value: object, base: Path | None) -> object:
+        if not isinstance(truth := self.from_text(str(value)), bool):
+            raise ValueError(f"should be true or false, not '{excerpt(str(value))}'")
+        return truth
+
+
+class Seconds(Kind):
+    def from_text(self, text: str) -> object:
+        return int(text) if re.fullmatch(r"\s*[0-9]{1,6}\s*", text) else text
+
+    def check(self, value: object, base: Path | None) -> object:
+        seconds = self.from_text(str(value))
+        if not isinstance(seconds, int) or not seconds:
+            raise ValueError(f"should be a whole number of seconds, not '{excerpt(str(value))}'")
+        return seconds
+
+
+class Hosts(Kind):
+    adds_up = True
+
+    def from_text(self, text: str) -> object:
+        return re.findall(r"[^\s,]+", text)
+
+    def check(self, value: object, base: Path | None) -> object:
+        try:
+            return tuple(map(parse_host, _texts(value)))
+        except SifmanError as error:
+            raise ValueError(f"should list hosts, but {error}") from error
+
+
+class Mirrors(Hosts):
+    adds_up = False
+
+    def check(self, value: object, base: Path | None) -> object:
+        rules = tuple(re.sub(r"\s|https?://", "", rule) for rule in _texts(value))
+        for rule in rules:
+            sides = re.fullmatch(r"([^/=]+)(?:/[\w./-]*)?=([^/=]+)(?:/[\w./-]*)?", rule, re.ASCII)
+            if not sides or not all(is_host(side.lower()) for side in sides.groups()):
+                raise ValueError(
+                    f"should list REGISTRY=MIRROR, such as docker.io=hub.example.org, not '{excerpt(rule)}'"
+                )
+        return rules
 
 
 class Folder(Kind):

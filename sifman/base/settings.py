@@ -12,7 +12,19 @@ from typing import Any
 
 from sifman.base.errors import SifmanError
 from sifman.base.folders import config_folder, personal_folder
-from sifman.base.setting_kinds import Choice, Folder, Folders, Kind, Patterns, Program, Text
+from sifman.base.setting_kinds import (
+    Choice,
+    Flag,
+    Folder,
+    Folders,
+    Hosts,
+    Kind,
+    Mirrors,
+    Patterns,
+    Program,
+    Seconds,
+    Text,
+)
 from sifman.base.text import excerpt, nearest
 from sifman.base.textfile import read_text
 
@@ -24,6 +36,13 @@ def _setting(kind: Kind, about: str, **default: Any) -> Any:
 @dataclass(frozen=True)
 class Settings:
     store: Path = _setting(Folder(), "where images are kept", default_factory=personal_folder)
+    site_stores: tuple[Path, ...] = _setting(Folders(), "read-only stores, searched after it", default=())
+    catalogues: tuple[Path, ...] = _setting(Folders(), "more files of short names", default=())
+    offline: bool = _setting(Flag(), "whether no registry may be asked", default=False)
+    mirrors: tuple[str, ...] = _setting(Mirrors(), "REGISTRY=MIRROR: where to ask first", default=())
+    insecure_registries: tuple[str, ...] = _setting(Hosts(), "registries that may use plain HTTP", default=())
+    ca_file: Path | None = _setting(Folder(), "more certificate authorities to trust", default=None)
+    timeout: int = _setting(Seconds(), "seconds of silence after which a connection is dropped", default=30)
     runtime: str | None = _setting(Program(), "the apptainer or singularity program", default=None)
     runtime_module: str | None = _setting(Text(), "the module that brings the runtime", default=None)
     gpu: str = _setting(Choice("auto", "always", "never"), "when containers get the node's GPUs", default="auto")
@@ -78,12 +97,17 @@ def kind_of(key: str, where: str = "") -> Kind:
 
 def parse_settings(text: str, file: Path) -> Iterator[Assignment]:
     for key, value in parse_toml(text, file).items():
-        spelled = re.search(rf"""(?m)^[ \t\[]*["']?{re.escape(key)}["']?[ \t]*[=.\]]""", text)
-        where = f"{file}, line {text.count(chr(10), 0, spelled.start()) + 1}: " if spelled else f"{file}: "
+        where = line_of(key, text, file)
         if isinstance(value, dict) and key not in KEYS:
             raise SifmanError(f"{where}settings have no sections", f"remove [{excerpt(key)}]")
         if checked := _assign(key, value, where, str(file), file.parent):
             yield checked
+
+
+def line_of(key: str, text: str, file: Path) -> str:
+    """The start of a message about a key in a TOML file."""
+    spelled = re.search(rf"""(?m)^[ \t\[]*["']?{re.escape(key)}["']?[ \t]*[=.\]]""", text)
+    return f"{file}, line {text.count(chr(10), 0, spelled.start()) + 1}: " if spelled else f"{file}: "
 
 
 def parse_toml(text: str, file: Path) -> Mapping[str, Any]:

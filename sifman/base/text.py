@@ -11,9 +11,10 @@ notes = logging.getLogger("sifman")
 
 def printable(text: str | bytes) -> str:
     """Spell out control codes, so that text from an image or a registry cannot drive the terminal."""
-    return "".join(
-        letter if letter.isprintable() else letter.encode("unicode_escape").decode() for letter in os.fsdecode(text)
-    )
+    text = os.fsdecode(text)
+    if text.isprintable():
+        return text
+    return "".join(letter if letter.isprintable() else letter.encode("unicode_escape").decode() for letter in text)
 
 
 def excerpt(text: str | bytes, length: int = 120) -> str:
@@ -39,12 +40,18 @@ def in_units(size: float) -> str:
     return f"{size:.1f} TB"
 
 
+def lasting(seconds: float) -> str:
+    units = ((86400, "day"), (3600, "hour"), (60, "minute"))
+    length, unit = next((item for item in units if seconds >= item[0]), (1, "second"))
+    return counted(int(seconds // length), unit)
+
+
 def ago(seconds: float) -> str:
-    for length, unit in ((86400, "day"), (3600, "hour"), (60, "minute")):
-        if seconds >= length:
-            count = int(seconds // length)
-            return f"{count} {unit}{'s' if count > 1 else ''} ago"
-    return "just now"
+    return f"{lasting(seconds)} ago" if seconds >= 60 else "just now"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def is_utf8(text: str) -> bool:

@@ -55,4 +55,6 @@ def unset(key: str, site: bool) -> None:
 
 
 def _words(value: object) -> list[str]:
+    if isinstance(value, bool):
+        return [str(value).lower()]
     return [str(item) for item in (value if isinstance(value, tuple) else [value]) if item is not None]

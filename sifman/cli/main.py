@@ -7,6 +7,7 @@ import signal
 import sys
 import traceback
 from importlib import import_module
+from keyword import iskeyword
 from types import FrameType
 from typing import NoReturn
 
@@ -18,9 +19,14 @@ from sifman.base.version import VERSION
 from sifman.cli import output
 
 _SECTIONS = {
-    "Get and run images": {"pull": "pull", "run": "run", "shell": "run", "stage": "stage"},
-    "Look after the store": {"ls": "store", "info": "store", "path": "store", "rm": "store"},
-    "Set up": {"doctor": "doctor", "config": "config", "runtime": "runtime"},
+    "Find images": {"search": "find", "tags": "find"},
+    "Get and run them": {"pull": "pull", "run": "run", "shell": "run", "stage": "stage"},
+    "Keep versions": {"update": "versions", "rollback": "versions", "history": "versions", "alias": "versions"}
+    | {"lock": "project", "sync": "project"},
+    "Look after the store": {"ls": "listing", "info": "listing", "path": "listing"}
+    | {"rm": "cleanup", "gc": "cleanup", "hold": "cleanup", "verify": "cleanup", "import": "files", "links": "files"},
+    "Set up": {"doctor": "doctor", "config": "config", "login": "login", "logout": "login"}
+    | {"store": "store", "runtime": "runtime"},
 }
 _MODULES = {verb: module for verbs in _SECTIONS.values() for verb, module in verbs.items()}
 _FAILED_TO_START = 125
@@ -38,7 +44,8 @@ class _Verbs(click.Group):
                 return None
             similar = ["run"] if cmd_name == "exec" else nearest(cmd_name, _MODULES, 1)
             ctx.fail(f"there is no command '{cmd_name}'" + (f"; did you mean '{similar[0]}'?" if similar else ""))
-        command: click.Command = getattr(import_module(f"sifman.cli.{_MODULES[cmd_name]}"), cmd_name)
+        module = import_module(f"sifman.cli.{_MODULES[cmd_name]}")
+        command: click.Command = getattr(module, f"{cmd_name}_" if iskeyword(cmd_name) else cmd_name)
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -77,6 +84,8 @@ def main() -> NoReturn:
     verb = next((word for word in arguments if not word.startswith("-")), "")
     debug = "--debug" in (arguments[: arguments.index(verb)] if verb else arguments)
     starts_program = verb in ("run", "shell")
+    if verb != "run":  # whose arguments are the program's
+        arguments = _without_pasted_command(arguments)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, _stop)
@@ -88,6 +97,9 @@ def main() -> NoReturn:
     except _Stopped as stopped:
         output.fail("interrupted" if stopped.args[0] == signal.SIGINT else "stopped by a signal")
         _die_of(stopped.args[0])
+    except click.Abort:
+        output.fail("nothing was typed")
+        status = 1
     except BrokenPipeError:
         _die_of(signal.SIGPIPE)
     except click.UsageError as error:
@@ -106,6 +118,14 @@ def main() -> NoReturn:
             output.fail(f"internal error: {error!r}", "sifman --debug ..., and report the traceback")
         status = _FAILED_TO_START if starts_program else 1
     sys.exit(status or 0)
+
+
+def _without_pasted_command(arguments: list[str]) -> list[str]:
+    """NGC's copy button gives `docker pull IMAGE`, and people paste all three words."""
+    for at in range(1, len(arguments) - 2):
+        if arguments[at] in ("docker", "podman") and arguments[at + 1] == "pull":
+            return _without_pasted_command(arguments[:at] + arguments[at + 2 :])
+    return arguments
 
 
 def _die_of(number: int) -> NoReturn:

@@ -105,5 +105,5 @@ def show_table(rows: Iterable[Sequence[str]], *, err: bool = False) -> None:
     cells = [[printable(cell) for cell in row] for row in rows]
     # One long cell shifts only its own row.
     widths = [max((len(cell) for cell in column if len(cell) <= 60), default=0) for column in zip(*cells)]
-    for row in cells:
-        click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip(), err=err)
+    lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() + "\n" for row in cells)
+    click.echo("".join(lines), err=err, nl=False)

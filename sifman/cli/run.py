@@ -52,6 +52,8 @@ def run(image: str, command: tuple[str, ...], entrypoint: bool, **options: Any) 
       sifman run nvcr.io/nvidia/tensorflow:21.12-tf2-py3 python train.py
       sifman run --bind /data:/mnt:ro --env SEED=1 ./mine.sif job.sh
     """
+    if image in ("docker", "podman") and command[:1] == ("pull",) and len(command) > 1:  # from NGC's copy button
+        image, command = command[1], command[2:]
     _start(image, {"command": command[1:] if command[:1] == ("--",) else command, "entrypoint": entrypoint}, **options)
 
 
@@ -88,11 +90,12 @@ def _start(
         values |= parse_assignment(assignment, os.environ)
     mounts = [mount for bind in binds for mount in parse_bind(bind)]
     request = Request(**what, binds=mounts, env=values, clean_env=clean_env, runtime_args=runtime_args)
-    launch = prepare(image, request, gpu=gpu, stage=stage, progress=output.progress)
+    launch = prepare(
+        image, request, gpu=gpu, stage=stage, use="found" if dry_run else "started", progress=output.progress
+    )
     if dry_run:
         _explain(launch)
     else:
-        launch.record_start()
         _become(launch.plan)
 
 

@@ -1,103 +1,58 @@
-"""`sifman ls`, `info`, `path` and `rm`."""
+"""`sifman store`."""
 
 from __future__ import annotations
 
 import shlex
+from collections.abc import Sequence
 
 import click
 
-from sifman import stored
-from sifman.base.oci import short_digest
-from sifman.base.text import in_units
+from sifman import sharing
+from sifman.base.amounts import parse_period, parse_size
+from sifman.base.text import in_units, lasting
 from sifman.cli import options, output
 
 
-@click.command()
+@click.group(invoke_without_command=True)
 @options.as_json
-def ls(as_json: bool) -> None:
-    """List the stored images.
+@click.pass_context
+def store(context: click.Context, as_json: bool) -> None:
+    """Show the stores in use, or set one up for a group or a site.
 
     \b
-      sifman ls
+      sifman store
+      sifman store init /project/ml/sifman --group ml --quota 2TB
     """
-    images = stored.ls()
-    if as_json:
-        output.show_json(images)
-    elif not images:
-        output.say("the store is empty; sifman pull IMAGE adds to it")
-    else:
-        rows = [
-            (
-                image.name or "(no name)",
-                short_digest(image.digest),
-                image.platform.removeprefix("linux/"),
-                in_units(image.size),
-            )
-            for image in images
-        ]
-        output.show_table([("IMAGE", "ID", "PLATFORM", "SIZE"), *rows])
-
-
-@click.command()
-@click.argument("image")
-@options.platform
-@options.as_json
-def info(image: str, platform: str | None, as_json: bool) -> None:
-    """Show a stored image's digest, command, variables and labels.
-
-    \b
-      sifman info nvcr.io/nvidia/tensorflow:21.12-tf2-py3
-    """
-    found = stored.info(image, platform=platform)
-    if as_json:
-        output.show_json(found)
+    if context.invoked_subcommand:
         return
-    facts = {
-        "Names": found.names,
-        "Digest": [found.digest],
-        "Platform": [found.platform],
-        "Path": [str(found.path)],
-        "Size": [in_units(found.size)],
-        "Created": [f"{found.created:%Y-%m-%d %H:%M} UTC"] if found.created else [],
-        "Pulled": [f"{found.pulled:%Y-%m-%d %H:%M} UTC"],
-        "Entrypoint": [shlex.join(found.entrypoint)],
-        "Command": [shlex.join(found.cmd)],
-        "Variables": [f"{name}={value}" for name, value in found.env.items()],
-        "Labels": [f"{name}={value}" for name, value in found.labels.items()],
-    }
-    output.show_table(
-        (title if number == 0 else "", line)
-        for title, lines in facts.items()
-        for number, line in enumerate(lines)
-        if line
-    )
+    if as_json:
+        output.show_json(sharing.summaries())
+    else:
+        _show(sharing.summaries())
 
 
-@click.command()
-@click.argument("image")
-@options.platform
-def path(image: str, platform: str | None) -> None:
-    """Print the path of a stored image's SIF. It never pulls.
+@store.command()
+@click.argument("folder", metavar="DIR")
+@click.option("--group", metavar="GROUP", help="Let this Unix group read and write.")
+@click.option("--site", is_flag=True, help="Let everybody read.")
+@click.option("--quota", type=parse_size, metavar="SIZE", help="Refuse pulls beyond this size; 0 for none.")
+@click.option("--grace", type=parse_period, metavar="PERIOD", help="Longer than the longest job; at first 14d.")
+def init(folder: str, group: str | None, site: bool, quota: int | None, grace: int | None) -> None:
+    """Make a store, or change the rules of one."""
+    made = sharing.init_store(folder, group=group, site=site, quota=quota, grace=grace)
+    _show([made])
+    path = shlex.quote(str(made.path))
+    output.say(f"to pull into it: sifman config set store {path}")
+    if made.kind == "site":
+        output.say(f"for all users to search it: sifman config set --site site_stores {path}")
 
-    \b
-      apptainer inspect "$(sifman path ubuntu:24.04)"
-    """
-    output.show_path(stored.path(image, platform=platform))
 
-
-@click.command()
-@click.argument("images", metavar="IMAGE...", nargs=-1, required=True)
-@click.option("--platform", metavar="PLATFORM", help="Remove the name for this platform only.")
-@click.option("-f", "--force", is_flag=True, help="Remove an image although it was started in the last 14 days.")
-def rm(images: tuple[str, ...], platform: str | None, force: bool) -> None:
-    """Remove names, and the images that have no other name.
-
-    An ID from `sifman ls` removes the image with all its names.
-
-    \b
-      sifman rm ubuntu:24.04
-    """
-    for image in images:
-        removal = stored.rm(image, platform=platform, force=force)
-        outcome = f"freed {in_units(removal.freed)}" if removal.digests else "the image stays, as it has another name"
-        output.say(f"removed {', '.join(removal.names) or image}; {outcome}")
+def _show(summaries: Sequence[sharing.Summary]) -> None:
+    rows = [
+        (
+            *(str(item.path), item.kind + ("" if item.writable else ", read-only"), str(item.images)),
+            *(in_units(item.size), in_units(item.quota) if item.quota else "-", lasting(item.grace)),
+        )
+        for item in summaries
+    ]
+    output.show_table([("STORE", "KIND", "IMAGES", "SIZE", "QUOTA", "GRACE"), *rows])

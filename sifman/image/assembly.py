@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 from collections.abc import Callable, Sequence
@@ -13,16 +12,14 @@ from typing import Any, BinaryIO
 
 from sifman.base.documents import Document
 from sifman.base.errors import SifmanError
-from sifman.base.files import append_range
+from sifman.base.files import append_range, sha256_of
 from sifman.image import sif, squashfs
 from sifman.image.compression import DEFLATE
 from sifman.image.listing import BLOCK_SIZE, Listing
-from sifman.image.runs import Run, RunWriter, copy_visible, hidden_size
+from sifman.image.runs import CONVERTER, Run, RunWriter, copy_visible, hidden_size
 from sifman.image.squashfs_format import SUPERBLOCK
 from sifman.image.tree import Tree
 
-CONVERTER = 1
-"""Goes up whenever the same layers would give other bytes."""
 _INDEX = "sifman.json"
 _LISTINGS = "sifman-listings"
 
@@ -108,16 +105,16 @@ def assemble(
     if sif.read_header(output) != header or os.fstat(output.fileno()).st_size != end:
         raise SifmanError(f"{output.name} did not read back as it was written")
     return [
-        (data_start, _sha256(output, 0, data_start)),
+        (data_start, sha256_of(output, 0, data_start)),
         *((record["size"], record["sha256"]) for record in records if record["size"]),
-        (end - data_end, _sha256(output, data_end, end - data_end)),
+        (end - data_end, sha256_of(output, data_end, end - data_end)),
     ]
 
 
-def export(image: Path, output: BinaryIO) -> None:
+def export(image: Path, output: BinaryIO, *, converted: bool = True) -> None:
     """Copy a SIF for use outside the store, without the files that its upper layers deleted or replaced."""
     with open(image, "rb") as file:
-        parts = _parts_with_hidden_files(file, image)
+        parts = _parts_with_hidden_files(file, image) if converted else None
         if parts is None:
             append_range(output, file, 0, os.fstat(file.fileno()).st_size)
             return
@@ -140,8 +137,8 @@ def _parts_with_hidden_files(file: BinaryIO, image: Path) -> Parts | None:
         run = Run(
             record.get("layer", str, "") or None, Listing.decode(encoded), record.get("sha256", str), image, offset
         )
-        if _sha256(file, offset, run.listing.size) != run.sha256:
-            raise SifmanError(f"{image} is damaged", "remove the image with sifman rm, and pull it again")
+        if sha256_of(file, offset, run.listing.size) != run.sha256:
+            raise SifmanError(f"{image} is damaged", "sifman verify --repair")
         runs.append(run)
     order: list[int] = index.get("order", list)
     tree = Tree()
@@ -150,10 +147,3 @@ def _parts_with_hidden_files(file: BinaryIO, image: Path) -> Parts | None:
     before = [item for item in header.descriptors if item.offset < root.offset]
     objects = [(item.type, item.name, sif.read_object(file, item)) for item in before]
     return Parts(header, objects, runs, order, tree)
-
-
-def _sha256(file: BinaryIO, offset: int, size: int) -> str:
-    digest = hashlib.sha256()
-    for start in range(offset, offset + size, 1 << 20):
-        digest.update(os.pread(file.fileno(), min(offset + size - start, 1 << 20), start))
-    return digest.hexdigest()

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from sifman.base.errors import SifmanError
-from sifman.base.oci import Source, short_digest
+from sifman.base.oci import Progress, Source, short_digest
 from sifman.image.assembly import Checksums, Parts, assemble
-from sifman.image.layers import LayerReader, Progress, pack_layers
+from sifman.image.layers import LayerReader, pack_layers
 from sifman.image.listing import BLOCK_SIZE
 from sifman.image.runs import Run, RunWriter
 from sifman.image.scaffold import Scaffold
@@ -22,14 +22,15 @@ _MOST_THREADS = 8
 _HIDDEN_SHARE = 0.1
 
 
-def space_needed(source: Source) -> int:
-    """The most that a conversion has on disk at once: all runs, and the one being copied into the SIF."""
+def space_needed(source: Source) -> tuple[int, int]:
+    """The SIF's size, and the most that is on disk at once: all runs, and the one being copied into the SIF."""
 
     def run_size(size: int, media_type: str) -> float:
         return size * (1.1 if media_type.endswith("gzip") else 1.2 if media_type.endswith("zstd") else 0.4)
 
     sizes = [run_size(layer.size, layer.media_type) for layer in source.unique_layers]
-    return int(sum(sizes) + max(sizes, default=0)) + (64 << 10)
+    final = int(sum(sizes)) + (64 << 10)
+    return final, final + int(max(sizes, default=0))
 
 
 def convert(source: Source, read: LayerReader, output: BinaryIO, work: Path, progress: Progress) -> Checksums:

@@ -15,16 +15,17 @@ from typing import Any
 
 from sifman.base import limits
 from sifman.base.errors import SifmanError
-from sifman.base.oci import Layer, short_digest
+from sifman.base.files import private_opener
+from sifman.base.oci import Layer, Progress, short_digest
 from sifman.base.text import in_units
 from sifman.image.compression import decompressed
+from sifman.image.listing import Entry
 from sifman.image.runs import Run, RunWriter
+from sifman.image.sealed import run_name, seal, unseal
 from sifman.image.tar import DamagedError, read_tar
 
 LayerReader = Callable[[Layer], Generator[bytes, None, None]]
 """Gives a layer's bytes as stored, and raises before their end if they do not match its digest."""
-Progress = Callable[[int, int], object]
-"""Takes the bytes done and the bytes in all."""
 
 _LAYERS_AT_ONCE = 4
 _BUFFER = 1 << 20
@@ -37,22 +38,29 @@ class _AbandonedError(Exception):
 class _Tally:
     """What all the layers of an image have added up to."""
 
-    def __init__(self) -> None:
+    def __init__(self, download: int) -> None:
         self.abandoned = False
-        self.received = self.inflated = self.entries = self.content = 0
+        self.received = self.inflated = self.entries = self.content = self.names = 0
+        self._most_inflated = min(limits.INFLATED_BYTES + limits.INFLATED_RATIO * download, limits.UNPACKED_BYTES)
         self._lock = threading.Lock()
 
-    def add(self, *, received: int = 0, inflated: int = 0, entries: int = 0, content: int = 0) -> None:
+    def add(self, *, received: int = 0, inflated: int = 0, entry: Entry | None = None) -> None:
         with self._lock:
             self.received += received
-            self.entries += entries
             self.inflated += inflated
-            self.content += content
+            if entry:
+                self.entries += 1
+                self.content += entry.size
+                self.names += len(entry.path) + len(entry.target)
         if self.abandoned:
             raise _AbandonedError
         if self.entries > limits.ENTRIES:
             raise SifmanError(f"the image is over the limit of {limits.ENTRIES:,} files")
-        if max(self.inflated, self.content) > limits.UNPACKED_BYTES:  # sparse files make the two differ
+        if self.names > limits.NAME_BYTES:
+            raise SifmanError(f"the names of the image's files are over the limit of {in_units(limits.NAME_BYTES)}")
+        if self.inflated > self._most_inflated:
+            raise SifmanError(f"the image inflates to over the limit of {in_units(self._most_inflated)} for its size")
+        if self.content > limits.UNPACKED_BYTES:  # sparse files make this the larger figure
             raise SifmanError(f"the image unpacks to over the limit of {in_units(limits.UNPACKED_BYTES)}")
 
 
@@ -106,9 +114,9 @@ class _Archive(io.RawIOBase):
 def pack_layers(
     layers: Sequence[Layer], read: LayerReader, folder: Path, pool: Executor, progress: Progress
 ) -> list[Run]:
-    """One run in `folder` for each layer. `progress` is called in the caller's thread."""
-    tally = _Tally()
+    """One run in `folder` for each layer, unless it is there already. `progress` is called in the caller's thread."""
     total = sum(layer.size for layer in layers)
+    tally = _Tally(total)
     waiting = sorted(enumerate(layers), key=lambda item: item[1].size)  # the largest is popped first
     results: queue.SimpleQueue[tuple[int, Run] | BaseException] = queue.SimpleQueue()
 
@@ -119,7 +127,7 @@ def pack_layers(
             except IndexError:
                 return
             try:
-                results.put((number, _pack_layer(layer, read, folder / f"{number}.run", pool, tally)))
+                results.put((number, _pack_layer(layer, read, folder / run_name(layer), pool, tally)))
             except BaseException as error:
                 results.put(error)
                 return
@@ -150,14 +158,20 @@ def pack_layers(
 
 
 def _pack_layer(layer: Layer, read: LayerReader, file: Path, pool: Executor, tally: _Tally) -> Run:
+    if kept := unseal(file, layer):
+        tally.add(received=layer.size)
+        for entry in kept.listing.entries:
+            tally.add(entry=entry)
+        return kept
     algorithm, _, expected = layer.diff_id.partition(":")
-    with closing(read(layer)) as chunks, open(file, "wb") as output:
+    draft = file.with_suffix(".part")
+    with closing(read(layer)) as chunks, open(draft, "wb", opener=private_opener) as output:
         archive = _Archive(_Download(chunks, tally), algorithm, tally)
         stream = io.BufferedReader(archive, _BUFFER)
         writer = RunWriter(output, pool)
         try:
             for entry, content in read_tar(stream):
-                tally.add(entries=1, content=entry.size)
+                tally.add(entry=entry)
                 writer.add(entry, content)
             while stream.read(_BUFFER):
                 pass
@@ -167,4 +181,7 @@ def _pack_layer(layer: Layer, read: LayerReader, file: Path, pool: Executor, tal
                 raise DamagedError("once unpacked, it does not match the digest in the image's configuration")
         except DamagedError as error:
             raise SifmanError(f"layer {short_digest(layer.digest)} is damaged: {error}") from error
-        return Run(layer.digest, *writer.finish(), file)
+        run = Run(layer.digest, *writer.finish(), file)
+        seal(output, run, layer)
+    draft.rename(file)
+    return run

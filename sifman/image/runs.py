@@ -16,6 +16,8 @@ from sifman.image.compression import deflate, inflate
 from sifman.image.listing import BLOCK_SIZE, UNCOMPRESSED, Entry, Listing
 from sifman.image.tar import ZEROS
 
+CONVERTER = 1
+"""Goes up whenever the same layers would give other bytes."""
 _BATCH_BLOCKS = 8
 _BATCHES_IN_FLIGHT = 8
 

@@ -31,6 +31,7 @@ class Node:
 class Tree:
     def __init__(self) -> None:
         self.root = Node(Entry(b"", Kind.FOLDER, 0o755, 0))
+        self._implied = 0
 
     def apply(self, entries: Sequence[Entry], run: int) -> None:
         """Lay one layer over the tree."""
@@ -96,6 +97,9 @@ class Tree:
         folder = self.root
         for step, existing in self._walk(parent)[1:]:
             if existing is None or existing.children is None:
+                self._implied += 1
+                if self._implied > limits.ENTRIES // 4:
+                    raise SifmanError(f"it is over the limit of {limits.ENTRIES // 4:,} folders that have no entry")
                 existing = _attach(folder, step, Node(Entry(b"", Kind.FOLDER, 0o755, node.entry.mtime)))
             folder = existing
         _attach(folder, name, node)

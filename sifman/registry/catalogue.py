@@ -1,19 +1,94 @@
-"""Short names for common images, from `registry_index.json`."""
+"""Short names for common images: `registry_index.json`, and a site's own files of that form."""
 
 from __future__ import annotations
 
-import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from sifman.base.documents import Document
+from sifman.base.errors import SifmanError
+from sifman.base.reference import Reference, parse_reference
+from sifman.base.text import excerpt, nearest
+from sifman.base.textfile import read_text
 
 _INDEX = Path(__file__).parent.parent / "registry_index.json"
+_FORMAT = 1
+_FIELDS = ("repository", "summary", "keywords", "tags", "commands", "limits", "releases", "$comment")
 
 
-def expand(text: str) -> str:
-    """Write out a catalogue name, keeping its tag or digest. Other text comes back as it is."""
-    found = re.fullmatch(r"([\w-]+)([:@][^/]*)?", text)
-    if not found:
-        return text
-    entry = Document.parse(_INDEX.read_bytes(), str(_INDEX)).child("images").child(found[1].lower())
-    return entry.get("repository", str) + (found[2] or "") if entry.fields else text
+@dataclass(frozen=True)
+class Limit:
+    """What the hardware must be, for all tags of a repository or for the releases from `since` on."""
+
+    since: str | None
+    min_capability: str | None
+    cpu_vendors: tuple[str, ...]
+    cpu_flags: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    repository: str
+    summary: str
+    keywords: tuple[str, ...]
+    tags: str
+    """The pattern or tag that the bare name stands for."""
+    commands: tuple[str, ...]
+    limits: tuple[Limit, ...]
+    releases: Mapping[str, Mapping[str, str]]
+    """Versions of CUDA and the framework, by tag."""
+
+    @property
+    def reference(self) -> Reference:
+        return parse_reference(f"{self.repository}:{self.tags}", patterns=True)
+
+
+def load(site_files: Sequence[Path]) -> dict[str, Entry]:
+    """By name. A later file's entry replaces an earlier one's."""
+    entries = {}
+    for file in (_INDEX, *site_files):
+        index = Document.parse(read_text(file).encode(), str(file))
+        if (found := index.get("format", int, _FORMAT)) != _FORMAT:
+            raise SifmanError(f"{file} has format {found}, and this sifman knows only {_FORMAT}", "upgrade sifman")
+        for name, fields in index.get("images", dict).items():
+            entries[name.lower()] = _entry(name.lower(), Document(fields, f"the entry '{excerpt(name)}' of {file}"))
+    return entries
+
+
+def search(words: Sequence[str], entries: Mapping[str, Entry]) -> list[Entry]:
+    """The entries that mention every word, those with one in their name first."""
+
+    def mentions(entry: Entry, word: str) -> bool:
+        return word in " ".join([entry.name, entry.repository, entry.summary, *entry.keywords]).lower()
+
+    words = " ".join(words).lower().split()
+    found = [entry for entry in entries.values() if all(mentions(entry, word) for word in words)]
+    return sorted(found, key=lambda entry: not any(word in entry.name for word in words))
+
+
+def _entry(name: str, entry: Document) -> Entry:
+    if unknown := [key for key in entry.fields if key not in _FIELDS]:
+        match = nearest(unknown[0], _FIELDS, 1, cutoff=0)[0]
+        raise SifmanError(f"{entry.what} has no field '{excerpt(unknown[0])}'; the nearest is '{match}'")
+    repository, tags = entry.get("repository", str), entry.get("tags", str, "latest")
+    try:
+        repository = parse_reference(f"{repository}:{tags}", patterns=True).repository
+    except SifmanError as error:
+        raise SifmanError(f"{entry.what} is invalid: {error}") from error
+    limits = tuple(
+        Limit(
+            limit.get("since", str, "") or None,
+            limit.get("min_capability", str, "") or None,
+            limit.texts("cpu_vendors"),
+            limit.texts("cpu_flags"),
+        )
+        for limit in entry.children("limits")
+    )
+    listed = entry.child("releases")
+    releases = {
+        tag: {key: listed.child(tag).get(key, str) for key in listed.child(tag).fields} for tag in listed.fields
+    }
+    summary, keywords, commands = entry.get("summary", str, ""), entry.texts("keywords"), entry.texts("commands")
+    return Entry(name, repository, summary, keywords, tags, commands, limits, releases)

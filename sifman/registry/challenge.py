@@ -18,7 +18,7 @@ class Challenge:
     def token_url(self, scope: str) -> str:
         """The realm may bring a query of its own, and nvcr.io names no service."""
         realm = urlsplit(self.parameters["realm"])
-        query = {**dict(parse_qsl(realm.query)), "scope": scope}
+        query = {**dict(parse_qsl(realm.query)), **({"scope": scope} if scope else {})}
         if "service" in self.parameters:
             query["service"] = self.parameters["service"]
         return realm._replace(query=urlencode(query)).geturl()

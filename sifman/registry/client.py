@@ -1,10 +1,12 @@
-"""One repository of one registry: its manifests and blobs, each checked against its digest."""
+"""One repository of one registry: its tags, and its manifests and blobs, each checked against its digest."""
 
 from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import suppress
+from urllib.parse import urljoin
 
 import requests
 
@@ -12,124 +14,194 @@ from sifman.base import limits
 from sifman.base.documents import Document
 from sifman.base.errors import NotFoundError, SifmanError
 from sifman.base.oci import digest_of, short_digest
-from sifman.base.reference import DIGEST, DOCKER_HUB, Reference
-from sifman.base.text import excerpt
-from sifman.registry.challenge import Challenge, parse_challenge
-from sifman.registry.transport import NotTlsError, Transport, body, chunks, host_of, is_loopback, require_tls
+from sifman.base.reference import DIGEST
+from sifman.base.text import listed
+from sifman.registry import tags as ordering
+from sifman.registry.authfile import Credential
+from sifman.registry.credentials import logins
+from sifman.registry.faults import TRIES, Fault, Retries
+from sifman.registry.mirrors import Endpoint
+from sifman.registry.replies import failure, note_few_pulls
+from sifman.registry.session import Session
+from sifman.registry.transport import Transport, host_of
 
-_ACCEPT = ", ".join(
-    (
-        "application/vnd.oci.image.index.v1+json",
-        "application/vnd.oci.image.manifest.v1+json",
-        "application/vnd.docker.distribution.manifest.list.v2+json",
-        "application/vnd.docker.distribution.manifest.v2+json",
-    )
+_TYPES = (
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.oci.image.manifest.v1+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
 )
+_ACCEPT = {"Accept": ", ".join(_TYPES)}
+_TRIES_OF_A_MIRROR = 2
 
 
 class Repository:
-    def __init__(self, reference: Reference, transport: Transport) -> None:
-        self._reference = reference
+    """`name` is the repository as the user knows it; `endpoint` is where it is asked for, perhaps a mirror."""
+
+    def __init__(
+        self, name: str, endpoint: Endpoint, transport: Transport, offered: Iterable[Credential | None] | None = None
+    ) -> None:
+        self.name = name
+        self._endpoint = endpoint
         self._transport = transport
-        self._base = "https://" + ("registry-1.docker.io" if reference.host == DOCKER_HUB else reference.host)
-        self._authorization: str | None = None
+        if offered is None:
+            offered = logins(endpoint.host, endpoint.path, mirror=endpoint.is_mirror)
+        self._session = Session(transport, endpoint.host, endpoint.path, offered)
+        self._manifests: dict[str, bytes] = {}
+
+    def digest(self, version: str) -> str:
+        """What a tag or digest leads to. Asked by HEAD, which does not count against Docker Hub's pull limit."""
+        response = self._head(version)
+        promised = version if DIGEST.fullmatch(version) else response.headers.get("Docker-Content-Digest", "")
+        if response.status_code != 200 or not promised.startswith("sha256:") or not DIGEST.fullmatch(promised):
+            return self.manifest(version)[1]  # which also brings the registry's words for a refusal
+        note_few_pulls(response)
+        return promised
 
     def manifest(self, version: str) -> tuple[bytes, str]:
         """The manifest or index with this tag or digest, and its digest."""
-        pinned = DIGEST.fullmatch(version)
-        what = f"the manifest of {self._reference}"
-        response = self._get(f"manifests/{version}", {"Accept": _ACCEPT})
-        if response.status_code == 404:
-            response.close()
-            raise NotFoundError(
-                f"{self._reference.repository} has no {'image' if pinned else 'tag'} {version}",
-                "check the name and the tag on the registry's web page",
-            )
-        self._require_success(response)
-        data = body(response, limits.MANIFEST_BYTES, what)
-        promised = version if pinned else response.headers.get("Docker-Content-Digest", "")
-        # A signed schema 1 manifest never matches; it is refused for what it is, once parsed.
-        signed = not pinned and "prettyjws" in response.headers.get("Content-Type", "")
-        if DIGEST.fullmatch(promised) and digest_of(data, promised) != promised and not signed:
-            raise SifmanError(f"{what} does not match its digest {promised}")
-        return data, digest_of(data)
+        data = self._manifests.get(version) or self._retries().call(lambda: self._get_manifest(version))
+        digest = digest_of(data)
+        self._manifests[digest] = data
+        return data, digest
+
+    def is_public(self, digest: str) -> bool:
+        """Whether somebody without a login could have this manifest too."""
+        if self._session.login is None:
+            return True
+        try:
+            stranger = Repository(self.name, self._endpoint, self._transport, [None])
+            status = stranger._head(digest).status_code
+            return status == 200 or (status not in (401, 403, 404) and bool(stranger.manifest(digest)))
+        except SifmanError:
+            return False
 
     def blob(self, digest: str, size: int) -> Generator[bytes, None, None]:
-        """A blob's bytes. If they are not the right ones, this raises rather than ends."""
+        """A blob's bytes, resumed after faults. If they are not the right ones, this raises rather than ends."""
         algorithm, _, expected = digest.partition(":")
         found = hashlib.new(algorithm)
-        received = 0
-        with self._get(f"blobs/{digest}", {}) as response:
-            self._require_success(response, f"blob {short_digest(digest)} of {self._reference}")
-            for chunk in chunks(response):
-                received += len(chunk)
-                if received > size:
-                    break
-                found.update(chunk)
-                yield chunk
-        if received != size or found.hexdigest() != expected:
-            raise SifmanError(
-                f"blob {short_digest(digest)} from {host_of(response.url)} is damaged: "
-                f"it does not match its {'digest' if received == size else 'size'}"
-            )
+        retries = self._retries()
+        received, faulted = 0, False
+        while received < size:
+            before = received
+            try:
+                for chunk in self._blob_from(digest, size, received, eager=faulted):
+                    received += len(chunk)
+                    found.update(chunk)
+                    yield chunk
+                if received < size:
+                    raise Fault(f"the download of blob {short_digest(digest)} ended early")
+            except Fault as fault:
+                if received > before:
+                    retries.progressed()
+                faulted = received == before
+                if received < size:
+                    retries.after(fault, f"resuming at {100 * received // size}%" if received else "trying again")
+        if found.hexdigest() != expected:
+            raise self._damaged(digest, "digest")
 
-    def _get(self, path: str, headers: Mapping[str, str]) -> requests.Response:
-        if self._authorization:
-            response = self._send(path, {**headers, "Authorization": self._authorization})
-            if response.status_code != 401:
-                return response
-            response.close()
-        # Ask bare again: to an expired token, nvcr.io names a realm that anonymous clients cannot use.
-        response = self._send(path, headers)
-        challenge = parse_challenge(response.headers.get("WWW-Authenticate", ""))
-        if response.status_code != 401 or not challenge or challenge.scheme != "bearer":
+    def tags(self) -> list[str]:
+        """The tags of images, newest version first."""
+        found: set[str] = set()
+        visited: set[str] = set()
+        target: str | None = "tags/list?n=1000"
+        while target and target not in visited:
+            if len(visited) == limits.TAG_PAGES:
+                raise SifmanError(f"the tags of {self.name} are over the limit of {limits.TAG_PAGES} pages")
+            visited.add(page := target)
+            names, target = self._retries().call(lambda: self._get_tags(page))
+            found.update(filter(ordering.is_image, names))
+            if len(found) > limits.TAGS:
+                raise SifmanError(f"{self.name} is over the limit of {limits.TAGS:,} tags")
+        return ordering.newest_first(found)
+
+    def _head(self, version: str) -> requests.Response:
+        def ask() -> requests.Response:
+            response = self._session.request("HEAD", f"manifests/{version}", _ACCEPT)
+            if response.status_code == 429 or response.status_code > 501:
+                raise failure(self._transport, response, self._named(version))
+            self._transport.discard(response)
             return response
-        response.close()
-        self._authorization = authorization = f"Bearer {self._token(challenge)}"
-        return self._send(path, {**headers, "Authorization": authorization})
 
-    def _send(self, path: str, headers: Mapping[str, str]) -> requests.Response:
-        try:
-            return self._transport.get(f"{self._base}/v2/{self._reference.path}/{path}", headers)
-        except NotTlsError:
-            if not is_loopback(self._base) or self._base.startswith("http://"):
-                raise
-            self._base = self._base.replace("https://", "http://")
-            return self._send(path, headers)
+        return self._retries().call(ask)
 
-    def _token(self, challenge: Challenge) -> str:
-        try:
-            url = challenge.token_url(f"repository:{self._reference.path}:pull")
-        except ValueError as error:
-            raise SifmanError(f"{self._reference.host} names a malformed token service") from error
-        require_tls(url, named_by=self._base)
-        response = self._transport.get(url, {})
-        self._require_success(response)
-        what = f"the reply of the token service {host_of(url)}"
-        reply = Document.parse(body(response, limits.REPLY_BYTES, what), what)
-        token = reply.get("token", str, "") or reply.get("access_token", str)
-        if not re.fullmatch(r"[!-~]+", token):
-            raise reply.invalid("token", "printable text")
-        return token
+    def _get_manifest(self, version: str) -> bytes:
+        what = f"the manifest of {self._named(version)}"
+        response = self._session.request("GET", f"manifests/{version}", _ACCEPT)
+        if response.status_code == 404:
+            self._transport.discard(response)
+            raise self._missing(version)
+        if response.status_code != 200:
+            raise failure(self._transport, response, self._named(version))
+        data = self._transport.body(response, limits.MANIFEST_BYTES, what)
+        promised = version if DIGEST.fullmatch(version) else response.headers.get("Docker-Content-Digest", "")
+        if "prettyjws" in response.headers.get("Content-Type", ""):  # signed, so it never matches a digest
+            raise SifmanError(f"{self._named(version)} is in Docker's obsolete schema 1 format", "a newer tag")
+        if DIGEST.fullmatch(promised) and digest_of(data, promised) != promised:
+            Document.parse(data, what)  # a web page has a better message
+            raise SifmanError(f"{what} does not match its digest {promised}")
+        return data
 
-    def _require_success(self, response: requests.Response, wanted: str = "") -> None:
-        if response.status_code == 200:
-            return
-        if response.status_code in (401, 403) and not wanted:
-            response.close()
-            raise NotFoundError(
-                f"{self._reference.repository} was not found, or is not open to anonymous pulls",
-                "check the spelling of the name",
-            )
-        raise SifmanError(
-            f"{host_of(response.url)} answered HTTP {response.status_code} "
-            f"for {wanted or self._reference}{_complaint(response)}"
+    def _missing(self, version: str) -> NotFoundError:
+        if DIGEST.fullmatch(version):
+            return NotFoundError(f"{self.name} has no image {version}")
+        known: list[str] = []
+        with suppress(SifmanError):
+            known = [] if self._endpoint.is_mirror else self.tags()
+        if not known:
+            return NotFoundError(f"{self.name} has no tag {version}", "check the spelling of the name")
+        close = ordering.suggestions(version, known)
+        kind = "newest" if version == "latest" else "nearest"
+        return NotFoundError(
+            f"{self.name} has no tag {version}; the {kind} {'are' if len(close) > 1 else 'is'} {listed(close)}",
+            f"{self.name}:{close[0]}, or sifman tags {self.name}",
         )
 
+    def _blob_from(self, digest: str, size: int, start: int, *, eager: bool) -> Iterator[bytes]:
+        """Always from the registry's own address: the one that it redirects to expires."""
+        response = self._session.request("GET", f"blobs/{digest}", {"Range": f"bytes={start}-"} if start else {})
+        found = re.match(r"bytes ([0-9]{1,19})-", response.headers.get("Content-Range", ""))
+        position = int(found[1]) if found and response.status_code == 206 else 0
+        if start and (response.status_code == 416 or position > start or (response.status_code == 206 and not found)):
+            response.close()
+            response, position = self._session.request("GET", f"blobs/{digest}", {}), 0
+        with response:
+            if response.status_code not in (200, 206):
+                error = failure(self._transport, response, f"blob {short_digest(digest)} of {self.name}")
+                expired = response.status_code in (401, 403)
+                raise Fault(str(error), tries=2) if expired else error
+            if response.status_code == 200 and response.raw.length_remaining not in (None, size):
+                is_page = "html" in response.headers.get("Content-Type", "")
+                raise self._damaged(digest, f"size, and {host_of(response.url)} sent a web page" if is_page else "size")
+            for chunk in self._transport.chunks(response, eager=eager):
+                position += len(chunk)
+                if position > size:
+                    raise self._damaged(digest, "size")
+                if position > start:  # a server that ignores Range starts again
+                    yield chunk[-(position - start) :]
 
-def _complaint(response: requests.Response) -> str:
-    try:
-        errors = Document.parse(body(response, limits.REPLY_BYTES, ""), "").children("errors")
-        return f": {excerpt(errors[0].get('message', str), 200)}" if errors else ""
-    except SifmanError:
-        return ""
+    def _get_tags(self, target: str) -> tuple[tuple[str, ...], str | None]:
+        what = f"the list of tags of {self.name}"
+        response = self._session.request("GET", target, {})
+        if response.status_code == 404:
+            self._transport.discard(response)
+            raise NotFoundError(f"{self.name} was not found", "check the spelling of the name")
+        if response.status_code != 200:
+            raise failure(self._transport, response, what)
+        names = Document.parse(self._transport.body(response, limits.MANIFEST_BYTES, what), what).texts("tags")
+        try:
+            following = response.links.get("next", {}).get("url")
+            return names, following and urljoin(response.url, following)
+        except ValueError as error:
+            raise SifmanError(f"{what} has a malformed link to its next page") from error
+
+    def _damaged(self, digest: str, what: str) -> SifmanError:
+        return SifmanError(
+            f"blob {short_digest(digest)} from {self._endpoint.host} is damaged: it does not match its {what}"
+        )
+
+    def _named(self, version: str) -> str:
+        return f"{self.name}{'@' if DIGEST.fullmatch(version) else ':'}{version}"
+
+    def _retries(self) -> Retries:
+        return Retries(self._transport.closed, _TRIES_OF_A_MIRROR if self._endpoint.is_mirror else TRIES)

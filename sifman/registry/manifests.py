@@ -3,25 +3,55 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from contextlib import suppress
 from datetime import datetime
+from typing import Protocol
 
 from sifman.base import limits
 from sifman.base.documents import Document
 from sifman.base.errors import NotFoundError, SifmanError
-from sifman.base.oci import Config, Layer, Source
+from sifman.base.oci import Config, Layer, SifSource, Source
 from sifman.base.platform import Platform
-from sifman.base.reference import DIGEST, Reference
+from sifman.base.reference import DIGEST
 from sifman.base.text import excerpt, in_units, listed
-from sifman.registry.client import Repository
 
 _IMAGE_CONFIGS = ("application/vnd.oci.image.config.v1+json", "application/vnd.docker.container.image.v1+json")
+_SIF_LAYERS = ("application/vnd.sylabs.sif.layer.v1.sif", "appliciation/vnd.sylabs.sif.layer.tar")  # sic
 
 
-def resolve(repository: Repository, reference: Reference, platform: Platform) -> tuple[Source, str]:
-    """The image, and the digest that the reference itself has: that of the index, if there is one."""
+class Images(Protocol):
+    """A registry's repository, or an archive."""
+
+    name: str
+
+    def manifest(self, version: str) -> tuple[bytes, str]: ...
+
+    def blob(self, digest: str, size: int) -> Generator[bytes, None, None]: ...
+
+
+def platforms(images: Images, reference: str, top: str) -> dict[str, str]:
+    """The manifest digest for each Linux platform on offer. A SIF, whose manifest names none, has "any"."""
+    manifest = Document.parse(images.manifest(top)[0], f"the manifest of {reference}")
+    if "manifests" not in manifest.fields:
+        source = _source(images, reference, manifest, top)
+        return {str(source.platform) if isinstance(source, Source) else "any": top}
+    entries = manifest.children("manifests")
+    found: dict[str, str] = {}
+    for entry in entries:
+        if (platform := _platform_of(entry)) and platform.system == "linux":
+            found.setdefault(str(platform), _digest(entry))
+    if any(not _platform_of(entry) and "artifactType" not in entry.fields for entry in entries):
+        for platform in map(Platform, ("amd64", "arm64", "ppc64le")):
+            with suppress(NotFoundError):
+                found.setdefault(str(platform), resolve(images, reference, top, platform).digest)
+    return found
+
+
+def resolve(repository: Images, reference: str, top: str, platform: Platform) -> Source | SifSource:
+    """The platform's image in the manifest or index `top`. `reference` names it in errors."""
     what = f"the manifest of {reference}"
-    data, top = repository.manifest(reference.version)
+    data, top = repository.manifest(top)
     pending = [(Document.parse(data, what), top, 1)]
     offered: list[Platform] = []
     budget = 4 * limits.INDEX_DEPTH
@@ -29,8 +59,8 @@ def resolve(repository: Repository, reference: Reference, platform: Platform) ->
         manifest, digest, depth = pending.pop()
         if "manifests" not in manifest.fields:
             source = _source(repository, reference, manifest, digest)
-            if _rank(source.platform, platform) is not None:
-                return source, top
+            if isinstance(source, SifSource) or source.platform.rank_for(platform) is not None:
+                return source
             offered.append(source.platform)
             continue
         entries = manifest.children("manifests")
@@ -55,20 +85,11 @@ def _candidates(entries: Sequence[Document], wanted: Platform) -> list[Document]
     ranked = []
     for number, entry in enumerate(entries):
         platform = _platform_of(entry)
-        if platform and (rank := _rank(platform, wanted)) is not None:
+        if platform and (rank := platform.rank_for(wanted)) is not None:
             ranked.append((rank, number))
     if ranked:
         return [entries[min(ranked)[1]]]
     return [entry for entry in entries if not _platform_of(entry) and "artifactType" not in entry.fields]
-
-
-def _rank(offered: Platform, wanted: Platform) -> tuple[int, str] | None:
-    """Lower is better. Without a wish, the variant that asks least of the processor leads."""
-    if (offered.system, offered.architecture) != (wanted.system, wanted.architecture):
-        return None
-    if offered.variant == wanted.variant:
-        return 0, ""
-    return None if offered.variant and wanted.variant else (1 + len(offered.variant), offered.variant)
 
 
 def _platform_of(entry: Document) -> Platform | None:
@@ -83,9 +104,15 @@ def _platform(document: Document) -> Platform:
     )
 
 
-def _source(repository: Repository, reference: Reference, manifest: Document, digest: str) -> Source:
+def _source(repository: Images, reference: str, manifest: Document, digest: str) -> Source | SifSource:
     if manifest.fields.get("schemaVersion") == 1:
         raise SifmanError(f"{reference} is in Docker's obsolete schema 1 format", "a newer tag")
+    origin = f"{repository.name}@{digest}"
+    layers = manifest.children("layers")
+    if len(layers) == 1 and layers[0].get("mediaType", str, "") in _SIF_LAYERS:
+        return SifSource(origin, digest, _digest(layers[0]), _size(layers[0]))
+    if any("squashfs" in layer.get("mediaType", str, "") for layer in layers):
+        raise SifmanError(f"{reference} is an OCI-SIF, which only SingularityCE 4 reads", "singularity pull --oci")
     descriptor = Document(manifest.get("config", dict), manifest.what)
     kind = descriptor.get("mediaType", str, "")
     if kind not in (*_IMAGE_CONFIGS, "application/octet-stream"):
@@ -93,7 +120,6 @@ def _source(repository: Repository, reference: Reference, manifest: Document, di
     what = f"the configuration of {reference}"
     if _size(descriptor) > limits.CONFIG_BYTES:
         raise SifmanError(f"{what} is over the limit of {in_units(limits.CONFIG_BYTES)}")
-    layers = manifest.children("layers")
     if len(layers) > limits.LAYERS:
         raise SifmanError(f"{reference} is over the limit of {limits.LAYERS} layers")
 
@@ -102,7 +128,7 @@ def _source(repository: Repository, reference: Reference, manifest: Document, di
     if len(diff_ids) != len(layers) or not all(DIGEST.fullmatch(item) for item in diff_ids):
         raise config.invalid("diff_ids", "one digest for each layer")
     return Source(
-        origin=str(reference.at(digest)),
+        origin=origin,
         digest=digest,
         platform=_platform(config),
         created=_seconds(config.get("created", str, "")),

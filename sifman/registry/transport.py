@@ -1,33 +1,28 @@
-"""HTTP for registries: proxies, certificates, redirects, and network faults as errors that name the cause."""
+"""HTTP for registries: proxies, redirects, and network faults as errors that name the cause."""
 
 from __future__ import annotations
 
 import ipaddress
-import os
+import re
 import ssl
+import threading
 from collections.abc import Iterator, Mapping
 from urllib.parse import urljoin, urlsplit
 
 import requests
 import urllib3
-from requests.adapters import HTTPAdapter
 
 from sifman.base import limits
 from sifman.base.errors import SifmanError
-from sifman.base.text import excerpt, in_units
+from sifman.base.settings import Settings
+from sifman.base.text import excerpt, in_units, lasting
 from sifman.base.version import VERSION
+from sifman.registry import connections
+from sifman.registry.faults import TRIES, Fault, NotTlsError, UnreachableError
 
-_CONNECT_SECONDS = 10
-_SILENCE_SECONDS = 60
 _CHUNK = 256 << 10
-
-
-class NetworkError(SifmanError):
-    """No answer came, or it broke off."""
-
-
-class NotTlsError(NetworkError):
-    """The server answered a TLS greeting with something else."""
+_TRIES_AFTER_SILENCE = 3
+_NO_INTERNET = "on a node without internet, pull the image on a login node first; behind a proxy, set HTTPS_PROXY"
 
 
 def is_loopback(url: str) -> bool:
@@ -38,95 +33,127 @@ def is_loopback(url: str) -> bool:
         return host == "localhost"
 
 
+def is_confidential(url: str) -> bool:
+    return url.lower().startswith("https://") or is_loopback(url)
+
+
 def host_of(url: str) -> str:
     """The only part of a URL that messages show: the rest may be signed."""
     return excerpt(urlsplit(url).netloc.rpartition("@")[2])
 
 
+def same_origin(url: str, other: str) -> bool:
+    def origin(address: str) -> tuple[str, str | None, int]:
+        parts = urlsplit(address)
+        return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
+
+    return origin(url) == origin(other)
+
+
 class Transport:
     """Sends requests through a bare adapter, so that no cookie and no ~/.netrc login is ever added."""
 
-    def __init__(self) -> None:
-        self._adapter = HTTPAdapter()
-        self._trusted = _trusted_certificates()
+    def __init__(self, settings: Settings) -> None:
+        self.closed = threading.Event()
+        self.insecure = set(settings.insecure_registries)
+        self._adapter = connections.Adapter(settings.ca_file)
+        self._silence = settings.timeout
+        self._answered: set[str] = set()
 
     def close(self) -> None:
+        self.closed.set()
         self._adapter.close()
 
-    def get(self, url: str, headers: Mapping[str, str]) -> requests.Response:
-        """The response after all redirects, with its body unread."""
+    def request(
+        self, method: str, url: str, headers: Mapping[str, str], form: Mapping[str, str] | None = None
+    ) -> requests.Response:
+        """The response after all redirects, with its body unread. A form follows none: it holds a secret."""
         headers = {"User-Agent": f"sifman/{VERSION}", "Accept-Encoding": "identity", **headers}
+        first = url
         try:
             for _ in range(limits.REDIRECTS):
-                response = self._send(url, headers)
-                if not response.is_redirect:
+                response = self._send(requests.Request(method, url, headers, data=form).prepare(), first)
+                if not response.is_redirect or form:
                     return response
-                response.close()
+                self.discard(response)
                 target = urljoin(url, response.headers["Location"])
-                if urlsplit(target)[:2] != urlsplit(url)[:2]:
+                if not same_origin(target, url):
                     headers.pop("Authorization", None)
-                require_tls(target, named_by=url)
+                self.require_tls(target, named_by=url)
                 url = target
         except ValueError as error:
-            raise SifmanError("the registry named a malformed address or header") from error
+            raise SifmanError(f"{host_of(first)} named a malformed address or header") from error
         raise SifmanError(f"{host_of(url)} redirects more than {limits.REDIRECTS} times")
 
-    def _send(self, url: str, headers: Mapping[str, str]) -> requests.Response:
-        request = requests.Request("GET", url, headers=dict(headers)).prepare()
-        proxies = {} if is_loopback(url) else requests.utils.get_environ_proxies(url)
-        timeout = (_CONNECT_SECONDS, _SILENCE_SECONDS)
+    def require_tls(self, url: str, *, named_by: str) -> None:
+        """Plain HTTP is for loopback and insecure registries, and no other can send us there."""
+        if url.lower().startswith("https://"):
+            return
+        allowed = is_loopback(named_by) if is_loopback(url) else host_of(url).lower() in self.insecure
+        if not allowed:
+            raise SifmanError(f"{host_of(named_by)} points to {host_of(url)} without TLS, which sifman refuses")
+
+    def chunks(self, response: requests.Response, *, eager: bool = False) -> Iterator[bytes]:
+        """`eager` hands on whatever has arrived. That is slower, but loses nothing to a reset."""
+        read = response.raw.read1 if eager else response.raw.read
         try:
-            return self._adapter.send(request, stream=True, timeout=timeout, verify=self._trusted, proxies=proxies)
+            while chunk := read(_CHUNK, decode_content=False):
+                yield chunk
         except (OSError, urllib3.exceptions.HTTPError) as error:
-            raise _explain(error, url, requests.utils.select_proxy(url, proxies)) from error
+            what = f"the download from {host_of(response.url)}"
+            if _timed_out(error):
+                message = f"{what} stalled: nothing came for {lasting(self._silence)}"
+                raise Fault(message, tries=_TRIES_AFTER_SILENCE) from error
+            raise Fault(f"{what} broke off: {_cause(error)}") from error
+
+    def body(self, response: requests.Response, limit: int, what: str) -> bytes:
+        data = bytearray()
+        with response:
+            for chunk in self.chunks(response):
+                data += chunk
+                if len(data) > limit:
+                    raise SifmanError(f"{what} is over the limit of {in_units(limit)}")
+        return bytes(data)
+
+    def discard(self, response: requests.Response) -> None:
+        """A short body is read, so that the connection serves again."""
+        if response.raw.length_remaining is not None and response.raw.length_remaining < _CHUNK:
+            response.raw.drain_conn()
+        response.close()
+
+    def _send(self, request: requests.PreparedRequest, first: str) -> requests.Response:
+        url = request.url or ""
+        proxies = {} if is_loopback(url) else requests.utils.get_environ_proxies(url)
+        timeout = (min(connections.CONNECT_SECONDS, self._silence), self._silence)
+        try:
+            response = self._adapter.send(request, stream=True, timeout=timeout, proxies=proxies)
+        except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
+            proxy = requests.utils.select_proxy(url, proxies)
+            if proxy and isinstance(error, ValueError):  # the library's text would show its password
+                raise SifmanError("the proxy's address is malformed", "HTTPS_PROXY=http://HOST:PORT") from None
+            raise _explain(error, url, first, proxy, known=host_of(url) in self._answered) from error
+        self._answered.add(host_of(url))
+        return response
 
 
-def require_tls(url: str, *, named_by: str) -> None:
-    """Plain HTTP is for loopback registries, and no other registry can send us there."""
-    if not url.lower().startswith("https://") and not (is_loopback(url) and is_loopback(named_by)):
-        raise SifmanError(f"{host_of(named_by)} points to {host_of(url)} without TLS, which sifman refuses")
-
-
-def chunks(response: requests.Response) -> Iterator[bytes]:
-    try:
-        while chunk := response.raw.read(_CHUNK, decode_content=False):
-            yield chunk
-    except (OSError, urllib3.exceptions.HTTPError) as error:
-        raise NetworkError(f"the download from {host_of(response.url)} broke off: {_cause(error)}") from error
-
-
-def body(response: requests.Response, limit: int, what: str) -> bytes:
-    data = bytearray()
-    with response:
-        for chunk in chunks(response):
-            data += chunk
-            if len(data) > limit:
-                raise SifmanError(f"{what} is over the limit of {in_units(limit)}")
-    return bytes(data)
-
-
-def _trusted_certificates() -> str | bool:
-    """The system's certificates, which hold a site's own authority; requests would use only its bundle."""
-    for name in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
-        if path := os.environ.get(name):
-            if not os.path.exists(path):
-                raise SifmanError(f"{name} names {path}, which does not exist")
-            return path
-    return ssl.get_default_verify_paths().cafile or True
-
-
-def _explain(error: Exception, url: str, proxy: str | None) -> NetworkError:
-    root = _root(error)
+def _explain(error: Exception, url: str, first: str, proxy: str | None, *, known: bool) -> Fault:
+    """A host that has never answered is given up at once, so that a node without internet fails quickly."""
+    root, host = _root(error), host_of(url)
     if isinstance(root, ssl.SSLCertVerificationError):
-        return NetworkError(
-            f"cannot trust the certificate of {host_of(url)}: {root.verify_message}",
-            "set SSL_CERT_FILE to a file with your site's certificate authority",
-        )
-    if isinstance(root, ssl.SSLError) and root.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
-        return NotTlsError(f"{host_of(url)} does not speak TLS")
-    route = f" through the proxy {host_of(proxy if '//' in proxy else '//' + proxy)}" if proxy else ""
-    hint = "on a node without internet, pull the image on a login node first; behind a proxy, set HTTPS_PROXY"
-    return NetworkError(f"cannot reach {host_of(url)}{route}: {_cause(error)}", None if is_loopback(url) else hint)
+        message = f"cannot trust the certificate of {host}: {root.verify_message}"
+        return Fault(message, "sifman config set ca_file FILE, with your site's certificate authority", tries=1)
+    if isinstance(root, ssl.SSLError) and re.search("WRONG_VERSION|RECORD_LAYER|record layer|TOO_LONG", str(root)):
+        return NotTlsError(f"{host} does not speak TLS", f"sifman config set insecure_registries {host}", tries=1)
+
+    cause, hint = _cause(error), None if is_loopback(url) else _NO_INTERNET
+    if proxy and "407" in cause:
+        hint = "put your login into the variable: HTTPS_PROXY=http://USER:PASSWORD@HOST:PORT"
+    elif host != host_of(first):
+        hint = f"{host_of(first)} sends downloads to {host}: ask for that host to be allowed as well"
+    route = f" through the proxy {host_of('//' + proxy.rpartition('@')[2].split('//')[-1])}" if proxy else ""
+    dropped = isinstance(root, (ConnectionResetError, BrokenPipeError, ssl.SSLEOFError))
+    tries = (_TRIES_AFTER_SILENCE if _timed_out(error) else TRIES) if known else 3 if dropped else 1
+    return UnreachableError(f"cannot reach {host}{route}: {cause}", hint, tries=tries)
 
 
 def _root(error: BaseException) -> BaseException:
@@ -140,10 +167,14 @@ def _root(error: BaseException) -> BaseException:
     return error
 
 
+def _timed_out(error: BaseException) -> bool:
+    return "timed out" in str(_root(error))
+
+
 def _cause(error: BaseException) -> str:
     root = _root(error)
     if isinstance(root, urllib3.exceptions.IncompleteRead):
         return "the connection was closed"
-    if "timed out" in str(root):
+    if _timed_out(root):
         return "no answer in time"
     return excerpt(root.strerror if isinstance(root, OSError) and root.strerror else str(root))

@@ -1,1 +1,1 @@
-"""What is on shared storage: images, names and use markers. No network."""
+"""What is on shared storage: images, names, holds and claims. No network."""

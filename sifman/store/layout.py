@@ -1,60 +1,54 @@
-"""Where things lie in a store of format 1.
+"""Where things lie in a store of format 1. docs/formats.md describes each file.
 
-store.json                       {"format": 1}
+store.json                       the format, and the store's rules
 images/sha256-HEX/image.sif      the folder appears and disappears by one rename
 images/sha256-HEX/record.json
 names/NAME.HASH.json             one for each name and platform
-used/sha256-HEX.{found,started}  empty; the modification time counts
+aliases/NAME.HASH.json
+indexes/HASH.json                which image an index has for a platform
+holds/sha256-HEX.HASH.json
+used/sha256-HEX.USE              empty; the modification time counts
+claims/KEY/OWNER                 who is at work; the modification time is a heartbeat
 tmp/                             writers' private files and folders
 """
 
 from __future__ import annotations
 
 import hashlib
+import os
 import re
-from dataclasses import dataclass
-from pathlib import Path
 
 FORMAT = 1
+MARKER = "store.json"
 SIF = "image.sif"
 RECORD = "record.json"
+FOLDERS = TMP, IMAGES, NAMES, ALIASES, INDEXES, HOLDS, USED, CLAIMS = (
+    "tmp",
+    "images",
+    "names",
+    "aliases",
+    "indexes",
+    "holds",
+    "used",
+    "claims",
+)
 
 
-@dataclass(frozen=True)
-class Layout:
-    root: Path
-
-    @property
-    def marker(self) -> Path:
-        return self.root / "store.json"
-
-    @property
-    def images(self) -> Path:
-        return self.root / "images"
-
-    @property
-    def names(self) -> Path:
-        return self.root / "names"
-
-    @property
-    def used(self) -> Path:
-        return self.root / "used"
-
-    @property
-    def tmp(self) -> Path:
-        return self.root / "tmp"
-
-    def image(self, digest: str) -> Path:
-        return self.images / _safe(digest)
-
-    def name(self, name: str, platform: str) -> Path:
-        # The readable part is for people. The hash keeps apart what it confuses, letter case included.
-        unique = hashlib.sha256(f"{name}\n{platform}".encode()).hexdigest()[:32]
-        return self.names / f"{_safe(name)[:120]}.{unique}.json"
-
-    def use_marker(self, digest: str, use: str) -> Path:
-        return self.used / f"{_safe(digest)}.{use}"
+def readable(text: str) -> str:
+    """Without the colons and commas that runtimes take for separators."""
+    return re.sub(r"[^A-Za-z0-9_.+=@-]", "-", text.replace("/", "+").replace(":", "="))[:120]
 
 
-def _safe(text: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_.]", "-", text)
+def hashed(*parts: str) -> str:
+    """Keeps apart what `readable` confuses, and letter case on file systems that ignore it."""
+    return hashlib.sha256(os.fsencode("\n".join(parts))).hexdigest()[:32]
+
+
+def folder_of(digest: str) -> str:
+    return digest.replace(":", "-")
+
+
+def digest_in(entry: str) -> str | None:
+    """The image that a folder, a hold or a use marker is named after."""
+    found = re.match(r"sha256-([0-9a-f]{64})(\.|$)", entry)
+    return f"sha256:{found[1]}" if found else None

@@ -2,14 +2,34 @@
 
 from __future__ import annotations
 
-import os
-import pwd
 import time
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from sifman.base.documents import Document
+from sifman.base.presence import user_name
 from sifman.base.reference import DIGEST
+
+DEFAULT_GRACE = 14 * 86400
+
+
+def _now() -> int:
+    return int(time.time())
+
+
+@dataclass(frozen=True)
+class Rules:
+    quota: int = 0
+    """Bytes. 0 is none."""
+    grace: int = DEFAULT_GRACE
+    site: bool = False
+    """Whether it has readers who cannot record their use."""
+
+    @classmethod
+    def read(cls, document: Document) -> Rules:
+        grace = _time(document, "grace") if "grace" in document.fields else DEFAULT_GRACE
+        return cls(document.get("quota", int, 0), grace, document.get("site", bool, False))
 
 
 @dataclass(frozen=True)
@@ -17,11 +37,20 @@ class ImageRecord:
     digest: str
     platform: str
     origin: str
-    """The name, pinned by digest, under which the image was converted."""
-    size: int
+    """The name, pinned by digest, under which the image came; or the archive or file."""
     created: int
-    stored: int
-    checksums: list[tuple[int, str]]
+    checksums: Sequence[tuple[int, str]]
+    sample: str
+    """The SHA-256 of the file's start and end, for the check before each run."""
+    converted: bool
+    cuda: str = ""
+    private: bool = False
+    stored: int = field(default_factory=_now)
+    user: str = field(default_factory=user_name)
+
+    @property
+    def size(self) -> int:
+        return sum(size for size, _ in self.checksums)
 
     @classmethod
     def read(cls, document: Document) -> ImageRecord:
@@ -29,15 +58,18 @@ class ImageRecord:
             digest=_digest(document, "digest"),
             platform=document.get("platform", str),
             origin=document.get("origin", str),
-            size=document.get("size", int),
             created=_time(document, "created"),
-            stored=_time(document, "stored"),
             checksums=[(part.get("size", int), part.get("sha256", str)) for part in document.children("checksums")],
+            sample=document.get("sample", str),
+            converted=document.get("converted", bool),
+            cuda=document.get("cuda", str, ""),
+            private=document.get("private", bool, False),
+            stored=_time(document, "stored"),
+            user=document.get("user", str),
         )
 
     def fields(self) -> dict[str, Any]:
-        checksums = [{"size": size, "sha256": sha256} for size, sha256 in self.checksums]
-        return {**asdict(self), "checksums": checksums}
+        return {**asdict(self), "checksums": [{"size": size, "sha256": sha256} for size, sha256 in self.checksums]}
 
 
 @dataclass(frozen=True)
@@ -47,41 +79,67 @@ class Pointer:
     digest: str
     resolved: str
     """The digest that the registry had for the name: that of the index, if there is one."""
-    time: int
-    user: str
+    action: str = "pull"
+    source: str = ""
+    """For an alias: where its image can be had again."""
+    private: bool = False
+    """Whether the registry asked for a login."""
+    time: int = field(default_factory=_now)
+    user: str = field(default_factory=user_name)
 
     @classmethod
-    def now(cls, digest: str, resolved: str) -> Pointer:
-        try:
-            user = pwd.getpwuid(os.getuid()).pw_name
-        except KeyError:
-            user = str(os.getuid())
-        return cls(digest, resolved, int(time.time()), user)
+    def read(cls, item: Document) -> Pointer:
+        texts = (item.get("action", str), item.get("source", str, ""))
+        stamp = (_time(item, "time"), item.get("user", str))
+        return cls(_digest(item, "digest"), _digest(item, "resolved"), *texts, item.get("private", bool, False), *stamp)
 
 
 @dataclass(frozen=True)
 class NameRecord:
     name: str
     platform: str
-    history: list[Pointer]
+    history: Sequence[Pointer]
     """Oldest first, and never empty."""
 
     @property
     def current(self) -> Pointer:
         return self.history[-1]
 
+    @property
+    def previous(self) -> Pointer | None:
+        """Where a rollback leads. Each one goes a step further back."""
+        trail: list[Pointer] = []
+        for pointer in self.history:
+            if pointer.action == "rollback":
+                del trail[-1:]
+            else:
+                trail.append(pointer)
+        return trail[-2] if len(trail) > 1 else None
+
     @classmethod
     def read(cls, document: Document) -> NameRecord:
-        history = [
-            Pointer(_digest(item, "digest"), _digest(item, "resolved"), _time(item, "time"), item.get("user", str))
-            for item in document.children("history")
-        ]
+        history = [Pointer.read(item) for item in document.children("history")]
         if not history:
             raise document.invalid("history", "a list with at least one entry")
         return cls(document.get("name", str), document.get("platform", str), history)
 
-    def fields(self) -> dict[str, Any]:
-        return asdict(self)
+
+@dataclass(frozen=True)
+class Hold:
+    reason: str
+    owner: str = field(default_factory=user_name)
+    time: int = field(default_factory=_now)
+
+    @classmethod
+    def read(cls, document: Document) -> Hold:
+        return cls(document.get("reason", str), document.get("owner", str), _time(document, "time"))
+
+    def __str__(self) -> str:
+        return f"{self.reason} ({self.owner})" if self.owner else self.reason
+
+
+def read_index(document: Document) -> str:
+    return _digest(document, "digest")
 
 
 def _digest(document: Document, key: str) -> str:
@@ -94,5 +152,5 @@ def _digest(document: Document, key: str) -> str:
 def _time(document: Document, key: str) -> int:
     seconds = document.get(key, int)
     if not 0 <= seconds < 1 << 36:
-        raise document.invalid(key, "a time in seconds since 1970")
+        raise document.invalid(key, "a time in seconds")
     return seconds

@@ -3,185 +3,236 @@
 from __future__ import annotations
 
 import errno
+import hashlib
 import os
 import shutil
-import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import BinaryIO, Literal, NamedTuple
 
 from sifman.base.documents import Document
-from sifman.base.errors import SifmanError, explained
-from sifman.base.files import flush_folder, is_private_name, private_name, write_json
+from sifman.base.errors import SifmanError, StoreError, explained
+from sifman.base.files import flush_folder, replacing, set_mode, sha256_of, write_json
+from sifman.base.presence import private_name
 from sifman.base.text import in_units, notes
-from sifman.store.layout import FORMAT, RECORD, SIF, Layout
-from sifman.store.records import ImageRecord, NameRecord, Pointer
+from sifman.store import layout
+from sifman.store.claims import await_release, claimed
+from sifman.store.disk import ELSEWHERE, Disk
+from sifman.store.holds import Holds, alias_holder
+from sifman.store.layout import FORMAT, IMAGES, INDEXES, MARKER, RECORD, SIF, USED, digest_in, folder_of, hashed
+from sifman.store.names import Names
+from sifman.store.records import ImageRecord, NameRecord, Pointer, Rules, read_index
 
-T = TypeVar("T")
-Use = Literal["found", "started"]
+Use = Literal["found", "started", "unnamed"]
 
-_ELSEWHERE = "free some space there, or set SIFMAN_STORE to a folder with room that you can write to"
-_ABANDONED_SECONDS = 86400
+_SAMPLE = 64 << 10
+
+
+class Uses(NamedTuple):
+    """When an image's path was last handed out, when it was last started, and when a name last left it."""
+
+    found: float = 0
+    started: float = 0
+    unnamed: float = 0
 
 
 @dataclass(frozen=True)
 class StoredImage:
     path: Path
     record: ImageRecord
+    store: Store = field(compare=False)
+
+
+def sample_of(file: BinaryIO) -> str:
+    """The start holds the SIF's header and the superblock; the end is what a broken copy loses first."""
+    descriptor = file.fileno()
+    end = max(os.fstat(descriptor).st_size - _SAMPLE, 0)
+    return hashlib.sha256(os.pread(descriptor, _SAMPLE, 0) + os.pread(descriptor, _SAMPLE, end)).hexdigest()
 
 
 class Store:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, *, site: bool = False) -> None:
         self.root = root
-        self._layout = Layout(root)
-        data = self._read(self._layout.marker)
-        found = FORMAT if data is None else Document.parse(data, str(self._layout.marker)).get("format", int)
-        if found != FORMAT:
-            raise SifmanError(
-                f"the store {root} has format {found}, and this sifman knows only format {FORMAT}",
-                "upgrade sifman, or set SIFMAN_STORE to another folder",
-            )
+        self.disk = Disk(root)
+        rules = self._read_rules()
+        self.rules = replace(rules, site=rules.site or site)
+        self.holds = Holds(self.disk)
+        self.names, self.aliases = (
+            Names(self.disk, folder, lambda digest: self.mark_use(digest, "unnamed"))
+            for folder in (layout.NAMES, layout.ALIASES)
+        )
+
+    def point(
+        self, name: str, platform: str, pointer: Pointer, earlier: Sequence[Pointer] = (), *, alias: bool = False
+    ) -> None:
+        """Move a name. An alias holds its new image first, so that a kill leaves a hold too many, never too few."""
+        names, holder = self.aliases if alias else self.names, alias_holder(name, platform)
+        with names.changing(name, platform):
+            if alias:
+                self.holds.add(pointer.digest, holder, f"alias {name}")
+            names.point(name, platform, pointer, earlier)
+            for digest in self.holds.held_by(holder) - {pointer.digest} if alias else ():
+                self.holds.release(digest, holder)
+
+    def unname(self, record: NameRecord, *, alias: bool = False) -> None:
+        (self.aliases if alias else self.names).remove(record)
+        holder = alias_holder(record.name, record.platform)
+        for digest in self.holds.held_by(holder) if alias else ():
+            self.holds.release(digest, holder)
+
+    def digests(self, start: str = "") -> list[str]:
+        return [digest for entry in self.disk.entries(IMAGES, f"sha256-{start}") if (digest := digest_in(entry))]
+
+    def path(self, digest: str) -> Path:
+        return Path(f"{self.root}/{IMAGES}/{folder_of(digest)}/{SIF}")
+
+    def listed(self, digest: str) -> StoredImage | None:
+        """The image as its record has it, whatever the state of its file."""
+        record = self.disk.record(f"{IMAGES}/{folder_of(digest)}/{RECORD}", ImageRecord.read)
+        return StoredImage(self.path(digest), record, self) if record and record.digest == digest else None
 
     def image(self, digest: str) -> StoredImage | None:
-        """The image, if it is there and of the right size."""
-        folder = self._layout.image(digest)
-        record = self._record(folder / RECORD, ImageRecord.read)
-        if record is None:
+        """The image, if it passes the cheap check."""
+        image = self.listed(digest)
+        if image and (damage := self.damage(image)):
+            if image.path.parent.exists() and str(image.path) not in self.disk.damaged:
+                notes.warning("%s %s", image.path, damage)
+                self.disk.damaged[str(image.path)] = damage
             return None
-        with suppress(OSError):
-            if (folder / SIF).stat().st_size == record.size:
-                return StoredImage(folder / SIF, record)
-        if folder.exists():
-            notes.warning("%s is missing or cut short", folder / SIF)
+        return image
+
+    def damage(self, image: StoredImage, *, thorough: bool = False) -> str | None:
+        """What is wrong with an image's file, as the end of a sentence."""
+        record = image.record
+        try:
+            with open(image.path, "rb", buffering=0) as file:
+                size = os.fstat(file.fileno()).st_size
+                if size != record.size:
+                    return f"is {'cut short' if size < record.size else 'too long'}: {size} bytes, not {record.size}"
+                if sample_of(file) != record.sample:
+                    return "is damaged at its start or its end"
+                offset = 0
+                for size, sha256 in record.checksums if thorough else ():
+                    if sha256_of(file, offset, size) != sha256:
+                        return f"is damaged between bytes {offset} and {offset + size}"
+                    offset += size
+        except OSError as error:
+            return "is missing" if error.errno == errno.ENOENT else f"cannot be read: {error.strerror}"
         return None
 
-    def digests(self) -> list[str]:
-        return [entry.replace("-", ":", 1) for entry in self._list(self._layout.images, "sha256-")]
-
-    def name(self, name: str, platform: str) -> NameRecord | None:
-        return self._record(self._layout.name(name, platform), NameRecord.read)
-
-    def names(self) -> list[NameRecord]:
-        files = (self._layout.names / entry for entry in self._list(self._layout.names))
-        records = (self._record(file, NameRecord.read) for file in files if file.suffix == ".json")
-        return [record for record in records if record]
+    def use(self, digest: str, use: Use) -> StoredImage | None:
+        """We mark and then look for a removal; a removal announces itself and then looks at the marks."""
+        if not self.path(digest).parent.exists():
+            return None
+        self.mark_use(digest, use)
+        await_release(self.disk, f"removing-{folder_of(digest)}")
+        return self.image(digest)
 
     def mark_use(self, digest: str, use: Use) -> None:
+        marker = self.root / USED / f"{folder_of(digest)}.{use}"
         with suppress(OSError):  # a read-only or full store still serves
-            self._layout.use_marker(digest, use).touch()
+            try:
+                os.utime(marker)
+            except (FileNotFoundError, PermissionError):
+                self.disk.create()
+                with replacing(marker, via=self.disk.tmp, mode=self.disk.file_mode, exact=True):
+                    pass
 
-    def last_use(self, digest: str, use: Use) -> float | None:
-        try:
-            return self._layout.use_marker(digest, use).stat().st_mtime
-        except OSError:
-            return None
+    def uses(self, digest: str) -> Uses:
+        def when(use: str) -> float:
+            try:
+                return os.stat(f"{self.root}/{USED}/{folder_of(digest)}.{use}").st_mtime
+            except OSError:
+                return 0
 
-    def require_space(self, size: int, purpose: str) -> None:
-        with self._writing():
+        return Uses(*map(when, Uses._fields))
+
+    def in_index(self, index: str, platform: str) -> str | None:
+        return self.disk.record(f"{INDEXES}/{hashed(index, platform)}.json", read_index)
+
+    def note_index(self, index: str, platform: str, digest: str) -> None:
+        if index != digest and self.in_index(index, platform) != digest:
+            self.disk.write(f"{INDEXES}/{hashed(index, platform)}.json", {"digest": digest})
+
+    def size(self) -> int:
+        return sum(image.record.size for digest in self.digests() if (image := self.listed(digest)))
+
+    def require_space(self, purpose: str, *, peak: int, final: int) -> None:
+        if (quota := self.rules.quota) and (used := self.size()) + final > quota:
+            raise StoreError(
+                f"{purpose} needs about {in_units(final)}, but {self.root} holds {in_units(used)} "
+                f"of its quota of {in_units(quota)}",
+                f"sifman gc --max-size {in_units(max(quota - final, 0)).replace(' ', '')}",
+            )
+        with self.disk.writing():
             usage = shutil.disk_usage(self.root)
-        if usage.total and usage.free < size:  # some FUSE file systems report no figures
-            raise SifmanError(
-                f"{purpose} needs about {in_units(size)}, but {self.root} has {in_units(usage.free)} free", _ELSEWHERE
+        if usage.total and usage.free < peak:  # some FUSE file systems report no figures
+            raise StoreError(
+                f"{purpose} needs about {in_units(peak)}, but {self.root} has {in_units(usage.free)} free", ELSEWHERE
             )
 
-    @contextmanager
-    def workspace(self) -> Iterator[Path]:
-        """A private folder in the store, removed on leaving."""
-        with self._writing():
-            self._create()
-            self._sweep()
-            folder = self._layout.tmp / private_name()
-            try:
-                folder.mkdir()
-                yield folder
-            finally:
-                shutil.rmtree(folder, ignore_errors=True)
-
     def add(self, sif: Path, record: ImageRecord) -> StoredImage:
-        """Take a flushed SIF from a workspace. If another writer was first, that one's image stands."""
-        draft, target = sif.parent / "image", self._layout.image(record.digest)
-        draft.mkdir()
-        sif.chmod(sif.stat().st_mode & 0o444)
+        """Take a flushed SIF from a workspace. An image that is there already stands, unless it is damaged."""
+        draft, target = self.disk.new_folder(sif.parent / "image"), self.path(record.digest).parent
         sif.rename(draft / SIF)
-        write_json(draft / RECORD, record.fields())
+        self._describe(draft, record)
         while True:
             try:
                 draft.rename(target)
             except OSError as error:
                 if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                     raise
-                if winner := self.image(record.digest):
+                winner = self.listed(record.digest)
+                if winner and not self.damage(winner, thorough=True):
                     return winner
                 with suppress(FileNotFoundError):
                     target.rename(sif.parent / private_name("damaged-"))
             else:
-                flush_folder(self._layout.images)
-                return StoredImage(target / SIF, record)
+                flush_folder(target.parent)
+                return StoredImage(target / SIF, record, self)
 
-    def point(self, name: str, platform: str, pointer: Pointer) -> None:
-        old = self.name(name, platform)
-        if old and old.current.digest == pointer.digest:
-            return
-        record = NameRecord(name, platform, [*(old.history if old else ()), pointer])
-        with self._writing():
-            self._create()
-            write_json(self._layout.name(name, platform), record.fields(), via=self._layout.tmp)
+    def open_up(self, image: StoredImage) -> StoredImage:
+        """Make a private image as readable as the store."""
+        record = replace(image.record, private=False)
+        with self.disk.writing():
+            self._describe(image.path.parent, record)
+        return replace(image, record=record)
 
-    def remove_name(self, record: NameRecord) -> None:
-        with self._writing():
-            self._layout.name(record.name, record.platform).unlink(missing_ok=True)
+    def removing(self, digest: str) -> AbstractContextManager[None]:
+        """To be around the last look at an image's marks and holds, and its removal."""
+        return claimed(self.disk, f"removing-{folder_of(digest)}")
 
     def remove_image(self, digest: str) -> None:
         # One rename and no new folder, so that it works on a full disk.
-        doomed = self._layout.tmp / private_name()
-        with self._writing():
-            self._layout.tmp.mkdir(exist_ok=True)
+        doomed = self.disk.tmp / private_name()
+        with self.disk.writing():
+            self.disk.tmp.mkdir(exist_ok=True)
             with suppress(FileNotFoundError):
-                self._layout.image(digest).rename(doomed)
+                self.path(digest).parent.rename(doomed)
             shutil.rmtree(doomed, ignore_errors=True)
-            for use in ("found", "started"):
-                self._layout.use_marker(digest, use).unlink(missing_ok=True)
 
-    def _create(self) -> None:
-        layout = self._layout
-        for folder in (layout.tmp, layout.images, layout.names, layout.used):
-            folder.mkdir(parents=True, exist_ok=True)
-        if not layout.marker.exists():
-            write_json(layout.marker, {"format": FORMAT}, via=layout.tmp)
+    def _describe(self, folder: Path, record: ImageRecord) -> None:
+        mask = 0o700 if record.private else 0o7777
+        set_mode(folder, self.disk.folder_mode & mask)
+        set_mode(folder / SIF, self.disk.file_mode & mask & 0o444)
+        write_json(folder / RECORD, record.fields(), via=self.disk.tmp, mode=self.disk.file_mode & mask)
 
-    def _sweep(self) -> None:
-        """Remove what killed writers left, once nothing in it has changed for a day."""
-        for entry in self._layout.tmp.iterdir():
-            if not is_private_name(entry.name):
-                continue
-            with suppress(OSError):
-                changed = max(path.lstat().st_mtime for path in (entry, *entry.glob("*")))
-                if time.time() - changed > _ABANDONED_SECONDS:
-                    shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
-
-    def _record(self, file: Path, read: Callable[[Document], T]) -> T | None:
-        data = self._read(file)
+    def _read_rules(self) -> Rules:
+        hint = "set SIFMAN_STORE to a folder that you can use"
+        with explained(f"read {self.root / MARKER}", when_unusable=hint, kind=StoreError):
+            data = self.disk.read(MARKER)
+        if data is None:
+            return Rules()
         try:
-            return None if data is None else read(Document.parse(data, str(file)))
+            marker = Document.parse(data, str(self.root / MARKER))
+            if (found := marker.fields.get("format")) == FORMAT:
+                return Rules.read(marker)
         except SifmanError as error:
-            notes.warning("ignored a damaged record: %s", error)
-            return None
-
-    def _read(self, file: Path) -> bytes | None:
-        with explained(f"read {file}", when_unusable="set SIFMAN_STORE to a folder that you can use"):
-            try:
-                return file.read_bytes()
-            except FileNotFoundError:
-                return None
-
-    def _list(self, folder: Path, prefix: str = "") -> list[str]:
-        with explained(f"read {folder}"):
-            try:
-                return sorted(entry for entry in os.listdir(folder) if entry.startswith(prefix))
-            except FileNotFoundError:
-                return []
-
-    def _writing(self) -> AbstractContextManager[None]:
-        return explained(f"write to the store {self.root}", when_unusable=_ELSEWHERE)
+            notes.warning("%s; sifman store init %s writes it again", error, self.root)
+            return Rules(site=True)  # the most cautious ones
+        raise StoreError(
+            f"the store {self.root} has format {found}, and this sifman knows only format {FORMAT}",
+            "upgrade sifman, or set SIFMAN_STORE to another folder",
+        )

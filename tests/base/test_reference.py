@@ -87,3 +87,34 @@ def test_a_platform_is_normalised(text, meant):
 def test_an_unknown_platform_is_refused(text):
     with pytest.raises(SifmanError, match="is not a platform"):
         parse_platform(text)
+
+
+TF = "nvcr.io/nvidia/tensorflow"
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        (f"docker pull {TF}:21.12-tf2-py3", f"{TF}:21.12-tf2-py3"),
+        (f" $ sudo docker  pull {TF}:1\r\n", f"{TF}:1"),
+        (f"\ufeff{TF}:1\u00a0", f"{TF}:1"),
+        (f"https://{TF}:1", f"{TF}:1"),
+        (f"https://{TF}/", f"{TF}:latest"),
+        (f"oras://{TF}:1", f"{TF}:1"),
+        ("nvcr.io#nvidia/tensorflow:1", f"{TF}:1"),
+        ("docker://$oauthtoken@nvcr.io#nvidia/tensorflow:1", f"{TF}:1"),
+        ("https://catalog.ngc.nvidia.com/orgs/nvidia/containers/tensorflow", f"{TF}:latest"),
+        ("catalog.ngc.nvidia.com/orgs/nvidia/containers/tensorflow/tags?version=21.12-tf2-py3", f"{TF}:21.12-tf2-py3"),
+        ("https://catalog.ngc.nvidia.com/orgs/nvidia/teams/clara/containers/x/", "nvcr.io/nvidia/clara/x:latest"),
+        ("https://catalog.ngc.nvidia.com/orgs/nvidia/-/containers/tensorflow/1/layers", f"{TF}:1"),
+        ("https://ngc.nvidia.com/catalog/containers/nvidia:tensorflow/tags", f"{TF}:latest"),
+        ("https://hub.docker.com/r/pytorch/pytorch/tags?name=2.1#x", "docker.io/pytorch/pytorch:latest"),
+        ("https://hub.docker.com/_/ubuntu", "docker.io/library/ubuntu:latest"),
+        (
+            "https://hub.docker.com/layers/library/ubuntu/24.04/images/sha256-ab?context=x",
+            "docker.io/library/ubuntu:24.04",
+        ),
+    ],
+)
+def test_what_people_paste_means_the_image(typed, meant):
+    assert str(parse_reference(typed)) == meant

@@ -29,6 +29,11 @@ def test_pull_prints_one_path_a_line_and_needs_no_runtime(sifman, publish):
     assert sifman("pull", *names).stderr == ""
 
 
+def test_ngcs_copy_button_works_as_three_words(sifman, image):
+    assert sifman("pull", "docker", "pull", image).stdout == sifman("path", f"docker pull {image}").stdout
+    assert sifman("run", "docker", "pull", image, "echo", "docker", "pull", "x").stdout == "docker pull x\n"
+
+
 def test_a_pull_writes_nothing_outside_the_store(sifman, image, tmp_path):
     sifman("pull", image, env={"SIFMAN_STORE": tmp_path / "store"})
     assert sorted(os.listdir(tmp_path)) == ["home", "store"]
@@ -45,7 +50,8 @@ def test_listings_come_as_text_and_as_json(sifman, publish):
     name = publish(Env=["A=1"], Labels={"evil": "\x1b[2J"})
     sifman("pull", name)
     (row,) = json.loads(sifman("ls", "--json").stdout)
-    assert set(row) == {"name", "digest", "platform", "path", "size", "pulled"}
+    extra = ("store", "owner", "cuda", "private", "last_used", "holds")
+    assert set(row) == {"name", "digest", "platform", "path", "size", "pulled", *extra}
     assert sifman("ls").stdout.splitlines()[1].split()[:2] == [name, row["digest"][7:19]]
     info = json.loads(sifman("info", "--json", name).stdout)
     assert set(info) - set(row) == {"names", "created", "entrypoint", "cmd", "working_dir", "env", "labels"}

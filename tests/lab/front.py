@@ -3,7 +3,9 @@
 It stands in for their tokens, redirects and quirks, and for a faulty network. It forwards to no other host.
 """
 
+import base64
 import json
+import re
 import secrets
 import ssl
 import time
@@ -30,7 +32,12 @@ SITES = {
     "registry-1.docker.io": Site(
         "docker.io", "https://auth.docker.io/token", "registry.docker.io", "production.cloudflare.docker.com"
     ),
+    "ghcr.io": Site("ghcr.io", "https://ghcr.io/token", "ghcr.io", "pkg-containers.githubusercontent.com"),
+    "quay.io": Site("quay.io", "https://quay.io/v2/auth", "quay.io", "cdn01.quay.io"),
+    "mirror.example.org": Site("mirror.example.org", "https://mirror.example.org/token", "m", "blobs.example.org"),
 }
+LOGINS = {site.name: ("me", f"secret for {site.name}") for site in SITES.values()}
+LOGINS["nvcr.io"] = ("$oauthtoken", "nvapi-s3cret")
 HOSTS = {
     *SITES,
     *(site.blob_host for site in SITES.values()),
@@ -45,6 +52,12 @@ class Request:
     path: str
     query: dict
     headers: object
+    body: bytes = b""
+
+    @property
+    def login(self):
+        scheme, _, encoded = self.headers.get("Authorization", "").partition(" ")
+        return tuple(base64.b64decode(encoded).decode().split(":", 1)) if scheme == "Basic" else None
 
     def is_download_of(self, digest):
         return self.path.endswith(digest) and self.host not in SITES
@@ -77,16 +90,25 @@ class Front:
     def reset(self):
         self.requests = []
         self.tokens = {}
+        self.pulls_left = 100
+        """Of Docker Hub's allowance for anonymous clients."""
+        self.blocked = set()
+        """Hosts that the proxy refuses."""
         self.tamper = lambda request, reply: None
         """Sees each reply before it is sent, and may change it or return another."""
 
     def push(self, name, image):
-        """Publish under a full name, such as docker.io/library/busybox:1."""
+        """Publish under a full name, such as docker.io/library/busybox:1. One with "private" in it needs a login."""
         self.registry.push(name, image)
         return name
 
     def downloads(self, digest):
         return [request for request in self.requests if request.is_download_of(digest)]
+
+    def manifest_gets(self):
+        """Those that count against a pull limit."""
+        gets = (request for request in self.requests if request.method == "GET" and "/manifests/" in request.path)
+        return [request for request in gets if "Authorization" in request.headers]
 
     def answer(self, request):
         self.requests.append(request)
@@ -102,45 +124,83 @@ class Front:
                 signed_once = request.query.get("signature") and "Authorization" not in request.headers
                 return self._forward(site, request) if signed_once else Reply(400)
         site = SITES[request.host]
-        repository = request.path[len("/v2/") :].rsplit("/", 2)[0]
-        scope = f"repository:{repository}:pull"
+        repository = re.sub(r"^/v2/|/(manifests|blobs|tags)/[^/]*$", "", request.path)
+        scope = repository and f"repository:{repository}:pull"
         token = request.headers.get("Authorization", "").removeprefix("Bearer ")
-        if self.tokens.get(token) != (site.name, scope):
-            return self._challenge(site, scope, expired=bool(token) and token not in self.tokens)
+        grant = self.tokens.get(token) or (None, None, None)
+        is_open = site.name == "quay.io" and self._exists(site, repository) and "private" not in repository
+        if grant[:2] != (site.name, scope) and not is_open:
+            return self._challenge(site, scope, token)
+        if not repository:
+            return Reply(200, b"{}")
         if "/blobs/" in request.path:
             return Reply(307, headers={"Location": f"https://{site.blob_host}{request.path}?signature=s3cret"})
+        if request.path.endswith("/tags/list"):
+            return self._tags(site, request, repository)
+        if site.name == "docker.io" and not grant[2]:
+            return self._counted(request, self._forward(site, request))
         return self._forward(site, request)
 
-    def _challenge(self, site, scope, expired):
+    def _challenge(self, site, scope, token):
+        scoped = f',scope="{scope}"' if scope else ""
         if site.name != "nvcr.io":
-            challenge = f'Bearer realm="{site.realm}",service="{site.service}",scope="{scope}"'
-            body = json.dumps({"errors": [{"code": "UNAUTHORIZED", "message": "authentication required"}]})
-            return Reply(401, body.encode(), {"WWW-Authenticate": challenge})
-        challenge = f'Bearer realm="{site.realm}",scope="{scope}"'
-        if expired:
+            challenge = f'Bearer realm="{site.realm}",service="{site.service}"{scoped}'
+            challenge += ',error="insufficient_scope"' * (token in self.tokens)
+            return Reply(401, errors("UNAUTHORIZED", "authentication required"), {"WWW-Authenticate": challenge})
+        challenge = f'Bearer realm="{site.realm}"{scoped}'
+        if token and token not in self.tokens:
             challenge = 'Bearer realm="https://authn.nvidia.com/token",service="registry",error="invalid_token"'
         return Reply(401, b"<html>401 Authorization Required</html>", {"WWW-Authenticate": challenge})
 
     def _token(self, site, request):
-        if request.query.get("service", [""]) != [site.service] or len(request.query.get("scope", ())) != 1:
+        query = parse_qs(request.body.decode()) if request.method == "POST" else request.query
+        if query.get("service", [""]) != [site.service] or len(query.get("scope", ())) > 1:
             return Reply(400)
-        scope = request.query["scope"][0]
-        exists = self.registry.session.get(f"{self.registry.url}/v2/{site.name}/{scope.split(':')[1]}/tags/list").ok
-        if not exists and site.name == "nvcr.io":
-            return Reply(401)
+        login = ("me", query["refresh_token"][0]) if "refresh_token" in query else request.login
+        if login not in (None, LOGINS[site.name]):
+            return Reply(401, errors("UNAUTHORIZED", "incorrect username or password"))
+        scope = query.get("scope", [""])[0]
+        repository = scope and scope.split(":")[1]
+        granted = (login or "private" not in repository) and (not scope or self._exists(site, repository))
+        if not granted and site.name in ("nvcr.io", "ghcr.io"):
+            return Reply(401) if site.name == "nvcr.io" else Reply(403, errors("DENIED", "denied"))
         token = secrets.token_hex()
-        self.tokens[token] = (site.name, scope) if exists else None
+        self.tokens[token] = (site.name, scope, login) if granted else None
         kind = "text/plain" if site.name == "nvcr.io" else "application/json"
-        return Reply(200, json.dumps({"token": token, "expires_in": 300}).encode(), {"Content-Type": kind})
+        key = "access_token" if request.method == "POST" else "token"
+        return Reply(200, json.dumps({key: token}).encode(), {"Content-Type": kind})
+
+    def _exists(self, site, repository):
+        return repository and self.registry.session.get(f"{self.registry.url}/v2/{site.name}/{repository}/tags/list").ok
+
+    def _tags(self, site, request, repository):
+        """Distribution 2.8 does not page, so this does: at most 100 on quay.io, and a short first page on all."""
+        listed = sorted(json.loads(self._forward(site, request).body)["tags"])
+        last, wanted = request.query.get("last", [""])[0], int(request.query.get("n", [100])[0])
+        rest = [tag for tag in listed if tag > last]
+        page = rest[: min(wanted, 100 if site.name == "quay.io" else 1000) if last else 3]
+        link = {"Link": f'</v2/{repository}/tags/list?n={wanted}&last={page[-1]}>; rel="next"'} if page != rest else {}
+        return Reply(200, json.dumps({"name": repository, "tags": page}).encode(), link)
+
+    def _counted(self, request, reply):
+        if request.method == "GET" and not self.pulls_left:
+            reply = Reply(429, errors("TOOMANYREQUESTS", "You have reached your unauthenticated pull rate limit."))
+        elif request.method == "GET" and reply.status == 200:
+            self.pulls_left -= 1
+        allowance = {"ratelimit-limit": "100;w=21600", "ratelimit-remaining": f"{self.pulls_left};w=21600"}
+        reply.headers |= {**allowance, "docker-ratelimit-source": "192.0.2.7"}
+        return reply
 
     def _forward(self, site, request):
         url = f"{self.registry.url}/v2/{site.name}/{request.path[len('/v2/') :]}"
         headers = {name: request.headers[name] for name in ("Accept", "Range") if name in request.headers}
         response = self.registry.session.get(url, headers=headers)
         kept = ("Content-Type", "Content-Range", "Docker-Content-Digest")
-        return Reply(
-            response.status_code, response.content, {k: response.headers[k] for k in kept if k in response.headers}
-        )
+        return Reply(response.status_code, response.content, {k: v for k in kept if (v := response.headers.get(k))})
+
+
+def errors(code, message):
+    return json.dumps({"errors": [{"code": code, "message": message}]}).encode()
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -150,7 +210,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_CONNECT(self):
         host = self.path.rpartition(":")[0]
-        if host not in HOSTS:
+        if host not in HOSTS - self.server.front.blocked:
             self.server.front.requests.append(Request("CONNECT", host, "", {}, self.headers))
             self.send_error(403)
             return
@@ -166,10 +226,13 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_error(403)
             return
         url = urlsplit(self.path)
-        reply = self.server.front.answer(Request(self.command, self.host, url.path, parse_qs(url.query), self.headers))
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        request = Request(self.command, self.host, url.path, parse_qs(url.query), self.headers, body)
+        reply = self.server.front.answer(request)
         self.send_response(reply.status)
         for name, value in {"Content-Length": len(reply.body), **reply.headers}.items():
-            self.send_header(name, value)
+            if value is not None:
+                self.send_header(name, value)
         self.end_headers()
         data = b"" if self.command == "HEAD" else reply.body[: reply.cut_at]
         step = 16_000 if reply.pause else 1 << 20
@@ -180,7 +243,7 @@ class _Handler(BaseHTTPRequestHandler):
             reply.stall.wait(120)
         self.close_connection = self.close_connection or reply.cut_at is not None
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_GET
 
     def handle(self):
         with suppress(OSError):  # clients hang up in many tests

@@ -163,3 +163,18 @@ class Attestation(Image):
         super().__init__([Layer.of(b"{}", bytes)], types=types)
 
     platform = {"os": "unknown", "architecture": "unknown"}  # noqa: RUF012
+
+
+def marked(text, **options):
+    """A tiny image that `mark_in` tells from others."""
+    return Image([layer(file("which", text))], **options)
+
+
+class Artifact(Image):
+    """A SIF as `apptainer push oras://` stores it."""
+
+    def __init__(self, sif, layer_type="application/vnd.sylabs.sif.layer.v1.sif"):
+        types = {**OCI, "config": "application/vnd.sylabs.sif.config.v1+json", "layer": layer_type}
+        super().__init__([Layer.of(sif, bytes)], types=types)
+
+    config_blob = b"{}"

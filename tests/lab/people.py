@@ -35,6 +35,7 @@ class Person:
     fuse_mode: str = "666"
     setup: str = "true"
     """Shell commands that root runs first, in a private mount namespace."""
+    umask: int = 0o022
     namespaces: list = field(default_factory=list)
     """More options for unshare."""
 
@@ -64,6 +65,7 @@ class Person:
             unshare = ["unshare", "--mount", *self.namespaces]
             command = [*unshare, "/bin/sh", "-c", script, devices, self.fuse_mode, "setpriv", *ids, *command]
         cwd = cwd or self.home
+        options.setdefault("umask", self.umask)
         variables = {**os.environ, "HOME": str(self.home), "PWD": str(cwd), **self.env, **(env or {})}
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         variables = {name: os.fspath(value) for name, value in variables.items() if value is not None}

@@ -13,7 +13,8 @@ from tests.lab.tools import need
 
 
 class Registry:
-    def __init__(self, port):
+    def __init__(self, port, storage):
+        self.storage = storage
         self.host = f"127.0.0.1:{port}"
         self.url = f"http://{self.host}"
         self.session = requests.Session()
@@ -50,11 +51,11 @@ def free_port():
 
 @contextmanager
 def distribution(folder, storage=None, http=None, **sections):
-    port = free_port()
+    port, storage = free_port(), storage or folder / "storage"
     settings = {
         "version": "0.1",
         "log": {"level": "error", "accesslog": {"disabled": True}},
-        "storage": {"filesystem": {"rootdirectory": str(storage or folder / "storage")}},
+        "storage": {"filesystem": {"rootdirectory": str(storage)}},
         "http": {"addr": f"127.0.0.1:{port}", "secret": "lab", **(http or {})},
         **sections,
     }
@@ -68,7 +69,7 @@ def distribution(folder, storage=None, http=None, **sections):
                     break
             assert process.poll() is None, (folder / "registry.log").read_text()
             time.sleep(0.05)
-        yield Registry(port)
+        yield Registry(port, storage)
     finally:
         process.terminate()
         process.wait()

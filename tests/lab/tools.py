@@ -36,4 +36,4 @@ def missing(reason):
 
 
 def need(program):
-    return find(program) or missing(f"{program} is not installed: run make test")
+    return find(program) or missing(f"{program} is not installed: run make lab and make test")

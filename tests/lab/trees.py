@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import stat
 import subprocess
 import tempfile
@@ -108,3 +109,8 @@ def contents(root):
         return "/" if path.is_dir() else path.read_text() if path.is_file() else "special"
 
     return {name: describe(root / name) for name in snapshot(root)}
+
+
+def mark_in(sif):
+    with tempfile.TemporaryDirectory() as folder:
+        return contents(unsquash(Path(shutil.copy(sif, folder))))["which"]

@@ -1,0 +1,102 @@
+"""Putting an image into a store: converted from its layers, or as the file that it already is."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from sifman.base.errors import NotFoundError, SifmanError, explained
+from sifman.base.files import append_range, flush
+from sifman.base.oci import Config, Progress, Source
+from sifman.base.platform import Platform
+from sifman.base.text import counted, in_units, notes
+from sifman.image.convert import convert, space_needed
+from sifman.image.layers import LayerReader
+from sifman.image.reading import open_image
+from sifman.image.sealed import run_name
+from sifman.store.records import ImageRecord
+from sifman.store.store import Store, StoredImage, sample_of
+from sifman.store.workspaces import workspace
+
+
+def add_converted(
+    store: Store, source: Source, name: str, origin: str, read: LayerReader, progress: Progress, *, private: bool
+) -> StoredImage:
+    began = time.monotonic()
+    layers = source.unique_layers
+    with workspace(store.disk, {run_name(layer) for layer in layers}, private=private) as work:
+        kept = [run.stat().st_size for run in work.iterdir()]
+        final, peak = space_needed(source)
+        store.require_space(f"pulling {name}", peak=peak - sum(kept), final=final)
+        download = f"{in_units(sum(layer.size for layer in layers))} in {counted(len(layers), 'layer')}"
+        resumed = f", {len(kept)} of them kept from an earlier pull" if kept else ""
+        notes.info("pulling %s for %s: %s%s", name, source.platform, download, resumed)
+        with open(work / "draft.sif", "x+b") as output:
+            checksums = convert(source, read, output, work, progress)
+            flush(output)
+            sample = sample_of(output)
+        facts = (source.digest, str(source.platform), origin, source.created, checksums, sample)
+        record = ImageRecord(*facts, converted=True, cuda=source.config.cuda, private=private)
+        image = store.add(work / "draft.sif", record)
+    notes.info("stored a SIF of %s in %.1f s", in_units(record.size), time.monotonic() - began)
+    return image
+
+
+def add_file(
+    store: Store,
+    chunks: Iterable[bytes],
+    size: int,
+    origin: str,
+    platform: Platform,
+    progress: Progress,
+    *,
+    digest: str | None = None,
+    private: bool = False,
+) -> StoredImage:
+    """Without a `digest`, the file's own hash identifies it, and it may be for any platform."""
+    with workspace(store.disk, private=private) as work:
+        store.require_space(f"storing {origin}", peak=size, final=size)
+        draft, whole = work / "draft.sif", hashlib.sha256()
+        with open(draft, "x+b") as output:
+            for chunk in chunks:
+                output.write(chunk)
+                whole.update(chunk)
+                progress(output.tell(), size)
+            flush(output)
+            checksums, sample = [(output.tell(), whole.hexdigest())], sample_of(output)
+        try:
+            opened = open_image(draft)
+        except SifmanError as error:
+            raise SifmanError(str(error).replace(str(draft), origin)) from error
+        found = Platform(opened.architecture) if opened.architecture else platform
+        if digest and not found.rank_for(platform):
+            raise NotFoundError(f"{origin} is a SIF for {found}, not for {platform}", f"--platform {found}")
+        facts = (digest or f"sha256:{whole.hexdigest()}", str(found), origin, 0, checksums, sample)
+        cuda = (opened.config or Config()).cuda
+        return store.add(draft, ImageRecord(*facts, converted=False, cuda=cuda, private=private))
+
+
+def file_chunks(path: Path) -> Iterator[bytes]:
+    with explained(f"read {path}"), open(path, "rb") as file:
+        while chunk := file.read(1 << 20):
+            yield chunk
+
+
+def share(image: StoredImage, store: Store) -> StoredImage:
+    """Make an image of the personal store one that all readers of `store` can use."""
+    if image.store is store:
+        return store.open_up(image) if image.record.private else image
+    record = replace(image.record, private=False, stored=int(time.time()))
+    notes.info("copying %s from %s to %s", record.origin, image.store.root, store.root)
+    if damage := image.store.damage(image, thorough=True):
+        raise SifmanError(f"{image.path} {damage}", "sifman verify --repair")
+    with workspace(store.disk) as work:
+        store.require_space(f"storing {record.origin}", peak=record.size, final=record.size)
+        with open(image.path, "rb") as source, open(work / "draft.sif", "xb") as output:
+            append_range(output, source, 0, os.fstat(source.fileno()).st_size)
+            flush(output)
+        return store.add(work / "draft.sif", record)

@@ -1,0 +1,112 @@
+"""`sifman rm`, `gc`, `hold` and `verify`."""
+
+from __future__ import annotations
+
+import click
+
+from sifman import holding, removing
+from sifman.base.amounts import parse_period, parse_size
+from sifman.base.oci import short_digest
+from sifman.base.text import counted, in_units
+from sifman.cli import options, output
+
+
+@click.command()
+@click.argument("images", metavar="IMAGE...", nargs=-1, required=True)
+@click.option("--platform", metavar="PLATFORM", help="Remove the name for this platform only.")
+@click.option("-f", "--force", is_flag=True, help="Remove an image although it is held, or a job may be reading it.")
+def rm(images: tuple[str, ...], platform: str | None, force: bool) -> None:
+    """Remove names, and the images that have no other name.
+
+    An ID from `sifman ls` removes the image with all its names.
+
+    \b
+      sifman rm ubuntu:24.04
+    """
+    for image in images:
+        removal = removing.rm(image, platform=platform, force=force)
+        outcome = f"freed {in_units(removal.freed)}" if removal.digests else "no image went with it"
+        output.say(f"removed {', '.join(removal.names) or image}; {outcome}")
+
+
+@click.command()
+@click.option(
+    "--unused-for", type=parse_period, metavar="PERIOD", help="Such as 30d; by default the store's grace period."
+)
+@click.option("--max-size", type=parse_size, metavar="SIZE", help="Stop once the store is this small, such as 500GB.")
+@click.option("-n", "--dry-run", is_flag=True, help="Only show what would go.")
+@click.option("-f", "--force", is_flag=True, help="Let PERIOD alone decide, although a job may be reading an image.")
+@options.as_json
+def gc(unused_for: int | None, max_size: int | None, dry_run: bool, force: bool, as_json: bool) -> None:
+    """Remove the least recently used images that nothing holds.
+
+    \b
+      sifman gc --dry-run
+      sifman gc --unused-for 30d --max-size 500GB
+    """
+    done = removing.gc(unused_for=unused_for, max_size=max_size, dry_run=dry_run, force=force)
+    size = sum(item.size for item in done.kept)
+    too_large = max_size is not None and size > max_size
+    if as_json:
+        output.show_json(done)
+    else:
+        explain = dry_run or too_large or not done.removed
+        output.show_table(
+            (
+                "kept" if item.reason else "would remove" if dry_run else "removed",
+                *(", ".join(item.names) or "(no name)", short_digest(item.digest), in_units(item.size)),
+                item.reason or "",
+            )
+            for item in (*done.removed, *(done.kept if explain else ()))
+        )
+    leftovers = f" ({in_units(done.leftovers)} left by stopped writers)" if done.leftovers else ""
+    rest = f"left: {counted(len(done.kept), 'image')}, {in_units(size)}" + ", which is over --max-size" * too_large
+    output.say(f"{'would free' if dry_run else 'freed'} {in_units(done.freed)}{leftovers}; {rest}")
+
+
+@click.command()
+@click.argument("image")
+@click.option("--reason", default="sifman hold", metavar="TEXT", help="What sifman ls shows.")
+@click.option("--release", is_flag=True, help="Lift your holds on IMAGE, those of links and projects too.")
+@click.option("-f", "--force", is_flag=True, help="With --release, lift other people's as well.")
+@options.platform
+def hold(image: str, reason: str, release: bool, force: bool, platform: str | None) -> None:
+    """Keep an image from gc and rm, or let it go.
+
+    \b
+      sifman hold --reason "paper under review" pytorch:24.10-py3
+    """
+    if release:
+        lifted = holding.release(image, platform=platform, everybody=force)
+        output.say(f"lifted {', '.join(lifted)}" if lifted else f"{image} has no hold that you can lift")
+    else:
+        holding.hold(image, reason, platform=platform, progress=output.progress)
+        output.say(f"{image} is held")
+
+
+@click.command()
+@click.argument("images", metavar="[IMAGE]...", nargs=-1)
+@click.option("--repair", is_flag=True, help="Fetch damaged images again.")
+@options.platform
+@options.as_json
+def verify(images: tuple[str, ...], repair: bool, platform: str | None, as_json: bool) -> int:
+    """Check every byte of stored images. The status is 1 if damage remains.
+
+    \b
+      sifman verify --repair
+    """
+    from sifman import verifying
+
+    reports = []
+    for item in verifying.verify(images, platform=platform, repair=repair, progress=output.progress):
+        reports.append(item)
+        if not as_json:
+            output.show_table(
+                [(item.status.ljust(8), short_digest(item.digest or ":-"), item.name, item.problem or "")]
+            )
+    if as_json:
+        output.show_json(reports)
+    damaged = sum(item.status == "damaged" for item in reports)
+    if damaged:
+        output.fail(f"{damaged} of {len(reports)} damaged", None if repair else "sifman verify --repair")
+    return int(bool(damaged))

@@ -1,0 +1,46 @@
+"""`sifman import` and `sifman links`."""
+
+from __future__ import annotations
+
+import click
+
+from sifman import importing, linking
+from sifman.base.text import in_units
+from sifman.cli import options, output
+
+
+@click.command("import")
+@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+@click.option("--name", metavar="ALIAS", help="By default imported/ and the file's name.")
+@click.option("--platform", metavar="PLATFORM", help="Of a .simg file, which does not say; by default this machine's.")
+def import_(files: tuple[str, ...], name: str | None, platform: str | None) -> None:
+    """Copy SIF and .simg files into the store, and print their new paths.
+
+    \b
+      sifman import ~/images/*.sif
+      sifman import tf.simg --name lab/tensorflow:1.12
+    """
+    if name and len(files) > 1:
+        raise click.UsageError("--name takes a single file")
+    for file in files:
+        image = importing.import_file(file, name=name, platform=platform, progress=output.progress)
+        output.say(f"{file} ({in_units(image.size)}) is {image.name}")
+        output.show_path(image.path)
+
+
+@click.command()
+@click.option("--for", "tool", required=True, type=click.Choice(list(linking.FILE_NAMES), case_sensitive=False))
+@click.argument("folder", metavar="DIR")
+@click.argument("images", metavar="IMAGE...", nargs=-1, required=True)
+@options.platform
+def links(tool: str, folder: str, images: tuple[str, ...], platform: str | None) -> None:
+    """Fill a workflow manager's image folder with links into the store.
+
+    Write each IMAGE exactly as the workflow does.
+
+    \b
+      sifman links --for nextflow "$NXF_SINGULARITY_CACHEDIR" nvcr.io/nvidia/pytorch:24.10-py3
+      sifman links --for snakemake .snakemake/singularity docker://ubuntu:24.04
+    """
+    for image in images:
+        output.show_path(linking.link(tool, folder, image, platform=platform, progress=output.progress))

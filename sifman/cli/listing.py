@@ -1,0 +1,96 @@
+"""`sifman ls`, `info` and `path`."""
+
+from __future__ import annotations
+
+import shlex
+import time
+
+import click
+
+from sifman import stored
+from sifman.base.oci import short_digest
+from sifman.base.text import ago, in_units
+from sifman.cli import options, output
+
+
+@click.command()
+@options.as_json
+def ls(as_json: bool) -> None:
+    """List the stored images.
+
+    \b
+      sifman ls
+    """
+    images = stored.ls()
+    if as_json:
+        output.show_json(images)
+    elif not images:
+        output.say("the store is empty; sifman pull IMAGE adds to it")
+    else:
+        several = len({image.store for image in images}) > 1
+        rows = [
+            (
+                image.name or "(no name)",
+                short_digest(image.digest),
+                image.platform.removeprefix("linux/"),
+                in_units(image.size),
+                image.cuda or "-",
+                ago(time.time() - image.last_used.timestamp()),
+                image.owner + " (private)" * image.private,
+                ", ".join(image.holds) or "-",
+                str(image.store) if several else "",
+            )
+            for image in images
+        ]
+        titles = ("IMAGE", "ID", "PLATFORM", "SIZE", "CUDA", "LAST USE", "OWNER", "HELD BY", "STORE" * several)
+        output.show_table([titles, *rows])
+
+
+@click.command()
+@click.argument("image")
+@options.platform
+@options.as_json
+def info(image: str, platform: str | None, as_json: bool) -> None:
+    """Show a stored image's digest, command, variables and labels.
+
+    \b
+      sifman info nvcr.io/nvidia/tensorflow:21.12-tf2-py3
+    """
+    found = stored.info(image, platform=platform)
+    if as_json:
+        output.show_json(found)
+        return
+    facts = {
+        "Names": found.names,
+        "Digest": [found.digest],
+        "Platform": [found.platform],
+        "Path": [str(found.path)],
+        "Size": [in_units(found.size)],
+        "CUDA": [found.cuda or ""],
+        "Created": [f"{found.created:%Y-%m-%d %H:%M} UTC"] if found.created else [],
+        "Pulled": [f"{found.pulled:%Y-%m-%d %H:%M} UTC by {found.owner}"],
+        "Last use": [f"{found.last_used:%Y-%m-%d %H:%M} UTC"],
+        "Held by": found.holds,
+        "Entrypoint": [shlex.join(found.entrypoint)],
+        "Command": [shlex.join(found.cmd)],
+        "Variables": [f"{name}={value}" for name, value in found.env.items()],
+        "Labels": [f"{name}={value}" for name, value in found.labels.items()],
+    }
+    output.show_table(
+        (title if number == 0 else "", line)
+        for title, lines in facts.items()
+        for number, line in enumerate(lines)
+        if line
+    )
+
+
+@click.command()
+@click.argument("image")
+@options.platform
+def path(image: str, platform: str | None) -> None:
+    """Print the path of a stored image's SIF. It never pulls.
+
+    \b
+      apptainer inspect "$(sifman path ubuntu:24.04)"
+    """
+    output.show_path(stored.path(image, platform=platform))

@@ -1,0 +1,56 @@
+"""`sifman login` and `sifman logout`."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+import click
+
+from sifman import logins
+from sifman.base.pasted import tidy
+from sifman.base.reference import NGC, parse_host
+from sifman.cli import output
+from sifman.registry.authfile import own_authfile
+from sifman.registry.credentials import NGC_USER
+
+
+@click.command()
+@click.argument("registry")
+@click.option("-u", "--username", metavar="NAME", help="Not needed for nvcr.io.")
+@click.option("--password-stdin", is_flag=True, help="Read the password or key from standard input.")
+def login(registry: str, username: str | None, password_stdin: bool) -> None:
+    """Check a key or password with a registry, and store it.
+
+    Logins that you have with the NGC CLI, Apptainer, Docker, podman or enroot work without this.
+
+    \b
+      sifman login nvcr.io
+      sifman login ghcr.io -u me --password-stdin < token.txt
+    """
+    host = parse_host(registry)
+    # An unquoted $oauthtoken arrives empty.
+    username = username or (NGC_USER if host == NGC else None)
+    if not password_stdin and not sys.stdin.isatty():
+        raise click.UsageError("there is no terminal to ask on; use --password-stdin")
+    if password_stdin and not username:
+        raise click.UsageError("--password-stdin needs --username")
+    username = username or click.prompt("User name", err=True).strip()
+    if password_stdin:
+        secret = os.fsdecode(sys.stdin.buffer.read(1 << 16)).removeprefix("\N{BYTE ORDER MARK}").strip("\r\n")
+    else:
+        secret = click.prompt("NGC API key" if username == NGC_USER else "Password or token", hide_input=True, err=True)
+    logins.login(host, username, tidy(secret) if username == NGC_USER else secret)
+    output.say(f"logged in to {host}; the login is in {own_authfile()}")
+
+
+@click.command()
+@click.argument("registry")
+def logout(registry: str) -> None:
+    """Forget the login that sifman login stored.
+
+    \b
+      sifman logout nvcr.io
+    """
+    host = parse_host(registry)
+    output.say(f"logged out of {host}" if logins.logout(host) else f"sifman had no login of its own for {host}")

@@ -1,0 +1,51 @@
+"""`sifman lock` and `sifman sync`."""
+
+from __future__ import annotations
+
+import click
+
+from sifman import locking
+from sifman.base.oci import short_digest
+from sifman.base.text import counted
+from sifman.cli import options, output
+
+
+@click.command()
+@click.argument("names", metavar="[NAME]...", nargs=-1)
+@click.option("--update", is_flag=True, help="Follow the tags again: those of NAME, or all.")
+@options.as_json
+def lock(names: tuple[str, ...], update: bool, as_json: bool) -> None:
+    """Pin the images of sifman.toml in sifman.lock.
+
+    \b
+      printf '[images]\\ntrain = "nvcr.io/nvidia/pytorch:24.10-py3"\\n' > sifman.toml
+      sifman lock
+    """
+    if names and not update:
+        raise click.UsageError("NAME goes with --update")
+    entries = locking.lock(names, update=update).items()
+    if as_json:
+        output.show_json([{"name": name, **vars(item), "reference": str(item.reference)} for name, item in entries])
+    else:
+        output.show_table(
+            (name, str(item.reference), platform, short_digest(digest))
+            for name, item in entries
+            for platform, digest in sorted(item.digests.items())
+        )
+
+
+@click.command()
+@options.platform
+@options.share
+@click.option("--release", is_flag=True, help="Fetch nothing, and let go of the project's images.")
+def sync(platform: str | None, share: bool, release: bool) -> None:
+    """Fetch exactly the images of sifman.lock, and hold them.
+
+    \b
+      sifman sync && sifman run train python train.py
+    """
+    if release:
+        output.say(f"released {counted(locking.release(platform=platform), 'image')}")
+        return
+    for path in locking.sync(platform=platform, share=share, progress=output.progress):
+        output.show_path(path)

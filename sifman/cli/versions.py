@@ -1,0 +1,143 @@
+"""`sifman update`, `rollback`, `history` and `alias`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import click
+
+from sifman import aliasing, updating
+from sifman.base.oci import short_digest
+from sifman.cli import options, output
+
+
+@click.command()
+@click.argument("images", metavar="[IMAGE]...", nargs=-1)
+@click.option("--all", "everything", is_flag=True, help="Every tag in the store.")
+@click.option("--check", is_flag=True, help="Only say which tags have moved.")
+@options.platform
+@options.share
+@options.as_json
+def update(
+    images: tuple[str, ...], everything: bool, check: bool, platform: str | None, share: bool, as_json: bool
+) -> int:
+    """Follow tags that have moved. The old images stay.
+
+    \b
+      sifman update tensorflow/tensorflow:latest-gpu
+      sifman update --all --check
+    """
+    if (images and everything) or not (images or everything or check):
+        raise click.UsageError("give either IMAGE or --all")
+    progress = output.progress
+    if images:
+        changes = [
+            updating.update(item, platform=platform, check=check, share=share, progress=progress) for item in images
+        ]
+    else:
+        changes = updating.update_all(platform=platform, check=check, share=share, progress=progress)
+    _show_changes(changes, as_json)
+    return int(any(change.status == "failed" for change in changes))
+
+
+@click.command()
+@click.argument("image")
+@options.platform
+@options.as_json
+def rollback(image: str, platform: str | None, as_json: bool) -> None:
+    """Return a tag or an alias to the image that it had before.
+
+    \b
+      sifman rollback tensorflow/tensorflow:latest-gpu
+    """
+    _show_changes([updating.rollback(image, platform=platform, progress=output.progress)], as_json)
+
+
+@click.command()
+@click.argument("image")
+@options.platform
+@options.as_json
+def history(image: str, platform: str | None, as_json: bool) -> None:
+    """Show who changed a tag or an alias, when, and to what.
+
+    \b
+      sifman history ml/production
+    """
+    _show_steps(aliasing.history(image, platform=platform), as_json)
+
+
+@click.group(invoke_without_command=True)
+@options.as_json
+@click.pass_context
+def alias(context: click.Context, as_json: bool) -> None:
+    """Give images names of your own, pinned by digest.
+
+    \b
+      sifman alias set ml/testing nvcr.io/nvidia/pytorch:24.10-py3
+      sifman alias set ml/production ml/testing
+    """
+    if not context.invoked_subcommand:
+        context.invoke(ls, as_json=as_json)
+
+
+alias.add_command(history)
+
+
+@alias.command()
+@options.as_json
+def ls(as_json: bool) -> None:
+    """List the aliases."""
+    _show_steps(aliasing.aliases(), as_json)
+
+
+@alias.command("set")
+@click.argument("name")
+@click.argument("image")
+@options.platform
+@options.share
+def set_(name: str, image: str, platform: str | None, share: bool) -> None:
+    """Pin NAME to the image that IMAGE is now, and hold that image."""
+    step = aliasing.set_alias(name, image, platform=platform, share=share, progress=output.progress)
+    output.say(f"{step.name} is {step.source or short_digest(step.digest)}")
+
+
+@alias.command()
+@click.argument("name")
+@click.option("--platform", metavar="PLATFORM", help="Remove it for this platform only.")
+def rm(name: str, platform: str | None) -> None:
+    """Remove an alias. Its image stays."""
+    aliasing.remove_alias(name, platform=platform)
+    output.say(f"removed the alias {name}")
+
+
+def _show_changes(changes: Sequence[updating.Change], as_json: bool) -> None:
+    if as_json:
+        output.show_json(changes)
+        return
+    if not changes:
+        output.say("the store has no tag to update")
+    output.show_table(
+        (
+            item.name,
+            item.platform,
+            item.status,
+            " -> ".join(map(short_digest, dict.fromkeys([item.old, item.new or item.old]))),
+        )
+        for item in changes
+    )
+
+
+def _show_steps(steps: Sequence[aliasing.Step], as_json: bool) -> None:
+    if as_json:
+        output.show_json(steps)
+    elif steps:
+        rows = [
+            (
+                *(step.name, step.platform.removeprefix("linux/"), short_digest(step.digest), step.action),
+                *(step.user, f"{step.time:%Y-%m-%d %H:%M}", (step.source or "").partition("@")[0]),
+            )
+            for step in steps
+        ]
+        output.show_table([("NAME", "PLATFORM", "ID", "ACTION", "BY", "WHEN (UTC)", "FROM"), *rows])
+    else:
+        output.say("there are no aliases; sifman alias set NAME IMAGE makes one")

@@ -1,0 +1,60 @@
+"""Which tags are images, and which of them is newest. Registries list tags by their letters, without dates."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from itertools import zip_longest
+
+from sifman.base.reference import TAG
+from sifman.base.text import nearest
+
+_ATTACHMENT = re.compile(r"sha(256|512)-[0-9a-f]{32,}.*|.*\.(sig|att|sbom|vex)")
+_VERSION = re.compile(r"(?:[vr]|cuda-?)?([0-9]+(?:\.[0-9]+)*)(?=$|[-_.]|(?:rc|a|b)[0-9]+(?:$|[-_.]))(.*)")
+_PREVIEW = re.compile(r"(?:^|[-_.])(rc|alpha|beta|dev|pre|preview|nightly|[ab](?=[0-9]))[0-9]*(?:$|[-_.])")
+_LONGEST_MAJOR = 5
+
+
+def is_image(tag: str) -> bool:
+    return bool(TAG.fullmatch(tag)) and not _ATTACHMENT.fullmatch(tag)
+
+
+def newest_first(tags: Iterable[str]) -> list[str]:
+    """Versions, then the other tags. Among those of one version, the plainest leads and previews trail."""
+    plainest = sorted(tags, key=lambda tag: (len(tag), tag))
+    return sorted(plainest, key=_newness, reverse=True)
+
+
+def matching(pattern: str, tags: Iterable[str]) -> list[str]:
+    """Best first: a preview is taken only where no release fits."""
+    return sorted(newest_first(tag for tag in tags if fnmatchcase(tag, pattern)), key=_is_preview)
+
+
+def suggestions(wrong: str, tags: Sequence[str]) -> list[str]:
+    """What somebody who asked for a tag that is not there may have meant."""
+    if wrong == "latest":
+        return matching("*", tags)[:3]
+    begun = [tag for tag in tags if tag.lower().startswith(wrong.lower())]
+    if not begun:
+        # Comparing is slow, so among very many tags only those that start most alike take part.
+        alike = sorted(tags, key=lambda tag: [a != b for a, b in zip_longest(tag, wrong)])[:2000]
+        return nearest(wrong, alike, 3, cutoff=0.5) or list(tags[:3])
+    return sorted(begun, key=len)[:3]
+
+
+def _is_preview(tag: str) -> bool:
+    found = _VERSION.fullmatch(tag)
+    return bool(_PREVIEW.search(found[2] if found else tag))
+
+
+def _newness(tag: str) -> tuple[object, ...]:
+    found = _VERSION.fullmatch(tag)
+    if not found or len(found[1].partition(".")[0]) > _LONGEST_MAJOR:  # a date or a commit is no version
+        numbers = _numbers(tag)
+        return (False, not numbers, numbers)
+    return (True, _numbers(found[1]), not _is_preview(tag), _numbers(found[2]))
+
+
+def _numbers(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"[0-9]+", text)))

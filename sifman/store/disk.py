@@ -1,0 +1,119 @@
+"""Reading and writing the files of one store. All that is written gets the permissions of the store's own folder."""
+
+from __future__ import annotations
+
+import os
+import stat
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from sifman.base.documents import Document
+from sifman.base.errors import SifmanError, StoreError, explained
+from sifman.base.files import set_mode, write_json
+from sifman.base.text import notes
+from sifman.store.layout import FOLDERS, FORMAT, MARKER, TMP
+
+T = TypeVar("T")
+
+ELSEWHERE = "free some space there (sifman gc), or set SIFMAN_STORE to a folder with room that you can write to"
+_SHARED = stat.S_ISGID | stat.S_IWGRP
+_LONGEST_RECORD = 16 << 20
+_umask_lock = threading.Lock()
+
+
+class Disk:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.tmp = root / TMP
+        self.damaged: dict[str, str] = {}
+        """The records that could not be used, with the cause."""
+
+    @property
+    def is_shared(self) -> bool:
+        return _is_shared(self.root)
+
+    @property
+    def folder_mode(self) -> int:
+        return self.root.stat().st_mode & 0o2775 | 0o700
+
+    @property
+    def file_mode(self) -> int:
+        return self.folder_mode & 0o664
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            with open(f"{self.root}/{name}", "rb", buffering=0) as file:
+                return file.read(min(os.fstat(file.fileno()).st_size + 1, _LONGEST_RECORD))
+        except FileNotFoundError:
+            return None
+
+    def record(self, name: str, read: Callable[[Document], T]) -> T | None:
+        """None also for a damaged one, so that it does not hide the others."""
+        path = f"{self.root}/{name}"
+        try:
+            data = self.read(name)
+            return None if data is None else read(Document.parse(data, path))
+        except PermissionError:  # somebody's private image
+            self.damaged[name] = f"{path} is closed to you"
+        except (OSError, SifmanError) as error:
+            cause = f"cannot read {path}: {error.strerror}" if isinstance(error, OSError) else str(error)
+            if name not in self.damaged:
+                notes.warning("ignored a damaged record: %s", cause)
+            self.damaged[name] = cause
+        return None
+
+    def entries(self, folder: str, prefix: str = "") -> list[str]:
+        with explained(f"read {self.root / folder}", kind=StoreError):
+            try:
+                return sorted(entry for entry in os.listdir(self.root / folder) if entry.startswith(prefix))
+            except FileNotFoundError:
+                return []
+
+    def write(self, name: str, fields: Mapping[str, Any]) -> None:
+        with self.writing():
+            self.create()
+            write_json(self.root / name, fields, via=self.tmp, mode=self.file_mode)
+
+    def remove(self, name: str) -> None:
+        with self.writing():
+            (self.root / name).unlink(missing_ok=True)
+
+    def writing(self) -> AbstractContextManager[None]:
+        return explained(f"write to the store {self.root}", when_unusable=ELSEWHERE, kind=StoreError)
+
+    def create(self) -> None:
+        """Make whatever is missing of an empty store. In a group's folder, a new store is the group's."""
+        for folder in reversed([path for path in (self.root, *self.root.parents) if not os.path.isdir(path)]):
+            if _is_shared(folder.parent):
+                _make_folder(folder, folder.parent.stat().st_mode & 0o775)
+            else:
+                folder.mkdir(0o775, exist_ok=True)
+        for name in FOLDERS:
+            if not os.path.isdir(self.root / name):
+                _make_folder(self.root / name, self.folder_mode)
+        if not os.path.exists(self.root / MARKER):
+            write_json(self.root / MARKER, {"format": FORMAT}, via=self.tmp, mode=self.file_mode)
+
+    def new_folder(self, path: Path, mode: int | None = None) -> Path:
+        path.mkdir(0o700)
+        set_mode(path, self.folder_mode if mode is None else mode)
+        return path
+
+
+def _is_shared(folder: Path) -> bool:
+    with suppress(OSError):
+        return folder.stat().st_mode & _SHARED == _SHARED
+    return False
+
+
+def _make_folder(folder: Path, mode: int) -> None:
+    """In one step. Between a mkdir and a chmod, a colleague would be shut out, and after a kill for good."""
+    with _umask_lock:
+        umask = os.umask(~mode & 0o777)
+        try:
+            folder.mkdir(exist_ok=True)
+        finally:
+            os.umask(umask)

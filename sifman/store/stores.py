@@ -1,0 +1,85 @@
+"""The stores that a user sees, in the order in which they are searched."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+
+from sifman.base.errors import SifmanError
+from sifman.base.folders import personal_folder
+from sifman.base.settings import Settings
+from sifman.base.text import notes
+from sifman.store.records import NameRecord
+from sifman.store.store import Store, StoredImage, Use
+
+
+@dataclass(frozen=True)
+class Named:
+    """A name or an alias, and where it is recorded."""
+
+    store: Store
+    record: NameRecord
+    is_alias: bool = False
+
+
+class Stores:
+    def __init__(self, settings: Settings) -> None:
+        own, sites = os.path.realpath(settings.store), {os.path.realpath(root): root for root in settings.site_stores}
+        self.writable = Store(settings.store, site=own in sites)
+        self.private = self.writable
+        """Where images that need a login go."""
+        if own != os.path.realpath(personal_folder()) and not _is_closed(own):
+            self.private = Store(personal_folder())
+        self.sites: list[Store] = []
+        for root in (root for real, root in sites.items() if real != own):
+            try:
+                self.sites.append(Store(root, site=True))
+            except SifmanError as error:
+                notes.warning("skipped a site store: %s", error)
+        self.all = list(dict.fromkeys([self.writable, self.private, *self.sites]))
+        self.common = [self.writable, *self.sites]
+        """Those whose images all who use the writable store can read."""
+
+    def name(self, name: str, platform: str) -> Named | None:
+        records = ((store, store.names.get(name, platform)) for store in self.all)
+        return next((Named(store, item) for store, item in records if item and self._shows(store, item)), None)
+
+    def alias(self, name: str, platform: str) -> Named | None:
+        records = ((store, store.aliases.get(name, platform)) for store in self.common)
+        return next((Named(store, item, is_alias=True) for store, item in records if item), None)
+
+    def names(self, prefix: str = "") -> list[Named]:
+        """Without those that an earlier store overrides."""
+        found = (Named(store, item) for store in self.all for item in store.names.all(prefix))
+        return _first_of_each([named for named in found if self._shows(named.store, named.record)])
+
+    def aliases(self, prefix: str = "") -> list[Named]:
+        return _first_of_each([Named(store, item, True) for store in self.common for item in store.aliases.all(prefix)])
+
+    def in_index(self, index: str, platform: str) -> str | None:
+        return next(filter(None, (store.in_index(index, platform) for store in self.all)), None)
+
+    def listed(self, digest: str) -> StoredImage | None:
+        return next(filter(None, (store.listed(digest) for store in self.all)), None)
+
+    def image(self, digest: str, use: Use | None = None) -> StoredImage | None:
+        found = (store.use(digest, use) if use else store.image(digest) for store in self.all)
+        return next(filter(None, found), None)
+
+    def _shows(self, store: Store, record: NameRecord) -> bool:
+        """Beside another store, the personal one counts only for what could not go there."""
+        return store in self.common or record.current.private
+
+
+def _first_of_each(found: list[Named]) -> list[Named]:
+    unique = {(named.record.name, named.record.platform): named for named in reversed(found)}
+    return [unique[key] for key in sorted(unique)]
+
+
+def _is_closed(root: str) -> bool:
+    """A store that only its owner can enter is as good as the personal one."""
+    with suppress(OSError):
+        status = os.stat(root)
+        return status.st_uid == os.getuid() and not status.st_mode & 0o077
+    return False

@@ -1,0 +1,123 @@
+"""Writers' private folders in a store, and what stopped or killed writers leave in them."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import stat
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from sifman.base.errors import StoreError
+from sifman.base.files import private_opener
+from sifman.base.presence import is_alive, is_private_name, private_name
+from sifman.store import claims
+from sifman.store.disk import Disk
+from sifman.store.layout import CLAIMS, TMP
+
+_KEPT = "kept-"
+_KEPT_SECONDS = 7 * 86400
+_FOREIGN_SECONDS = 3600
+_BEATS_TO_WATCH = 4
+
+
+@contextmanager
+def workspace(disk: Disk, reusable: Collection[str] = (), *, private: bool = False) -> Iterator[Path]:
+    """A folder of our own. Files with `reusable` names outlast a failure, and are in the next one that wants them."""
+    folder = disk.tmp / private_name()
+    with disk.writing():
+        disk.create()
+        try:
+            disk.new_folder(folder, 0o700 if private else None)
+            with claims.heartbeat(folder):
+                _gather(disk, folder, reusable)
+                for leftover in leftovers(disk, kept=False):
+                    discard(leftover)
+                yield folder
+        except BaseException as error:
+            if not isinstance(error, (OSError, StoreError)):  # on a full disk, the space is worth more
+                _keep(folder, reusable)
+            raise
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def leftovers(disk: Disk, *, kept: bool) -> list[Path]:
+    """What dead writers left. With `kept`, also the finished layers that a pull could still take up."""
+    dead, doubtful = [], {}
+    entries = [disk.tmp / name for name in disk.entries(TMP)]
+    for entry in [*entries, *(disk.root / CLAIMS).glob("*/*")]:
+        with suppress(OSError):
+            age = time.time() - entry.lstat().st_mtime
+            if not is_private_name(entry.name.removeprefix(_KEPT)):
+                continue
+            if not kept and age < _KEPT_SECONDS and any(entry.glob("*.run")):
+                continue
+            if _is_left(entry):
+                dead.append(entry)
+            elif is_alive(entry.name) is None and abs(age) > _FOREIGN_SECONDS:
+                doubtful[entry] = claims.pulse(entry)
+    if doubtful:  # their age may be only the difference between two clocks
+        time.sleep(_BEATS_TO_WATCH * claims.BEAT_SECONDS)
+    return dead + [entry for entry, beat in doubtful.items() if claims.pulse(entry) == beat]
+
+
+def size_of(leftover: Path) -> int:
+    with suppress(OSError):
+        return sum(path.lstat().st_size for path in (leftover, *leftover.rglob("*")) if path.is_file())
+    return 0
+
+
+def discard(leftover: Path) -> None:
+    shutil.rmtree(leftover, ignore_errors=True)
+    for remove in (leftover.rmdir, leftover.unlink):  # rmdir serves for an empty one that is closed to us
+        with suppress(OSError):
+            remove()
+    if leftover.parent.parent.name == CLAIMS:
+        with suppress(OSError):
+            leftover.parent.rmdir()
+
+
+def _is_left(entry: Path) -> bool:
+    return entry.name.startswith(_KEPT) or is_alive(entry.name) is False
+
+
+def _keep(folder: Path, reusable: Collection[str]) -> None:
+    with suppress(OSError):
+        # Renamed first, because threads that are still winding down write to the old name.
+        kept = folder.rename(folder.with_name(_KEPT + folder.name))
+        for entry in kept.iterdir():
+            if entry.name not in reusable:
+                discard(entry)
+        kept.rmdir()
+
+
+def _gather(disk: Disk, folder: Path, reusable: Collection[str]) -> None:
+    """Only our own files count: nothing can tell whether a run really holds its layer."""
+    for other in (disk.tmp / name for name in disk.entries(TMP) if reusable):
+        with suppress(OSError):
+            for name in set(os.listdir(other)) & set(reusable) - set(os.listdir(folder)):
+                if not _is_ours(other / name):
+                    continue
+                if _is_left(other):
+                    os.rename(other / name, folder / name)
+                else:  # its writer may still be at work
+                    _link_or_copy(other / name, folder / name)
+                if not _is_ours(folder / name):  # swapped in between
+                    (folder / name).unlink()
+
+
+def _is_ours(file: Path) -> bool:
+    status = file.lstat()
+    return stat.S_ISREG(status.st_mode) and status.st_uid == os.getuid() and not status.st_mode & 0o022
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        with open(source, "rb") as old, open(target, "xb", opener=private_opener) as new:
+            if os.fstat(old.fileno()).st_uid == os.getuid():
+                shutil.copyfileobj(old, new, 1 << 20)

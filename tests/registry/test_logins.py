@@ -1,0 +1,225 @@
+"""Which login goes where."""
+
+import base64
+import json
+import os
+import pty
+import stat
+
+import pytest
+
+import sifman as api
+from sifman import NotFoundError, SifmanError
+from sifman.registry import session
+from tests.lab.front import LOGINS, Reply
+from tests.lab.guarded import PASSWORD, USER, guarded
+from tests.lab.images import marked
+from tests.lab.people import wait_for
+
+KEY = LOGINS["nvcr.io"][1]
+NGC = "nvcr.io/team/private:1"
+
+
+def entry(user, secret):
+    return {"auth": base64.b64encode(f"{user}:{secret}".encode()).decode()}
+
+
+def write(path, content, mode=0o600):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
+    path.chmod(mode)
+
+
+def logins_seen(front):
+    return {(request.host, request.login) for request in front.requests if request.login}
+
+
+AUTHS = {"auths": {"nvcr.io": entry(*LOGINS["nvcr.io"])}}
+NGC_FILE = f';a comment\n[other]\napikey = old\n[CURRENT]\nx = {{"a": "%"}}\napikey = {KEY}\norg = a\n'
+PLACES = {
+    "NGC_API_KEY": ({"NGC_API_KEY": f"{KEY}\n"}, None, None),
+    "NGC_CLI_API_KEY": ({"NGC_CLI_API_KEY": KEY}, None, None),
+    **{
+        prefix: ({f"{prefix}_USERNAME": "$oauthtoken", f"{prefix}_PASSWORD": KEY}, None, None)
+        for prefix in ("APPTAINER_DOCKER", "SINGULARITY_DOCKER", "DOCKER")
+    },
+    "NGC CLI": ({}, ".ngc/config", NGC_FILE.encode()),
+    "NGC CLI, from Windows": ({}, ".ngc/config", NGC_FILE.replace("\n", "\r\n").encode("utf-8-sig")),
+    "Apptainer": ({}, ".apptainer/docker-config.json", AUTHS),
+    "Apptainer, moved": ({"APPTAINER_CONFIGDIR": "home/a"}, "a/docker-config.json", AUTHS),
+    "Singularity": ({}, ".singularity/docker-config.json", AUTHS),
+    "Docker": ({}, ".docker/config.json", {"auths": {"https://NVCR.io/v2/": entry("$oauthtoken", KEY + "\n")}}),
+    "Docker, moved": ({"DOCKER_CONFIG": "home/d"}, "d/config.json", AUTHS),
+    "Docker, old": ({}, ".dockercfg", {"nvcr.io": {"username": "$oauthtoken", "password": KEY}}),
+    "podman": ({"XDG_RUNTIME_DIR": "home/run"}, "run/containers/auth.json", AUTHS),
+    "podman, moved": ({"REGISTRY_AUTH_FILE": "home/p.json"}, "p.json", AUTHS),
+    "podman, by namespace": (
+        {},
+        ".config/containers/auth.json",
+        {
+            "auths": {
+                "nvcr.io": entry("a", "b"),
+                "nvcr.io/te": entry("c", "d"),
+                "nvcr.io/team": AUTHS["auths"]["nvcr.io"],
+            }
+        },
+    ),
+    "enroot": (
+        {"MINE": KEY},
+        ".config/enroot/.credentials",
+        b"# NGC\nmachine ghcr.io login a password b\nmachine nvcr.io\n  login $oauthtoken password $MINE # key\n",
+    ),
+}
+
+
+@pytest.mark.parametrize(("env", "file", "content"), PLACES.values(), ids=PLACES)
+def test_an_existing_login_just_works(front, home, monkeypatch, env, file, content):
+    front.push(NGC, marked("private"))
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    if file:
+        write(home / file, content)
+    assert api.pull(NGC).private
+    assert logins_seen(front) == {("nvcr.io", LOGINS["nvcr.io"])}
+    assert not [path for path in (home / ".local").rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+
+
+@pytest.mark.parametrize("settings", [{"credsStore": "lab"}, {"credHelpers": {"index.docker.io": "lab"}}])
+@pytest.mark.parametrize("user", ["me", "<token>"])
+def test_a_credential_helper_is_asked(front, home, monkeypatch, settings, user):
+    reply = json.dumps({"Username": user, "Secret": LOGINS["docker.io"][1]})
+    script = f"#!/bin/sh\n[ \"$1 $(cat)\" = 'get https://index.docker.io/v1/' ] && echo '{reply}'"
+    write(home / "bin/docker-credential-lab", script.encode(), 0o755)
+    monkeypatch.setenv("PATH", f"{home}/bin:{os.environ['PATH']}")
+    write(home / ".docker/config.json", {"auths": {"https://index.docker.io/v1/": {}}, **settings})
+    assert api.pull(front.push("docker.io/me/private:1", marked("helper"))).private
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "note"),
+    [
+        (".docker/config.json", b"{", "is not valid JSON"),
+        (".docker/config.json", {"credsStore": "desktop.exe"}, "docker-credential-desktop.exe, which cannot be"),
+        (".docker/config.json", {"credsStore": "../x"}, "no credential helper's name"),
+        (".config/enroot/.credentials", b"machine nvcr.io login a password $(touch ran)", "is a command"),
+    ],
+)
+def test_another_tools_broken_login_does_not_stop_a_public_pull(front, home, caplog, file, content, note):
+    write(home / file, content)
+    api.pull(front.push("nvcr.io/a/public:1", marked("public")))
+    assert note in caplog.text
+    assert not os.path.exists("ran")
+
+
+def test_a_stale_key_pulls_a_public_image_anonymously_with_a_note(front, monkeypatch, caplog):
+    monkeypatch.setenv("NGC_API_KEY", "stale")
+    assert not api.pull(front.push("nvcr.io/a/public:1", marked("public"))).private
+    assert "refused the login $oauthtoken from NGC_API_KEY; going on with no login" in caplog.text
+
+
+def test_a_good_key_does_not_make_a_public_image_private(front, monkeypatch):
+    monkeypatch.setenv("NGC_API_KEY", KEY)
+    assert not api.pull(front.push("nvcr.io/a/public:1", marked("public"))).private
+
+
+def test_a_stale_login_gives_way_to_the_next(front, home, monkeypatch):
+    monkeypatch.setenv("NGC_API_KEY", "stale")
+    write(home / ".docker/config.json", AUTHS)
+    assert api.pull(front.push(NGC, marked("private"))).private
+
+
+@pytest.mark.parametrize("host", ["nvcr.io", "docker.io", "ghcr.io", "quay.io"])
+def test_a_refusal_names_each_login_and_its_origin_but_no_secret(front, home, host):
+    name = front.push(f"{host}/team/private:1", marked("private"))
+    with pytest.raises(NotFoundError, match="was not found, or is not open to anonymous pulls"):
+        api.pull(name)
+    write(home / ".docker/config.json", {"auths": {host: entry("who", "s3cret")}})
+    with pytest.raises(NotFoundError, match=f"not open to the login who from {home}/.docker/config.json$"):
+        api.pull(name)
+    write(home / ".docker/config.json", {"auths": {host: entry(*LOGINS[host])}})
+    assert api.pull(name).private
+
+
+@pytest.mark.parametrize("pair", [("$oauthtoken", KEY), ("me", "nvapi-x"), ("me", "dckr_pat_x")])
+def test_a_login_goes_to_no_other_registry(front, home, monkeypatch, pair):
+    for name, value in zip(("APPTAINER_DOCKER_USERNAME", "APPTAINER_DOCKER_PASSWORD", "NGC_API_KEY"), (*pair, KEY)):
+        monkeypatch.setenv(name, value)
+    write(
+        home / ".docker/config.json", {"auths": {key: entry("a", "b") for key in ("ghcr.io.example.org", "ghcr.io:1")}}
+    )
+    with pytest.raises(NotFoundError):
+        api.pull(front.push("ghcr.io/team/private:1", marked("private")))
+    assert logins_seen(front) == set()
+
+
+def test_variables_without_a_host_serve_a_registry_only_when_it_insists(front, monkeypatch):
+    monkeypatch.setenv("APPTAINER_DOCKER_USERNAME", "me")
+    monkeypatch.setenv("APPTAINER_DOCKER_PASSWORD", LOGINS["ghcr.io"][1])
+    api.pull(front.push("ghcr.io/team/public:1", marked("public")))
+    assert logins_seen(front) == set()
+    assert api.pull(front.push("ghcr.io/team/private:1", marked("private"))).private
+
+
+def test_a_host_that_a_blob_redirects_to_gets_no_login_even_if_it_asks(front, monkeypatch):
+    monkeypatch.setenv("NGC_API_KEY", KEY)
+    challenge = {"WWW-Authenticate": 'Bearer realm="https://layers.nvcr.io/token"'}
+    front.tamper = lambda request, reply: Reply(401, headers=challenge) if request.host == "layers.nvcr.io" else None
+    with pytest.raises(SifmanError, match=r"layers\.nvcr\.io answered HTTP 401"):
+        api.pull(front.push(NGC, marked("private")))
+    assert not [item for item in front.requests if item.host == "layers.nvcr.io" and "Authorization" in item.headers]
+
+
+def test_a_token_service_without_tls_is_refused(front, monkeypatch):
+    monkeypatch.setenv("NGC_API_KEY", KEY)
+    front.tamper = lambda request, reply: Reply(401, headers={"WWW-Authenticate": 'Bearer realm="http://nvcr.io/t"'})
+    with pytest.raises(SifmanError, match="without TLS"):
+        api.pull(NGC)
+    assert logins_seen(front) == set()
+
+
+def test_a_registry_without_tls_gets_no_login(registry, tmp_path, home, monkeypatch):
+    registry.push("test/guarded:1", marked("guarded"))
+    monkeypatch.setattr(session, "is_confidential", lambda url: url.startswith("https:"))  # as if not on loopback
+    with guarded(tmp_path, registry.storage, tls=False, auth="htpasswd") as host:
+        write(home / ".docker/config.json", {"auths": {host: entry(USER, PASSWORD)}})
+        with pytest.raises(NotFoundError, match="a login is never sent without TLS"):
+            api.pull(f"{host}/test/guarded:1")
+
+
+@pytest.mark.parametrize("tls", [False, True], ids=["plain", "tls"])
+@pytest.mark.parametrize("auth", ["htpasswd", "token"])
+def test_login_pull_and_logout_with_a_real_registry(sifman, registry, tmp_path, tls, auth):
+    registry.push("test/guarded:1", marked("guarded"))
+    with guarded(tmp_path, registry.storage, tls=tls, auth=auth) as host:
+        name, login = f"{host}/test/guarded:1", ("login", host, "-u", USER, "--password-stdin")
+        if tls:
+            assert "try: sifman config set ca_file" in sifman("pull", name, status=1).stderr
+            sifman("config", "set", "ca_file", tmp_path / "ca.pem")
+        assert f"sifman login {host}" in sifman("pull", name, status=1).stderr
+        assert f"{host} refused the login me" in sifman(*login, input=b"wrong", status=1).stderr
+        assert not (sifman.home / ".config/sifman/auth.json").exists()
+        sifman(*login, input=f"{PASSWORD}\r\n".encode(), umask=0)
+        assert stat.S_IMODE((sifman.home / ".config/sifman/auth.json").stat().st_mode) == 0o600
+        sifman("pull", name)
+        assert sifman("tags", name).stdout == "1  stored\n"
+        sifman("logout", host)
+        sifman("tags", name, status=1)
+
+
+def test_login_to_ngc_asks_only_for_the_key_and_does_not_echo_it(sifman, front):
+    ours, theirs = pty.openpty()
+    streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
+    with sifman.start(*sifman.program, "login", "nvcr.io", **streams, start_new_session=True) as process:
+        screen = bytearray()
+        wait_for(lambda: screen.extend(os.read(ours, 999)) or b"NGC API key:" in screen)
+        os.write(ours, f"{KEY} \n".encode())
+        wait_for(lambda: screen.extend(os.read(ours, 999)) or b"logged in" in screen)
+    assert (process.returncode, KEY.encode() in screen) == (0, False)
+    sifman("pull", front.push(NGC, marked("private")))
+
+
+def test_logout_says_which_login_remains(sifman):
+    assert (
+        "still use the login $oauthtoken from NGC_API_KEY"
+        in sifman("logout", "nvcr.io", env={"NGC_API_KEY": "k"}).stderr
+    )

@@ -1,0 +1,132 @@
+"""SIFs in a registry, and images in archives."""
+
+import gzip
+import json
+import lzma
+import os
+import subprocess
+
+import pytest
+import zstandard
+
+import sifman as api
+from sifman import NotFoundError, SifmanError
+from tests.lab import software
+from tests.lab.images import Artifact, Image, Index, Layer, descriptor, digest, file, layer, marked, symlink, tar
+from tests.lab.tools import need
+from tests.lab.trees import make_sif, mark_in
+
+
+def test_what_apptainer_pushes_pulls_and_runs(sifman, apptainer, registry, tmp_path):
+    sif = make_sif(Image([software.busybox()], {"Cmd": ["echo", "pushed"]}), tmp_path / "x.sif")
+    name = f"oras://{registry.host}/test/pushed:1"
+    apptainer("push", "--no-https", sif, name)
+    assert sifman("run", name).stdout == "pushed\n"
+    sifman.call("cmp", sif, sifman("path", name).stdout.strip())
+
+
+def test_the_old_misspelt_layer_type_is_a_sif_too(registry, tmp_path):
+    sif = make_sif(marked("old"), tmp_path / "x.sif").read_bytes()
+    name = registry.push("test/oras:old", Artifact(sif, "appliciation/vnd.sylabs.sif.layer.tar"))
+    assert api.pull(f"oras://{name}").path.read_bytes() == sif
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda path: Artifact(b"text" * 999), "is not a container image"),
+        (
+            lambda path: Artifact(make_sif(marked("x", architecture="s390x"), path).read_bytes()),
+            "a SIF for linux/s390x",
+        ),
+        (lambda path: Artifact(b"x", "application/vnd.sylabs.image.layer.v1.squashfs"), "is an OCI-SIF"),
+    ],
+)
+def test_an_artifact_that_cannot_run_is_not_stored(registry, tmp_path, make, cause):
+    with pytest.raises(SifmanError, match=cause):
+        api.pull("oras://" + registry.push("test/oras:bad", make(tmp_path / "x.sif")))
+    assert api.ls() == []
+
+
+def saved(*images):
+    """As `docker save` writes it: plain layers, and a link for one that occurs again."""
+    members, listing, first = [], [], {}
+    for number, image in enumerate(images):
+        paths = [f"{number}-{place}/layer.tar" for place in range(len(image.layers))]
+        for path, item in zip(paths, image.layers):
+            known = first.setdefault(item.diff_id, path)
+            members.append(file(path, gzip.decompress(item.blob)) if known == path else symlink(path, f"../{known}"))
+        members.append(file(config := digest(image.config_blob)[7:] + ".json", image.config_blob))
+        listing.append({"Config": config, "RepoTags": [f"team/image:{number}"], "Layers": paths})
+    return tar(*members, file("manifest.json", json.dumps(listing)))
+
+
+def laid_out(**images):
+    entries, blobs = [], {}
+    for tag, image in images.items():
+        entries.append(
+            descriptor(image.manifest, image.media_type, annotations={"org.opencontainers.image.ref.name": tag})
+        )
+        for item in (image, *getattr(image, "members", ())):
+            blobs |= {item.digest: item.manifest, **getattr(item, "blobs", {})}
+    members = (file("./blobs/" + name.replace(":", "/"), data) for name, data in blobs.items())
+    return tar(*members, file("./index.json", json.dumps({"schemaVersion": 2, "manifests": entries})))
+
+
+@pytest.mark.parametrize("kind", ["docker-archive", "oci-archive"])
+def test_what_skopeo_writes_runs(sifman, publish, tmp_path, kind):
+    name = publish(file("which", kind), Cmd=["cat", "/which"])
+    copy = [need("skopeo"), "--insecure-policy", "copy", "--src-tls-verify=false", f"docker://{name}"]
+    subprocess.run([*copy, f"{kind}:{sifman.home}/x.tar"], check=True, capture_output=True)
+    assert sifman("run", f"{kind}:x.tar", env={"SIFMAN_OFFLINE": "1"}).stdout == kind
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, lzma.compress, zstandard.compress])
+@pytest.mark.parametrize("form", ["docker-archive:{}", "docker-archive://{}", "oci-archive:{}"])
+def test_an_archive_may_be_compressed_and_of_the_other_kind(tmp_path, store, pack, form):
+    twice = layer(file("which", "twice"))
+    (path := tmp_path / "a: b.tar").write_bytes(pack(saved(Image([twice, layer(file("which", "no")), twice]))))
+    assert mark_in(api.pull(form.format(path)).path) == "twice"
+    assert os.listdir(store / "tmp") == []
+
+
+def test_one_of_several_images_is_chosen_by_name_or_platform(tmp_path):
+    (tmp_path / "d.tar").write_bytes(saved(marked("zero"), marked("one")))
+    (tmp_path / "o.tar").write_bytes(laid_out(a=marked("a"), b=Index([marked("x", architecture="s390x"), marked("b")])))
+    for name, expected in {"d.tar:docker.io/team/image:1": "one", "d.tar:0": "zero", "o.tar:b": "b"}.items():
+        assert mark_in(api.pull(f"docker-archive:{name}").path) == expected
+    with pytest.raises(NotFoundError, match="holds 2 images; it has team/image:0, team/image:1"):
+        api.pull("docker-archive:d.tar")
+    with pytest.raises(NotFoundError, match="has no image c; it has a, b"):
+        api.pull("oci-archive:o.tar:c")
+
+
+def test_the_name_follows_the_file_and_outlasts_it(tmp_path):
+    for text in ("first", "the second" * 999):
+        (tmp_path / "x.tar").write_bytes(saved(marked(text)))
+        assert mark_in(api.pull("docker-archive:x.tar").path) == text
+    (tmp_path / "x.tar").unlink()
+    assert mark_in(api.pull("docker-archive:x.tar").path) == text
+
+
+PLAIN = Image([Layer.of(tar(file("a", "content")), bytes)])
+BAD = {
+    "not a tar archive": b"text" * 999,
+    "cut short": saved(marked("x" * 99999))[:50_000],
+    "damaged or cut short": gzip.compress(saved(marked("x")))[:-30],
+    "has no manifest.json or index.json": tar(file("etc/passwd")),
+    "does not match the digest": saved(marked("content")).replace(b"content", b"changed"),
+    "configuration does not match": saved(marked("x")).replace(b"2023-11", b"2024-11"),
+    "blob .* does not match its digest": laid_out(a=PLAIN).replace(b"content", b"changed"),
+    "it lacks ../../etc/passwd": tar(file("manifest.json", '[{"Config": "../../etc/passwd"}]')),
+    "it lacks /etc/passwd": tar(symlink("c", "/etc/passwd"), file("manifest.json", '[{"Config": "c"}]')),
+    "tar header is over the limit": tar(file("a", pax_headers={"comment": "x" * 2_000_000})),
+}
+
+
+@pytest.mark.parametrize("cause", BAD)
+def test_a_bad_archive_is_refused(tmp_path, cause):
+    (tmp_path / "x.tar").write_bytes(BAD[cause])
+    with pytest.raises(SifmanError, match=cause):
+        api.pull("docker-archive:x.tar")
+    assert api.ls() == []

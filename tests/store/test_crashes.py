@@ -1,0 +1,73 @@
+"""SIGKILL before every write, and a disk that is full at every inode and every few blocks."""
+
+import os
+import shutil
+import sys
+
+import pytest
+
+import sifman as api
+from sifman import aliasing, locking, updating
+from tests.lab.images import Image, file, layer, marked
+from tests.lab.tools import CHECKOUT
+from tests.lab.trees import make_sif
+
+COMMANDS = {
+    "pull": "pull {new}",
+    "update": "update {moved}",
+    "rollback": "rollback {updated}",
+    "alias set": "alias set ml/production {moved}",
+    "alias rm": "alias rm ml/production",
+    "import": "import ../x.sif",
+    "links": "links --for nextflow links {moved}",
+    "lock": "lock --update",
+    "sync": "sync",
+    "hold": "hold {moved}",
+    "rm": "rm {moved}",
+    "gc": "gc --unused-for 0",
+    "verify": "verify --repair",
+    "store init": "store init store --quota 1TB",
+}
+NEED_NO_SPACE = {"alias rm", "rm", "gc"}
+
+
+@pytest.fixture
+def crash(sifman, registry, front, tmp_path, monkeypatch):
+    """Prepares a group store in which each of the commands has something to do."""
+    start, options = tmp_path / "start", {"platform": None, "share": False, "progress": print}
+    (start / "store").mkdir(parents=True)
+    (start / "store").chmod(0o2770)
+    monkeypatch.setenv("SIFMAN_STORE", str(start / "store"))
+    monkeypatch.chdir(start)
+    names = {tag: registry.push(f"test/crash:{tag}", marked(tag)) for tag in ("moved", "updated", "locked")}
+    names["new"] = registry.push("test/crash:new", Image([layer(file("a")), layer(file("b"))]))
+    api.pull(names["moved"])
+    aliasing.set_alias("ml/production", names["updated"], **options)
+    (start / "sifman.toml").write_text(f'[images]\na = "{names["locked"]}"')
+    locking.lock()
+    for tag in ("moved", "updated", "locked"):
+        registry.push(f"test/crash:{tag}", marked(f"{tag} again"))
+    updating.update(names["updated"], check=False, **options)
+    make_sif(marked("imported"), tmp_path / "x.sif")
+
+    def run(fault, command):
+        if command == "verify":
+            api.path(names["moved"]).chmod(0o640)
+            os.truncate(api.path(names["moved"]), 9)
+            next((start / "store").glob(f"images/*{marked('moved').digest[7:]}/image.sif")).chmod(0o440)
+        arguments = COMMANDS[command].format(**names).split()
+        driver = [sys.executable, "-m", "tests.lab.crashes", fault, tmp_path, *arguments]
+        return int(sifman.call(shutil.which("unshare"), "--map-root-user", "--mount", *driver, cwd=CHECKOUT).stdout)
+
+    return run
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_kill_at_any_step_leaves_the_old_state_or_the_new(crash, command):
+    assert crash("kill", command) > 1
+
+
+@pytest.mark.parametrize("fault", ["inodes", "blocks"])
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_full_disk_at_any_step_is_named_and_stops_no_removal(crash, fault, command):
+    assert (crash(fault, command) == 0) == (command in NEED_NO_SPACE)
