@@ -15,7 +15,8 @@ from typing import Literal
 from sifman.base.errors import SifmanError, explained
 from sifman.base.settings import Settings, assignments, load_settings
 from sifman.base.text import counted, excerpt, in_units, listed
-from sifman.gpu.node import choose_gpus, has_driver, scheduler_of
+from sifman.gpu.local import shortfall, this_machine
+from sifman.gpu.node import SHORTFALL, choose_gpus, has_driver, scheduler_of
 from sifman.image.probe import write_probe_image
 from sifman.launch import stage as stages
 from sifman.launch import trial
@@ -23,7 +24,7 @@ from sifman.launch.access import Access, find_access, require_namespaces
 from sifman.launch.discovery import find_runtime, module_command
 from sifman.launch.host import Host
 from sifman.launch.plan import Request
-from sifman.launching import key_of, prepare
+from sifman.launching import Options, key_of, prepare
 from sifman.store.store import Store
 
 _LITTLE_SPACE = 20e9
@@ -100,7 +101,7 @@ def _container(settings: Settings) -> Iterator[Finding]:
         image = Path(folder, "probe.sif")
         write_probe_image(image)
         try:
-            outcome = trial.try_plan(prepare(image, Request(trial.COMMAND), gpu=False).plan)
+            outcome = trial.try_plan(prepare(image, Request(trial.COMMAND), Options(gpu=False)).plan)
         finally:
             for place in stages.places(settings.stage_dir, os.environ):
                 list(stages.clean(place, key_of(image)))
@@ -154,9 +155,10 @@ def _driver(settings: Settings) -> Finding:
     driver = has_driver(os.environ)
     choice = choose_gpus(None, settings.gpu, driver, os.environ)
     detail = "an NVIDIA driver" if driver else "no NVIDIA driver on this node, so containers get no GPU"
-    with suppress(OSError):
-        if found := re.search(r"Kernel Module.*?(\d+\.[\d.]+)", Path("/proc/driver/nvidia/version").read_text()):
-            detail = f"NVIDIA driver {found[1]}"
+    if driver and (machine := this_machine(os.environ, quick=False)).driver:
+        detail = ", ".join([f"NVIDIA driver {machine.driver}", *dict.fromkeys(card.name for card in machine.cards)])
+    if choice.wanted and (fault := shortfall(os.environ)):
+        return Finding("driver", "warn", str(fault).removeprefix(f"{SHORTFALL}: "), fault.hint)
     if choice.note:
         remedy = "ask the scheduler for GPUs, as in srun --gres=gpu:1" if driver else "tell your administrator"
         return Finding("driver", "warn", choice.note, remedy)

@@ -10,6 +10,7 @@ from sifman.base.errors import NotFoundError
 from sifman.base.oci import Progress, SifSource, Source
 from sifman.base.reference import Archive, Reference
 from sifman.base.text import in_units, notes
+from sifman.fitting import Subject, Vet, warn_if_unfit
 from sifman.naming import Scene, known_digest, stamp_of
 from sifman.registry.access import require_online, with_repository
 from sifman.registry.archive import open_archive
@@ -30,6 +31,7 @@ class Order:
     share: bool = False
     repair: Store | None = None
     """The store whose copy is damaged, although it may pass the cheap check."""
+    vet: Vet = warn_if_unfit
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,7 @@ def _add(
         notes.info("pulling %s: a SIF of %s", order.name, in_units(source.size))
         chunks = images.blob(source.blob, source.size)
         return add_file(home, chunks, source.size, origin, platform, progress, digest=source.digest, private=private)
+    order.vet(Subject.of_source(source, order.name), order.scene)
     return add_converted(
         home, source, order.name, origin, lambda layer: images.blob(layer.digest, layer.size), progress, private=private
     )

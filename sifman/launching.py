@@ -5,8 +5,10 @@ from __future__ import annotations
 import hashlib
 import os
 import stat
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from sifman.base.errors import NotFoundError, SifmanError
@@ -15,7 +17,12 @@ from sifman.base.oci import Progress, short_digest
 from sifman.base.platform import host_platform
 from sifman.base.settings import Settings
 from sifman.base.text import notes
-from sifman.gpu.node import VISIBLE, GpuChoice, choose_gpus, has_driver, require_within_grant
+from sifman.fitting import Gate, Subject, Vet, warn_if_unfit
+from sifman.gpu.local import shortfall
+from sifman.gpu.machine import listed_devices
+from sifman.gpu.needs import COMPAT_FOLDERS, compat_folder
+from sifman.gpu.node import VISIBLE, GpuChoice, choose_gpus, has_driver, is_granted, require_within_grant, scheduler_of
+from sifman.gpu.verdict import Verdict
 from sifman.image.reading import open_image
 from sifman.launch import stage as stages
 from sifman.launch.access import Access, find_access, find_helper, require_namespaces, shield
@@ -30,23 +37,37 @@ from sifman.store.store import Use
 
 
 @dataclass(frozen=True)
+class Options:
+    """How to start, beside the request itself. None leaves it to sifman and the settings."""
+
+    gpu: bool | None = None
+    compat: bool | None = None
+    check: bool | None = None
+    stage: bool = False
+
+
+@dataclass(frozen=True)
 class Launch:
     plan: Plan
     gpus: GpuChoice
+    verdict: Verdict
+    target: Target
+    plan_for: Callable[[Request], Plan]
+    """Another start of the same image on this node."""
 
 
 @dataclass(frozen=True)
 class Located:
     target: Target
     squashfs_offset: int | None
+    subject: Subject
 
 
 def prepare(
     image: str | os.PathLike[str],
     request: Request,
+    options: Options,
     *,
-    gpu: bool | None = None,
-    stage: bool = False,
     use: Use = "started",
     progress: Progress | None = None,
 ) -> Launch:
@@ -60,38 +81,48 @@ def prepare(
         require_namespaces()
     if VISIBLE in request.env:
         require_within_grant(request.env[VISIBLE], environ)
-    gpus = choose_gpus(gpu, settings.gpu, has_driver(environ), environ)
+    gpus = _gpus(options.gpu, settings, environ)
+    # With the variable empty, the job uses the CPU on purpose.
+    uses_gpus = gpus.wanted and has_driver(environ) and listed_devices({**environ, **request.env}.get(VISIBLE, "0"))
+    gate = Gate(bool(uses_gpus), settings.check if options.check is None else options.check, options.compat)
 
-    located = locate(image, scene, progress, use)
+    located = locate(image, scene, progress, use, gate.admit)
+    verdict = gate.admit(located.subject, scene)
+    libraries = _compat_libraries(located.subject, verdict, options.compat)
     host = Host()
-    target = _usable(located, runtime, access, settings, host, asked=stage)
+    target = _usable(located, runtime, access, settings, host, asked=options.stage)
     runtime_environ = dict(runtime.environment)
     if access.fuse_helper and not target.path.is_dir() and (shims := shield(runtime, access.fuse_helper)):
         runtime_environ["PATH"] = os.pathsep.join([shims, {**environ, **runtime_environ}.get("PATH", os.defpath)])
     user_packages = personal_folder() / "python" / target.key
     with suppress(OSError):  # it must exist to be mounted
         user_packages.parent.mkdir(parents=True, exist_ok=True)
-
-    node = Node(runtime, access.flags, environ, runtime_environ, host, gpus.wanted, user_packages)
-    plan = plan_launch(request, target, node, settings)
-    for note in filter(None, (gpus.note, *plan.notes)):
+    node = Node(runtime, access.flags, environ, runtime_environ, host, gpus.wanted, user_packages, libraries)
+    plan_for = partial(plan_launch, target=target, node=node, settings=settings)
+    plan = plan_for(request)
+    doubts = [item.text for item in verdict.reasons if item.level == "warn" and item.doubt and not item.compat]
+    for note in filter(None, (gpus.note, *doubts[:1] * gate.check, *plan.notes)):
         notes.warning("%s", note)
-    return Launch(plan, gpus)
+    return Launch(plan, gpus, verdict, target, plan_for)
 
 
-def locate(image: str | os.PathLike[str], scene: Scene, progress: Progress | None, use: Use) -> Located:
-    converted = False
+def locate(
+    image: str | os.PathLike[str], scene: Scene, progress: Progress | None, use: Use, vet: Vet = warn_if_unfit
+) -> Located:
+    name, origin, converted = os.fspath(image), "", False
     if path := local_path(image):
         key = key_of(path)
     else:
-        stored = obtain(settled(meaning_of(os.fspath(image), scene), scene), scene, progress, use=use)
+        meaning = settled(meaning_of(name, scene), scene)
+        stored = obtain(meaning, scene, progress, use=use, vet=vet)
         path, converted, key = stored.path, stored.record.converted, short_digest(stored.record.digest)
+        name, origin = meaning.name or name, stored.record.origin
     opened = open_image(path)
     here = host_platform().architecture
     if opened.architecture not in (None, here) and not _emulates_other_processors():
         raise SifmanError(f"{os.fspath(image)} is built for {opened.architecture}, and this node is {here}")
     target = Target(path, key, opened.contents, opened.config, converted=converted)
-    return Located(target, opened.squashfs_offset)
+    return Located(target, opened.squashfs_offset, Subject.of_file(opened, name, origin))
 
 
 def key_of(path: Path) -> str:
@@ -118,6 +149,27 @@ def staged(located: Located, runtime: Runtime, place: Path | None, why: str = ""
     if not unsquashfs:
         raise SifmanError("staging needs unsquashfs, which is not installed", "sifman runtime install, which brings it")
     return stages.stage(target.path, located.squashfs_offset, target.key, place, unsquashfs, why)
+
+
+def _gpus(flag: bool | None, settings: Settings, environ: Mapping[str, str]) -> GpuChoice:
+    gpus = choose_gpus(flag, settings.gpu, has_driver(environ), environ)
+    if gpus.wanted and scheduler_of(environ) and is_granted(environ) and (fault := shortfall(environ)):
+        if flag:
+            raise fault
+        return replace(gpus, note=f"{fault}; try: {fault.hint}")
+    return gpus
+
+
+def _compat_libraries(subject: Subject, verdict: Verdict, flag: bool | None) -> str | None:
+    """NGC's images switch them on by making a link at start-up, which a read-only SIF does not allow."""
+    if flag is False or not (flag or verdict.needs_compat):
+        return None
+    folders = compat_folder(subject.contents) if subject.contents else ":".join(COMPAT_FOLDERS)
+    if not folders:
+        raise SifmanError(f"{subject.name} has no forward-compatibility libraries", "leave out --cuda-compat")
+    if not flag:
+        notes.warning("switched on %s: %s", folders, next(item.text for item in verdict.reasons if item.compat))
+    return folders
 
 
 def _usable(

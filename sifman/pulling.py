@@ -13,6 +13,7 @@ from sifman.base.oci import Progress, no_progress
 from sifman.base.pasted import tidy
 from sifman.base.reference import Archive, Reference
 from sifman.base.text import notes
+from sifman.fitting import Vet, warn_if_unfit
 from sifman.naming import Meaning, Scene, meaning_of, of_reference
 from sifman.store.records import Pointer
 from sifman.store.store import StoredImage, Use
@@ -58,7 +59,13 @@ def settled(meaning: Meaning, scene: Scene) -> Meaning:
 
 
 def obtain(
-    meaning: Meaning, scene: Scene, progress: Progress | None = None, *, use: Use = "found", share: bool = False
+    meaning: Meaning,
+    scene: Scene,
+    progress: Progress | None = None,
+    *,
+    use: Use = "found",
+    share: bool = False,
+    vet: Vet = warn_if_unfit,
 ) -> StoredImage:
     """The image, with its use recorded. One that a clean-up takes at just that moment is fetched again."""
     for _ in range(_TRIES):
@@ -66,7 +73,7 @@ def obtain(
             if use == "found" and not meaning.named:
                 _name_by_digest(found, meaning, scene)
             return _shared(found, meaning, scene) if share else found
-        meaning = replace(meaning, digest=_fetch(meaning, scene, progress or no_progress, use, share))
+        meaning = replace(meaning, digest=_fetch(meaning, scene, progress or no_progress, use, share, vet))
     raise StoreError(f"{meaning.name} was removed as soon as it was stored, {_TRIES} times")
 
 
@@ -81,7 +88,7 @@ def is_shared(meaning: Meaning, scene: Scene) -> bool:
     return named.store is stores.writable
 
 
-def _fetch(meaning: Meaning, scene: Scene, progress: Progress, use: Use, share: bool) -> str:
+def _fetch(meaning: Meaning, scene: Scene, progress: Progress, use: Use, share: bool, vet: Vet) -> str:
     from sifman.fetching import Order, fetch
 
     source, name, platform = meaning.source, meaning.name, str(scene.platform)
@@ -89,7 +96,7 @@ def _fetch(meaning: Meaning, scene: Scene, progress: Progress, use: Use, share: 
         raise not_stored(meaning, scene)
     # A repair follows no moved tag.
     source = source.at(meaning.digest) if meaning.digest and isinstance(source, Reference) else source
-    fetched = fetch(source, Order(name, scene, progress, share or is_shared(meaning, scene)))
+    fetched = fetch(source, Order(name, scene, progress, share or is_shared(meaning, scene), vet=vet))
     digest, names = fetched.image.record.digest, fetched.home.names
     fetched.image.store.mark_use(digest, use)
     if meaning.named and meaning.named.is_alias:

@@ -11,7 +11,7 @@ from sifman.base.errors import SifmanError, explained
 from sifman.launch.binds import parse_bind
 from sifman.launch.envfile import require_name
 from sifman.launch.plan import Request
-from sifman.launching import prepare
+from sifman.launching import Options, prepare
 
 
 def run(
@@ -21,6 +21,8 @@ def run(
     binds: Sequence[str] = (),
     env: Mapping[str, str] | None = None,
     gpu: bool | None = None,
+    cuda_compat: bool | None = None,
+    check: bool | None = None,
     entrypoint: bool = False,
     clean_env: bool = False,
     stage: bool = False,
@@ -49,7 +51,7 @@ def run(
         require_name(name)
     if any("\0" in word for word in (*request.command, *request.env.values())):
         raise SifmanError("an argument or a variable cannot hold a NUL character")
-    launch = prepare(image, request, gpu=gpu, stage=stage)
+    launch = prepare(image, request, Options(gpu, cuda_compat, check, stage))
     with explained(f"start {launch.plan.runtime.program}"):
         return subprocess.run(
             launch.plan.argv,

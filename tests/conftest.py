@@ -10,7 +10,6 @@ from hypothesis import HealthCheck, settings
 from sifman.base.files import remove_tree
 from sifman.registry import faults
 from tests.lab import installation, software
-from tests.lab.front import proxy
 from tests.lab.images import Image, layer
 from tests.lab.people import Person, account
 from tests.lab.registry import distribution, free_port
@@ -22,7 +21,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-_SLOW = {"installed", "crash"}
+_SLOW = {"distributions", "crash"}
 _KEPT = ("PATH", "CI", "LANG", "LAB_TOOLS", "LD_LIBRARY_PATH", "PYTEST_")
 
 
@@ -79,6 +78,8 @@ def registry(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def _front(registry, open_folder):
+    from tests.lab.front import proxy  # the tests for a real card run without its libraries
+
     with proxy(registry, open_folder) as started:
         yield started
 

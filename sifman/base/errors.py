@@ -20,6 +20,14 @@ class NotFoundError(SifmanError):
     """The registry or the store has no such image."""
 
 
+class PlatformError(NotFoundError):
+    """The image exists, but not for this platform."""
+
+
+class UnfitError(SifmanError):
+    """The image is certain to fail on the node, wherever it comes from."""
+
+
 class OfflineError(SifmanError):
     """The settings forbid the request."""
 

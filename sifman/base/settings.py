@@ -46,6 +46,7 @@ class Settings:
     runtime: str | None = _setting(Program(), "the apptainer or singularity program", default=None)
     runtime_module: str | None = _setting(Text(), "the module that brings the runtime", default=None)
     gpu: str = _setting(Choice("auto", "always", "never"), "when containers get the node's GPUs", default="auto")
+    check: bool = _setting(Flag(), "whether an image that is certain to fail is refused", default=True)
     site_mounts: tuple[Path, ...] | None = _setting(
         Folders(), "data file systems to mount, in place of those found", default=None
     )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import click
 
 from sifman import holding, removing
-from sifman.base.amounts import parse_period, parse_size
 from sifman.base.oci import short_digest
 from sifman.base.text import counted, in_units
 from sifman.cli import options, output
@@ -30,10 +29,8 @@ def rm(images: tuple[str, ...], platform: str | None, force: bool) -> None:
 
 
 @click.command()
-@click.option(
-    "--unused-for", type=parse_period, metavar="PERIOD", help="Such as 30d; by default the store's grace period."
-)
-@click.option("--max-size", type=parse_size, metavar="SIZE", help="Stop once the store is this small, such as 500GB.")
+@click.option("--unused-for", type=options.PERIOD, help="Such as 30d; by default the store's grace period.")
+@click.option("--max-size", type=options.SIZE, help="Stop once the store is this small, such as 500GB.")
 @click.option("-n", "--dry-run", is_flag=True, help="Only show what would go.")
 @click.option("-f", "--force", is_flag=True, help="Let PERIOD alone decide, although a job may be reading an image.")
 @options.as_json

@@ -2,28 +2,45 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import click
 
 from sifman import browsing
 from sifman.cli import options, output
+from sifman.cli.gpus import verdict_fields
 
 
 @click.command()
 @click.argument("repository", metavar="REPO")
 @click.option("--match", metavar="TEXT", multiple=True, help="Only tags that hold TEXT, or fit it if it has * or ?.")
+@click.option("--fits", is_flag=True, help="Show for the newest tags whether they will run.")
+@click.option("--last", type=click.IntRange(1), metavar="N", help="Only the newest N; with --fits, 10 by default.")
+@options.node
 @options.platform
 @options.as_json
-def tags(repository: str, match: tuple[str, ...], platform: str | None, as_json: bool) -> None:
+def tags(repository: str, match: tuple[str, ...], fits: bool, last: int | None, as_json: bool, **node: Any) -> None:
     """List a repository's tags, newest version first.
 
     \b
       sifman tags nvcr.io/nvidia/tensorflow --match tf2
+      sifman tags pytorch --fits --driver 535.104.05 --gpu A100
     """
-    found = browsing.tags(repository, match, platform=platform)
+    if fits or options.describes_node(node):
+        from sifman import checking
+
+        judged = list(checking.recent_tags(repository, match, checking.Where(**node), last or checking.RECENT))
+        found: list[object] = [{**vars(item), **verdict_fields(verdict)} for item, verdict in judged]
+        rows: list[tuple[str, ...]] = [
+            (item.tag, verdict.level, "stored" * item.stored, verdict.reasons[0].text) for item, verdict in judged
+        ]
+    else:
+        listed = browsing.tags(repository, match, platform=node["platform"])[:last]
+        found, rows = [*listed], [(item.tag, "stored" * item.stored) for item in listed]
     if as_json:
         output.show_json(found)
     elif found:
-        output.show_table((item.tag, "stored" * item.stored) for item in found)
+        output.show_table(rows)
     else:
         output.say("no tag matches" if match else "there is no tag to show")
 

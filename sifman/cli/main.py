@@ -19,8 +19,8 @@ from sifman.base.version import VERSION
 from sifman.cli import output
 
 _SECTIONS = {
-    "Find images": {"search": "find", "tags": "find"},
-    "Get and run them": {"pull": "pull", "run": "run", "shell": "run", "stage": "stage"},
+    "Find images": {"search": "find", "tags": "find", "check": "gpus"},
+    "Get and run them": {"pull": "pull", "run": "run", "shell": "run", "stage": "stage", "gpus": "gpus"},
     "Keep versions": {"update": "versions", "rollback": "versions", "history": "versions", "alias": "versions"}
     | {"lock": "project", "sync": "project"},
     "Look after the store": {"ls": "listing", "info": "listing", "path": "listing"}

@@ -1,9 +1,54 @@
 """Options that several verbs share, so that each has one name and one meaning."""
 
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
 import click
+
+from sifman.base.amounts import parse_period, parse_size
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+class _Amount(click.ParamType):  # type: ignore[type-arg, unused-ignore]
+    """With a plain function as the type, click 8.1 drops the text of its error."""
+
+    def __init__(self, name: str, parse: Callable[[str], int]) -> None:
+        self.name = name
+        self._parse = parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        try:
+            return self._parse(str(value))
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+
+def together(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def decorate(function: Command) -> Command:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+SIZE, PERIOD = _Amount("size", parse_size), _Amount("period", parse_period)
+
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 platform = click.option(
     "--platform", metavar="PLATFORM", help="linux/amd64, linux/arm64 or linux/ppc64le; by default this machine's."
 )
 share = click.option("--share", is_flag=True, help="Let an image that needs a login into the shared store.")
+node = together(
+    click.option("--driver", metavar="VERSION", help="Judge for this NVIDIA driver, such as 535.104.05."),
+    click.option("--gpu", metavar="MODEL", help="Judge for this GPU: a model such as A100, or a capability (8.0)."),
+    click.option("--cpu", type=click.Choice(["intel", "amd"], case_sensitive=False), help="Judge for this CPU."),
+)
+
+
+def describes_node(values: Mapping[str, object]) -> bool:
+    return any(value is not None for name, value in values.items() if name != "platform")

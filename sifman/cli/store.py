@@ -8,7 +8,6 @@ from collections.abc import Sequence
 import click
 
 from sifman import sharing
-from sifman.base.amounts import parse_period, parse_size
 from sifman.base.text import in_units, lasting
 from sifman.cli import options, output
 
@@ -35,8 +34,8 @@ def store(context: click.Context, as_json: bool) -> None:
 @click.argument("folder", metavar="DIR")
 @click.option("--group", metavar="GROUP", help="Let this Unix group read and write.")
 @click.option("--site", is_flag=True, help="Let everybody read.")
-@click.option("--quota", type=parse_size, metavar="SIZE", help="Refuse pulls beyond this size; 0 for none.")
-@click.option("--grace", type=parse_period, metavar="PERIOD", help="Longer than the longest job; at first 14d.")
+@click.option("--quota", type=options.SIZE, help="Refuse pulls beyond this size; 0 for none.")
+@click.option("--grace", type=options.PERIOD, help="Longer than the longest job; at first 14d.")
 def init(folder: str, group: str | None, site: bool, quota: int | None, grace: int | None) -> None:
     """Make a store, or change the rules of one."""
     made = sharing.init_store(folder, group=group, site=site, quota=quota, grace=grace)

@@ -1,1 +1,1 @@
-"""What a node has to offer a GPU image."""
+"""What a node has, what an image needs, and a pure function between the two."""

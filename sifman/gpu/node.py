@@ -7,10 +7,13 @@ import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from sifman.base.errors import SifmanError
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
+KERNEL_DRIVER = Path("/proc/driver/nvidia")
+SHORTFALL = "this job was granted GPUs but will get none"
 _JOB_SIGNS = {
     "SLURM_JOB_ID": "Slurm",
     "_CONDOR_SCRATCH_DIR": "HTCondor",
@@ -31,7 +34,7 @@ class GpuChoice:
 
 
 def has_driver(environ: Mapping[str, str]) -> bool:
-    return os.path.exists("/proc/driver/nvidia/version") or bool(shutil.which("nvidia-smi", path=environ.get("PATH")))
+    return os.path.exists(KERNEL_DRIVER / "version") or bool(shutil.which("nvidia-smi", path=environ.get("PATH")))
 
 
 def scheduler_of(environ: Mapping[str, str]) -> str | None:
@@ -49,11 +52,13 @@ def choose_gpus(flag: bool | None, setting: str, driver: bool, environ: Mapping[
     granted = bool(scheduler) and is_granted(environ)
     if flag is False:
         return GpuChoice(False, "--no-gpu was given")
+    if flag and granted and not driver:
+        raise SifmanError(f"{SHORTFALL}: this node has no NVIDIA driver", "another node, and tell your administrator")
     if flag:
         return GpuChoice(True, "--gpu was given", None if driver else "found no NVIDIA driver on this node")
     if not driver or setting == "never":
         reason = "the setting gpu is 'never'" if driver else "this node has no NVIDIA driver"
-        return GpuChoice(False, reason, f"this job was granted GPUs but will get none: {reason}" if granted else None)
+        return GpuChoice(False, reason, f"{SHORTFALL}: {reason}" if granted else None)
     if scheduler and not granted and setting != "always":
         reason = f"this {scheduler} job was granted no GPU"
         return GpuChoice(False, reason, f"{reason}, so the container gets none (--gpu overrides this)")

@@ -53,6 +53,8 @@ class Node:
     host: Host
     gpus: bool
     user_packages: Path
+    libraries: str | None = None
+    """Folders of the image that must lead its LD_LIBRARY_PATH."""
 
 
 @dataclass(frozen=True)
@@ -106,10 +108,12 @@ def plan_launch(request: Request, target: Target, node: Node, settings: Settings
 
     verb, command = _command(request, target, node.host)
     notes = [*view.notes, *_missing_program(request, command, target, node)]
-    if encoded or variables.unset or not all(map(is_utf8, command)):
+    if encoded or variables.unset or node.libraries or not all(map(is_utf8, command)):
         if target.find("/bin/sh") is not Found.NOTHING:
             start = {"exec": (), "run": ("/.singularity.d/runscript",), "shell": _SHELL}[verb]
-            verb, command = "exec", literal.restoring([*start, *command], encoded, variables.unset)
+            verb, command = "exec", literal.restoring([*start, *command], encoded, variables.unset, node.libraries)
+        elif node.libraries:
+            raise SifmanError(f"the image has no /bin/sh to switch on {node.libraries}", "--no-cuda-compat")
         elif encoded or not all(map(is_utf8, command)):
             what = f"the value of {encoded[0]}" if encoded else "an argument that is not UTF-8"
             raise SifmanError(f"{runtime} would alter {what}, and the image has no /bin/sh to restore it")

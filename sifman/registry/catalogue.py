@@ -14,7 +14,7 @@ from sifman.base.textfile import read_text
 
 _INDEX = Path(__file__).parent.parent / "registry_index.json"
 _FORMAT = 1
-_FIELDS = ("repository", "summary", "keywords", "tags", "commands", "limits", "releases", "$comment")
+_FIELDS = ("repository", "summary", "keywords", "tags", "commands", "cpu_only", "limits", "releases", "$comment")
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Limit:
 
     since: str | None
     min_capability: str | None
+    tested_capability: str | None
     cpu_vendors: tuple[str, ...]
     cpu_flags: tuple[str, ...]
 
@@ -36,6 +37,8 @@ class Entry:
     tags: str
     """The pattern or tag that the bare name stands for."""
     commands: tuple[str, ...]
+    cpu_only: tuple[str, ...]
+    """The patterns of the tags that use no GPU."""
     limits: tuple[Limit, ...]
     releases: Mapping[str, Mapping[str, str]]
     """Versions of CUDA and the framework, by tag."""
@@ -81,6 +84,7 @@ def _entry(name: str, entry: Document) -> Entry:
         Limit(
             limit.get("since", str, "") or None,
             limit.get("min_capability", str, "") or None,
+            limit.get("tested_capability", str, "") or None,
             limit.texts("cpu_vendors"),
             limit.texts("cpu_flags"),
         )
@@ -91,4 +95,4 @@ def _entry(name: str, entry: Document) -> Entry:
         tag: {key: listed.child(tag).get(key, str) for key in listed.child(tag).fields} for tag in listed.fields
     }
     summary, keywords, commands = entry.get("summary", str, ""), entry.texts("keywords"), entry.texts("commands")
-    return Entry(name, repository, summary, keywords, tags, commands, limits, releases)
+    return Entry(name, repository, summary, keywords, tags, commands, entry.texts("cpu_only"), limits, releases)

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from sifman.base import limits
 from sifman.base.documents import Document
-from sifman.base.errors import NotFoundError, SifmanError
+from sifman.base.errors import NotFoundError, PlatformError, SifmanError
 from sifman.base.oci import Config, Layer, SifSource, Source
 from sifman.base.platform import Platform
 from sifman.base.reference import DIGEST
@@ -74,7 +74,7 @@ def resolve(repository: Images, reference: str, top: str, platform: Platform) ->
 
     names = sorted({excerpt(str(item), 40) for item in offered if item.system != "unknown"})
     usable = [name for name in names if name.startswith("linux/")]
-    raise NotFoundError(
+    raise PlatformError(
         f"{reference} has no image for {platform}" + (f", only for {listed(names)}" if names else ""),
         f"another tag, or --platform {usable[0]} to pull it for another machine" if usable else None,
     )

@@ -3,7 +3,6 @@
 import os
 import subprocess
 from dataclasses import dataclass
-from pathlib import Path
 
 from tests.lab.tools import TOOLS, missing
 
@@ -43,17 +42,3 @@ class Runtime:
 def parse_environ(text):
     """What `cat /proc/self/environ` printed."""
     return dict(item.split("=", 1) for item in text.split("\0") if item)
-
-
-def stand_in_driver(folder: Path):
-    """A libcuda that `--nv` finds once the returned folder leads PATH. No system file changes."""
-    (folder / "lib").mkdir(parents=True)
-    (folder / "bin").mkdir()
-    compiler = ["gcc", "-xc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", folder / "lib/libcuda.so.1", "-"]
-    subprocess.run(compiler, input=b"int cuInit(unsigned flags) { return 0; }", check=True)
-    listing = f"\tlibcuda.so.1 (libc6) => {folder}/lib/libcuda.so.1"
-    scripts = {"ldconfig": f"echo '1 libs found'; echo '{listing}'", "nvidia-smi": "echo stand-in driver"}
-    for name, text in scripts.items():
-        (folder / "bin" / name).write_text(f"#!/bin/sh\n{text}\n")
-        (folder / "bin" / name).chmod(0o755)
-    return folder / "bin"

@@ -16,7 +16,7 @@ import rattler
 import requests
 
 from sifman.launch import conda
-from tests.lab.tools import APPTAINER, CHANNEL, CHECKOUT, DEBIAN, RUNTIMES, SYSTEM_PYTHON, TOOLS, WHEELS
+from tests.lab.tools import APPTAINER, CHANNEL, CHECKOUT, DEBIAN, PYTHON_2, RUNTIMES, SYSTEM_PYTHON, TOOLS, WHEELS
 
 DEBIAN_PACKAGES = ["busybox-static", "docker-registry", "environment-modules", "umoci"]
 
@@ -31,6 +31,7 @@ def main():
         sys.exit(f"{TOOLS} belongs to somebody else: set LAB_TOOLS to another folder")
     for name, spec in RUNTIMES.items():
         step(TOOLS / name, spec, install_runtime)
+    step(PYTHON_2, "python=2.7", install_runtime)
     step(CHANNEL, RUNTIMES[APPTAINER], mirror_channel)
     if shutil.which("apt-get"):
         step(DEBIAN, DEBIAN_PACKAGES, unpack_debian)

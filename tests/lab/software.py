@@ -10,7 +10,7 @@ import sysconfig
 from pathlib import Path
 
 from tests.lab.images import file, folder, layer, symlink
-from tests.lab.tools import need
+from tests.lab.tools import PYTHON_2, missing, need
 
 ACCOUNTS = [file("etc/passwd", "root:x:0:0:root:/root:/bin/sh\n"), file("etc/group", "root:x:0:\n")]
 _UNWANTED = re.compile(r"test|tests|idlelib|tkinter|turtledemo|lib2to3|ensurepip|__pycache__|.*-packages|config-.*")
@@ -43,7 +43,18 @@ def python():
     """The running interpreter and its standard library, in /usr/local."""
     library = Path(sysconfig.get_path("stdlib"))
     target = f"usr/local/{getattr(sys, 'platlibdir', 'lib')}/{library.name}"
-    programs = {"usr/local/bin/python3": os.path.realpath(sys.executable)}
+    return _interpreter("python3", sys.executable, library, target)
+
+
+@functools.cache
+def python_2():
+    if not PYTHON_2.exists():
+        missing("Python 2.7 is not installed: run make test")
+    return _interpreter("python2", PYTHON_2 / "bin/python2.7", PYTHON_2 / "lib/python2.7", "usr/local/lib/python2.7")
+
+
+def _interpreter(command, program, library, target):
+    programs = {f"usr/local/bin/{command}": os.path.realpath(program)}
     modules = []
     for parent, folders, names in os.walk(library):
         folders[:] = sorted(name for name in folders if not _UNWANTED.fullmatch(name))
@@ -53,7 +64,7 @@ def python():
                 programs[inside] = path
             elif path.suffix == ".py" and path.exists():
                 modules.append(file(inside, path.read_bytes()))
-    return layer(*modules, *_with_libraries(programs), symlink("usr/local/bin/python", "python3"))
+    return layer(*modules, *_with_libraries(programs), symlink("usr/local/bin/python", command))
 
 
 def _with_libraries(programs):
@@ -65,3 +76,9 @@ def _with_libraries(programs):
 
 
 PYTHON_ENV = ["PATH=/usr/local/bin:/usr/bin:/bin", "LD_LIBRARY_PATH=/lib"]
+
+
+def libraries(names):
+    """This machine's shared libraries of these names."""
+    known = dict(re.findall(r"(\S+) \(.*64.*\) => (\S+)", subprocess.check_output(["/sbin/ldconfig", "-p"], text=True)))
+    return layer(*_with_libraries({f"lib/{name}": known[name] for name in names}))

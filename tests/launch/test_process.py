@@ -7,9 +7,9 @@ from contextlib import suppress
 
 import pytest
 
+from tests.lab.driver import stand_in_driver
 from tests.lab.images import file
 from tests.lab.people import family_of, wait_for
-from tests.lab.runtimes import stand_in_driver
 from tests.lab.slurm import slurm
 from tests.lab.tools import need
 

@@ -9,8 +9,9 @@ import pytest
 from sifman import SifmanError
 from sifman.launch.envfile import read_env_file
 from tests.lab import software
+from tests.lab.driver import stand_in_driver
 from tests.lab.images import Image, file, layer
-from tests.lab.runtimes import parse_environ, stand_in_driver
+from tests.lab.runtimes import parse_environ
 from tests.lab.tools import WHEELS
 
 TEXTS = [

@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import stat
+import termios
 
 import pytest
 
@@ -212,6 +213,7 @@ def test_login_to_ngc_asks_only_for_the_key_and_does_not_echo_it(sifman, front):
     with sifman.start(*sifman.program, "login", "nvcr.io", **streams, start_new_session=True) as process:
         screen = bytearray()
         wait_for(lambda: screen.extend(os.read(ours, 999)) or b"NGC API key:" in screen)
+        wait_for(lambda: not termios.tcgetattr(theirs)[3] & termios.ECHO)  # what is typed before that is dropped
         os.write(ours, f"{KEY} \n".encode())
         wait_for(lambda: screen.extend(os.read(ours, 999)) or b"logged in" in screen)
     assert (process.returncode, KEY.encode() in screen) == (0, False)

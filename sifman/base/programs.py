@@ -1,0 +1,50 @@
+"""Asking a program that may hang."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import BinaryIO, NamedTuple
+
+from sifman.base.errors import explained
+
+
+class Answer(NamedTuple):
+    status: int | None
+    """None if the time ran out."""
+    out: str
+    err: str
+
+    @property
+    def complaint(self) -> str:
+        """Its last words."""
+        lines = [line.strip() for line in (self.err.strip() or self.out).splitlines() if line.strip()]
+        return lines[-1] if lines else "no answer in time" if self.status is None else f"exit status {self.status}"
+
+
+def ask(argv: Sequence[str], seconds: float, *, env: Mapping[str, str] | None = None, input: bytes = b"") -> Answer:
+    """A process that is stuck in a driver does not even die of SIGKILL, so nothing here waits for it or its pipes."""
+    with explained(f"start {argv[0]}"), _spool() as stdin, _spool() as out, _spool() as err:
+        stdin.write(input)
+        stdin.seek(0)
+        process = subprocess.Popen(argv, env=env, stdin=stdin, stdout=out, stderr=err)
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(seconds)
+            status = process.returncode
+        finally:
+            process.kill()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(1)
+        texts = (os.fsdecode(os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0)) for file in (out, err))
+        return Answer(status, *texts)
+
+
+def _spool() -> BinaryIO:
+    """In memory where that can be, because the temporary folder may be full."""
+    with suppress(OSError, AttributeError):
+        return open(os.memfd_create("sifman"), "r+b")
+    return tempfile.TemporaryFile()

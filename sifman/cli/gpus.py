@@ -1,0 +1,88 @@
+"""`sifman gpus` and `sifman check`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from sifman.base.text import counted
+from sifman.cli import options, output, starting
+from sifman.gpu.report import Report
+from sifman.gpu.verdict import Verdict
+
+
+@click.command()
+@click.argument("image", required=False)
+@starting.launch_options
+@starting.entrypoint
+@options.as_json
+def gpus(image: str | None, as_json: bool, **flags: Any) -> int:
+    """Query the GPUs and run a kernel on each, here or in an image.
+
+    An image's TensorFlow, PyTorch or JAX must see them too. The exit status is 1 if anything fails.
+
+    \b
+      srun --gres=gpu:2 sifman gpus nvcr.io/nvidia/tensorflow:21.12-tf2-py3
+    """
+    from sifman import probing
+
+    if image is None:
+        report = probing.query_host()
+    else:
+        report = probing.query_image(image, *starting.read(**flags), output.progress)
+    if as_json:
+        output.show_json({"ok": not report.problems, **vars(report)})
+    else:
+        _show(report)
+    for item in report.unchecked:
+        output.say(f"not checked: {item}")
+    for problem in report.problems:
+        output.fail(problem.cause, problem.remedy)
+    return int(bool(report.problems))
+
+
+@click.command()
+@click.argument("image")
+@options.node
+@options.platform
+@options.as_json
+def check(image: str, as_json: bool, **node: Any) -> int:
+    """Say whether an image will run, without downloading it.
+
+    The verdict is ok, warn, fail or unknown. The exit status is 1 for fail.
+
+    \b
+      sifman check nvcr.io/nvidia/pytorch:24.10-py3
+      sifman check pytorch:24.10-py3 --driver 535.104.05 --gpu A100
+    """
+    from sifman import checking
+
+    ((label, verdict),) = checking.check(image, checking.Where(**node)).items()
+    if as_json:
+        output.show_json(verdict_fields(verdict))
+    else:
+        output.show_table([(f"{verdict.level}: {image} on {label}",)])
+        output.show_table(("", reason.level, reason.text) for reason in verdict.reasons)
+        if not options.describes_node(node) and any("driver is not known" in reason.text for reason in verdict.reasons):
+            output.say("--driver and --gpu, to describe a GPU node", "try: ")
+    return int(verdict.level == "fail")
+
+
+def verdict_fields(verdict: Verdict) -> dict[str, object]:
+    return {"verdict": verdict.level, "reasons": [reason.text for reason in verdict.reasons]}
+
+
+def _show(report: Report) -> None:
+    facts = [("Driver", report.driver), ("CUDA", report.cuda and f"up to {report.cuda}"), ("Library", report.library)]
+    for number, gpu in enumerate(report.gpus):
+        size = f"{gpu.memory >> 20} MiB" if gpu.memory else None
+        parts = (size, gpu.capability and f"capability {gpu.capability}")
+        cores = counted(gpu.multiprocessors, "multiprocessor") if gpu.multiprocessors else None
+        kernel = {True: "a kernel ran and gave the right result", False: "the kernel failed", None: None}[gpu.kernel]
+        facts += [(f"GPU {number}", gpu.name or "(no name)"), ("", ", ".join(filter(None, (*parts, cores))))]
+        facts += [("", ", ".join(filter(None, (gpu.uuid, gpu.pci_bus_id and f"PCI {gpu.pci_bus_id}")))), ("", kernel)]
+    for item in report.frameworks:
+        seen = "failed" if item.gpus is None else f"sees {counted(item.gpus, 'GPU')}"
+        facts.append((item.name, f"{item.version or ''} {seen}".strip()))
+    output.show_table((title, text) for title, text in facts if text)

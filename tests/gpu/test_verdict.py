@@ -1,0 +1,163 @@
+"""Real images, by their configuration, against real nodes."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sifman.base.documents import Document
+from sifman.base.oci import Config
+from sifman.base.reference import parse_reference
+from sifman.base.settings import Settings
+from sifman.fitting import Subject, needs_of
+from sifman.gpu.machine import Card, Machine, parse_card
+from sifman.gpu.tables import tables, version
+from sifman.gpu.verdict import judge
+from tests.lab.driver import ngc_pytorch
+
+OLD_TARGETS = "5.2 6.0 6.1 7.0 7.5 8.0 8.6+PTX"
+REQUIRE = "NVIDIA_REQUIRE_CUDA=cuda>={} brand=tesla,driver>={},driver<{}"
+IMAGES = {
+    "nvcr.io/nvidia/pytorch:20.06-py3": ngc_pytorch("20.06", "11.0.167", "450.36.06", "5.2 6.0 6.1 7.0 7.5 8.0+PTX"),
+    "nvcr.io/nvidia/pytorch:21.12-py3": ngc_pytorch("21.12", "11.5.0.029", "495.29.05", OLD_TARGETS),
+    "nvcr.io/nvidia/pytorch:24.10-py3": ngc_pytorch("24.10", "12.6.2.004", "560.35.03", "5.2 6.0 7.0 7.5 8.0 9.0+PTX"),
+    "nvcr.io/nvidia/pytorch:25.01-py3": ngc_pytorch("25.01", "12.8.0.038", "570.86.10"),
+    "nvcr.io/nvidia/pytorch:25.09-py3": ngc_pytorch("25.09", "13.0.1.012", "580.82.07"),
+    "nvcr.io/nvidia/tensorflow:25.02-tf2-py3": {"Env": ["CUDA_VERSION=12.8.0.038", "CUDA_DRIVER_VERSION=570.86.10"]},
+    "nvcr.io/nvidia/tensorflow:21.12-tf2-py3": {"Env": ["CUDA_VERSION=11.5.0.029", "CUDA_DRIVER_VERSION=495.29.05"]},
+    "nvidia/cuda:10.1-base": {"Env": ["CUDA_VERSION=10.1.243", REQUIRE.format("10.1", 396, 397)]},
+    "nvidia/cuda:11.8.0-base": {"Env": ["CUDA_VERSION=11.8.0", REQUIRE.format("11.8", 450, 451)]},
+    "tensorflow/tensorflow:1.12.0-gpu": {"Env": ["CUDA_VERSION=9.0.176", "NVIDIA_REQUIRE_CUDA=cuda>=9.0"]},
+    "tensorflow/tensorflow:latest": {},
+    "pytorch/pytorch:2.1.0-cuda12.1-cudnn8-runtime": {},
+    "ubuntu:24.04": {},
+    # Made up:
+    "x.io/stale:label": {"Env": ["NVIDIA_REQUIRE_CUDA=cuda>=9.0"], "Labels": {"com.nvidia.cuda.version": "9.0"}},
+    "x.io/stale:list": {"Env": ["CUDA_VERSION=12.2.0", "TORCH_CUDA_ARCH_LIST=8.0;8.6"]},
+    "x.io/bare:12.2": {"Env": ["CUDA_VERSION=12.2.0"]},
+    "x.io/future:13.9": {"Env": ["CUDA_VERSION=13.9.0"]},
+    "x.io/future:14.0": {"Env": ["CUDA_VERSION=14.0.0"]},
+    "x.io/future:27.10": ngc_pytorch("27.10", "14.0.0", "650.10"),
+}
+
+
+def subject(ending):
+    (name,) = [name for name in IMAGES if name.endswith(ending)]
+    return Subject(name, parse_reference(name), Config.read(Document(IMAGES[name], name)), "amd64")
+
+
+def verdict(image, driver, gpu, **more):
+    cards = tuple(map(parse_card, gpu.split("+"))) if gpu else ()
+    return judge(needs_of(image, Settings()), Machine("amd64", driver, cards, **more))
+
+
+@pytest.mark.parametrize(
+    ("image", "driver", "gpu", "level", "runs", "words"),
+    [
+        ("21.12-tf2-py3", "535.104.05", "A100", "ok", True, "runs CUDA 11.5"),
+        ("21.12-tf2-py3", "610.43.02", "V100", "ok", True, "runs CUDA 11.5"),
+        ("21.12-tf2-py3", "495.29.05", "8.9", "ok", True, "supports"),
+        ("21.12-tf2-py3", "470.57.02", "GeForce RTX 3090", "warn", True, "minor-version"),
+        ("21.12-tf2-py3", "450.80.02", "A100", "warn", True, "minor-version"),
+        ("21.12-tf2-py3", "450.51.06", "A100", "warn", True, "runs with its forward"),
+        ("21.12-tf2-py3", "418.87.01", "Tesla V100-PCIE-32GB", "warn", True, "runs with its forward"),
+        ("21.12-tf2-py3", "440.33.01", "RTX 2080 Ti", "fail", False, "does not work on RTX 2080 Ti"),
+        ("21.12-tf2-py3", "410.48", "V100", "fail", False, "needs driver 450.80.02"),
+        ("21.12-tf2-py3", "535.104.05", "H100", "warn", False, "only PTX"),
+        ("21.12-tf2-py3", "470.57.02", "K80", "warn", True, "capability 6.0"),
+        ("20.06-py3", "450.36.06", "T4", "ok", True, "runs CUDA 11.0"),
+        ("21.12-py3", "535.104.05", "L40S", "ok", True, "supports"),
+        ("24.10-py3", "560.35.03", "V100", "ok", True, "supports"),
+        ("24.10-py3", "535.104.05", "A100", "warn", True, "minor-version"),
+        ("24.10-py3", "470.57.02", "A100", "warn", True, "runs with its forward"),
+        ("24.10-py3", "470.57.02", "8.0", "warn", True, "runs with its forward"),
+        ("24.10-py3", "470.57.02", "8.6", "warn", False, "only on data-centre GPUs"),
+        ("24.10-py3", "470.57.02", "NVIDIA RTX A6000", "warn", False, "only on data-centre GPUs"),
+        ("24.10-py3", "510.47.03", "A100", "warn", False, "on branch 510"),
+        ("24.10-py3", "470.57.02", "K80", "fail", False, "11.8 was the last"),
+        ("24.10-py3", "570.86.10", "B200", "warn", False, "only PTX"),
+        ("25.01-py3", "570.86.10", "V100", "fail", False, "7.5"),
+        ("25.01-py3", "570.86.10", "V100+A100", "warn", False, "V100"),
+        ("25.02-tf2-py3", "570.86.10", "P100", "fail", False, "capability 7.5"),
+        ("25.09-py3", "470.57.02", "A100", "fail", False, "needs driver 580"),
+        ("25.09-py3", "535.104.05", "H100", "warn", True, "runs with its forward"),
+        ("25.09-py3", "570.133.07", "NVIDIA GeForce RTX 4090", "fail", False, "does not work"),
+        ("25.09-py3", "580", "NVIDIA RTX PRO 6000 Blackwell", "ok", True, "runs CUDA 13.0"),
+        ("25.09-py3", "580.95.05", "NVIDIA TITAN V", "fail", False, "12.9 was the last"),
+        ("25.09-py3", "580.95.05", "15.0", "warn", False, "only PTX"),
+        ("25.09-py3", "580.95.05", "NVIDIA Z9000", "unknown", True, "not in sifman's tables"),
+        ("25.09-py3", "580.95.05", "", "unknown", True, "GPU is not known"),
+        ("25.09-py3", None, "", "unknown", False, "needs driver 580"),
+        ("25.09-py3", "", "", "warn", True, "no NVIDIA GPU"),
+        ("10.1-base", "410.48", "GTX 1080 Ti", "fail", False, "needs driver 418.39"),
+        ("10.1-base", "410.48", "P100", "warn", True, "runs with its forward"),
+        ("11.8.0-base", "470.57.02", "K80", "warn", True, "minor-version"),
+        ("11.8.0-base", "520.61.05", "3.0", "fail", False, "10.2 was the last"),
+        ("1.12.0-gpu", "384.81", "K80", "ok", True, "runs CUDA 9.0"),
+        ("1.12.0-gpu", "375.26", "K80", "fail", False, "needs driver 384.81"),
+        ("1.12.0-gpu", "535.104.05", "T4", "ok", True, "supports"),
+        ("1.12.0-gpu", "535.104.05", "A100", "warn", False, "only PTX"),
+        ("tensorflow:latest", None, "", "ok", True, "built for the CPU"),
+        ("cudnn8-runtime", "535.104.05", "A100", "unknown", True, "its tag suggests 12.1"),
+        ("cudnn8-runtime", "418.39", "V100", "warn", False, "needs driver 525"),
+        ("ubuntu:24.04", "535.104.05", "A100", "unknown", False, "does not say"),
+        ("stale:label", "390.46", "K80", "unknown", False, "does not say"),
+        ("stale:list", "535.104.05", "T4", "warn", True, "if its TORCH_CUDA_ARCH_LIST"),
+        ("bare:12.2", "470.57.02", "A100", "warn", False, "may lack them"),
+        ("future:13.9", "580.95.05", "H100", "warn", True, "minor-version"),
+        ("future:14.0", "615.71.09", "H100", "unknown", False, "not in sifman's tables"),
+        ("future:14.0", "700.10", "15.0", "unknown", False, "not in sifman's tables"),
+        ("future:27.10", "650.10", "H100", "unknown", True, "runs CUDA 14.0"),
+    ],
+)
+def test_an_image_on_a_node(image, driver, gpu, level, runs, words):
+    found = verdict(subject(image), driver, gpu)
+    assert (found.level, found.runs) == (level, runs)
+    assert words in " ".join(reason.text for reason in found.reasons)
+
+
+@pytest.mark.parametrize(("vendor", "level"), [("GenuineIntel", "ok"), ("AuthenticAMD", "fail"), (None, "unknown")])
+def test_intels_build_needs_an_intel_cpu(vendor, level):
+    image = Subject("intel", parse_reference("intelaipg/intel-optimized-tensorflow:latest-py3"), Config())
+    assert verdict(image, "", "", cpu_vendor=vendor).level == level
+
+
+def test_an_ngc_image_keeps_its_limits_under_another_name():
+    config = Config(env={"CUDA_VERSION": "12.8.0", "NVIDIA_TENSORFLOW_VERSION": "25.02-tf2"})
+    assert verdict(Subject("./mine.sif", config=config), "570.86.10", "V100").level == "fail"
+
+
+def test_a_driver_newer_than_the_tables_is_taken_at_its_word():
+    assert verdict(subject("future:13.9"), "640.10", "H100", cuda="13.9").level == "ok"
+
+
+@pytest.mark.parametrize(
+    ("name", "capability"),
+    [
+        ("a100-sxm4-80gb", "8.0"),
+        ("NVIDIA A10", "8.6"),
+        ("NVIDIA H100 80GB HBM3", "9.0"),
+        ("NVIDIA GH200 480GB", "9.0"),
+        ("NVIDIA RTX 5880 Ada Generation", "8.9"),
+        ("Quadro RTX 6000", "7.5"),
+        ("NVIDIA RTX 6000 Ada Generation", "8.9"),
+        ("rtx3090", "8.6"),
+        ("Quadro P4000", "6.1"),
+        ("sm_86", "8.6"),
+        ("120", "12.0"),
+        (" 9 ", "9.0"),
+    ],
+)
+def test_a_gpu_as_people_name_it(name, capability):
+    assert parse_card(name).generation == version(capability)
+
+
+numbers = st.lists(st.integers(0, 700), min_size=1, max_size=3).map(lambda parts: ".".join(map(str, parts)))
+toolkits = st.tuples(st.integers(0, 16), st.integers(0, 11))
+
+
+@given(toolkits, numbers, toolkits, st.text(max_size=20))
+def test_any_versions_get_a_verdict(cuda, driver, capability, targets):
+    env = {"CUDA_VERSION": "{}.{}".format(*cuda), "TORCH_CUDA_ARCH_LIST": targets, "CUDA_DRIVER_VERSION": targets}
+    machine = Machine("amd64", driver, (Card("", "{}.{}".format(*capability)),))
+    found = judge(needs_of(Subject("x", config=Config(env=env)), Settings()), machine)
+    assert found.level != "ok" or (cuda[0] <= 13 and capability in tables().capabilities)
