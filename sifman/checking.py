@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -11,14 +12,15 @@ from sifman.base.errors import NotFoundError, PlatformError, SifmanError
 from sifman.base.oci import Source
 from sifman.base.platform import Platform, parse_platform
 from sifman.base.reference import Archive, Reference
-from sifman.base.text import excerpt, notes
+from sifman.base.text import ago, excerpt, listed, notes
 from sifman.browsing import Tag, matches, tags
 from sifman.fitting import Subject, needs_of
 from sifman.gpu.local import this_machine
 from sifman.gpu.machine import CPU_VENDORS, Machine, parse_card, parse_driver
-from sifman.gpu.verdict import Reason, Verdict, judge
+from sifman.gpu.verdict import Reason, Verdict, judge, softened
 from sifman.image.reading import open_image
 from sifman.naming import Meaning, Scene, local_path, meaning_of, of_reference, reference_for
+from sifman.partitions import labelled, surveyed
 from sifman.pulling import settled
 from sifman.registry.access import with_repository
 from sifman.registry.archive import open_archive
@@ -30,34 +32,62 @@ from sifman.store.workspaces import workspace
 from sifman.stored import not_stored
 
 RECENT = 10
-HERE = "this node"
+_STALE_SECONDS = 90 * 86400
+NODES = HERE, DESCRIBED = "this node", "that node"
 
 
 @dataclass(frozen=True)
 class Where:
-    """The node to judge for. With nothing set, this one."""
+    """The node to judge for. With nothing set, this one; or the surveyed ones, if this one has no GPU."""
 
     driver: str | None = None
     gpu: str | None = None
     cpu: str | None = None
+    partition: str | None = None
     platform: str | None = None
 
 
 def machines(where: Where) -> Mapping[str, Machine]:
     """By what to call each."""
+    if where.partition is not None:
+        if where.driver or where.gpu or where.cpu:
+            raise SifmanError("--for-partition says what the node has, so --driver, --gpu and --cpu cannot")
+        return _partitions(where.partition)
     architecture = parse_platform(where.platform).architecture
     vendor = where.cpu and CPU_VENDORS[where.cpu]
     driver = None if where.driver is None else parse_driver(where.driver)
     cards = () if where.gpu is None else (parse_card(where.gpu),)
     if driver and cards:
-        return {"that node": Machine(architecture, driver, cards, cpu_vendor=vendor)}
+        return {DESCRIBED: Machine(architecture, driver, cards, cpu_vendor=vendor)}
     here = this_machine(os.environ, quick=False)
+    if not here.driver and where == Where() and (known := _partitions(None)):
+        return known
     if architecture != here.architecture or ((driver or cards) and not here.driver):
         here = Machine(architecture)
     # A login node without GPUs says nothing about those of the other nodes.
     here = replace(here, driver=driver or here.driver or None, cards=cards or here.cards)
     here = replace(here, cuda=None) if driver else here
     return {HERE: replace(here, cpu_vendor=vendor, cpu_flags=None) if vendor else here}
+
+
+def _partitions(name: str | None) -> dict[str, Machine]:
+    known = labelled(surveyed(Scene.load().stores))
+    chosen = {label: item for label, item in known.items() if name in (None, item.name, label)}
+    if name is not None and not chosen:
+        others = f"; surveyed are {listed(list(known), 20)}" if known else ""
+        raise NotFoundError(f"the partition {excerpt(name)} has not been surveyed{others}", f"sifman survey -p {name}")
+    if chosen and (age := time.time() - min(item.time for item in chosen.values())) > _STALE_SECONDS:
+        notes.warning("the survey is from %s, and drivers change; sifman survey renews it", ago(age))
+    return {label: item.machine for label, item in chosen.items()}
+
+
+def overall(verdicts: Mapping[str, Verdict]) -> Verdict:
+    """It fails only if it fails everywhere."""
+    if len(verdicts) == 1:
+        return next(iter(verdicts.values()))
+    somewhere = any(verdict.level != "fail" for verdict in verdicts.values())
+    reasons = (replace(item, text=f"{label}: {item.text}") for label, one in verdicts.items() for item in one.reasons)
+    return Verdict.of(softened(reason) if somewhere else reason for reason in reasons)
 
 
 def check(image: str, where: Where) -> Mapping[str, Verdict]:
@@ -69,7 +99,7 @@ def check(image: str, where: Where) -> Mapping[str, Verdict]:
             subjects[architecture] = subject_of(image, _for(scene, architecture))
         except PlatformError as error:
             subjects[architecture] = error
-    return {label: _verdict(subjects[machine.architecture], machine, scene) for label, machine in nodes.items()}
+    return {label: _verdict(subjects[machine.architecture], [machine], scene) for label, machine in nodes.items()}
 
 
 def subject_of(image: str, scene: Scene) -> Subject:
@@ -91,13 +121,13 @@ def subject_of(image: str, scene: Scene) -> Subject:
 def recent_tags(
     repository: str, match: Sequence[str], where: Where, most: int = RECENT
 ) -> Iterator[tuple[Tag, Verdict]]:
-    machine = _one_with_driver(where)
-    scene = _for(Scene.load(where.platform), machine.architecture)
+    nodes = gpu_nodes(where)
+    scene = _for(Scene.load(where.platform), nodes[0].architecture)
     found = tags(repository, match, platform=str(scene.platform))
     reference = reference_for(repository, scene.settings)
 
     def judge_all(session: Repository) -> list[Verdict]:
-        return [_judge_tag(reference.tagged(item.tag), session, machine, scene) for item in found[:most]]
+        return [_judge_tag(reference.tagged(item.tag), session, nodes, scene) for item in found[:most]]
 
     if len(found) > most:
         notes.info("these are the newest %d of %d tags; --match or --last shows others", most, len(found))
@@ -106,15 +136,15 @@ def recent_tags(
 
 def newest_fit(pattern: str, where: Where) -> tuple[str, str]:
     """Its name and its platform. Newer tags are taken to need no older driver or GPU, so that halving finds it."""
-    machine = _one_with_driver(where)
-    scene = _for(Scene.load(where.platform), machine.architecture)
+    nodes = gpu_nodes(where)
+    scene = _for(Scene.load(where.platform), nodes[0].architecture)
     reference = reference_for(pattern, scene.settings)
     if reference.tag == "latest" and not pattern.strip().endswith(":latest"):
         reference = reference.tagged("*")
     candidates = matches(reference, scene) if reference.is_pattern else [reference]
 
     def search(session: Repository) -> tuple[int, Verdict]:
-        return _halve(len(candidates), lambda number: _judge_tag(candidates[number], session, machine, scene))
+        return _halve(len(candidates), lambda number: _judge_tag(candidates[number], session, nodes, scene))
 
     number, verdict = with_repository(reference, scene.settings, search)
     if not verdict.runs:
@@ -143,13 +173,18 @@ def _for(scene: Scene, architecture: str) -> Scene:
     return scene if scene.platform.architecture == architecture else replace(scene, platform=Platform(architecture))
 
 
-def _one_with_driver(where: Where) -> Machine:
-    (machine,) = machines(where).values()
-    if not machine.driver:
+def gpu_nodes(where: Where) -> list[Machine]:
+    """The kinds of node on all of which the image must run."""
+    found = {label: machine for label, machine in machines(where).items() if machine.driver}
+    if not found:
+        what = f"the partition {where.partition}" if where.partition else HERE
         raise SifmanError(
-            "--fits needs to know the driver, and this node has none", "--driver 535.104.05 --gpu A100, for a GPU node"
+            f"this needs to know the NVIDIA driver, and {what} has none",
+            "--driver 535.104.05 --gpu A100; or sifman survey, and --for-partition",
         )
-    return machine
+    if not where.partition and len({(item.driver, item.cards) for item in found.values()}) > 1:
+        raise SifmanError(f"the partitions differ: {listed(list(found), 20)}", "--for-partition NAME")
+    return [item for item in found.values() if item.architecture == next(iter(found.values())).architecture]
 
 
 def _stored(meaning: Meaning, scene: Scene) -> Subject | None:
@@ -162,19 +197,20 @@ def _remote(images: Images, name: str, version: str, scene: Scene) -> Subject:
     return Subject.of_source(source, name) if isinstance(source, Source) else Subject(name)
 
 
-def _verdict(subject: Subject | PlatformError, machine: Machine, scene: Scene) -> Verdict:
+def _verdict(subject: Subject | PlatformError, nodes: Sequence[Machine], scene: Scene) -> Verdict:
     if isinstance(subject, PlatformError):
         return Verdict([Reason("fail", str(subject), "other")])
-    return judge(needs_of(subject, scene.settings), machine)
+    needs = needs_of(subject, scene.settings)
+    return Verdict.of(reason for machine in nodes for reason in judge(needs, machine).reasons)
 
 
-def _judge_tag(reference: Reference, session: Repository, machine: Machine, scene: Scene) -> Verdict:
+def _judge_tag(reference: Reference, session: Repository, nodes: Sequence[Machine], scene: Scene) -> Verdict:
     """One odd tag does not spoil the list, but a registry that fails does."""
     try:
         stored = _stored(of_reference(reference, scene), scene)
-        return _verdict(stored or _remote(session, str(reference), reference.version, scene), machine, scene)
+        return _verdict(stored or _remote(session, str(reference), reference.version, scene), nodes, scene)
     except PlatformError as error:
-        return _verdict(error, machine, scene)
+        return _verdict(error, nodes, scene)
     except (Fault, RefusedError):
         raise
     except SifmanError as error:

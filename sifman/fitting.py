@@ -1,4 +1,4 @@
-"""Holding an image against this node: before its download, and before its start. Nothing here uses the network."""
+"""Holding an image against this node: before its download, and before its start. Nothing here asks a registry."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from sifman.gpu.tables import version
 from sifman.gpu.verdict import Verdict, judge
 from sifman.image.reading import Opened, open_image
 from sifman.naming import Meaning, Scene, of_reference, parse_source, stored_tags
+from sifman.partitions import labelled, surveyed
 from sifman.registry import catalogue
 from sifman.registry.tags import newest_first
 from sifman.store.store import StoredImage
@@ -87,11 +88,16 @@ def needs_of(subject: Subject, settings: Settings) -> Needs:
 def warn_if_unfit(subject: Subject, scene: Scene) -> None:
     if subject.architecture != host_platform().architecture or not scene.settings.check:
         return  # it is for another machine
-    verdict, _ = _judge_here(needs_of(subject, scene.settings), gpus=True)
+    needs = needs_of(subject, scene.settings)
+    verdict, machine = _judge_here(needs, gpus=True)
     grave = [item for item in verdict.reasons if item.level in ("warn", "fail") and (item.doubt or item.compat)]
     if grave:
         outcome = "will not run on this node" if verdict.level == "fail" else "may not run here" * (not verdict.runs)
         notes.warning("%s: %s", f"{subject.name} {outcome}".strip(), grave[0].text)
+    elif not machine.driver:
+        for label, partition in labelled(surveyed(scene.stores)).items():
+            if (verdict := judge(needs, partition.machine)).level == "fail":
+                notes.warning("%s will not run in the partition %s: %s", subject.name, label, verdict.reasons[0].text)
 
 
 @dataclass(frozen=True)

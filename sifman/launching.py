@@ -44,6 +44,7 @@ class Options:
     compat: bool | None = None
     check: bool | None = None
     stage: bool = False
+    spare_runtime: str | None = None
 
 
 @dataclass(frozen=True)
@@ -68,14 +69,15 @@ def prepare(
     request: Request,
     options: Options,
     *,
+    scene: Scene | None = None,
     use: Use = "started",
     progress: Progress | None = None,
 ) -> Launch:
-    scene = Scene.load()
+    scene = scene or Scene.load()
     settings = scene.settings
     environ = dict(os.environ)
     # All that can fail quickly comes before a download of minutes.
-    runtime = find_runtime(settings)
+    runtime = find_runtime(settings, options.spare_runtime)
     access = find_access(runtime)
     if access.needs_namespace:
         require_namespaces()

@@ -11,6 +11,7 @@ from sifman.base.errors import SifmanError
 from sifman.base.reference import Reference
 from sifman.base.text import listed, notes
 from sifman.naming import Meaning, Scene, meaning_of
+from sifman.queues import release_ended
 from sifman.store import cleanup, workspaces
 from sifman.store.cleanup import Standing
 from sifman.store.holds import is_alias_hold
@@ -55,6 +56,7 @@ def rm(image: str, *, platform: str | None = None, force: bool = False) -> Remov
     An ID removes the image with all its names. An image that is held, or that a job may be reading, needs `force`.
     """
     scene = Scene.load(platform)
+    release_ended(scene.stores)
     meaning = meaning_of(image, scene, stored_match=False)
     store, doomed, digests = _doomed(meaning, scene, all_platforms=platform is None)
     with ExitStack() as claims:
@@ -77,7 +79,9 @@ def rm(image: str, *, platform: str | None = None, force: bool = False) -> Remov
 def gc(
     *, unused_for: int | None = None, max_size: int | None = None, dry_run: bool = False, force: bool = False
 ) -> Collection:
-    store = Scene.load().stores.writable
+    stores = Scene.load().stores
+    store = stores.writable
+    release_ended(stores)
     leftovers = {path: workspaces.size_of(path) for path in workspaces.leftovers(store.disk, kept=True)}
     for path in () if dry_run else leftovers:  # first, because on a full disk it makes room for the rest
         workspaces.discard(path)

@@ -12,7 +12,7 @@ from pathlib import Path
 from sifman.base.errors import SifmanError, explained
 from sifman.base.text import counted, excerpt, notes
 from sifman.naming import Scene
-from sifman.store.layout import FOLDERS, FORMAT, IMAGES, MARKER, SIF, TMP, digest_in
+from sifman.store.layout import FOLDERS, FORMAT, IMAGES, MARKER, SIF, SURVEY, TMP, digest_in
 from sifman.store.store import Store
 
 
@@ -73,7 +73,7 @@ def _spread_permissions(store: Store) -> None:
     """Give what is in the store already the permissions of its folder. Private images stay private."""
     root, disk = store.root, store.disk
     gid, closed = root.stat().st_gid, 0
-    paths = [root / name for name in FOLDERS]
+    paths = [root / name for name in (*FOLDERS, SURVEY)]
     paths += [path for name in FOLDERS if name != TMP for path in (root / name).iterdir()]
     for folder in (root / IMAGES).iterdir():
         image = store.listed(digest_in(folder.name) or "")

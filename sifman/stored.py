@@ -1,4 +1,4 @@
-"""Looking at the stores. Nothing here uses the network."""
+"""Looking at the stores. Nothing here asks a registry."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from sifman.base.oci import Config
 from sifman.base.text import listed
 from sifman.image.reading import open_image
 from sifman.naming import Meaning, Scene, meaning_of
+from sifman.queues import release_ended
 from sifman.store.records import Hold
 from sifman.store.store import StoredImage, Use
 
@@ -52,6 +53,7 @@ class ImageInfo(Image):
 def ls() -> list[Image]:
     """The stored images: one entry for each name and platform, then those without a name."""
     stores = Scene.load().stores
+    release_ended(stores)
     images: dict[str, StoredImage] = {}
     holds: dict[str, list[Hold]] = {}
     for store in stores.all:

@@ -14,6 +14,7 @@ from tests.lab.images import Image, layer
 from tests.lab.people import Person, account
 from tests.lab.registry import distribution, free_port
 from tests.lab.runtimes import Runtime
+from tests.lab.slurm import slurm
 from tests.lab.tools import APPTAINER, RUNTIMES, TOOLS
 
 settings.register_profile(
@@ -33,7 +34,8 @@ def pytest_collection_modifyitems(config, items):
     """The wheel always runs under the system's Python, and one runtime is enough to try another interpreter."""
     if config.getoption("quick"):
         others = [name for name in RUNTIMES if name != APPTAINER]
-        same = [item for item in items if _SLOW & set(item.fixturenames) or any(name in item.name for name in others)]
+        slow = [item for item in items if _SLOW & set(item.fixturenames) or item.get_closest_marker("slow")]
+        same = [item for item in items if item in slow or any(name in item.name for name in others)]
         config.hook.pytest_deselected(items=same)
         items[:] = [item for item in items if item not in same]
 
@@ -156,6 +158,12 @@ def outside(user):
     folder.chmod(0o755)
     yield user.own(folder)
     remove_tree(folder)
+
+
+@pytest.fixture(scope="session")
+def cluster(open_folder):
+    with slurm(open_folder / "slurm") as variables:
+        yield variables
 
 
 @pytest.fixture

@@ -8,6 +8,9 @@ from pathlib import Path
 
 from sifman.base.errors import SifmanError
 
+WRAPPERS = ".sifman"
+"""The hidden folder, beside the module files, that holds their wrappers."""
+
 
 def personal_folder() -> Path:
     """The default store. It also holds the runtime that sifman installs, and each image's user packages."""

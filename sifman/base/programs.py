@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 import subprocess
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from threading import Event
 from typing import BinaryIO, NamedTuple
 
 from sifman.base.errors import explained
@@ -25,20 +27,30 @@ class Answer(NamedTuple):
         return lines[-1] if lines else "no answer in time" if self.status is None else f"exit status {self.status}"
 
 
-def ask(argv: Sequence[str], seconds: float, *, env: Mapping[str, str] | None = None, input: bytes = b"") -> Answer:
+def ask(
+    argv: Sequence[str],
+    seconds: float,
+    *,
+    env: Mapping[str, str] | None = None,
+    input: bytes = b"",
+    stop: Event | None = None,
+) -> Answer:
     """A process that is stuck in a driver does not even die of SIGKILL, so nothing here waits for it or its pipes."""
     with explained(f"start {argv[0]}"), _spool() as stdin, _spool() as out, _spool() as err:
         stdin.write(input)
         stdin.seek(0)
         process = subprocess.Popen(argv, env=env, stdin=stdin, stdout=out, stderr=err)
+        deadline = time.monotonic() + seconds
         try:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(seconds)
+            while process.poll() is None and time.monotonic() < deadline and not (stop and stop.is_set()):
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(0.1)
             status = process.returncode
         finally:
-            process.kill()
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(1)
+            for end in (process.terminate, process.kill):  # srun withdraws its job on the first
+                end()
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(1)
         texts = (os.fsdecode(os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0)) for file in (out, err))
         return Answer(status, *texts)
 

@@ -52,6 +52,9 @@ class Settings:
     )
     keep_env: tuple[str, ...] = _setting(Patterns(), "more variables that always reach the container", default=())
     drop_env: tuple[str, ...] = _setting(Patterns(), "more variables that never reach it", default=())
+    module_dir: Path = _setting(
+        Folder(), "where module files go", default_factory=lambda: personal_folder() / "modules"
+    )
     stage_dir: Path | None = _setting(Folder(), "a local disk for stages that outlast a job", default=None)
 
 

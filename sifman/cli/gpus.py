@@ -58,14 +58,17 @@ def check(image: str, as_json: bool, **node: Any) -> int:
     """
     from sifman import checking
 
-    ((label, verdict),) = checking.check(image, checking.Where(**node)).items()
+    verdicts = checking.check(image, checking.Where(**node))
+    verdict = checking.overall(verdicts)
     if as_json:
-        output.show_json(verdict_fields(verdict))
+        partitions = {label: verdict_fields(item) for label, item in verdicts.items() if label not in checking.NODES}
+        output.show_json(verdict_fields(verdict) | ({"partitions": partitions} if partitions else {}))
     else:
-        output.show_table([(f"{verdict.level}: {image} on {label}",)])
-        output.show_table(("", reason.level, reason.text) for reason in verdict.reasons)
-        if not options.describes_node(node) and any("driver is not known" in reason.text for reason in verdict.reasons):
-            output.say("--driver and --gpu, to describe a GPU node", "try: ")
+        for label, item in verdicts.items():
+            output.show_table([(f"{item.level}: {image} on {label}",)])
+            output.show_table(("", reason.text) for reason in item.reasons)
+        if not options.describes_node(node) and any("driver is not known" in item.text for item in verdict.reasons):
+            output.say("sifman survey; or --driver and --gpu, to describe a GPU node", "try: ")
     return int(verdict.level == "fail")
 
 

@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import os
-import signal
 import sys
-import traceback
 from importlib import import_module
 from keyword import iskeyword
-from types import FrameType
 from typing import NoReturn
 
 import click
 
-from sifman.base.errors import SifmanError
 from sifman.base.text import nearest
 from sifman.base.version import VERSION
-from sifman.cli import output
+from sifman.cli import output, process
 
 _SECTIONS = {
     "Find images": {"search": "find", "tags": "find", "check": "gpus"},
     "Get and run them": {"pull": "pull", "run": "run", "shell": "run", "stage": "stage", "gpus": "gpus"},
+    "Use them on the cluster": {"submit": "jobs", "survey": "jobs", "module": "modules", "kernel": "modules"},
     "Keep versions": {"update": "versions", "rollback": "versions", "history": "versions", "alias": "versions"}
     | {"lock": "project", "sync": "project"},
     "Look after the store": {"ls": "listing", "info": "listing", "path": "listing"}
@@ -29,7 +25,6 @@ _SECTIONS = {
     | {"store": "store", "runtime": "runtime"},
 }
 _MODULES = {verb: module for verbs in _SECTIONS.values() for verb, module in verbs.items()}
-_FAILED_TO_START = 125
 
 
 class _Verbs(click.Group):
@@ -71,53 +66,27 @@ def sifman(context: click.Context, debug: bool) -> None:
         click.echo(context.get_help())
 
 
-class _Stopped(BaseException):
-    """A signal arrived. Unwinding removes what was half written."""
-
-
-def _stop(number: int, frame: FrameType | None) -> NoReturn:
-    raise _Stopped(number)
-
-
 def main() -> NoReturn:
     arguments = sys.argv[1:]
     verb = next((word for word in arguments if not word.startswith("-")), "")
     debug = "--debug" in (arguments[: arguments.index(verb)] if verb else arguments)
     starts_program = verb in ("run", "shell")
-    if verb != "run":  # whose arguments are the program's
+    if verb not in ("run", "submit"):  # whose arguments are the program's
         arguments = _without_pasted_command(arguments)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, _stop)
-    output.start()
 
-    try:
-        status = sifman.main(arguments, "sifman", standalone_mode=False)
-        sys.stdout.flush()
-    except _Stopped as stopped:
-        output.fail("interrupted" if stopped.args[0] == signal.SIGINT else "stopped by a signal")
-        _die_of(stopped.args[0])
-    except click.Abort:
-        output.fail("nothing was typed")
-        status = 1
-    except BrokenPipeError:
-        _die_of(signal.SIGPIPE)
-    except click.UsageError as error:
-        output.fail(
-            error.format_message().splitlines()[0], f"{error.ctx.command_path if error.ctx else 'sifman'} --help"
-        )
-        status = _FAILED_TO_START if starts_program else 2
-    except Exception as error:
-        if debug:
-            traceback.print_exc()
-        if isinstance(error, SifmanError):
-            output.fail(str(error), error.hint)
-        elif isinstance(error, OSError):
-            output.fail(str(error))
-        else:
-            output.fail(f"internal error: {error!r}", "sifman --debug ..., and report the traceback")
-        status = _FAILED_TO_START if starts_program else 1
-    sys.exit(status or 0)
+    def work() -> int | None:
+        try:
+            status: int | None = sifman.main(arguments, "sifman", standalone_mode=False)
+        except click.Abort:
+            output.fail("nothing was typed")
+            return 1
+        except click.UsageError as error:
+            path = error.ctx.command_path if error.ctx else "sifman"
+            output.fail(error.format_message().splitlines()[0], f"{path} --help")
+            return process.FAILED_TO_START if starts_program else 2
+        return status
+
+    process.guarded(work, failure=process.FAILED_TO_START if starts_program else 1, debug=debug)
 
 
 def _without_pasted_command(arguments: list[str]) -> list[str]:
@@ -126,10 +95,3 @@ def _without_pasted_command(arguments: list[str]) -> list[str]:
         if arguments[at] in ("docker", "podman") and arguments[at + 1] == "pull":
             return _without_pasted_command(arguments[:at] + arguments[at + 2 :])
     return arguments
-
-
-def _die_of(number: int) -> NoReturn:
-    """So that a calling script's loop stops too."""
-    signal.signal(number, signal.SIG_DFL)
-    os.kill(os.getpid(), number)
-    os._exit(128 + number)

@@ -47,6 +47,7 @@ node = together(
     click.option("--driver", metavar="VERSION", help="Judge for this NVIDIA driver, such as 535.104.05."),
     click.option("--gpu", metavar="MODEL", help="Judge for this GPU: a model such as A100, or a capability (8.0)."),
     click.option("--cpu", type=click.Choice(["intel", "amd"], case_sensitive=False), help="Judge for this CPU."),
+    click.option("--for-partition", "partition", metavar="NAME", help="Judge for a partition from sifman survey."),
 )
 
 

@@ -11,9 +11,7 @@ import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime
-from typing import Any
-
-import click
+from typing import Any, TextIO
 
 from sifman.base.text import in_units, notes, printable
 
@@ -78,7 +76,7 @@ def start() -> None:
 def say(message: str, label: str = "sifman: ") -> None:
     progress.clear()
     with suppress(OSError):  # a log that is full or closed must not stop the work
-        click.echo(label + printable(message), err=True)
+        _write(label + printable(message) + "\n", sys.stderr)
 
 
 def fail(message: str, hint: str | None = None) -> None:
@@ -89,7 +87,14 @@ def fail(message: str, hint: str | None = None) -> None:
 
 
 def show_path(path: os.PathLike[str]) -> None:
-    click.echo(os.fsencode(path))
+    show_line(os.fspath(path))
+
+
+def show_line(text: str) -> None:
+    """Byte for byte."""
+    if sys.stdout:
+        sys.stdout.buffer.write(os.fsencode(text) + b"\n")
+        sys.stdout.flush()
 
 
 def show_json(result: object) -> None:
@@ -98,7 +103,7 @@ def show_json(result: object) -> None:
             return vars(value)
         return value.strftime("%Y-%m-%dT%H:%M:%SZ") if isinstance(value, datetime) else os.fspath(value)
 
-    click.echo(json.dumps(result, indent=2, default=plain))
+    show_line(json.dumps(result, indent=2, default=plain))
 
 
 def show_table(rows: Iterable[Sequence[str]], *, err: bool = False) -> None:
@@ -106,4 +111,10 @@ def show_table(rows: Iterable[Sequence[str]], *, err: bool = False) -> None:
     # One long cell shifts only its own row.
     widths = [max((len(cell) for cell in column if len(cell) <= 60), default=0) for column in zip(*cells)]
     lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() + "\n" for row in cells)
-    click.echo("".join(lines), err=err, nl=False)
+    _write("".join(lines), sys.stderr if err else sys.stdout)
+
+
+def _write(text: str, stream: TextIO | None) -> None:
+    if stream:
+        stream.write(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding))
+        stream.flush()

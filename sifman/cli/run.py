@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import os
-import signal
-from typing import Any, NoReturn
+from typing import Any
 
 import click
 
-from sifman.base.errors import explained
-from sifman.cli import output, starting
+from sifman.cli import output, process, starting
 from sifman.launch.explanation import command_line, reasons
-from sifman.launch.plan import Plan
 from sifman.launching import Launch, prepare
 
 _dry_run = click.option("--dry-run", is_flag=True, help="Print the command and its reasons; start nothing.")
@@ -34,9 +31,8 @@ def run(image: str, command: tuple[str, ...], **options: Any) -> None:
       sifman run nvcr.io/nvidia/tensorflow:21.12-tf2-py3 python train.py
       sifman run --bind /data:/mnt:ro --env SEED=1 ./mine.sif job.sh
     """
-    if image in ("docker", "podman") and command[:1] == ("pull",) and len(command) > 1:  # from NGC's copy button
-        image, command = command[1], command[2:]
-    _start(image, command=command[1:] if command[:1] == ("--",) else command, **options)
+    image, command = starting.split_command(image, command)
+    _start(image, command=command, **options)
 
 
 @click.command()
@@ -58,7 +54,7 @@ def _start(image: str, *, dry_run: bool, **flags: Any) -> None:
     if dry_run:
         _explain(launch)
     else:
-        _become(launch.plan)
+        process.become(launch.plan)
 
 
 def _explain(launch: Launch) -> None:
@@ -67,10 +63,3 @@ def _explain(launch: Launch) -> None:
     summary = [("runtime", str(plan.runtime), plan.runtime.program), ("gpus", gpus, launch.gpus.reason)]
     output.show_table([*summary, *reasons(plan)], err=True)
     click.echo(command_line(plan, os.environ))
-
-
-def _become(plan: Plan) -> NoReturn:
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would pass that on
-        signal.signal(number, signal.SIG_DFL)
-    with explained(f"start {plan.runtime.program}"):
-        os.execve(plan.argv[0], list(plan.argv), plan.environment(os.environ))

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import click
 
 from sifman.cli.options import together
+from sifman.cli.process import forget_coerced_locale
 from sifman.launch.binds import parse_bind
 from sifman.launch.envfile import parse_assignment, read_env_file
 from sifman.launch.plan import Request
 from sifman.launching import Options
 
+bind = click.option("-B", "--bind", "binds", metavar="SRC[:DST[:ro]]", multiple=True, help="Mount one more path.")
+env = click.option("--env", metavar="NAME[=VALUE]", multiple=True, help="Set a variable, or pass on your own.")
 launch_options = together(
-    click.option("-B", "--bind", "binds", metavar="SRC[:DST[:ro]]", multiple=True, help="Mount one more path."),
-    click.option("--env", metavar="NAME[=VALUE]", multiple=True, help="Set a variable, or pass on your own."),
+    bind,
+    env,
     click.option("--env-file", "env_files", metavar="FILE", multiple=True, help="Set the NAME=VALUE lines of FILE."),
     click.option("--clean-env", is_flag=True, help="Pass on only the job's variables."),
     click.option("--gpu/--no-gpu", default=None, help="Override whether the container gets the GPUs."),
@@ -35,14 +37,14 @@ def read(
     *,
     binds: tuple[str, ...],
     env: tuple[str, ...],
-    env_files: tuple[str, ...],
-    gpu: bool | None,
-    compat: bool | None,
-    stage: bool,
+    env_files: tuple[str, ...] = (),
+    gpu: bool | None = None,
+    compat: bool | None = None,
+    stage: bool = False,
     check: bool | None = None,
     **request: Any,
 ) -> tuple[Request, Options]:
-    _forget_coerced_locale()
+    forget_coerced_locale()
     values: dict[str, str] = {}
     for file in env_files:
         values |= read_env_file(Path(file), os.environ)
@@ -52,8 +54,7 @@ def read(
     return Request(**request, binds=mounts, env=values), Options(gpu, compat, check, stage)
 
 
-def _forget_coerced_locale() -> None:
-    """In the C locale Python sets LC_CTYPE for itself, to a locale that an old image may lack."""
-    with suppress(OSError):
-        if b"\0LC_CTYPE=" not in b"\0" + Path("/proc/self/environ").read_bytes():
-            os.environ.pop("LC_CTYPE", None)
+def split_command(image: str, command: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
+    if image in ("docker", "podman") and command[:1] == ("pull",) and len(command) > 1:  # from NGC's copy button
+        image, command = command[1], command[2:]
+    return image, command[1:] if command[:1] == ("--",) else command

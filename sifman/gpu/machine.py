@@ -60,6 +60,15 @@ class Machine:
     cpu_vendor: str | None = None
     cpu_flags: tuple[str, ...] | None = None
 
+    @classmethod
+    def read(cls, document: Document) -> Machine:
+        driver, cuda, vendor = (
+            None if document.fields.get(key) is None else document.get(key, str)
+            for key in ("driver", "cuda", "cpu_vendor")
+        )
+        cards = tuple(map(Card.read, document.children("cards")))
+        return cls(document.get("architecture", str), driver, cards, cuda, vendor, document.texts("cpu_flags") or None)
+
 
 def parse_driver(text: str) -> str:
     found = re.fullmatch(r"[rRvV]?([0-9]{3,4}(?:\.[0-9]{1,4}){0,2})", text.strip())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -30,6 +30,10 @@ class Verdict:
     reasons: Sequence[Reason]
     """The gravest first."""
 
+    @classmethod
+    def of(cls, reasons: Iterable[Reason]) -> Verdict:
+        return cls(sorted(dict.fromkeys(reasons), key=lambda reason: -LEVELS.index(reason.level)))
+
     @property
     def level(self) -> Level:
         return self.reasons[0].level
@@ -48,15 +52,18 @@ class Verdict:
 
 
 def judge(needs: Needs, machine: Machine) -> Verdict:
-    reasons = [*_processor(needs, machine), *_gpus(needs, machine)]
-    return Verdict(sorted(dict.fromkeys(reasons), key=lambda reason: -LEVELS.index(reason.level)))
+    return Verdict.of([*_processor(needs, machine), *_gpus(needs, machine)])
 
 
-def capability_range(needs: Needs) -> Version:
-    """The oldest GPU that is not certain to fail."""
-    cards = (Card("", dotted(capability)) for capability in tables().capabilities)
-    usable = [card.generation for card in cards if all(item.level != "fail" for item in _card(needs, card))]
-    return min(usable, default=())
+def capability_range(needs: Needs) -> tuple[Version, Version]:
+    """The oldest GPU that runs it, and the first that is too new for it. Either is empty if nothing is certain."""
+    if not needs.cuda or needs.hint:
+        return needs.min_capability, ()
+    known = list(tables().capabilities)
+    serving = [item for item in known if not any(reason.doubt for reason in _card(needs, Card("", dotted(item))))]
+    if not serving:
+        return needs.min_capability, ()
+    return serving[0], next((item for item in known if item > serving[-1]), ())
 
 
 def _processor(needs: Needs, machine: Machine) -> Iterator[Reason]:
@@ -82,6 +89,8 @@ def _gpus(needs: Needs, machine: Machine) -> Iterator[Reason]:
             yield Reason("ok", "it is built for the CPU, and uses no GPU")
         else:
             yield Reason("unknown", "it does not say which CUDA it holds, if any", "other")
+        if machine.cards and all(() < card.generation < needs.min_capability for card in machine.cards):
+            yield _too_old(needs, machine.cards[0])
         return
     if machine.driver == "":
         yield Reason("warn", f"it is built for CUDA {dotted(needs.cuda)}, and the node has no NVIDIA GPU")
@@ -89,13 +98,13 @@ def _gpus(needs: Needs, machine: Machine) -> Iterator[Reason]:
     reasons = [_driver(needs, machine)]
     each = [list(_card(needs, card)) for card in machine.cards] or [[Reason("unknown", "the GPU is not known")]]
     some_card_serves = any(all(reason.level != "fail" for reason in card) for card in each)
-    reasons += [_softened(reason) if some_card_serves else reason for card in each for reason in card]
+    reasons += [softened(reason) if some_card_serves else reason for card in each for reason in card]
     if needs.hint:
         yield Reason("unknown", f"it does not say which CUDA it holds; {needs.hint} suggests {dotted(needs.cuda)}")
-    yield from (replace(_softened(reason), compat=False) if needs.hint else reason for reason in reasons)
+    yield from (replace(softened(reason), compat=False) if needs.hint else reason for reason in reasons)
 
 
-def _softened(reason: Reason) -> Reason:
+def softened(reason: Reason) -> Reason:
     return replace(reason, level="warn") if reason.level == "fail" else reason
 
 
@@ -153,11 +162,15 @@ def _card(needs: Needs, card: Card) -> Iterator[Reason]:
         return
     yield _toolkit(needs.cuda, card)
     if capability < needs.min_capability:
-        yield Reason("fail", f"it needs capability {dotted(needs.min_capability)} or newer, not {card}", "too new")
+        yield _too_old(needs, card)
     elif capability < needs.tested_capability:
         yield Reason("warn", f"its makers support capability {dotted(needs.tested_capability)} and newer, not {card}")
     if needs.kernels:
         yield from _framework(needs.kernels, card)
+
+
+def _too_old(needs: Needs, card: Card) -> Reason:
+    return Reason("fail", f"it needs capability {dotted(needs.min_capability)} or newer, not {card}", "too new")
 
 
 def _toolkit(cuda: Version, card: Card) -> Reason:

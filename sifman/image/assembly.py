@@ -122,13 +122,20 @@ def export(image: Path, output: BinaryIO, *, converted: bool = True) -> None:
         assemble(output, parts, pool, tolerated=0)
 
 
+def has_hidden_files(image: Path) -> bool:
+    with open(image, "rb") as file:
+        return _index(file, sif.read_header(file)).get("hidden", int, 0) > 0
+
+
+def _index(file: BinaryIO, header: sif.Sif) -> Document:
+    descriptor = header.named(_INDEX)
+    return Document.parse(sif.read_object(file, descriptor) if descriptor else b"{}", f"{_INDEX} in {file.name}")
+
+
 def _parts_with_hidden_files(file: BinaryIO, image: Path) -> Parts | None:
     header = sif.read_header(file)
-    descriptor, listings, root = header.named(_INDEX), header.named(_LISTINGS), header.root
-    if not descriptor or not listings or not root:
-        return None
-    index = Document.parse(sif.read_object(file, descriptor), f"{_INDEX} in {image}")
-    if not index.get("hidden", int):
+    index, listings, root = _index(file, header), header.named(_LISTINGS), header.root
+    if not listings or not root or not index.get("hidden", int, 0):
         return None
     runs = []
     for record in index.children("runs"):

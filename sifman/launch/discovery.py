@@ -24,7 +24,8 @@ def own_runtime() -> Path:
     return personal_folder() / "runtime" / "current"
 
 
-def find_runtime(settings: Settings) -> Runtime:
+def find_runtime(settings: Settings, spare: str | None = None) -> Runtime:
+    """`spare` is the one that the author of a module had."""
     names = (settings.runtime,) if settings.runtime else _NAMES
     if runtime := _search(names, {}):
         return runtime
@@ -43,7 +44,7 @@ def find_runtime(settings: Settings) -> Runtime:
             f"the module {settings.runtime_module} does not load, or brings no apptainer or singularity",
             f"module load {settings.runtime_module}, to see why",
         )
-    if runtime := _search([str(own_runtime() / "bin/apptainer")], {}):
+    if runtime := _search([str(own_runtime() / "bin/apptainer"), *filter(None, [spare])], {}):
         return runtime
     raise SifmanError(
         "found no apptainer or singularity on PATH or among the modules",

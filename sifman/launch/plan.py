@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sifman.base.contents import Found
+from sifman.base.documents import Document
 from sifman.base.errors import SifmanError
 from sifman.base.settings import Settings
 from sifman.base.text import is_utf8
@@ -38,6 +39,24 @@ class Request:
     env: Mapping[str, str] = field(default_factory=dict)
     clean_env: bool = False
     runtime_args: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What a wrapper adds to every request."""
+
+    binds: Sequence[Mount] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    entrypoint: bool = False
+
+    @classmethod
+    def read(cls, document: Document) -> Extras:
+        binds = [
+            Mount(item.get("source", str), item.get("destination", str), item.get("reason", str), item.texts("options"))
+            for item in document.children("binds")
+        ]
+        env = document.child("env")
+        return cls(binds, {name: env.get(name, str) for name in env.fields}, document.get("entrypoint", bool, False))
 
 
 @dataclass(frozen=True)
@@ -106,7 +125,7 @@ def plan_launch(request: Request, target: Target, node: Node, settings: Settings
     for name, item in variables.injected.items():
         changes[f"{runtime.prefix}ENV_{name}"] = literal.encode(item.value) if name in encoded else item.value
 
-    verb, command = _command(request, target, node.host)
+    verb, command = command_of(request, target, node.host)
     notes = [*view.notes, *_missing_program(request, command, target, node)]
     if encoded or variables.unset or node.libraries or not all(map(is_utf8, command)):
         if target.find("/bin/sh") is not Found.NOTHING:
@@ -135,7 +154,8 @@ def _words(argument: str) -> list[str]:
     return [found[1], found[2]] if found else [argument]
 
 
-def _command(request: Request, target: Target, host: Host) -> tuple[str, list[str]]:
+def command_of(request: Request, target: Target, host: Host) -> tuple[str, list[str]]:
+    """The runtime's verb, and the words after the image."""
     if request.shell:
         return "shell", []
     command = list(request.command)

@@ -94,6 +94,10 @@ def choose_variables(
     return chosen
 
 
+def is_registry_login(name: str) -> bool:
+    return _matches(name, _DROPPED["a registry login"].split())
+
+
 def _verdict(name: str, settings: Settings) -> tuple[str | None, str | None]:
     """Why a variable is kept, or why it is dropped. The settings outrank the built-in lists."""
     if _matches(name, settings.drop_env):

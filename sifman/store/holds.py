@@ -16,8 +16,8 @@ class Holds:
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
 
-    def add(self, digest: str, holder: str, reason: str) -> None:
-        self._disk.write(hold_file(digest, holder), asdict(Hold(reason)))
+    def add(self, digest: str, holder: str, reason: str, job: str = "") -> None:
+        self._disk.write(hold_file(digest, holder), asdict(Hold(reason, job=job)))
 
     def release(self, digest: str, holder: str) -> None:
         self._disk.remove(hold_file(digest, holder))

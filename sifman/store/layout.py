@@ -1,6 +1,7 @@
 """Where things lie in a store of format 1. docs/formats.md describes each file.
 
 store.json                       the format, and the store's rules
+survey.json                      what the cluster's partitions have
 images/sha256-HEX/image.sif      the folder appears and disappears by one rename
 images/sha256-HEX/record.json
 names/NAME.HASH.json             one for each name and platform
@@ -20,6 +21,7 @@ import re
 
 FORMAT = 1
 MARKER = "store.json"
+SURVEY = "survey.json"
 SIF = "image.sif"
 RECORD = "record.json"
 FOLDERS = TMP, IMAGES, NAMES, ALIASES, INDEXES, HOLDS, USED, CLAIMS = (

@@ -129,10 +129,13 @@ class Hold:
     reason: str
     owner: str = field(default_factory=user_name)
     time: int = field(default_factory=_now)
+    job: str = ""
+    """SCHEDULER QUEUE ID, if it lasts until that job has ended."""
 
     @classmethod
     def read(cls, document: Document) -> Hold:
-        return cls(document.get("reason", str), document.get("owner", str), _time(document, "time"))
+        texts = document.get("reason", str), document.get("owner", str)
+        return cls(*texts, _time(document, "time"), document.get("job", str, ""))
 
     def __str__(self) -> str:
         return f"{self.reason} ({self.owner})" if self.owner else self.reason

@@ -16,9 +16,23 @@ import rattler
 import requests
 
 from sifman.launch import conda
-from tests.lab.tools import APPTAINER, CHANNEL, CHECKOUT, DEBIAN, PYTHON_2, RUNTIMES, SYSTEM_PYTHON, TOOLS, WHEELS
+from tests.lab.tools import (
+    APPTAINER,
+    CHANNEL,
+    CHECKOUT,
+    CONDOR,
+    DEBIAN,
+    MPI,
+    PYTHON_2,
+    RUNTIMES,
+    SYSTEM_PYTHON,
+    TOOLS,
+    WHEELS,
+)
 
 DEBIAN_PACKAGES = ["busybox-static", "docker-registry", "environment-modules", "umoci"]
+CONDOR_PACKAGES = ["condor", "bash", "dash", "coreutils", "grep", "sed", "util-linux", "fuse3"]
+_KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 
 
 def main():
@@ -32,9 +46,11 @@ def main():
     for name, spec in RUNTIMES.items():
         step(TOOLS / name, spec, install_runtime)
     step(PYTHON_2, "python=2.7", install_runtime)
+    step(MPI, "mpich=4.2", install_runtime)
     step(CHANNEL, RUNTIMES[APPTAINER], mirror_channel)
     if shutil.which("apt-get"):
         step(DEBIAN, DEBIAN_PACKAGES, unpack_debian)
+        step(CONDOR, CONDOR_PACKAGES, unpack_debian_13)
     else:
         print(f"No apt-get here, so tests take these from PATH or skip: {' '.join(DEBIAN_PACKAGES)}")
     if os.path.exists(SYSTEM_PYTHON):
@@ -88,15 +104,41 @@ def mirror_channel(folder, spec):
         (folder / subdir / "repodata.json").write_text(json.dumps({"info": {"subdir": subdir}, **index}))
 
 
-def unpack_debian(folder, packages):
+@contextmanager
+def own_apt(folder, *options):
+    """An apt-get that changes nothing on this machine. What it downloads is unpacked into `folder`."""
     with scratch() as work:
-        (work / "lists/partial").mkdir(parents=True)
-        options = [f"Dir::State::Lists={work}/lists", f"Dir::Cache={work}", "APT::Sandbox::User=root"]
+        for name in ("lists", "archives"):
+            (work / name / "partial").mkdir(parents=True)
+        options = (f"Dir::State::Lists={work}/lists", f"Dir::Cache={work}", "APT::Sandbox::User=root", *options)
         apt = ["apt-get", "-qq", *(f"-o{option}" for option in options)]
         subprocess.run([*apt, "update"], check=False)  # one dead source need not stop the download
-        subprocess.run([*apt, "download", *packages], cwd=work, check=True)
-        for package in work.glob("*.deb"):
+        yield lambda *words: subprocess.check_output([*apt, *words], cwd=work, text=True)
+        for package in work.rglob("*.deb"):
             subprocess.run(["dpkg-deb", "-x", package, folder], check=True)
+
+
+def unpack_debian(folder, packages):
+    with own_apt(folder) as apt:
+        apt("download", *packages)
+
+
+def unpack_debian_13(folder, packages):
+    """With all that they need. Debian 12 has no HTCondor, and conda-forge's has no daemons."""
+    with own_apt(folder) as apt:
+        mirrors = apt("indextargets", "--format", "$(REPO_URI)", "Label: Debian").split()
+    if not mirrors:
+        print("This is not Debian, so the HTCondor tests skip")
+        return
+    (folder / "sources.list").write_text(f"deb [signed-by={_KEYRING}] {mirrors[0]} trixie main\n")
+    (folder / "status").touch()
+    own = (
+        f"Dir::Etc::SourceList={folder}/sources.list",
+        "Dir::Etc::SourceParts=-",
+        f"Dir::State::status={folder}/status",
+    )
+    with own_apt(folder, *own, "Debug::NoLocking=1") as apt:
+        apt("install", "--download-only", "--no-install-recommends", "-y", *packages)
 
 
 def requirements():

@@ -1,9 +1,10 @@
-"""A real one-node Slurm on loopback, with two stand-in GPUs."""
+"""A real Slurm on loopback: two nodes with stand-in A100s, one with a GeForce and an old driver, one with no GPU."""
 
 import os
 import subprocess
 from contextlib import ExitStack, contextmanager
 
+from tests.lab.driver import A100, GEFORCE, stand_in_driver
 from tests.lab.people import FUSE, need_root, wait_for
 from tests.lab.registry import free_port
 from tests.lab.tools import need
@@ -16,9 +17,9 @@ SlurmUser=root
 AuthInfo=socket={folder}/munge.sock
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
+SlurmdSpoolDir={folder}/%n/spool
 SlurmctldPidFile={folder}/controller.pid
-SlurmdPidFile={folder}/node.pid
+SlurmdPidFile={folder}/%n/pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
@@ -30,21 +31,36 @@ ReturnToService=2
 KillWait=20
 MailProg=/bin/true
 GresTypes=gpu
-NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port={node_port} CPUs=2 Gres=gpu:2
-PartitionName=gpu Nodes=n1 Default=YES State=UP
+TaskProlog={folder}/prolog
+NodeName=DEFAULT CPUs=2 RealMemory=4000 TmpDisk=4000
+NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[0]} Gres=gpu:4
+NodeName=n2 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[1]} Gres=gpu:4
+NodeName=n3 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[2]} Gres=gpu:4
+NodeName=n4 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[3]}
+PartitionName=gpu Nodes=n[1-2] Default=YES State=UP
+PartitionName=old Nodes=n3 State=UP
+PartitionName=cpu Nodes=n4 State=UP
 """
+_DRIVERS = {"n1": ("580.95.05", A100), "n2": ("580.95.05", A100), "n3": ("470.57.02", GEFORCE), "n4": None}
 
 
 @contextmanager
 def slurm(folder):
     """Yields the variables that lead Slurm's commands to it."""
     need_root("Slurm")
-    for name in ("state", "spool", "dev"):
+    for name in ("state", "dev", *(f"{node}/spool" for node in _DRIVERS)):
         (folder / name).mkdir(parents=True)
-    settings = _SETTINGS.format(folder=folder, controller_port=free_port(), node_port=free_port())
+    for node, facts in _DRIVERS.items():
+        if facts:
+            stand_in_driver(folder / node, *facts, cards=4)
+    (folder / "prolog").write_text(f'#!/bin/sh\necho "export PATH={folder}/$SLURMD_NODENAME/bin:$PATH"\n')
+    (folder / "prolog").chmod(0o755)
+    settings = _SETTINGS.format(folder=folder, controller_port=free_port(), ports=[free_port() for _ in _DRIVERS])
     (folder / "slurm.conf").write_text(settings)
-    (folder / "gres.conf").write_text(f"NodeName=n1 Name=gpu File={folder}/nvidia[0-1]\n")
-    for number, device in enumerate(("/dev/null", "/dev/zero")):  # Slurm wants character devices
+    (folder / "gres.conf").write_text(f"NodeName=n[1-3] Name=gpu File={folder}/nvidia[0-3]\n")
+    for number, device in enumerate(
+        ("/dev/null", "/dev/zero", "/dev/full", "/dev/urandom")
+    ):  # Slurm wants character devices
         (folder / f"nvidia{number}").symlink_to(device)
     (folder / "munge.key").touch(0o600)
     (folder / "munge.key").write_bytes(os.urandom(1024))
@@ -64,7 +80,8 @@ def slurm(folder):
         wait_for((folder / "munge.sock").exists)
         start(need("slurmctld"), "-D", "-c")
         with_fuse = ["unshare", "--mount", "sh", "-c", f'{FUSE} && shift && exec "$@"', folder / "dev", "666"]
-        start(*with_fuse, need("slurmd"), "-D", "-N", "n1")
+        for node in _DRIVERS:
+            start(*with_fuse, need("slurmd"), "-D", "-N", node)
         idle = ["timeout", "2", "sinfo", "-h", "-t", "idle", "-o", "%D"]
-        wait_for(lambda: subprocess.run(idle, env=environment, capture_output=True).stdout.strip() == b"1")
+        wait_for(lambda: subprocess.run(idle, env=environment, capture_output=True).stdout.strip() == b"4")
         yield variables

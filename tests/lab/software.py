@@ -1,18 +1,23 @@
 """Layers with real programs in them, taken from this machine."""
 
 import functools
+import importlib.metadata
 import os
 import re
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
+from packaging.requirements import Requirement
+
 from tests.lab.images import file, folder, layer, symlink
-from tests.lab.tools import PYTHON_2, missing, need
+from tests.lab.tools import MPI, PYTHON_2, missing, need
 
 ACCOUNTS = [file("etc/passwd", "root:x:0:0:root:/root:/bin/sh\n"), file("etc/group", "root:x:0:\n")]
+_OPTIONAL = ("debugpy", "jedi", "tzdata")
 _UNWANTED = re.compile(r"test|tests|idlelib|tkinter|turtledemo|lib2to3|ensurepip|__pycache__|.*-packages|config-.*")
 
 
@@ -76,6 +81,32 @@ def _with_libraries(programs):
 
 
 PYTHON_ENV = ["PATH=/usr/local/bin:/usr/bin:/bin", "LD_LIBRARY_PATH=/lib"]
+
+
+@functools.cache
+def packages(name):
+    """A package of the running Python, with all that it needs, for the layer of `python`."""
+    wanted, files = [name], {}
+    for package in map(importlib.metadata.distribution, wanted):
+        needed = (Requirement(text) for text in package.requires or ())
+        names = (item.name for item in needed if not item.marker or item.marker.evaluate({"extra": ""}))
+        wanted += [item for item in names if item not in wanted and item not in _OPTIONAL]
+        files |= {str(path): path.locate() for path in package.files if not re.search(r"^\.\.|\.pyc$", str(path))}
+    site = f"usr/local/{sys.platlibdir}/{Path(sysconfig.get_path('stdlib')).name}/site-packages"
+    programs = {f"{site}/{name}": path for name, path in files.items() if ".so" in name}
+    plain = (file(f"{site}/{name}", path.read_bytes()) for name, path in files.items() if ".so" not in name)
+    return layer(*plain, *_with_libraries(programs))
+
+
+@functools.cache
+def mpi_program(source):
+    """/bin/ranks, compiled against a real MPICH."""
+    if not MPI.exists():
+        missing("MPICH is not installed: run make test")
+    with tempfile.TemporaryDirectory() as work:
+        flags = [f"-I{MPI}/include", f"-L{MPI}/lib", f"-Wl,-rpath,{MPI}/lib", "-lmpi", "-o", f"{work}/ranks"]
+        subprocess.run(["gcc", "-xc", "-", *flags], input=source.encode(), check=True)
+        return layer(*_with_libraries({"bin/ranks": f"{work}/ranks"}))
 
 
 def libraries(names):

@@ -10,6 +10,8 @@ TOOLS = Path(os.environ.get("LAB_TOOLS") or f"/var/tmp/sifman-lab-{os.getuid()}"
 CHANNEL = TOOLS / "channel"
 WHEELS = TOOLS / "wheels"
 DEBIAN = TOOLS / "debian"
+CONDOR = TOOLS / "htcondor"
+MPI = TOOLS / "mpich"
 PYTHON_2 = TOOLS / "python-2.7"
 SYSTEM_PYTHON = "/usr/bin/python3"
 

@@ -7,10 +7,8 @@ from contextlib import suppress
 
 import pytest
 
-from tests.lab.driver import stand_in_driver
 from tests.lab.images import file
 from tests.lab.people import family_of, wait_for
-from tests.lab.slurm import slurm
 from tests.lab.tools import need
 
 # The handler starts a program from the image, and reads a file that nothing has read before.
@@ -67,12 +65,6 @@ def test_a_checkpoint_is_finished_after_a_signal(anyone, trainer, number, reach)
     assert (anyone.home / "checkpoint").read_text() == "trained"
 
 
-@pytest.fixture(scope="module")
-def cluster(open_folder):
-    with slurm(open_folder / "slurm") as variables:
-        yield variables
-
-
 @pytest.mark.xdist_group("slurm")
 @pytest.mark.parametrize("how", [[], ["--signal=USR1"]], ids=["cancel", "warn"])
 def test_a_checkpoint_is_finished_after_scancel(user, trainer, cluster, how):
@@ -88,8 +80,8 @@ def test_a_checkpoint_is_finished_after_scancel(user, trainer, cluster, how):
 
 
 @pytest.mark.xdist_group("slurm")
-def test_a_real_job_gets_its_grant_and_no_more(user, publish, cluster, outside):
-    user.env |= {**cluster, "PATH": f"{stand_in_driver(outside / 'driver')}:{user.env['PATH']}"}
+def test_a_real_job_gets_its_grant_and_no_more(user, publish, cluster):
+    user.env |= cluster
     image = publish(Env=["CUDA_VISIBLE_DEVICES=5"])
     run = [
         *user.program,

@@ -1,0 +1,86 @@
+"""The life of a sifman process: its signals, how errors become a message and a status, and its end in exec."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING, NoReturn
+
+from sifman.base.errors import SifmanError, explained
+from sifman.base.folders import WRAPPERS
+from sifman.cli import output
+
+if TYPE_CHECKING:
+    from sifman.launch.plan import Plan
+
+FAILED_TO_START = 125
+
+
+class _Stopped(BaseException):
+    """A signal arrived. Unwinding removes what was half written."""
+
+
+def guarded(work: Callable[[], int | None], *, failure: int, debug: bool = False) -> NoReturn:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _stop)
+    _leave_wrappers()
+    output.start()
+    try:
+        status = work()
+        sys.stdout.flush()
+    except _Stopped as stopped:
+        output.fail("interrupted" if stopped.args[0] == signal.SIGINT else "stopped by a signal")
+        _die_of(stopped.args[0])
+    except BrokenPipeError:
+        _die_of(signal.SIGPIPE)
+    except Exception as error:
+        if debug:
+            import traceback
+
+            traceback.print_exc()
+        if isinstance(error, SifmanError):
+            output.fail(str(error), error.hint)
+        elif isinstance(error, OSError):
+            output.fail(str(error))
+        else:
+            output.fail(f"internal error: {error!r}", "sifman --debug ..., and report the traceback")
+        status = failure
+    sys.exit(status or 0)
+
+
+def become(plan: Plan) -> NoReturn:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would pass that on
+        signal.signal(number, signal.SIG_DFL)
+    with explained(f"start {plan.runtime.program}"):
+        os.execve(plan.argv[0], list(plan.argv), plan.environment(os.environ))
+
+
+def forget_coerced_locale() -> None:
+    """In the C locale Python sets LC_CTYPE for itself, to a locale that an old image may lack."""
+    with suppress(OSError):
+        if b"\0LC_CTYPE=" not in b"\0" + Path("/proc/self/environ").read_bytes():
+            os.environ.pop("LC_CTYPE", None)
+
+
+def _leave_wrappers() -> None:
+    """The programs that sifman calls are the host's, although a module's python or nvidia-smi may lead PATH."""
+    folders = os.environ.get("PATH", "").split(os.pathsep)
+    if len(kept := [folder for folder in folders if f"/{WRAPPERS}/" not in folder]) < len(folders):
+        os.environ["PATH"] = os.pathsep.join(kept)
+
+
+def _stop(number: int, frame: FrameType | None) -> NoReturn:
+    raise _Stopped(number)
+
+
+def _die_of(number: int) -> NoReturn:
+    """So that a calling script's loop stops too."""
+    signal.signal(number, signal.SIG_DFL)
+    os.kill(os.getpid(), number)
+    os._exit(128 + number)

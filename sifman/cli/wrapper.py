@@ -1,0 +1,43 @@
+"""What the wrappers of modules and kernels call, with a JSON description and then the command.
+
+Released wrappers name this module and its `main`, and docs/formats.md describes their JSON: neither may change.
+It starts for every command of a module, so it does without click.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+from sifman.base.documents import Document
+from sifman.base.errors import SifmanError
+from sifman.base.platform import host_platform
+from sifman.base.settings import load_settings
+from sifman.cli import output, process
+from sifman.launch.plan import Extras, Request
+from sifman.launching import Options, prepare
+from sifman.naming import Scene
+from sifman.store.stores import Stores
+
+
+def main() -> NoReturn:
+    process.guarded(_start, failure=process.FAILED_TO_START)
+
+
+def _start() -> NoReturn:
+    spec, words = Document.parse(os.fsencode(sys.argv[1]), "the wrapper"), sys.argv[2:]
+    if spec.get("format", int) != 1:
+        raise SifmanError("this wrapper is from a newer sifman", "sifman module refresh")
+    extras, is_shell = Extras.read(spec), spec.get("shell", bool, False)
+    command = ["/bin/sh", *words] if is_shell and words else words
+    request = Request(command, is_shell and not words, extras.entrypoint, extras.binds, extras.env)
+    settings = load_settings()
+    if store := spec.get("store", str, ""):
+        settings = replace(settings, site_stores=(*settings.site_stores, Path(store)))
+    scene = Scene(settings, Stores(settings), host_platform())
+    options = Options(spare_runtime=spec.get("runtime", str, "") or None)
+    process.forget_coerced_locale()
+    process.become(prepare(spec.get("image", str), request, options, scene=scene, progress=output.progress).plan)

@@ -1,0 +1,1 @@
+"""Images where cluster users already work: module files, Jupyter kernels, Slurm and HTCondor."""

@@ -1,0 +1,116 @@
+"""Jupyter kernels that run in an image."""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from sifman.base.documents import Document
+from sifman.base.errors import NotFoundError, SifmanError, explained
+from sifman.base.files import write_json
+from sifman.base.folders import personal_folder
+from sifman.base.oci import Progress
+from sifman.base.programs import ask
+from sifman.base.text import excerpt
+from sifman.cluster import generated
+from sifman.cluster.pins import Pin, pin, short_name
+from sifman.cluster.wrappers import wrapper
+from sifman.gpu.tables import Version, version
+from sifman.holding import release_all
+from sifman.launch.plan import Extras, Request
+from sifman.launching import Options, prepare
+from sifman.naming import Scene
+
+_SPEC, _START = "kernel.json", "start"
+_SECONDS = 300
+_ASK = "import ipykernel; print('@sifman ' + ipykernel.__version__)"
+_INTERRUPTS_BY_MESSAGE = (6, 2)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    image: str
+    pinned: str
+    folder: Path
+
+
+def add_kernel(
+    image: str, *, name: str | None, title: str | None, folder: str | None, extras: Extras, progress: Progress
+) -> Kernel:
+    if name is not None and not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,200}", name):
+        raise SifmanError(f"'{excerpt(name)}' cannot be a kernel's name: use letters, digits, '_', '.' and '-'")
+    scene = Scene.load()
+    pinned = pin(image, scene, progress)
+    python = pinned.target.which("python3", "python") or "python3"
+    ipykernel = _ipykernel(pinned, python, extras)
+    top, name = _kernels_folder(folder), (name or "-".join(short_name(pinned))).lower()
+    kernel = Kernel(name, pinned.name, pinned.image, top / name)
+    if os.path.lexists(kernel.folder / _SPEC) and not _read(kernel.folder):
+        raise SifmanError(f"{kernel.folder} is a kernel that sifman did not write", "--name, for another name")
+    generated.require_ours_or_free(kernel.folder / _START)
+    spec = {
+        "argv": [str(kernel.folder / _START), "-m", "ipykernel_launcher", "-f", "{connection_file}"],
+        "display_name": title or f"{' '.join(short_name(pinned))} (sifman)",
+        "language": "python",
+        # A signal would go to the runtime's helpers as well.
+        "interrupt_mode": "message" if ipykernel >= _INTERRUPTS_BY_MESSAGE else "signal",
+        "metadata": {"sifman": {"image": kernel.image, "pinned": kernel.pinned}},
+    }
+    with explained(f"write {kernel.folder}"):
+        generated.make_folders(top, kernel.folder)
+        pin(pinned.image, scene, progress, (_holder(kernel), f"kernel {name}"))
+        generated.write(kernel.folder / _START, wrapper(pinned, extras, scene.settings, [python]), executable=True)
+        write_json(kernel.folder / _SPEC, spec, mode=kernel.folder.stat().st_mode & 0o664)
+    release_all(scene, _holder(kernel), but=pinned.digests)
+    return kernel
+
+
+def kernels(folder: str | None) -> list[Kernel]:
+    return list(filter(None, map(_read, sorted(_kernels_folder(folder).glob("*")))))
+
+
+def remove_kernel(name: str, folder: str | None) -> Kernel:
+    kernel = next((item for item in kernels(folder) if item.name == name.lower()), None)
+    if not kernel:
+        raise NotFoundError(f"sifman has made no kernel {excerpt(name)}", "sifman kernel ls")
+    generated.require_ours_or_free(kernel.folder / _START)
+    with explained(f"remove {kernel.folder}"):
+        for file in (_SPEC, _START):
+            (kernel.folder / file).unlink(missing_ok=True)
+    generated.remove_empty(kernel.folder.parent, kernel.folder)
+    release_all(Scene.load(), _holder(kernel))
+    return kernel
+
+
+def _ipykernel(pinned: Pin, python: str, extras: Extras) -> Version:
+    request = Request([python, "-c", _ASK], entrypoint=extras.entrypoint, binds=extras.binds, env=extras.env)
+    plan = prepare(pinned.image, request, Options(gpu=False, check=False), use="found").plan
+    answer = ask(plan.argv, _SECONDS, env=plan.environment(os.environ))
+    if found := re.search(r"(?m)^@sifman (\S+)", answer.out):
+        return version(found[1])
+    if "No module named" in answer.err:
+        raise SifmanError(
+            f"{pinned.name} lacks ipykernel ({excerpt(answer.complaint)})",
+            f"sifman run {pinned.name} {python} -m pip install --user ipykernel",
+        )
+    raise SifmanError(f"cannot start {python} in {pinned.name}: {excerpt(answer.complaint, 200)}")
+
+
+def _kernels_folder(folder: str | None) -> Path:
+    data = os.environ.get("JUPYTER_DATA_DIR") or personal_folder().with_name("jupyter")
+    return Path(os.path.abspath(folder or Path(data, "kernels")))
+
+
+def _holder(kernel: Kernel) -> str:
+    return f"kernel {os.path.realpath(kernel.folder.parent)}/{kernel.name}"
+
+
+def _read(folder: Path) -> Kernel | None:
+    with suppress(OSError, SifmanError):
+        ours = Document.parse((folder / _SPEC).read_bytes(), _SPEC).child("metadata").child("sifman")
+        return Kernel(folder.name, ours.get("image", str), ours.get("pinned", str), folder)
+    return None

@@ -1,0 +1,115 @@
+"""Against a real pool, whose one node has a V100 and an A100 with driver 535."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.lab import software
+from tests.lab.condor import condor
+from tests.lab.driver import ngc_pytorch
+from tests.lab.images import Image, file, layer
+from tests.lab.people import need_root, wait_for
+from tests.lab.trees import make_sif, unsquash
+
+pytestmark = pytest.mark.xdist_group("htcondor")
+
+
+@pytest.fixture(scope="module")
+def pool():
+    need_root("HTCondor")
+    # Not in /var/tmp, because its jobs get one of their own.
+    with tempfile.TemporaryDirectory(prefix="sifman-test-", dir="/mnt") as folder:
+        Path(folder).chmod(0o755)
+        with condor(Path(folder)) as started:
+            yield started
+
+
+@pytest.fixture
+def user(user, pool):
+    variables, commands = pool
+    user.env |= {**variables, "PATH": f"{commands}:/usr/bin:/bin"}
+    return user
+
+
+def finished(user, *arguments, **options):
+    done = user("submit", "--scheduler", "htcondor", "--wait", *arguments, **options)
+    return Path(done.stdout.split("\n")[1]).read_text()
+
+
+def test_a_job_takes_its_files_and_words_along_and_brings_results_back(user, image, odd_words, outside):
+    folder = user.folder(user.home / "it's 100% $(HOME)")
+    script = 'cat data/in $1 extra > result; shift; printf "<%s>" "$@" "$A" "$B"; cat /etc/os-release; exit 7'
+    for name, text in {"job.sh": script, "data/in": "a", "extra": "c"}.items():
+        user.write(folder / name, text)
+    flags = ["--input", "extra", "--input", "data", "--env", "A=$(id) 'x'", "--env", "B", "--name", "a $(b)"]
+    flags += ["--memory", "100MB", "--disk", "100MB", "--cpus", "1", "--time", "10"]
+    command = ["job.sh", user.write(outside / "far", "b"), *odd_words]
+    out = finished(user, *flags, image, *command, cwd=folder, env={"B": "passed"}, status=7)
+    assert out == "".join(f"<{word}>" for word in (*odd_words, "$(id) 'x'", "passed")) + "ID=testimage\n"
+    assert (folder / "result").read_text() == "abc"
+    assert json.loads(user("ls", "--json").stdout)[0]["holds"] == []
+
+
+def test_a_job_matches_only_the_gpu_that_can_run_its_image(user, publish):
+    show = ["sh", "-c", "echo $CUDA_VISIBLE_DEVICES"]
+    new, old = publish(**ngc_pytorch("25.01", "12.8.0", "570.86.10")), publish(Env=["CUDA_VERSION=10.1.243"])
+    assert finished(user, "--gpus", "1", "--no-transfer", new, *show) == "GPU-bbbb1111\n"
+    assert finished(user, "--gpus", "1", old, *show) == "GPU-aaaa0000\n"
+    text = user("submit", "--scheduler=htcondor", "--dry-run", "--gpus=1", publish(Env=["CUDA_VERSION=13.0.0"]), "true")
+    assert "MaxSupportedVersion >= 13000" in text.stdout
+
+
+def test_an_unpacked_folder_runs_as_on_cvmfs_from_a_file_submitted_by_hand(user, outside):
+    tree = unsquash(make_sif(Image([software.busybox()]), outside / "x.sif")).rename(outside / "tensorflow:2.15")
+    user.write(user.home / "run.sh", "echo task $SIFMAN_TASK_ID on $CUDA_VISIBLE_DEVICES")
+    flags = ["--gpus", "1", "--min-capability", "8.0", "--array", "3", "--set", '+JobDurationCategory="Medium"']
+    text = user("submit", "--scheduler", "htcondor", "--dry-run", *flags, "--log", "job", tree, "run.sh").stdout
+    assert '+JobDurationCategory = "Medium"' in text
+    user.call("condor_submit", user.write(user.home / "job.sub", text))
+    user.call("condor_wait", "-wait", "60", next(user.home.glob("sifman-*.log")))
+    assert (user.home / "job.0.out").read_text() == "task 3 on GPU-bbbb1111\n"
+
+
+def test_a_waiting_job_holds_its_image_and_a_held_one_ends_the_wait(user, image):
+    said = user("submit", "--scheduler=htcondor", "--wait", "--output", "never", image, "true", status=1)
+    job = said.stdout.split()[0]
+    assert f"job {job} is held" in said.stderr
+    assert f"held by job {job}" in user("rm", image, status=1).stderr
+    user.call("condor_rm", job)
+    wait_for(lambda: not user.call("condor_q", "-af", "ClusterId").stdout.strip())
+    user("rm", image)
+
+
+def test_the_survey_reads_the_machine_ads(user, publish):
+    assert "535.104.05" in user("survey", "--scheduler", "htcondor").stdout
+    found = json.loads(user("check", "--json", publish(**ngc_pytorch("25.01", "12.2.0", "535.54.03"))).stdout)
+    assert {name: item["verdict"] for name, item in found["partitions"].items()} == {"a100": "ok", "v100": "fail"}
+    image = publish(**ngc_pytorch("25.09", "13.0.1", "580.82.07"))
+    assert "cannot run in this pool" in user("submit", "--scheduler=htcondor", "--gpus=1", image, status=1).stderr
+
+
+def test_files_that_a_layer_deleted_do_not_travel(sifman, registry, home):
+    secret = bytes(range(256))
+    layers = [software.busybox(), layer(file("key", secret)), layer(file(".wh.key"))]
+    text = sifman("submit", "--scheduler=htcondor", "--dry-run", registry.push("test/key:1", Image(layers)), "true")
+    (copy,) = home.glob("*.sif")
+    assert f"container_image = {copy}\n" in text.stdout
+    assert b'"hidden": 0' in copy.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("flags", "word", "cause"),
+    [
+        ([], "a\nb", "line break"),
+        ([], "$$(Memory)", "always expands"),
+        (["--set", "queue"], "x", "not a line of a submit file"),
+        (["--input", "nothing"], "x", "does not exist"),
+        (["--output", "a,b"], "x", "a comma"),
+        (["--nodes", "2"], "x", "is for Slurm"),
+        (["--bind", "/tmp"], "x", "--bind cannot apply"),
+    ],
+)
+def test_what_a_submit_file_cannot_hold_is_refused_by_name(sifman, image, flags, word, cause):
+    assert cause in sifman("submit", "--scheduler=htcondor", "--dry-run", *flags, image, "echo", word, status=1).stderr
