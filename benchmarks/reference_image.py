@@ -1,72 +1,79 @@
-"""The image that the benchmarks pull: Python, three CUDA libraries and TensorFlow.
+"""The image that the benchmarks pull: a minimal Debian with Python, cuBLAS and cuFFT, and TensorFlow.
 
-This is a set-up step, like `tests.lab.setup`: it fetches the packages once, and keeps the layers.
+This is a set-up step, like `tests.lab.setup`: it fetches the packages once, and keeps the layers. It also
+keeps all of them as one layer.
 """
 
 import gzip
 import hashlib
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
-import sysconfig
 import tarfile
-from pathlib import Path
 
-from tests.lab import software
-from tests.lab.images import HOST, OCI, descriptor, digest, file, layer
-from tests.lab.setup import scratch, step
-from tests.lab.tools import TOOLS
+from tests.lab.images import HOST, OCI, descriptor, digest
+from tests.lab.setup import own_apt, scratch, step
+from tests.lab.tools import SYSTEM_PYTHON, TOOLS
 
 FOLDER = TOOLS / "reference-image"
-PACKAGES = [
-    ["nvidia-cublas-cu12==12.4.5.8", "nvidia-cufft-cu12==11.2.1.3", "nvidia-cusparse-cu12==12.3.1.170"],
-    ["tensorflow-cpu==2.18.0"],
-]
-_SITE = f"usr/local/{sys.platlibdir}/{Path(sysconfig.get_path('stdlib')).name}/site-packages"
+PACKAGES = {
+    "debian": ["base-files", "bash", "coreutils", "dash", "grep", "libstdc++6", "python3", "sed"],
+    "cuda": ["nvidia-cublas-cu12==12.9.1.4", "nvidia-cufft-cu12==11.4.1.4"],
+    "tensorflow": ["tensorflow-cpu==2.18.0"],
+}
 
 
 def make(folder, groups):
-    blobs, libraries = [], {}
-    for packages in groups:
-        with scratch() as work:
-            subprocess.run([sys.executable, "-m", "pip", "install", "-qq", "-t", work / "tree", *packages], check=True)
-            listing = subprocess.run(["ldd", *work.glob("tree/**/*.so*")], capture_output=True, text=True).stdout
-            libraries |= dict(re.findall(r"(\S+) => (/(?:usr/)?lib\S+)", listing))
+    layers = {}
+    with scratch() as work:
+        (work / "status").touch()
+        (work / "debian").mkdir()
+        with own_apt(work / "debian", f"Dir::State::status={work}/status", "Debug::NoLocking=1") as apt:
+            apt("install", "--download-only", "--no-install-recommends", "-y", *groups["debian"])
+        (library,) = work.glob("debian/usr/lib/python3.*")
+        subprocess.run([SYSTEM_PYTHON, "-m", "compileall", "-qq", library], check=False)
+        for name, line in {"passwd": "root:x:0:0::/root:/bin/sh\n", "group": "root:x:0:\n"}.items():
+            (work / "debian/etc" / name).write_text(line)
+        for name in ("cuda", "tensorflow"):
+            target = work / name / "usr/local/lib" / library.name / "dist-packages"
+            pip = [sys.executable, "-m", "pip", "--python", SYSTEM_PYTHON, "install", "-qq", "-t", target]
+            subprocess.run([*pip, *groups[name]], check=True)
+        for name, trees in {**{name: [name] for name in groups}, "single": list(groups)}.items():
             with tarfile.open(work / "layer.tar", "w") as archive:
-                archive.add(work / "tree", _SITE)
-            with open(work / "layer.tar", "rb") as plain, gzip.GzipFile(work / "blob", "wb", 6, mtime=0) as packed:
-                shutil.copyfileobj(plain, packed)
-            blobs.append(_keep(work / "blob", _digest_of(work / "layer.tar"), folder))
+                for tree in trees:
+                    archive.add(work / tree, ".")
+            layers[name] = keep(work / "layer.tar", folder)
+    (folder / "layers.json").write_text(json.dumps(layers))
 
-    system = layer(*(file(f"lib/{name}", Path(path).read_bytes(), 0o755) for name, path in sorted(libraries.items())))
-    for small in (system, software.python(), software.busybox()):
-        (folder / "blob").write_bytes(small.blob)
-        blobs.insert(0, _keep(folder / "blob", small.diff_id, folder))
-    rootfs = {"type": "layers", "diff_ids": [diff_id for _, diff_id in blobs]}
-    fields = {"os": "linux", "architecture": HOST, "config": {"Env": software.PYTHON_ENV}, "rootfs": rootfs}
-    config = json.dumps(fields).encode()
-    (folder / digest(config)).write_bytes(config)
+
+def keep(tar, folder):
+    """Compresses it into `folder`, as Docker would."""
+    with open(tar, "rb") as plain, gzip.GzipFile(folder / "blob", "wb", 6, mtime=0) as packed:
+        shutil.copyfileobj(plain, packed, 1 << 20)
+    entry = {"mediaType": OCI["layer"], "digest": _digest_of(folder / "blob"), "size": (folder / "blob").stat().st_size}
+    path = (folder / "blob").rename(folder / entry["digest"])
+    return {"descriptor": entry, "diff_id": _digest_of(tar), "unpacked": tar.stat().st_size, "path": str(path)}
+
+
+def layers(*names):
+    kept = json.loads((FOLDER / "layers.json").read_text())
+    return [kept[name] for name in names or PACKAGES]
+
+
+def push(registry, tag, chosen):
+    """Returns the image's name."""
+    for item in chosen:
+        with open(item["path"], "rb") as data:
+            registry.push_blob("bench/image", item["descriptor"]["digest"], data)
+    rootfs = {"type": "layers", "diff_ids": [item["diff_id"] for item in chosen]}
+    config = json.dumps({"os": "linux", "architecture": HOST, "config": {}, "rootfs": rootfs}).encode()
+    registry.push_blob("bench/image", digest(config), config)
     manifest = {"schemaVersion": 2, "mediaType": OCI["manifest"], "config": descriptor(config, OCI["config"])}
-    (folder / "manifest.json").write_text(json.dumps({**manifest, "layers": [entry for entry, _ in blobs]}))
-
-
-def push(registry):
-    """Returns the image's name and the size of its download."""
-    for blob in FOLDER.glob("sha256:*"):
-        with open(blob, "rb") as data:
-            registry.push_blob("bench/tensorflow", blob.name, data)
-    manifest = (FOLDER / "manifest.json").read_bytes()
-    registry.push_manifest("bench/tensorflow:1", manifest, OCI["manifest"])
-    return f"{registry.host}/bench/tensorflow:1", sum(entry["size"] for entry in json.loads(manifest)["layers"])
-
-
-def _keep(blob, diff_id, folder):
-    entry = {"mediaType": OCI["layer"], "digest": _digest_of(blob), "size": blob.stat().st_size}
-    blob.rename(folder / entry["digest"])
-    return entry, diff_id
+    manifest["layers"] = [item["descriptor"] for item in chosen]
+    registry.push_manifest(f"bench/image:{tag}", json.dumps(manifest).encode(), OCI["manifest"])
+    return f"{registry.host}/bench/image:{tag}"
 
 
 def _digest_of(path):

@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from sifman.base.cpus import usable_cpus
 from sifman.base.errors import NotFoundError, SifmanError, explained
 from sifman.base.files import append_range, flush
-from sifman.base.oci import Config, Progress, Source
+from sifman.base.oci import Config, Progress, Source, digest_of
 from sifman.base.platform import Platform
+from sifman.base.settings import Settings
 from sifman.base.text import counted, in_units, notes
+from sifman.image.compression import DEFLATE, SMALL
 from sifman.image.convert import convert, space_needed
+from sifman.image.derive import Changes, derive
 from sifman.image.layers import LayerReader
 from sifman.image.reading import open_image
+from sifman.image.runs import Packing
 from sifman.image.sealed import run_name
-from sifman.store.records import ImageRecord
+from sifman.naming import Scene
+from sifman.store.records import BUILT, ImageRecord
 from sifman.store.store import Store, StoredImage, sample_of
 from sifman.store.workspaces import workspace
 
@@ -44,6 +51,25 @@ def add_converted(
         image = store.add(work / "draft.sif", record)
     notes.info("stored a SIF of %s in %.1f s", in_units(record.size), time.monotonic() - began)
     return image
+
+
+def packing_for(settings: Settings) -> Packing:
+    return Packing(usable_cpus(settings.jobs), SMALL if settings.compression == "small" else DEFLATE)
+
+
+def add_built(scene: Scene, source: Source, changes: Changes, *, converted: bool, private: bool) -> StoredImage:
+    """The hash of its checksums identifies it, which spares reading the file again."""
+    store = scene.stores.writable
+    with workspace(store.disk, private=private) as work:
+        with open(work / "draft.sif", "x+b") as output:
+            checksums = derive(output, source, changes, work, packing_for(scene.settings), scaffold=converted)
+            store.require_space("the new image", peak=0, final=sum(size for size, _ in checksums))
+            flush(output)
+            sample = sample_of(output)
+        digest, origin = digest_of(json.dumps(checksums).encode()), BUILT + source.origin.removeprefix(BUILT)
+        facts = (digest, str(source.platform), origin, source.created, checksums, sample)
+        record = ImageRecord(*facts, converted=converted, cuda=source.config.cuda, private=private)
+        return store.add(work / "draft.sif", record)
 
 
 def add_file(

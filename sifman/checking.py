@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from sifman.base.errors import NotFoundError, PlatformError, SifmanError
-from sifman.base.oci import Source
 from sifman.base.platform import Platform, parse_platform
 from sifman.base.reference import Archive, Reference
 from sifman.base.text import ago, excerpt, listed, notes
@@ -193,8 +192,7 @@ def _stored(meaning: Meaning, scene: Scene) -> Subject | None:
 
 
 def _remote(images: Images, name: str, version: str, scene: Scene) -> Subject:
-    source = resolve(images, name, version, scene.platform)
-    return Subject.of_source(source, name) if isinstance(source, Source) else Subject(name)
+    return Subject.of_source(resolve(images, name, version, scene.platform), name)
 
 
 def _verdict(subject: Subject | PlatformError, nodes: Sequence[Machine], scene: Scene) -> Verdict:

@@ -10,7 +10,7 @@ from typing import Any
 
 from sifman.base.contents import Contents
 from sifman.base.errors import SifmanError, UnfitError
-from sifman.base.oci import Config, Source
+from sifman.base.oci import Config, SifSource, Source
 from sifman.base.platform import host_platform
 from sifman.base.reference import Reference
 from sifman.base.settings import Settings
@@ -42,8 +42,9 @@ class Subject:
     contents: Contents[Any] | None = None
 
     @classmethod
-    def of_source(cls, source: Source, name: str) -> Subject:
-        return cls(name, reference_among(name, source.origin), source.config, source.platform.architecture)
+    def of_source(cls, source: Source | SifSource, name: str) -> Subject:
+        architecture = source.platform.architecture if isinstance(source, Source) else source.architecture
+        return cls(name, reference_among(name, source.origin), source.config, architecture)
 
     @classmethod
     def of_file(cls, opened: Opened, name: str, origin: str = "") -> Subject:

@@ -24,7 +24,7 @@ def install_runtime(*, channel: str = "conda-forge", force: bool = False) -> Run
         with explained(f"install into {current.parent}", when_unusable="set XDG_DATA_HOME to a folder with room"):
             prefix.mkdir(parents=True)
             try:
-                conda.install(["apptainer"], prefix, channel=channel, cache=cache)
+                conda.install(["apptainer"], prefix, channels=[channel], cache=cache)
                 identify(str(prefix / "bin/apptainer"), {})
                 link.symlink_to(prefix.name)
                 os.replace(link, current)

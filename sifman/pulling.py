@@ -45,7 +45,7 @@ def pull(
         from sifman.image.assembly import export
 
         with explained(f"write {target}"), replacing(target, mode=0o700 if found.record.private else 0o777) as file:
-            export(found.path, file, converted=found.record.converted)
+            export(found.path, file, converted=found.record.is_own_make)
     return describe(found, meaning.name)
 
 

@@ -96,7 +96,7 @@ def _repair(store: Store, digest: str, names: Sequence[Named], scene: Scene, pro
     scene = replace(scene, platform=Platform.read(image.record.platform if image else names[0].record.platform))
     private = image.record.private if image else store is scene.stores.private and names[0].record.current.private
 
-    failure = SifmanError("the file that it was imported from is gone; sifman rm removes it")
+    failure = SifmanError("it was built, or the file that it was imported from is gone; sifman rm removes it")
     for origin in dict.fromkeys(origins):
         try:
             if source := parse_source(origin):

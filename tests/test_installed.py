@@ -54,7 +54,10 @@ def test_an_install_from_a_git_url_does_the_main_job(user, front, outside, tmp_p
 
 
 def test_the_recipes_and_the_catalogue_ship(distributions):
-    wanted = ["registry_index.json", *(f"recipes/{name}" for name in os.listdir(CHECKOUT / "recipes"))]
+    wanted = [
+        "registry_index.json",
+        *(path.relative_to(CHECKOUT) for path in (CHECKOUT / "recipes").rglob("*") if path.is_file()),
+    ]
     with tarfile.open(distributions[0]) as sdist, zipfile.ZipFile(distributions[1]) as wheel:
         for name in wanted:
             assert wheel.read(f"sifman/{name}") == (CHECKOUT / name).read_bytes()

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sifman.base.errors import SifmanError
 
+RECIPES = Path(__file__).parent.parent / "recipes"
 WRAPPERS = ".sifman"
 """The hidden folder, beside the module files, that holds their wrappers."""
 

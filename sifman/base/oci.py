@@ -57,6 +57,11 @@ class Config:
         found = re.match(r"[0-9]{1,3}\.[0-9]{1,3}(?![0-9])", self.env.get("CUDA_VERSION", "").strip())
         return found[0] if found else ""
 
+    def changed(self, env: Mapping[str, str] | None = None, **fields: Any) -> Config:
+        """With more variables, and with other fields under their names in the JSON."""
+        variables = [f"{name}={value}" for name, value in {**self.env, **(env or {})}.items()]
+        return Config.read(Document({**self.fields, **fields, "Env": variables}, "the new configuration"))
+
     @classmethod
     def read(cls, document: Document) -> Config:
         labels = document.child("Labels").fields
@@ -96,6 +101,9 @@ class SifSource:
     digest: str
     blob: str
     size: int
+    config: Config | None = None
+    """What sifman has noted in the manifest, if it was the one to push."""
+    architecture: str | None = None
 
 
 def _command(document: Document, key: str) -> tuple[str, ...]:

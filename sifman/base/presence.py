@@ -13,9 +13,9 @@ from pathlib import Path
 _NAME = re.compile(r"(?:\.sifman-)?([0-9a-f]{12})-([0-9]{1,9})-([0-9]+)-[0-9a-f]{12}")
 
 
-def private_name(prefix: str = "") -> str:
+def private_name(prefix: str = "", *, pid: int | None = None) -> str:
     """MACHINE-PID-START-RANDOM."""
-    pid = os.getpid()
+    pid = pid or os.getpid()
     return f"{prefix}{_machine()}-{pid}-{_status(pid)[1] or 0}-{os.urandom(6).hex()}"
 
 
@@ -36,6 +36,16 @@ def is_alive(name: str) -> bool | None:
         pass
     state, start = _status(int(found[2]))
     return state not in ("Z", "X") and start in (None, found[3])  # else the number has gone to another process
+
+
+def processes() -> dict[int, dict[str, str]]:
+    """The status of each one that can be seen."""
+    found = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError):
+            text = Path("/proc", name, "status").read_text(errors="replace")
+            found[int(name)] = dict(re.findall(r"(?m)^(\w+):\s*(.*)$", text))
+    return {number: status for number, status in found.items() if status}
 
 
 def user_name(uid: int | None = None) -> str:

@@ -56,15 +56,18 @@ class Flag(Kind):
         return truth
 
 
-class Seconds(Kind):
+class Count(Kind):
+    def __init__(self, unit: str) -> None:
+        self._unit = unit
+
     def from_text(self, text: str) -> object:
         return int(text) if re.fullmatch(r"\s*[0-9]{1,6}\s*", text) else text
 
     def check(self, value: object, base: Path | None) -> object:
-        seconds = self.from_text(str(value))
-        if not isinstance(seconds, int) or not seconds:
-            raise ValueError(f"should be a whole number of seconds, not '{excerpt(str(value))}'")
-        return seconds
+        count = self.from_text(str(value))
+        if not isinstance(count, int) or not count:
+            raise ValueError(f"should be a whole number of {self._unit}, not '{excerpt(str(value))}'")
+        return count
 
 
 class Hosts(Kind):

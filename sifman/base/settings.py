@@ -14,6 +14,7 @@ from sifman.base.errors import SifmanError
 from sifman.base.folders import config_folder, personal_folder
 from sifman.base.setting_kinds import (
     Choice,
+    Count,
     Flag,
     Folder,
     Folders,
@@ -22,7 +23,6 @@ from sifman.base.setting_kinds import (
     Mirrors,
     Patterns,
     Program,
-    Seconds,
     Text,
 )
 from sifman.base.text import excerpt, nearest
@@ -42,7 +42,9 @@ class Settings:
     mirrors: tuple[str, ...] = _setting(Mirrors(), "REGISTRY=MIRROR: where to ask first", default=())
     insecure_registries: tuple[str, ...] = _setting(Hosts(), "registries that may use plain HTTP", default=())
     ca_file: Path | None = _setting(Folder(), "more certificate authorities to trust", default=None)
-    timeout: int = _setting(Seconds(), "seconds of silence after which a connection is dropped", default=30)
+    timeout: int = _setting(Count("seconds"), "seconds of silence after which a connection is dropped", default=30)
+    jobs: int | None = _setting(Count("threads"), "threads for converting an image", default=None)
+    compression: str = _setting(Choice("fast", "small"), "what a new SIF is packed for", default="fast")
     runtime: str | None = _setting(Program(), "the apptainer or singularity program", default=None)
     runtime_module: str | None = _setting(Text(), "the module that brings the runtime", default=None)
     gpu: str = _setting(Choice("auto", "always", "never"), "when containers get the node's GPUs", default="auto")

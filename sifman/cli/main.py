@@ -16,7 +16,9 @@ from sifman.cli import output, process
 _SECTIONS = {
     "Find images": {"search": "find", "tags": "find", "check": "gpus"},
     "Get and run them": {"pull": "pull", "run": "run", "shell": "run", "stage": "stage", "gpus": "gpus"},
-    "Use them on the cluster": {"submit": "jobs", "survey": "jobs", "module": "modules", "kernel": "modules"},
+    "Use them on the cluster": {"submit": "jobs", "survey": "jobs", "module": "modules", "kernel": "modules"}
+    | {"service": "service"},
+    "Make your own": {"build": "build", "push": "build"},
     "Keep versions": {"update": "versions", "rollback": "versions", "history": "versions", "alias": "versions"}
     | {"lock": "project", "sync": "project"},
     "Look after the store": {"ls": "listing", "info": "listing", "path": "listing"}
@@ -71,7 +73,7 @@ def main() -> NoReturn:
     verb = next((word for word in arguments if not word.startswith("-")), "")
     debug = "--debug" in (arguments[: arguments.index(verb)] if verb else arguments)
     starts_program = verb in ("run", "shell")
-    if verb not in ("run", "submit"):  # whose arguments are the program's
+    if verb not in ("run", "submit", "service"):  # whose arguments are the program's
         arguments = _without_pasted_command(arguments)
 
     def work() -> int | None:

@@ -17,17 +17,21 @@ from sifman.launching import Options
 
 bind = click.option("-B", "--bind", "binds", metavar="SRC[:DST[:ro]]", multiple=True, help="Mount one more path.")
 env = click.option("--env", metavar="NAME[=VALUE]", multiple=True, help="Set a variable, or pass on your own.")
+gpu = click.option("--gpu/--no-gpu", default=None, help="Override whether the container gets the GPUs.")
+runtime_arg = click.option(
+    "--runtime-arg", "runtime_args", metavar="ARG", multiple=True, help="Pass ARG to the runtime."
+)
 launch_options = together(
     bind,
     env,
     click.option("--env-file", "env_files", metavar="FILE", multiple=True, help="Set the NAME=VALUE lines of FILE."),
     click.option("--clean-env", is_flag=True, help="Pass on only the job's variables."),
-    click.option("--gpu/--no-gpu", default=None, help="Override whether the container gets the GPUs."),
+    gpu,
     click.option(
         "--cuda-compat/--no-cuda-compat", "compat", default=None, help="Force or forbid forward compatibility."
     ),
     click.option("--stage", is_flag=True, help="Run from a copy unpacked on the node's local disk."),
-    click.option("--runtime-arg", "runtime_args", metavar="ARG", multiple=True, help="Pass ARG to the runtime."),
+    runtime_arg,
 )
 entrypoint = click.option("--entrypoint", is_flag=True, help="Go through the image's entrypoint.")
 check = click.option("--check/--no-check", default=None, help="Whether to refuse an image that is certain to fail.")

@@ -16,13 +16,13 @@ from sifman.base.oci import Progress
 from sifman.base.programs import ask
 from sifman.base.text import excerpt
 from sifman.cluster import generated
-from sifman.cluster.pins import Pin, pin, short_name
 from sifman.cluster.wrappers import wrapper
 from sifman.gpu.tables import Version, version
 from sifman.holding import release_all
 from sifman.launch.plan import Extras, Request
 from sifman.launching import Options, prepare
 from sifman.naming import Scene
+from sifman.pinning import Pin, pin, short_name
 
 _SPEC, _START = "kernel.json", "start"
 _SECONDS = 300

@@ -26,11 +26,11 @@ from sifman.cluster import generated
 from sifman.cluster.audience import closed_to_readers_of
 from sifman.cluster.interpreter import own_files
 from sifman.cluster.modulefiles import Modulefile
-from sifman.cluster.pins import Pin, pin, short_name
 from sifman.cluster.wrappers import wrapper
 from sifman.holding import release_all
 from sifman.launch.plan import Extras
 from sifman.naming import Scene
+from sifman.pinning import Pin, pin, short_name
 from sifman.registry import catalogue
 from sifman.store.layout import hashed
 

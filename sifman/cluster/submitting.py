@@ -19,7 +19,6 @@ from sifman.base.text import excerpt, listed, notes, printable
 from sifman.cluster import htcondor, slurm
 from sifman.cluster.interpreter import interpreter
 from sifman.cluster.jobs import Job, Submitted
-from sifman.cluster.pins import Pin, pin, short_name
 from sifman.fitting import Subject, needs_of
 from sifman.gpu.machine import Machine, parse_capability
 from sifman.gpu.needs import Needs
@@ -34,6 +33,7 @@ from sifman.launch.variables import is_registry_login
 from sifman.launching import Options
 from sifman.naming import Scene
 from sifman.partitions import surveyed
+from sifman.pinning import Pin, pin, short_name
 from sifman.queues import hold_for_job, release_ended
 
 _ONLY = {"slurm": ("partition", "nodes", "tasks", "mpi"), "htcondor": ("inputs", "outputs", "transfer")}
@@ -188,7 +188,7 @@ def _payload(job: Job, pinned: Pin, launching: Launching, needs: Needs) -> htcon
 def _without_hidden_files(pinned: Pin) -> Path:
     """What an upper layer deleted may be a secret, and must not travel to other sites."""
     target = pinned.target
-    if not target.converted or not has_hidden_files(target.path):
+    if not pinned.stored or not pinned.stored.record.is_own_make or not has_hidden_files(target.path):
         return target.path
     copy = Path(f"sifman-{target.key}.sif").absolute()
     if not copy.exists():

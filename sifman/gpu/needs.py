@@ -59,6 +59,14 @@ def read_needs(config: Config, architecture: str | None, tag: str = "", contents
     return Needs(architecture, cuda, hint, own_driver if usable else None, has_compat, kernels)
 
 
+def telling_variables(config: Config | None) -> list[str]:
+    """Those that a verdict rests on. The others may hold anything."""
+    telling = re.compile(
+        rf"CUDA_VERSION|TORCH_CUDA_ARCH_LIST|NVIDIA_(REQUIRE_CUDA|\w+_VERSION)|{'|'.join(_COMPAT_SIGNS)}"
+    )
+    return [f"{name}={value}" for name, value in (config.env if config else {}).items() if telling.fullmatch(name)]
+
+
 def compat_folder(contents: Contents[Any]) -> str | None:
     return next((folder for folder in COMPAT_FOLDERS if contents.find(f"{folder}/libcuda.so.1") is Found.FILE), None)
 

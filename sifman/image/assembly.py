@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -20,11 +20,16 @@ from sifman.image.runs import CONVERTER, Run, RunWriter, copy_visible, hidden_si
 from sifman.image.squashfs_format import SUPERBLOCK
 from sifman.image.tree import Tree
 
+HIDDEN_SHARE = 0.1
 _INDEX = "sifman.json"
 _LISTINGS = "sifman-listings"
 
 Checksums = list[tuple[int, str]]
 """The size and SHA-256 of each stretch of a file, from its start to its end."""
+
+
+class DamagedRunError(SifmanError):
+    """A run in another SIF does not match its hash."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,7 @@ class Parts:
     order: Sequence[int]
     """The runs as they are applied, lowest first. A layer that occurs twice has one run."""
     tree: Tree
+    deflate: str = DEFLATE
 
 
 def assemble(
@@ -67,18 +73,29 @@ def assemble(
 
     placed, records, encoded = [], [], bytearray()
     for run, shown, lost in zip(parts.runs, visible, hidden):
-        record: dict[str, Any] = {"layer": run.layer, "offset": output.tell(), "listing": None}
+        offset, listing, sha256 = output.tell(), run.listing, run.sha256
         with open(run.file, "rb") as source:
+            found = pool.submit(sha256_of, source, run.offset, listing.size) if run.is_borrowed else None
             if drop and lost:
-                writer = RunWriter(output, pool)
-                copy_visible(run, source, shown, writer)
+                writer = RunWriter(output, pool, parts.deflate)
+                try:
+                    copy_visible(run, source, shown, writer)
+                finally:  # damage shows in many ways
+                    _require_sound(run, found)
                 listing, sha256 = writer.finish()
             else:
-                append_range(output, source, run.offset, run.listing.size)
-                listing, sha256 = run.listing, run.sha256
-                data = listing.encode()
-                record["listing"] = {"offset": len(encoded), "size": len(data)}
-                encoded += data
+                append_range(output, source, run.offset, listing.size)
+                _require_sound(run, found)
+        data = listing.encode()
+        span = {"offset": len(encoded), "size": len(data)}
+        encoded += data
+        is_whole = run.is_whole and not (drop and lost)
+        record: dict[str, Any] = {
+            "layer": run.layer,
+            "offset": offset,
+            "listing": None,
+            "listing" if is_whole else "remains": span,
+        }
         copied(run)
         placed.append(listing)
         records.append({**record, "size": listing.size, "sha256": sha256})
@@ -89,7 +106,7 @@ def assemble(
     descriptors.append(sif.Descriptor(sif.PARTITION, "", partition, output.tell() - partition, primary=True))
     index = {
         "converter": CONVERTER,
-        "settings": {"block_size": BLOCK_SIZE, "deflate": DEFLATE},
+        "settings": {"block_size": BLOCK_SIZE, "deflate": parts.deflate},
         "hidden": 0 if drop else sum(hidden),
         "order": parts.order,
         "runs": records,
@@ -113,13 +130,12 @@ def assemble(
 
 def export(image: Path, output: BinaryIO, *, converted: bool = True) -> None:
     """Copy a SIF for use outside the store, without the files that its upper layers deleted or replaced."""
+    if converted and has_hidden_files(image) and (parts := read_parts(image)):
+        with ThreadPoolExecutor(2) as pool:
+            assemble(output, parts, pool, tolerated=0)
+        return
     with open(image, "rb") as file:
-        parts = _parts_with_hidden_files(file, image) if converted else None
-        if parts is None:
-            append_range(output, file, 0, os.fstat(file.fileno()).st_size)
-            return
-    with ThreadPoolExecutor(2) as pool:
-        assemble(output, parts, pool, tolerated=0)
+        append_range(output, file, 0, os.fstat(file.fileno()).st_size)
 
 
 def has_hidden_files(image: Path) -> bool:
@@ -127,30 +143,40 @@ def has_hidden_files(image: Path) -> bool:
         return _index(file, sif.read_header(file)).get("hidden", int, 0) > 0
 
 
+def read_parts(image: Path) -> Parts | None:
+    """A SIF that sifman wrote, taken apart again. None if it does not describe all of its runs."""
+    with open(image, "rb") as file:
+        header = sif.read_header(file)
+        index, root = _index(file, header), header.root
+        found = [_run(file, header, record, image) for record in index.children("runs")]
+        runs = list(filter(None, found))
+        if not root or not runs or len(runs) < len(found):
+            return None
+        before = [item for item in header.descriptors if item.offset < root.offset]
+        objects = [(item.type, item.name, sif.read_object(file, item)) for item in before]
+    order: list[int] = index.get("order", list)
+    tree = Tree()
+    for number in order:
+        tree.apply(runs[number].listing.entries, number)
+    return Parts(header, objects, runs, order, tree, index.child("settings").get("deflate", str))
+
+
 def _index(file: BinaryIO, header: sif.Sif) -> Document:
     descriptor = header.named(_INDEX)
     return Document.parse(sif.read_object(file, descriptor) if descriptor else b"{}", f"{_INDEX} in {file.name}")
 
 
-def _parts_with_hidden_files(file: BinaryIO, image: Path) -> Parts | None:
-    header = sif.read_header(file)
-    index, listings, root = _index(file, header), header.named(_LISTINGS), header.root
-    if not listings or not root or not index.get("hidden", int, 0):
+def _run(file: BinaryIO, header: sif.Sif, record: Document, image: Path) -> Run | None:
+    listings, is_whole = header.named(_LISTINGS), bool(record.fields.get("listing"))
+    span = record.child("listing" if is_whole else "remains")
+    if not listings or not span.fields:
         return None
-    runs = []
-    for record in index.children("runs"):
-        span, offset = record.child("listing"), record.get("offset", int)
-        encoded = os.pread(file.fileno(), span.get("size", int), listings.offset + span.get("offset", int))
-        run = Run(
-            record.get("layer", str, "") or None, Listing.decode(encoded), record.get("sha256", str), image, offset
-        )
-        if sha256_of(file, offset, run.listing.size) != run.sha256:
-            raise SifmanError(f"{image} is damaged", "sifman verify --repair")
-        runs.append(run)
-    order: list[int] = index.get("order", list)
-    tree = Tree()
-    for number in order:
-        tree.apply(runs[number].listing.entries, number)
-    before = [item for item in header.descriptors if item.offset < root.offset]
-    objects = [(item.type, item.name, sif.read_object(file, item)) for item in before]
-    return Parts(header, objects, runs, order, tree)
+    # A listing's own checksum is that of its zlib stream.
+    listing = Listing.decode(os.pread(file.fileno(), span.get("size", int), listings.offset + span.get("offset", int)))
+    layer, sha256 = record.get("layer", str, "") or None, record.get("sha256", str)
+    return Run(layer, listing, sha256, image, record.get("offset", int), is_whole, is_borrowed=True)
+
+
+def _require_sound(run: Run, found: Future[str] | None) -> None:
+    if found and found.result() != run.sha256:
+        raise DamagedRunError(f"{run.file} is damaged", "sifman verify --repair")

@@ -5,7 +5,10 @@ from __future__ import annotations
 import gzip
 import io
 import zlib
+from collections.abc import Callable
 from typing import Any, BinaryIO, cast
+
+from sifman.base.errors import SifmanError
 
 try:
     from isal import igzip, isal_zlib
@@ -18,6 +21,7 @@ except ImportError:
     _open_gzip = gzip.open
     _zlib = zlib
 
+SMALL = "libdeflate-6"
 _LEVEL = 2
 _LEAD = 8
 
@@ -31,6 +35,16 @@ def deflate(block: bytes) -> bytes:
     view = memoryview(block)
     lead = compressor.compress(view[:_LEAD]) + compressor.flush(_zlib.Z_SYNC_FLUSH)
     return b"".join((lead, compressor.compress(view[_LEAD:]), compressor.flush()))
+
+
+def deflater(name: str) -> Callable[[bytes], bytes]:
+    if name != SMALL:
+        return deflate
+    try:
+        from deflate import zlib_compress
+    except ImportError as error:
+        raise SifmanError("--compression small needs the deflate package", "pip install deflate") from error
+    return lambda block: bytes(zlib_compress(block, 6))
 
 
 def inflate(block: bytes) -> bytes:

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import os
 import uuid
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
 
 from sifman.base.errors import SifmanError
 from sifman.base.oci import Progress, Source, short_digest
-from sifman.image.assembly import Checksums, Parts, assemble
+from sifman.image.assembly import HIDDEN_SHARE, Checksums, Parts, assemble
 from sifman.image.layers import LayerReader, pack_layers
-from sifman.image.listing import BLOCK_SIZE
-from sifman.image.runs import Run, RunWriter
-from sifman.image.scaffold import Scaffold
+from sifman.image.runs import Packing, pack_entries
+from sifman.image.scaffold import Scaffold, in_blocks
 from sifman.image.sif import Sif
 from sifman.image.tree import Tree
 
-_MOST_THREADS = 8
-_HIDDEN_SHARE = 0.1
+_DEFAULT = Packing()
 
 
 def space_needed(source: Source) -> tuple[int, int]:
@@ -33,11 +30,13 @@ def space_needed(source: Source) -> tuple[int, int]:
     return final, final + int(max(sizes, default=0))
 
 
-def convert(source: Source, read: LayerReader, output: BinaryIO, work: Path, progress: Progress) -> Checksums:
+def convert(
+    source: Source, read: LayerReader, output: BinaryIO, work: Path, progress: Progress, packing: Packing = _DEFAULT
+) -> Checksums:
     """Write `source` to `output`, with `work` as the folder for the runs."""
     scaffold = Scaffold.of(source)
     layers = source.unique_layers
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS)) as pool:
+    with ThreadPoolExecutor(packing.threads) as pool:
         runs = pack_layers(layers, read, work, pool, progress)
         numbers = {layer.digest: number for number, layer in enumerate(layers)}
         order = [numbers[layer.digest] for layer in source.layers]
@@ -49,17 +48,9 @@ def convert(source: Source, read: LayerReader, output: BinaryIO, work: Path, pro
                 raise SifmanError(f"layer {short_digest(layer.digest)} is invalid: {error}") from error
 
         order.append(len(runs))
-        runs.append(_pack_scaffold(scaffold, tree, work / "scaffold.run", pool))
+        runs.append(pack_entries(in_blocks(scaffold.entries(tree)), work / "scaffold.run", pool, packing))
         tree.apply(runs[-1].listing.entries, order[-1])
         identity = uuid.uuid5(uuid.NAMESPACE_URL, source.origin).bytes
         header = Sif(source.platform.architecture, identity, source.created, ())
         parts = Parts(header, scaffold.objects(), runs, order, tree)
-        return assemble(output, parts, pool, tolerated=_HIDDEN_SHARE, copied=lambda run: run.file.unlink())
-
-
-def _pack_scaffold(scaffold: Scaffold, tree: Tree, file: Path, pool: Executor) -> Run:
-    with open(file, "wb") as output:
-        writer = RunWriter(output, pool)
-        for entry, data in scaffold.entries(tree):
-            writer.add(entry, (data[at : at + BLOCK_SIZE] for at in range(0, len(data), BLOCK_SIZE)))
-        return Run(None, *writer.finish(), file)
+        return assemble(output, parts, pool, tolerated=HIDDEN_SHARE, copied=lambda run: run.file.unlink())

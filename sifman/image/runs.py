@@ -5,14 +5,15 @@ from __future__ import annotations
 import hashlib
 import os
 from collections import deque
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
 
-from sifman.image.compression import deflate, inflate
+from sifman.base.files import private_opener
+from sifman.image.compression import DEFLATE, deflater, inflate
 from sifman.image.listing import BLOCK_SIZE, UNCOMPRESSED, Entry, Listing
 from sifman.image.tar import ZEROS
 
@@ -30,12 +31,23 @@ class Run:
     sha256: str
     file: Path
     offset: int = 0
+    is_whole: bool = True
+    """False once the content of hidden files is gone, so that it cannot serve another image."""
+    is_borrowed: bool = False
+    """Whether it lies in another SIF, and so must be checked against its hash."""
+
+
+@dataclass(frozen=True)
+class Packing:
+    threads: int = 2
+    deflate: str = DEFLATE
 
 
 class RunWriter:
     """Appends files to a run. Blocks are deflated on the pool, and written in the order of arrival."""
 
-    def __init__(self, output: BinaryIO, pool: Executor) -> None:
+    def __init__(self, output: BinaryIO, pool: Executor, deflate: str = DEFLATE) -> None:
+        self._deflate = deflater(deflate)
         self._output = output
         self._pool = pool
         self._hash = hashlib.sha256()
@@ -87,7 +99,7 @@ class RunWriter:
 
     def _submit(self) -> None:
         if self._batch:
-            self._pending.append(self._pool.submit(_pack, self._batch))
+            self._pending.append(self._pool.submit(_pack, self._batch, self._deflate))
             self._batch = []
         while self._pending and (self._pending[0].done() or len(self._pending) >= _BATCHES_IN_FLIGHT):
             self._write(*self._pending.popleft().result())
@@ -107,7 +119,15 @@ class _Fragment(bytes):
     """A block that small files share. Unlike a file's own block, it cannot be a hole."""
 
 
-def _pack(blocks: list[bytes]) -> tuple[list[int], bytes]:
+def pack_entries(entries: Iterable[tuple[Entry, Iterable[bytes]]], file: Path, pool: Executor, packing: Packing) -> Run:
+    with open(file, "wb", opener=private_opener) as output:
+        writer = RunWriter(output, pool, packing.deflate)
+        for entry, content in entries:
+            writer.add(entry, content)
+        return Run(None, *writer.finish(), file)
+
+
+def _pack(blocks: list[bytes], deflate: Callable[[bytes], bytes]) -> tuple[list[int], bytes]:
     words, parts = [], []
     for block in blocks:
         if block == ZEROS and not isinstance(block, _Fragment):

@@ -9,13 +9,13 @@ import json
 import re
 import shlex
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from sifman.base.oci import Config, Source
 from sifman.base.text import excerpt, notes
 from sifman.image import sif
-from sifman.image.listing import Entry, Kind
+from sifman.image.listing import BLOCK_SIZE, Entry, Kind
 from sifman.image.tree import Tree
 
 _HOME = ".singularity.d"
@@ -100,7 +100,7 @@ class Scaffold:
             "org.opencontainers.image.base.digest": source.digest,
         }
         definition = f"bootstrap: docker\nfrom: {source.origin}\n"
-        return cls(definition, labels, _env_script(source.config.env), _runscript(source.config), source)
+        return cls(definition, labels, _env_script(source.config.env), runscript(source.config), source)
 
     def entries(self, tree: Tree) -> Iterator[tuple[Entry, bytes]]:
         """The last layer: what to add to this tree, with each file's content."""
@@ -145,15 +145,25 @@ class Scaffold:
         ]
 
 
-def _env_script(env: Mapping[str, str]) -> str:
+def in_blocks(entries: Iterable[tuple[Entry, bytes]]) -> Iterator[tuple[Entry, Iterator[bytes]]]:
+    for entry, data in entries:
+        yield entry, iter([data[at : at + BLOCK_SIZE] for at in range(0, len(data), BLOCK_SIZE)])
+
+
+def forced_env_script(env: Mapping[str, str]) -> dict[str, str]:
+    """By its path, for an image with scripts of its own: it follows them, and those of earlier builds."""
+    return {f"/{_HOME}/env/92-sifman-{time.time_ns()}.sh": _env_script(env, forced=True)}
+
+
+def _env_script(env: Mapping[str, str], *, forced: bool = False) -> str:
     lines = [_SHELL]
     for name, value in env.items():
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or name in _READ_ONLY:
             notes.warning("skipped the image's variable '%s': a shell cannot set that name", excerpt(name))
         elif re.search("[\0\ud800-\udfff]", value):
             notes.warning("skipped the image's variable '%s': no environment can hold its value", name)
-        elif name == "PATH":
-            lines.append(f"export PATH={_quoted(value)}\n")
+        elif name == "PATH" or forced:
+            lines.append(f"export {name}={_quoted(value)}\n")
         else:
             lines.append(f'if [ -z "${{{name}:-}}" ]; then export {name}={_quoted(value)}; fi\n')
     return "".join(lines)
@@ -165,7 +175,7 @@ def _quoted(value: str) -> str:
     return "'" + value.replace("'", "'\"'\"'").replace("\n", "''\n''") + "'"
 
 
-def _runscript(config: Config) -> str:
+def runscript(config: Config) -> str:
     """ENTRYPOINT and CMD as Docker treats them. Unlike Apptainer's own, it never evaluates arguments."""
     lines = [_SHELL]
     default = config.cmd or (() if config.entrypoint else ("/bin/sh",))

@@ -3,43 +3,96 @@
 from __future__ import annotations
 
 import asyncio
+import os
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from sifman.base.errors import SifmanError
-from sifman.base.text import excerpt
+from sifman.base.text import excerpt, listed
 
 
-def install(specs: Sequence[str], prefix: Path, *, channel: str, cache: Path) -> None:
-    """Solve and install. The prefix is written into the programs, so it cannot move afterwards."""
+@dataclass(frozen=True)
+class Machine:
+    """Where the packages will run, if that is not here."""
+
+    glibc: str
+    cuda: str | None
+
+
+@dataclass(frozen=True)
+class Package:
+    name: str
+    version: str
+    address: str
+    size: int
+
+
+def install(
+    specs: Sequence[str],
+    prefix: Path,
+    *,
+    channels: Sequence[str],
+    cache: Path,
+    inside: tuple[str, Machine] | None = None,
+    solved: Callable[[Sequence[Package]], object] = lambda packages: None,
+) -> list[Package]:
+    """Solve and install. The prefix, or the one `inside` an image, is written into the programs."""
     try:
         import rattler
     except ImportError as error:
         raise SifmanError(
-            "installing a runtime needs the py-rattler package", f"{sys.executable} -m pip install py-rattler"
+            "conda packages need the py-rattler package", f"{sys.executable} -m pip install py-rattler"
         ) from error
 
-    async def work() -> None:
+    def virtual(name: str, version: str, build: str = "0") -> rattler.GenericVirtualPackage:
+        kind: Any = getattr(rattler, "BuildString", str)  # older versions take text
+        return rattler.GenericVirtualPackage(rattler.PackageName(f"__{name}"), rattler.Version(version), kind(build))
+
+    async def work() -> list[Package]:
         gateway = rattler.Gateway(cache_dir=cache / "index")
-        machine = rattler.VirtualPackage.detect()
-        records = await rattler.solve([channel], specs, gateway=gateway, virtual_packages=machine)
+        machine = [item.into_generic() for item in rattler.VirtualPackage.detect()]
+        if inside:
+            # The plainest processor, because the compute nodes' may be older than this one.
+            machine = [item for item in machine if item.name.normalized in ("__unix", "__linux")]
+            machine += [virtual("glibc", inside[1].glibc), virtual("archspec", "1", os.uname().machine)]
+            machine += [virtual("cuda", inside[1].cuda)] if inside[1].cuda else []
+        records = await rattler.solve(list(channels), specs, gateway=gateway, virtual_packages=machine)
+        packages = [
+            Package(item.name.normalized, str(item.version), _without_login(item.url), item.size or 0)
+            for item in records
+        ]
+        solved(packages)
+        elsewhere: dict[str, Any] = {"alternative_target_prefix": inside[0]} if inside else {}
         await rattler.install(
-            records, prefix, cache_dir=cache / "packages", execute_link_scripts=False, show_progress=False
+            records, prefix, cache_dir=cache / "packages", execute_link_scripts=False, show_progress=False, **elsewhere
         )
+        return packages
 
     try:
         if _in_event_loop():  # as in a notebook
             with ThreadPoolExecutor(1) as pool:
-                pool.submit(asyncio.run, work()).result()
-        else:
-            asyncio.run(work())
+                return pool.submit(asyncio.run, work()).result()
+        return asyncio.run(work())
+    except SifmanError:
+        raise
     except Exception as error:  # rattler's errors share no base class
+        cause = _without_login(" ".join(str(error).split()))
+        unsolvable = "Solver" in type(error).__name__ or "Spec" in type(error).__name__
         raise SifmanError(
-            f"cannot install {' '.join(specs)} from {excerpt(channel)}: {excerpt(' '.join(str(error).split()), 300)}",
-            "a machine with internet access, or --channel with your site's mirror of conda-forge",
+            f"cannot install {listed(specs, 4)} from {_without_login(listed(channels))}: {excerpt(cause, 600)}",
+            None
+            if unsolvable
+            else "a machine with internet access, or --channel with your site's mirror of conda-forge",
         ) from error
+
+
+def _without_login(text: str) -> str:
+    return re.sub(r"(?<=://)[^/@\s]*@|/t/[^/\s]+", "", text)
 
 
 def _in_event_loop() -> bool:

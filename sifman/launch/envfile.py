@@ -14,12 +14,12 @@ from sifman.launch.variables import NAME
 _QUOTED = re.compile(r"""(["'])(.*?)\1\s*(#.*)?""")
 
 
-def parse_assignment(text: str, environ: Mapping[str, str]) -> dict[str, str]:
+def parse_assignment(text: str, environ: Mapping[str, str], option: str = "--env") -> dict[str, str]:
     """NAME=VALUE, or NAME for the caller's value."""
     name, equals, value = text.partition("=")
-    require_name(name, "--env: ")
+    require_name(name, f"{option}: ")
     if not equals and name not in environ:
-        raise SifmanError(f"--env {name}: that variable is not set", f"--env {name}=VALUE")
+        raise SifmanError(f"{option} {name}: that variable is not set", f"{option} {name}=VALUE")
     return {name: value if equals else environ[name]}
 
 

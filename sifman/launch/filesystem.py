@@ -40,6 +40,8 @@ _EMBEDDED_PATH = re.compile(r"""(?<![^\s=,:;'"(<>\[])/[^\s=,:;'"()<>|&\]/][^\s,:
 @dataclass
 class View:
     flags: list[str] = field(default_factory=list)
+    folder: str = "/"
+    """Where the program starts."""
     mounts: list[Mount] = field(default_factory=list)
     """Those of the runtime too, although they need no flag."""
     skipped: dict[str, str] = field(default_factory=dict)
@@ -111,7 +113,7 @@ def plan_view(needs: Needs, host: Host, target: Target, runtime: Runtime, enviro
     view.flags += ["--no-mount", "cwd"] if runtime.has_no_mount else []
     mounts = sorted([*planner.inferred, *asked, *extra], key=lambda mount: mount.destination.split("/"))
     view.flags += [flag for mount in mounts for flag in bind_flags(mount, runtime)]
-    view.flags += ["--pwd", cwd]
+    view.folder = cwd
     view.mounts += mounts
     view.skipped |= {path: why for path, why in planner.skipped.items() if not planner.reaches(path)}
     view.skipped |= dict.fromkeys(host.silent, "it does not answer")

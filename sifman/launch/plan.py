@@ -29,6 +29,13 @@ _SHELL = ("/bin/sh", "-c", "if [ -x /bin/bash ]; then exec /bin/bash --norc; fi;
 
 
 @dataclass(frozen=True)
+class Instance:
+    name: str
+    joins: bool
+    """Whether it runs already. If not, it is started, and the command only says which paths to mount."""
+
+
+@dataclass(frozen=True)
 class Request:
     """What the user asked for."""
 
@@ -39,6 +46,7 @@ class Request:
     env: Mapping[str, str] = field(default_factory=dict)
     clean_env: bool = False
     runtime_args: Sequence[str] = ()
+    instance: Instance | None = None
 
 
 @dataclass(frozen=True)
@@ -143,7 +151,19 @@ def plan_launch(request: Request, target: Target, node: Node, settings: Settings
         *["--cleanenv"] * request.clean_env,
         *["--no-eval"] * runtime.has_no_eval,
     ]
-    argv = [runtime.program, "--quiet", verb, *flags, *view.flags, *extra, str(target.path), *command]
+    words = [verb, *flags, *view.flags, "--pwd", view.folder, *extra, str(target.path), *command]
+    if request.instance and request.instance.joins:
+        words = [
+            verb,
+            *(flag for flag in flags if flag != "--nv"),
+            "--pwd",
+            "/",
+            f"instance://{request.instance.name}",
+            *command,
+        ]
+    elif request.instance:
+        words = ["instance", "start", *flags, *view.flags, *extra, str(target.path), request.instance.name]
+    argv = [runtime.program, "--quiet", *words]
     changes = {name: value for name, value in changes.items() if value != node.environ.get(name)}
     return Plan(runtime, argv, changes, view, variables, notes)
 

@@ -8,10 +8,9 @@ import select
 import signal
 import subprocess
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
+from sifman.base.presence import processes
 from sifman.launch.plan import Plan
 
 COMMAND = ("/bin/sh", "-c", "echo started; read line; exit 0")
@@ -46,15 +45,11 @@ def try_plan(plan: Plan) -> Trial:
 
 
 def _helpers_ignore_signals(ancestor: int) -> Iterator[bool]:
-    processes = {}
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        with suppress(OSError):
-            text = Path("/proc", name, "status").read_text(errors="replace")
-            processes[int(name)] = dict(re.findall(r"(?m)^(\w+):\s*(.*)$", text))
+    known = processes()
     family = [ancestor]
     for parent in family:
-        family += [number for number, status in processes.items() if status["PPid"] == str(parent)]
+        family += [number for number, status in known.items() if status["PPid"] == str(parent)]
     wanted = 1 << signal.SIGTERM - 1 | 1 << signal.SIGUSR1 - 1
-    for status in (processes[number] for number in family[1:]):
+    for status in (known[number] for number in family[1:]):
         if status["Name"].startswith("squashfuse"):
             yield int(status["SigIgn"], 16) & wanted == wanted

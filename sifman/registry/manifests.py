@@ -17,7 +17,9 @@ from sifman.base.reference import DIGEST
 from sifman.base.text import excerpt, in_units, listed
 
 _IMAGE_CONFIGS = ("application/vnd.oci.image.config.v1+json", "application/vnd.docker.container.image.v1+json")
-_SIF_LAYERS = ("application/vnd.sylabs.sif.layer.v1.sif", "appliciation/vnd.sylabs.sif.layer.tar")  # sic
+SIF_CONFIG, SIF_LAYER = "application/vnd.sylabs.sif.config.v1+json", "application/vnd.sylabs.sif.layer.v1.sif"
+FACTS = "sifman.facts"
+_SIF_LAYERS = (SIF_LAYER, "appliciation/vnd.sylabs.sif.layer.tar")  # sic
 
 
 class Images(Protocol):
@@ -110,7 +112,11 @@ def _source(repository: Images, reference: str, manifest: Document, digest: str)
     origin = f"{repository.name}@{digest}"
     layers = manifest.children("layers")
     if len(layers) == 1 and layers[0].get("mediaType", str, "") in _SIF_LAYERS:
-        return SifSource(origin, digest, _digest(layers[0]), _size(layers[0]))
+        facts = Document.parse(
+            manifest.child("annotations").get(FACTS, str, "{}").encode(errors="replace"), manifest.what
+        )
+        noted = Config.read(facts), facts.get("architecture", str, "") or None
+        return SifSource(origin, digest, _digest(layers[0]), _size(layers[0]), *noted)
     if any("squashfs" in layer.get("mediaType", str, "") for layer in layers):
         raise SifmanError(f"{reference} is an OCI-SIF, which only SingularityCE 4 reads", "singularity pull --oci")
     descriptor = Document(manifest.get("config", dict), manifest.what)

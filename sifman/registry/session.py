@@ -6,6 +6,7 @@ import re
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
+from typing import BinaryIO
 from urllib.parse import urljoin, urlsplit
 
 import requests
@@ -29,11 +30,14 @@ class RefusedError(NotFoundError):
 
 
 class Session:
-    def __init__(self, transport: Transport, host: str, path: str, logins: Iterable[Credential | None]) -> None:
+    def __init__(
+        self, transport: Transport, host: str, path: str, logins: Iterable[Credential | None], *, actions: str = "pull"
+    ) -> None:
         """An empty `path` stands for the registry itself."""
         self._transport = transport
         self._host = host
         self._path = path
+        self._actions = actions
         self._base = "https://" + ("registry-1.docker.io" if host == DOCKER_HUB else host)
         self._logins = iter(logins)
         self._refused: list[Credential] = []
@@ -44,12 +48,14 @@ class Session:
         self.login: Credential | None = None
         """The one that the registry took."""
 
-    def request(self, method: str, target: str, headers: Mapping[str, str]) -> requests.Response:
+    def request(
+        self, method: str, target: str, headers: Mapping[str, str], body: BinaryIO | None = None
+    ) -> requests.Response:
         """One try. `target` is relative to the repository, or an address in the same registry."""
 
         def send(authorization: str | None) -> requests.Response:
             extra = {"Authorization": authorization} if authorization else {}
-            return self._send(method, target, {**headers, **extra})
+            return self._send(method, target, {**headers, **extra}, body)
 
         while True:
             known = self._authorization
@@ -109,7 +115,7 @@ class Session:
         return token and f"Bearer {token}"
 
     def _token(self, challenge: Challenge, login: Credential | None) -> str | None:
-        scope = f"repository:{self._path}:pull" if self._path else ""
+        scope = f"repository:{self._path}:{self._actions}" if self._path else ""
         try:
             url = challenge.token_url(scope)
             self._transport.require_tls(url, named_by=self._base)
@@ -151,14 +157,16 @@ class Session:
         """Only the registry itself can ask for a login, not a host that it redirects to."""
         return response.status_code in statuses and same_origin(response.url, self._base)
 
-    def _send(self, method: str, target: str, headers: Mapping[str, str]) -> requests.Response:
+    def _send(self, method: str, target: str, headers: Mapping[str, str], body: BinaryIO | None) -> requests.Response:
         base = self._base
         url = urljoin(f"{base}/v2/{self._path}/" if self._path else f"{base}/v2/", target)
         if not same_origin(url, base):
             # Behind a proxy that ends TLS, a registry may name itself with the wrong scheme or host.
             url = urlsplit(url)._replace(scheme=urlsplit(base).scheme, netloc=urlsplit(base).netloc).geturl()
         try:
-            return self._transport.request(method, url, headers)
+            if body:
+                body.seek(0)
+            return self._transport.request(method, url, headers, body)
         except UnreachableError as error:
             insecure = self._host in self._transport.insecure
             # Without a port, TLS goes to 443, where a plain registry does not listen.
@@ -167,4 +175,5 @@ class Session:
             if not (plain and first and (insecure or is_loopback(base))):
                 raise
             self._base = base.replace("https://", "http://")
-            return self._send(method, target, {name: text for name, text in headers.items() if name != "Authorization"})
+            bare = {name: text for name, text in headers.items() if name != "Authorization"}
+            return self._send(method, target, bare, body)

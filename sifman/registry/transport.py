@@ -7,6 +7,7 @@ import re
 import ssl
 import threading
 from collections.abc import Iterator, Mapping
+from typing import BinaryIO
 from urllib.parse import urljoin, urlsplit
 
 import requests
@@ -65,9 +66,9 @@ class Transport:
         self._adapter.close()
 
     def request(
-        self, method: str, url: str, headers: Mapping[str, str], form: Mapping[str, str] | None = None
+        self, method: str, url: str, headers: Mapping[str, str], form: Mapping[str, str] | BinaryIO | None = None
     ) -> requests.Response:
-        """The response after all redirects, with its body unread. A form follows none: it holds a secret."""
+        """The response after all redirects, with its body unread. What sends data follows none: it may be secret."""
         headers = {"User-Agent": f"sifman/{VERSION}", "Accept-Encoding": "identity", **headers}
         first = url
         try:

@@ -12,6 +12,7 @@ from sifman.base.presence import user_name
 from sifman.base.reference import DIGEST
 
 DEFAULT_GRACE = 14 * 86400
+BUILT = "built from "
 
 
 def _now() -> int:
@@ -47,6 +48,11 @@ class ImageRecord:
     private: bool = False
     stored: int = field(default_factory=_now)
     user: str = field(default_factory=user_name)
+
+    @property
+    def is_own_make(self) -> bool:
+        """Whether sifman wrote the file, so that what it says about its runs can be believed."""
+        return self.converted or self.origin.startswith(BUILT)
 
     @property
     def size(self) -> int:

@@ -56,7 +56,16 @@ def test_a_job_gets_its_resources_and_its_words_and_returns_its_status(user, ima
     folder = user.folder(user.home / "it's 100%j $HOME")
     show = 'printf "<%s>" "$@" "$A" "$SLURM_JOB_NAME"; echo $CUDA_VISIBLE_DEVICES $SLURM_CPUS_PER_TASK; exit 7'
     flags = ["--gpus", "2", "--cpus", "2", "--memory", "1GB", "--disk", "1GB", "--time", "5m", "-p", "gpu"]
-    flags += ["--set", "error=errors", "--name", """a "b" it's #$x\\""", "--set", "comment=x y", "--env", "A=$(id)\n"]
+    flags += [
+        "--set",
+        f"error={user.home}/errors",
+        "--name",
+        """a "b" it's #$x\\""",
+        "--set",
+        "comment=x y",
+        "--env",
+        "A=$(id)\n",
+    ]
     words = [*odd_words, "line\n#SBATCH --hold"]
     log = finished(user, *flags, image, "sh", "-c", show, "sh", *words, cwd=folder, status=7)
     assert log == ("".join(f"<{word}>" for word in (*words, "$(id)\n", flags[-5])) + "0,1 2\n")

@@ -53,8 +53,8 @@ def _token_service(signer):
             login = self.headers.get("Authorization")
             if login not in (None, "Basic " + base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()):
                 return self.send_error(401)
-            names = [scope.split(":")[1] for scope in parse_qs(urlsplit(self.path).query).get("scope", ())]
-            access = [{"type": "repository", "name": name, "actions": ["pull"]} for name in names if login]
+            scopes = [scope.split(":") for scope in parse_qs(urlsplit(self.path).query).get("scope", ()) if login]
+            access = [{"type": "repository", "name": name, "actions": wanted.split(",")} for _, name, wanted in scopes]
             claims = {"iss": "lab", "aud": "lab", "sub": USER, "exp": int(time.time()) + 60, "access": access}
             header = {"typ": "JWT", "alg": "RS256", "x5c": [certificate]}
             signed = b".".join(encoded(json.dumps(part).encode()) for part in (header, claims))

@@ -21,9 +21,11 @@ from tests.lab.tools import (
     CHANNEL,
     CHECKOUT,
     CONDOR,
+    CUDA_WHEEL,
     DEBIAN,
     MPI,
     PYTHON_2,
+    PYTHON_CHANNEL,
     RUNTIMES,
     SYSTEM_PYTHON,
     TOOLS,
@@ -38,7 +40,9 @@ _KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 def main():
     os.umask(0o022)
     if sys.argv[1:2] == ["--python"]:  # VERSION FOLDER, for a machine that lacks it
-        conda.install([f"python={sys.argv[2]}"], Path(sys.argv[3]), channel="conda-forge", cache=TOOLS / "conda-cache")
+        conda.install(
+            [f"python={sys.argv[2]}"], Path(sys.argv[3]), channels=["conda-forge"], cache=TOOLS / "conda-cache"
+        )
         return
     TOOLS.mkdir(parents=True, exist_ok=True)
     if TOOLS.lstat().st_uid != os.getuid():
@@ -47,7 +51,8 @@ def main():
         step(TOOLS / name, spec, install_runtime)
     step(PYTHON_2, "python=2.7", install_runtime)
     step(MPI, "mpich=4.2", install_runtime)
-    step(CHANNEL, RUNTIMES[APPTAINER], mirror_channel)
+    step(CHANNEL, [RUNTIMES[APPTAINER]], mirror_channel)
+    step(PYTHON_CHANNEL, ["python=3.11", "pip"], mirror_channel)
     if shutil.which("apt-get"):
         step(DEBIAN, DEBIAN_PACKAGES, unpack_debian)
         step(CONDOR, CONDOR_PACKAGES, unpack_debian_13)
@@ -55,6 +60,7 @@ def main():
         print(f"No apt-get here, so tests take these from PATH or skip: {' '.join(DEBIAN_PACKAGES)}")
     if os.path.exists(SYSTEM_PYTHON):
         step(WHEELS, requirements(), download_wheels)
+        step(CUDA_WHEEL, ["nvidia-cuda-runtime-cu12==12.4.127"], download_wheels)
 
 
 def step(folder, wanted, make):
@@ -75,7 +81,7 @@ def scratch():
 
 
 def install_runtime(folder, spec):
-    conda.install([spec], folder, channel="conda-forge", cache=TOOLS / "conda-cache")
+    conda.install([spec], folder, channels=["conda-forge"], cache=TOOLS / "conda-cache")
     # SingularityCE's settings name /usr/sbin/ldconfig, but the stand-in driver brings its own on PATH.
     for settings in folder.glob("etc/singularity/singularity.conf"):
         relay = folder / "libexec/ldconfig"
@@ -86,12 +92,12 @@ def install_runtime(folder, spec):
         settings.write_text(text)
 
 
-def mirror_channel(folder, spec):
-    """A conda channel with Apptainer alone, from which `sifman runtime install` is tested on loopback."""
+def mirror_channel(folder, specs):
+    """A conda channel with these packages alone, for tests that install from loopback."""
     gateway = rattler.Gateway(cache_dir=TOOLS / "conda-cache/index")
     machine = rattler.VirtualPackage.detect()
     indexes = {"noarch": {}}
-    for record in asyncio.run(rattler.solve(["conda-forge"], [spec], gateway=gateway, virtual_packages=machine)):
+    for record in asyncio.run(rattler.solve(["conda-forge"], specs, gateway=gateway, virtual_packages=machine)):
         response = requests.get(record.url, timeout=120)
         response.raise_for_status()
         (folder / record.subdir).mkdir(exist_ok=True)

@@ -17,6 +17,7 @@ from tests.lab.images import file, folder, layer, symlink
 from tests.lab.tools import MPI, PYTHON_2, missing, need
 
 ACCOUNTS = [file("etc/passwd", "root:x:0:0:root:/root:/bin/sh\n"), file("etc/group", "root:x:0:\n")]
+SITE_PACKAGES = f"usr/local/{sys.platlibdir}/{Path(sysconfig.get_path('stdlib')).name}/site-packages"
 _OPTIONAL = ("debugpy", "jedi", "tzdata")
 _UNWANTED = re.compile(r"test|tests|idlelib|tkinter|turtledemo|lib2to3|ensurepip|__pycache__|.*-packages|config-.*")
 
@@ -92,9 +93,8 @@ def packages(name):
         names = (item.name for item in needed if not item.marker or item.marker.evaluate({"extra": ""}))
         wanted += [item for item in names if item not in wanted and item not in _OPTIONAL]
         files |= {str(path): path.locate() for path in package.files if not re.search(r"^\.\.|\.pyc$", str(path))}
-    site = f"usr/local/{sys.platlibdir}/{Path(sysconfig.get_path('stdlib')).name}/site-packages"
-    programs = {f"{site}/{name}": path for name, path in files.items() if ".so" in name}
-    plain = (file(f"{site}/{name}", path.read_bytes()) for name, path in files.items() if ".so" not in name)
+    programs = {f"{SITE_PACKAGES}/{name}": path for name, path in files.items() if ".so" in name}
+    plain = (file(f"{SITE_PACKAGES}/{name}", path.read_bytes()) for name, path in files.items() if ".so" not in name)
     return layer(*plain, *_with_libraries(programs))
 
 

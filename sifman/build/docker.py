@@ -1,0 +1,115 @@
+"""Building a Dockerfile one step at a time, in an unpacked copy of its base, so that the order is Docker's."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from sifman.base.errors import SifmanError, explained
+from sifman.base.oci import Config
+from sifman.base.text import notes
+from sifman.build.context import Context, inside, make_folder
+from sifman.build.dockerfile import instructions
+from sifman.build.recipes import Recipe
+from sifman.build.stages import Copy, Reader, Run, Stage, matched
+from sifman.build.workshop import Bases, Build, Product, Workshop
+from sifman.image.derive import Changes
+from sifman.image.scaffold import forced_env_script, runscript
+from sifman.launch.variables import NAME
+from sifman.pinning import Pin
+
+
+def plan_dockerfile(
+    recipe: Recipe,
+    folder: Path,
+    arguments: Mapping[str, str],
+    bases: Bases,
+    used: set[str],
+    environment_of: Callable[[Pin], Mapping[str, str]],
+) -> Build:
+    def base(image: str) -> tuple[Pin, Config]:
+        pinned = bases(image)
+        config = pinned.target.config or Config()
+        return pinned, config if pinned.target.converted else config.changed(env=environment_of(pinned))
+
+    context = Context.of(recipe.file, folder)
+    stages = Reader(context, arguments, used, base).read(instructions(recipe.text, str(recipe.file)))
+    if not stages:
+        raise SifmanError(f"{recipe.file} has no FROM")
+    last = stages[-1]
+
+    def run(workshop: Workshop) -> Product:
+        root = _Builder(workshop, context, stages).root_of(len(stages) - 1)
+        if not last.base or last.base.target.converted:
+            return Product(Changes(root), last.config, converted=True)
+        old = last.base.target.config or Config()
+        scripts = forced_env_script(last.config.env)
+        if (old.entrypoint, old.cmd) != (last.config.entrypoint, last.config.cmd):
+            scripts["/.singularity.d/runscript"] = runscript(last.config)
+        return Product(Changes(root, scripts=scripts), last.config, converted=False)
+
+    return Build(("dockerfile", stages), [stage.base for stage in stages if stage.base], run)
+
+
+class _Builder:
+    def __init__(self, workshop: Workshop, context: Context, stages: Sequence[Stage]) -> None:
+        self._workshop, self._context, self._stages = workshop, context, stages
+        self._roots: dict[int, Path] = {}
+
+    def root_of(self, number: int) -> Path:
+        """Built when first needed, so that an unused stage costs nothing."""
+        if number not in self._roots:
+            root = self._start(self._stages[number], f"stage-{number}")
+            for step in self._stages[number].steps:
+                notes.info("%s", step.instruction)
+                if isinstance(step, Run):
+                    self._run(step, root)
+                else:
+                    self._copy(step, root)
+            self._roots[number] = root
+        return self._roots[number]
+
+    def _start(self, stage: Stage, name: str) -> Path:
+        if stage.parent is not None:
+            with explained("copy an earlier stage"):
+                return Path(shutil.copytree(self.root_of(stage.parent), self._workshop.scratch / name, symlinks=True))
+        return self._workshop.unpacked(stage.base, name) if stage.base else self._workshop.folder(name)
+
+    def _copy(self, step: Copy, root: Path) -> None:
+        context = self._context if step.stage is None else Context(self.root_of(step.stage))
+        with explained(f"build {step.instruction}"):
+            if not step.sources:
+                make_folder(root, step.destination)
+            context.copy(matched(step, context), root, step.destination, step.mode)
+
+    def _run(self, step: Run, root: Path) -> None:
+        workshop = self._workshop
+        with explained(f"build {step.instruction}"):
+            for folder in ("/proc", "/sys", "/dev", "/root", "/etc", "/var/tmp", "/tmp", step.folder):
+                make_folder(root, folder)
+            # The runtime cannot make mount points in a writable tree, and the image's own /etc/hosts is empty.
+            for point in (inside(root, f"/etc/{name}") for name in ("resolv.conf", "hosts", "passwd", "group")):
+                if not point.exists() and point.parent.exists():
+                    point.touch()
+        env = {"HOME": "/root", **{name: value for name, value in step.env.items() if NAME.fullmatch(name)}}
+        if "LD_LIBRARY_PATH" in env:  # the fakeroot library is there
+            env["LD_LIBRARY_PATH"] += ":/.singularity.d/libs"
+        exports = "".join(f"export {name}={shlex.quote(value)}; " for name, value in env.items())
+        script = f"umask 022; {exports}cd {shlex.quote(step.folder)} && exec {shlex.join(step.command)}\n"
+        # In a file, because the runtime and its fakeroot script would evaluate arguments again.
+        file = inside(root, "/tmp") / ".sifman-step"
+        file.write_bytes(os.fsencode(script))
+        flags = ["--writable", "--cleanenv", "--no-home", "--pwd", "/", "--bind", "/etc/hosts"]
+        flags += [
+            "--no-mount",
+            "tmp,cwd,hostfs" + ",bind-paths" * workshop.runtime.since(singularity=(3, 11), apptainer=(1, 2)),
+        ]
+        try:
+            argv = [*workshop.as_root("exec", root), *flags, str(root), "/bin/sh", "/tmp/.sifman-step"]
+            workshop.call(str(step.instruction), argv, workshop.root_environment(), workshop.scratch)
+        finally:
+            workshop.reclaim(root)
+            file.unlink(missing_ok=True)

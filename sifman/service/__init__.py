@@ -1,0 +1,1 @@
+"""Named containers that keep running."""

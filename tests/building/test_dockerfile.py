@@ -1,0 +1,127 @@
+"""What a Dockerfile means. Nothing is built here."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sifman import SifmanError
+from sifman.base.oci import Config
+from sifman.build.context import Context
+from sifman.build.dockerfile import instructions
+from sifman.build.stages import Reader
+
+BASE = Config().changed(env={"PATH": "/bin", "OLD": "old"}, Cmd=["bash"])
+
+
+def read(text, folder, **given):
+    reader = Reader(Context.of(folder / "Dockerfile", folder), given, set(), lambda image: (None, BASE))
+    return reader.read(instructions(text, "Dockerfile"))
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("ENV A one  two", {"A": "one  two"}),
+        ('ENV A="x y" B=x\\ y C=\'$OLD\' D="$OLD\\$OLD\\n"', {"A": "x y", "B": "x y", "C": "$OLD", "D": "old$OLD\\n"}),
+        ("ENV OLD=new A=$OLD", {"OLD": "new", "A": "old"}),
+        ("env A=${NONE:-${OLD}}/${OLD:+yes}${NONE:+no} B=", {"A": "old/yes", "B": ""}),
+        ("ENV A=1 \\\n  # a comment\n\n  B=2", {"A": "1", "B": "2"}),
+        ("ARG V=1\nARG OLD=arg\nENV A=$V$OLD", {"A": "1old"}),
+        ("ARG GIVEN=1\nENV A=$GIVEN", {"A": "given"}),
+        ("ENV A=$GIVEN$GLOBAL\nARG GLOBAL\nENV B=$GLOBAL", {"A": "", "B": "global"}),
+        ("ENV A=a=b B=5$ C=#x", {"A": "a=b", "B": "5$", "C": "#x"}),
+    ],
+)
+def test_variables_have_dockers_meaning(tmp_path, line, expected):
+    (stage,) = read(f"ARG GLOBAL=global\nFROM x\n{line}", tmp_path, GIVEN="given")
+    assert stage.config.env == {**BASE.env, **expected}
+
+
+@pytest.mark.parametrize(
+    ("lines", "entrypoint", "cmd"),
+    [
+        ('ENTRYPOINT ["a b"]', ("a b",), ()),
+        ('CMD ["c"]\nENTRYPOINT ["a"]', ("a",), ("c",)),
+        ("CMD ['not', 'json']", (), ("/bin/sh", "-c", "['not', 'json']")),
+        ('SHELL ["bash", "-lc"]\nCMD echo $A', (), ("bash", "-lc", "echo $A")),
+    ],
+)
+def test_entrypoint_and_cmd(tmp_path, lines, entrypoint, cmd):
+    config = read(f"FROM x\n{lines}", tmp_path)[0].config
+    assert (config.entrypoint, config.cmd) == (entrypoint, cmd)
+
+
+@pytest.mark.parametrize(
+    ("lines", "words"),
+    [
+        ("RUN --mount=type=cache,target=/c true", "cannot build RUN --mount"),
+        ("RUN <<END\ntrue\nEND", "here-document"),
+        ("ONBUILD RUN true", "cannot build ONBUILD"),
+        ("HEALTHCHECK CMD true", "HEALTHCHECK"),
+        ("ADD https://example.org/x /", "cannot fetch"),
+        ("ADD x.tar.gz /", "cannot fetch or unpack"),
+        ("COPY nothing /", "nothing is not in"),
+        ("COPY a b /target", "must end in /"),
+        ("COPY --from=3 a /", "no earlier stage 3"),
+        ("ENV A=${OLD/o/x}", "cannot expand"),
+        ('ENV A="open', "not closed"),
+        ("ENV A=1 B", "takes KEY=VALUE"),
+        ("apt-get install x", "'APT-GET' is not an instruction"),
+        ("FROM --platform=linux/s390x x", "cannot build for"),
+        ("RUN true", "as the user app"),
+    ],
+)
+def test_what_cannot_have_dockers_meaning_is_refused_with_its_line(tmp_path, lines, words):
+    for name in "ab":
+        (tmp_path / name).touch()
+    with pytest.raises(SifmanError, match=f"^Dockerfile, line 4: .*{words}"):
+        read(f"FROM x\n\nUSER app\n{lines}", tmp_path)
+
+
+def test_dockerignore(tmp_path):
+    for name in ("keep.py", "a.log", "src/b.log", "src/deep/c.pyc", "data/big", "data/README"):
+        (tmp_path / "context" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "context" / name).touch()
+    (tmp_path / "context/.dockerignore").write_text("*.log\r\n**/*.pyc\r\n/data\r\n!data/README\r\n.*\r\n")
+    context = Context.of(tmp_path / "Dockerfile", tmp_path / "context")
+    assert [name for name, path in context.walk("") if path.is_file()] == ["data/README", "keep.py", "src/b.log"]
+
+
+PIECES = [
+    "FROM",
+    "x",
+    "ENV",
+    "ARG",
+    "RUN",
+    "COPY",
+    "CMD",
+    "LABEL",
+    "WORKDIR",
+    "SHELL",
+    "EXPOSE",
+    "VOLUME",
+    "A",
+    "=",
+    '"',
+    "'",
+    "\\",
+    "$",
+    "{",
+    "}",
+    ":",
+    "-",
+    "[",
+    "]",
+    "--from=0",
+    "AS",
+    "?",
+    "*",
+]
+
+
+@given(st.lists(st.sampled_from([*PIECES, " ", " ", "\n", "\nENV ", "\nCOPY ", "\nFROM "])).map("".join))
+def test_any_text_is_read_or_refused(tmp_path, text):
+    try:
+        assert read(f"FROM x\n{text}", tmp_path)
+    except SifmanError as error:
+        assert "line" in str(error)
