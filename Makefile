@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-NAME = pull
+NAME = pull network scaling warm
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check -qq
 
@@ -27,8 +27,8 @@ demo: $(VENV)/.has-runtime
 
 bench: $(VENV)/.has-test
 	$(BIN)/python -m tests.lab.setup
-	$(if $(filter pull,$(NAME)),$(BIN)/python -m benchmarks.reference_image)
-	$(BIN)/python -m benchmarks.$(NAME) $(ARGS)
+	$(if $(filter pull network,$(NAME)),$(BIN)/python -m benchmarks.reference_image)
+	set -e; for name in $(NAME); do $(BIN)/python -m benchmarks.$$name $(ARGS); done
 
 clean:
 	rm -rf .venv* build dist *.egg-info .*_cache

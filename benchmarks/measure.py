@@ -1,19 +1,19 @@
 """Timing a command in a home of its own."""
 
 import os
+import shutil
 import statistics
 import subprocess
-import sys
 import tempfile
+import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from sifman.base.files import remove_tree
+from tests.lab import installation
 from tests.lab.tools import APPTAINER, TOOLS
-
-SIFMAN = [sys.executable, "-m", "sifman"]
 
 
 class Cost(NamedTuple):
@@ -21,6 +21,8 @@ class Cost(NamedTuple):
     cpu_seconds: float
     megabytes: float
     """The peak resident memory of the largest process."""
+    disk: float
+    """The most megabytes that were in use at once, beyond what was before."""
 
 
 @contextmanager
@@ -32,6 +34,13 @@ def empty_home():
         remove_tree(home)
 
 
+@contextmanager
+def installed_sifman():
+    """As users have it: a wheel in a virtual environment of the system's Python."""
+    with empty_home() as folder:
+        yield installation.install(installation.build(folder)[1], folder / "venv")
+
+
 def environment(home):
     path = f"{TOOLS / APPTAINER / 'bin'}:/usr/bin:/bin"
     folders = dict.fromkeys(("HOME", "TMPDIR", "APPTAINER_CACHEDIR"), str(home))
@@ -40,16 +49,47 @@ def environment(home):
 
 def measure(command, home):
     with tempfile.TemporaryFile() as log:
-        began = time.perf_counter()
+        began, used, ended = time.perf_counter(), [shutil.disk_usage(home).used], threading.Event()
+
+        def watch():
+            while not ended.wait(0.1):
+                used.append(shutil.disk_usage(home).used)
+
+        threading.Thread(target=watch).start()
         process = subprocess.Popen(command, env=environment(home), cwd=home, stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - began
+        ended.set()
         process.returncode = os.waitstatus_to_exitcode(status)
         log.seek(0)
         assert status == 0, log.read().decode(errors="replace")
-    return Cost(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6)
+    return Cost(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6, (max(used) - used[0]) / 1e6)
 
 
-def median_seconds(command, home, times=15):
-    measure(command, home)
-    return statistics.median(measure(command, home).seconds for _ in range(times))
+def median_seconds(commands, home, times=15):
+    """Taken in turns, so that a slow spell of the machine hits all alike. The first round only warms up."""
+    rounds = [[measure(command, home).seconds for command in commands] for _ in range(times + 1)]
+    return [statistics.median(seconds) for seconds in zip(*rounds[1:])]
+
+
+def cold(command, times=3, before=None):
+    """The median run, each in an empty home, and the megabytes of its SIF."""
+    costs = []
+    for _ in range(times):
+        with empty_home() as home:
+            if before:
+                measure(before, home)
+            os.sync()
+            costs.append(measure(command, home))
+            size = max(path.stat().st_size for path in home.rglob("*.sif")) / 1e6
+    return sorted(costs)[len(costs) // 2], size
+
+
+def show(label, cost, size):
+    usage = f"{cost.cpu_seconds:.1f} CPU s, {cost.megabytes:.0f} MB of memory, {cost.disk:.0f} MB of disk"
+    print(f"{label}: {cost.seconds:.1f} s, {usage}, SIF {size:.0f} MB", flush=True)
+
+
+def bare_exec():
+    """Root in a container lacks a capability that Apptainer asks for."""
+    return ["apptainer", "-q", "exec", *["--drop-caps", "CAP_SYS_RESOURCE"] * (os.geteuid() == 0)]

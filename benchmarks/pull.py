@@ -1,44 +1,117 @@
-"""A cold `sifman pull` against a cold `apptainer pull`, from a Distribution registry on loopback."""
+"""Pulling the reference image from a Distribution registry on loopback, beside Apptainer."""
 
 import argparse
-import subprocess
+import hashlib
+import os
+import random
+import resource
+import tarfile
+from pathlib import Path
+
+from isal import igzip, isal_zlib
 
 from benchmarks import reference_image
-from benchmarks.measure import SIFMAN, empty_home, environment, measure
+from benchmarks.chart import bar_chart
+from benchmarks.measure import bare_exec, cold, empty_home, installed_sifman, measure, median_seconds, show
 from tests.lab.registry import distribution
 
-_PRODUCT = "import tensorflow as tf; print(tf.__version__, tf.matmul([[2.0, 3.0]], [[4.0], [5.0]]).numpy())"
+_IMPORT = ["python3", "-c", "import tensorflow"]
 
 
-def pull(label, command, home):
-    subprocess.run(["sync"], check=True)
-    cost = measure(command, home)
-    size = max(path.stat().st_size for path in home.rglob("*.sif")) / 1e6
-    figures = (
-        f"{cost.seconds:.1f} s, {cost.cpu_seconds:.1f} CPU s, {cost.megabytes:.0f} MB of memory, SIF {size:.0f} MB"
-    )
-    print(f"{label}: {figures}", flush=True)
-    return cost.seconds
+def floor(layers):
+    """The CPU time of sha256 (of the download), inflate and deflate alone, spread over all cores."""
+    began = resource.getrusage(resource.RUSAGE_SELF).ru_utime
+    for item in layers:
+        with open(item["path"], "rb") as data:
+            found = hashlib.sha256()
+            while chunk := data.read(1 << 20):
+                found.update(chunk)
+        with igzip.open(item["path"]) as data:
+            while block := data.read(128 << 10):
+                isal_zlib.compress(block, 2)
+    return (resource.getrusage(resource.RUSAGE_SELF).ru_utime - began) / len(os.sched_getaffinity(0))
+
+
+def top_layer(folder, seed):
+    (folder / "weights").write_bytes(random.Random(seed).randbytes(50_000_000))
+    with tarfile.open(folder / "top.tar", "w") as archive:
+        archive.add(folder / "weights", "weights")
+    return reference_image.keep(folder / "top.tar", folder)
+
+
+def own_figures(sifman, names):
+    commands = {
+        "sifman pull": ([sifman, "pull", names["layers"]], None),
+        "sifman pull, one layer": ([sifman, "pull", names["single"]], None),
+        "sifman pull --compression small": ([sifman, "pull", "--compression", "small", names["layers"]], None),
+        "sifman pull, new top layer": ([sifman, "pull", names["new"]], [sifman, "pull", names["old"]]),
+    }
+    figures = {}
+    for label, (command, before) in commands.items():
+        figures[label] = cold(command, before=before)
+        show(label, *figures[label])
+    return figures
+
+
+def apptainer_figures(sifman, names):
+    """Once each, because they take minutes."""
+
+    def pull(file, name):
+        return ["apptainer", "pull", "--no-https", file, f"docker://{names[name]}"]
+
+    figures = {}
+    zstd = ["apptainer", "build", "--no-https", "--mksquashfs-args", "-comp zstd -Xcompression-level 3"]
+    figures["apptainer build, zstd 3"] = cold([*zstd, "x.sif", f"docker://{names['layers']}"], 1)
+    with empty_home() as home:
+        for label, file, name in (
+            ("apptainer pull", "a.sif", "layers"),
+            ("apptainer pull, new top layer", "b.sif", "new"),
+        ):
+            os.sync()
+            figures[label] = measure(pull(file, name), home), (home / file).stat().st_size / 1e6
+        measure([sifman, "stage", names["layers"]], home)
+        starts = {
+            "Apptainer's SIF": [*bare_exec(), "--userns", "a.sif", *_IMPORT],
+            "sifman's SIF": [sifman, "run", "--runtime-arg=--userns", names["layers"], *_IMPORT],
+            "staged": [sifman, "run", "--stage", names["layers"], *_IMPORT],
+        }
+        times = median_seconds(starts.values(), home, 5)
+    for label, figure in figures.items():
+        show(label, *figure)
+    for label, seconds in zip(starts, times):
+        print(f"import tensorflow, {label}: {seconds:.1f} s, {times[0] / seconds:.2f} times as fast")
+    return figures
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--no-apptainer", action="store_true", help="skip the comparison, which takes minutes")
-    compare = not parser.parse_args().no_apptainer
-    with empty_home() as folder, distribution(folder) as registry:
-        name, size = reference_image.push(registry)
-        print(f"download: {size / 1e6:.0f} MB", flush=True)
-        times = []
-        for last in (False, False, True):
-            with empty_home() as home:
-                times.append(pull("sifman pull", [*SIFMAN, "pull", name], home))
-                if last:
-                    check = [*SIFMAN, "run", name, "python", "-c", _PRODUCT]
-                    print("TensorFlow in it:", subprocess.check_output(check, env=environment(home), text=True).strip())
-        if compare:
-            with empty_home() as home:
-                theirs = pull("apptainer pull", ["apptainer", "pull", "--no-https", "x.sif", f"docker://{name}"], home)
-            print(f"ratio to the median: {theirs / sorted(times)[1]:.1f}")
+    parser.add_argument("--no-apptainer", action="store_true", help="skip the comparison, which takes 10 minutes")
+    parser.add_argument("--chart", type=Path, help="write an SVG chart to this file")
+    options = parser.parse_args()
+    layers = reference_image.layers()
+    sizes = (sum(item["descriptor"]["size"] for item in layers), sum(item["unpacked"] for item in layers))
+    print("download: {:.0f} MB; unpacked: {:.0f} MB".format(*(size / 1e6 for size in sizes)))
+    with installed_sifman() as sifman, empty_home() as folder, distribution(folder) as registry:
+        images = {"layers": layers, "single": reference_image.layers("single")}
+        images |= {name: [*layers, top_layer(folder, name)] for name in ("old", "new")}
+        names = {tag: reference_image.push(registry, tag, chosen) for tag, chosen in images.items()}
+        least = floor(layers)
+        figures = own_figures(sifman, names)
+        figures |= {} if options.no_apptainer else apptainer_figures(sifman, names)
+    seconds = {"the floor": least, **{label: cost.seconds for label, (cost, _) in figures.items()}}
+    print(f"the floor: {least:.1f} s")
+    for slower, faster in (
+        ("sifman pull", "the floor"),
+        ("sifman pull, one layer", "sifman pull"),
+        ("apptainer pull", "sifman pull"),
+        ("apptainer build, zstd 3", "sifman pull"),
+        ("apptainer pull", "sifman pull --compression small"),
+        ("apptainer pull, new top layer", "sifman pull, new top layer"),
+    ):
+        if slower in seconds:
+            print(f"{slower} / {faster}: {seconds[slower] / seconds[faster]:.2f}")
+    if options.chart:
+        options.chart.write_text(bar_chart({label: time for label, time in seconds.items() if label != "the floor"}))
 
 
 if __name__ == "__main__":

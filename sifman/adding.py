@@ -21,33 +21,54 @@ from sifman.image.compression import DEFLATE, SMALL
 from sifman.image.convert import convert, space_needed
 from sifman.image.derive import Changes, derive
 from sifman.image.layers import LayerReader
+from sifman.image.placing import DamagedRunError
 from sifman.image.reading import open_image
 from sifman.image.runs import Packing
 from sifman.image.sealed import run_name
 from sifman.naming import Scene
+from sifman.reusing import stored_runs
 from sifman.store.records import BUILT, ImageRecord
 from sifman.store.store import Store, StoredImage, sample_of
 from sifman.store.workspaces import workspace
 
 
 def add_converted(
-    store: Store, source: Source, name: str, origin: str, read: LayerReader, progress: Progress, *, private: bool
+    store: Store,
+    source: Source,
+    name: str,
+    origin: str,
+    read: LayerReader,
+    scene: Scene,
+    progress: Progress,
+    *,
+    private: bool,
 ) -> StoredImage:
     began = time.monotonic()
-    layers = source.unique_layers
+    layers, packing = source.unique_layers, packing_for(scene.settings)
+    unusable: set[Path] = set()
     with workspace(store.disk, {run_name(layer) for layer in layers}, private=private) as work:
-        kept = [run.stat().st_size for run in work.iterdir()]
-        final, peak = space_needed(source)
-        store.require_space(f"pulling {name}", peak=peak - sum(kept), final=final)
-        download = f"{in_units(sum(layer.size for layer in layers))} in {counted(len(layers), 'layer')}"
-        resumed = f", {len(kept)} of them kept from an earlier pull" if kept else ""
-        notes.info("pulling %s for %s: %s%s", name, source.platform, download, resumed)
-        with open(work / "draft.sif", "x+b") as output:
-            checksums = convert(source, read, output, work, progress)
-            flush(output)
-            sample = sample_of(output)
+        while True:
+            reused = stored_runs(source, scene.stores, packing.deflate, private=private, but=unusable)
+            kept = [run.stat().st_size for run in work.glob("*.run")]
+            final, peak = space_needed(source, reused)
+            store.require_space(f"pulling {name}", peak=peak - sum(kept), final=final)
+            new = [layer for layer in layers if layer.digest not in reused]
+            download = f"{in_units(sum(layer.size for layer in new))} in {counted(len(new), 'layer')}"
+            resumed = f", {len(kept)} of them kept from an earlier pull" if kept else ""
+            stored = f"; {len(reused)} more from stored images" if reused else ""
+            notes.info("pulling %s for %s: %s%s%s", name, source.platform, download, resumed, stored)
+            try:
+                with open(work / "draft.sif", "w+b") as output:
+                    checksums = convert(source, read, output, work, progress, replace(packing, reused=reused))
+                    flush(output)
+                    sample = sample_of(output)
+                break
+            except DamagedRunError as error:
+                notes.warning("%s, so nothing is taken from it", error)
+                unusable.add(error.file)
         facts = (source.digest, str(source.platform), origin, source.created, checksums, sample)
-        record = ImageRecord(*facts, converted=True, cuda=source.config.cuda, private=private)
+        digests = [layer.digest for layer in layers]
+        record = ImageRecord(*facts, converted=True, cuda=source.config.cuda, private=private, layers=digests)
         image = store.add(work / "draft.sif", record)
     notes.info("stored a SIF of %s in %.1f s", in_units(record.size), time.monotonic() - began)
     return image

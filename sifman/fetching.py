@@ -117,5 +117,12 @@ def _add(
         return add_file(home, chunks, source.size, origin, platform, progress, digest=source.digest, private=private)
     order.vet(Subject.of_source(source, order.name), order.scene)
     return add_converted(
-        home, source, order.name, origin, lambda layer: images.blob(layer.digest, layer.size), progress, private=private
+        home,
+        source,
+        order.name,
+        origin,
+        lambda layer: images.blob(layer.digest, layer.size),
+        order.scene,
+        progress,
+        private=private,
     )

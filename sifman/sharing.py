@@ -32,7 +32,9 @@ def summaries() -> list[Summary]:
     return [_summary(store, store not in stores.sites) for store in stores.all]
 
 
-def init_store(folder: str, *, group: str | None, site: bool, quota: int | None, grace: int | None) -> Summary:
+def init_store(
+    folder: str, *, group: str | None, site: bool, quota: int | None, grace: int | None, reuse: bool | None
+) -> Summary:
     """Make a store, or change one. What is not given stays as it is."""
     root = Path(os.path.abspath(folder))
     store, gid = Store(root), None if group is None else _group(group)
@@ -52,7 +54,7 @@ def init_store(folder: str, *, group: str | None, site: bool, quota: int | None,
             if root.stat().st_mode & writers != writers:
                 raise SifmanError(f"the file system of {root} does not let a group write to it")
         _spread_permissions(store)
-    rules = replace(store.rules, site=store.rules.site or site)
+    rules = replace(store.rules, site=store.rules.site or site, reuse=store.rules.reuse if reuse is None else reuse)
     rules = replace(rules, quota=rules.quota if quota is None else quota, grace=rules.grace if grace is None else grace)
     store.disk.write(MARKER, {"format": FORMAT, **asdict(rules)})
     _note_closed_parents(root)

@@ -72,7 +72,7 @@ def append_range(target: BinaryIO, source: BinaryIO, offset: int, size: int) -> 
     position = target.tell()
     end = offset + size
     while offset < end:
-        wanted = min(end - offset, 64 << 20)
+        wanted = min(end - offset, 32 << 20)
         try:
             copied = os.copy_file_range(source.fileno(), target.fileno(), wanted, offset, position)
         except (OSError, AttributeError):  # a real fault of the disk shows again in the plain copy
@@ -82,6 +82,8 @@ def append_range(target: BinaryIO, source: BinaryIO, offset: int, size: int) -> 
             if not data:
                 raise OSError(errno.ENODATA, os.strerror(errno.ENODATA))
             copied = os.pwrite(target.fileno(), data, position)
+        with suppress(OSError):  # this starts the writing, so that the final flush has little left to wait for
+            os.posix_fadvise(target.fileno(), position, copied, os.POSIX_FADV_DONTNEED)
         offset += copied
         position += copied
     target.seek(position)

@@ -61,6 +61,8 @@ class Settings:
 
 
 KEYS = {item.name: item for item in fields(Settings)}
+flags: dict[str, Any] = {}
+"""What the command line has set, over all else."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ def user_file() -> Path:
 
 
 def load_settings() -> Settings:
-    return Settings(**{key: item.value for key, item in assignments().items()})
+    return Settings(**{**{key: item.value for key, item in assignments().items()}, **flags})
 
 
 def assignments() -> dict[str, Assignment]:

@@ -25,6 +25,7 @@ from sifman.launch.envfile import parse_assignment
 @click.option("--channel", metavar="URL", help="A mirror of conda-forge.")
 @click.option("-f", "--force", is_flag=True, help="Build although nothing has changed.")
 @options.share
+@options.packing
 def build(arguments: tuple[str, ...], driver: str | None, partition: str | None, **order: Any) -> None:
     """Build an image from a recipe, and print its path.
 

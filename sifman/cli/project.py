@@ -37,6 +37,7 @@ def lock(names: tuple[str, ...], update: bool, as_json: bool) -> None:
 @click.command()
 @options.platform
 @options.share
+@options.packing
 @click.option("--release", is_flag=True, help="Fetch nothing, and let go of the project's images.")
 def sync(platform: str | None, share: bool, release: bool) -> None:
     """Fetch exactly the images of sifman.lock, and hold them.

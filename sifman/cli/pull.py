@@ -15,6 +15,7 @@ from sifman.cli import options, output
 @options.platform
 @click.option("-o", "--output", "copy", metavar="FILE", help="Also write a copy of the SIF to FILE.")
 @options.share
+@options.packing
 @click.option("--fits", is_flag=True, help="Take the newest tag of the pattern that will run.")
 @options.node
 def pull(images: tuple[str, ...], copy: str | None, share: bool, fits: bool, **node: Any) -> None:

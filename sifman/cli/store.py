@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Sequence
+from typing import Any
 
 import click
 
@@ -36,9 +37,10 @@ def store(context: click.Context, as_json: bool) -> None:
 @click.option("--site", is_flag=True, help="Let everybody read.")
 @click.option("--quota", type=options.SIZE, help="Refuse pulls beyond this size; 0 for none.")
 @click.option("--grace", type=options.PERIOD, help="Longer than the longest job; at first 14d.")
-def init(folder: str, group: str | None, site: bool, quota: int | None, grace: int | None) -> None:
+@click.option("--reuse/--no-reuse", default=None, help="Whether pulls take layers from other members' images.")
+def init(folder: str, **rules: Any) -> None:
     """Make a store, or change the rules of one."""
-    made = sharing.init_store(folder, group=group, site=site, quota=quota, grace=grace)
+    made = sharing.init_store(folder, **rules)
     _show([made])
     path = shlex.quote(str(made.path))
     output.say(f"to pull into it: sifman config set store {path}")

@@ -17,6 +17,7 @@ from sifman.cli import options, output
 @click.option("--check", is_flag=True, help="Only say which tags have moved.")
 @options.platform
 @options.share
+@options.packing
 @options.as_json
 def update(
     images: tuple[str, ...], everything: bool, check: bool, platform: str | None, share: bool, as_json: bool

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from collections.abc import Container, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,6 +16,7 @@ from sifman.base.files import append_range, sha256_of
 from sifman.image import sif, squashfs
 from sifman.image.compression import DEFLATE
 from sifman.image.listing import BLOCK_SIZE, Listing
+from sifman.image.placing import Placer, checked
 from sifman.image.runs import CONVERTER, Run, RunWriter, copy_visible, hidden_size
 from sifman.image.squashfs_format import SUPERBLOCK
 from sifman.image.tree import Tree
@@ -26,10 +27,6 @@ _LISTINGS = "sifman-listings"
 
 Checksums = list[tuple[int, str]]
 """The size and SHA-256 of each stretch of a file, from its start to its end."""
-
-
-class DamagedRunError(SifmanError):
-    """A run in another SIF does not match its hash."""
 
 
 @dataclass(frozen=True)
@@ -44,15 +41,16 @@ class Parts:
     deflate: str = DEFLATE
 
 
-def assemble(
-    output: BinaryIO,
-    parts: Parts,
-    pool: Executor,
-    *,
-    tolerated: float,
-    copied: Callable[[Run], object] = lambda run: None,
-) -> Checksums:
-    """Write the SIF. Hidden files are dropped if they are over the `tolerated` share of it."""
+def runs_start(objects: Sequence[tuple[int, str, bytes]]) -> int:
+    end = sif.DATA_START + sum(len(data) for _, _, data in objects)
+    return end + -end % 4096 + SUPERBLOCK.size
+
+
+def assemble(output: BinaryIO, parts: Parts, pool: Executor, *, tolerated: float, in_place: int = 0) -> Checksums:
+    """Write the SIF. Hidden files are dropped if they are over the `tolerated` share of it.
+
+    The first `in_place` runs have been copied already. The files of those that are not borrowed are removed.
+    """
     descriptors = []
 
     def add(kind: int, name: str, data: bytes) -> None:
@@ -62,8 +60,8 @@ def assemble(
     output.seek(sif.DATA_START)
     for item in parts.objects:
         add(*item)
-    partition = output.tell() + -output.tell() % 4096
-    data_start = output.seek(partition + SUPERBLOCK.size)
+    data_start = output.seek(runs_start(parts.objects))
+    partition = data_start - SUPERBLOCK.size
 
     visible: list[set[int]] = [set() for _ in parts.runs]
     for node in parts.tree.files():
@@ -72,20 +70,17 @@ def assemble(
     drop = sum(hidden) > tolerated * sum(run.listing.size for run in parts.runs)
 
     placed, records, encoded = [], [], bytearray()
-    for run, shown, lost in zip(parts.runs, visible, hidden):
+    for number, (run, shown, lost) in enumerate(zip(parts.runs, visible, hidden)):
         offset, listing, sha256 = output.tell(), run.listing, run.sha256
-        with open(run.file, "rb") as source:
-            found = pool.submit(sha256_of, source, run.offset, listing.size) if run.is_borrowed else None
-            if drop and lost:
-                writer = RunWriter(output, pool, parts.deflate)
-                try:
-                    copy_visible(run, source, shown, writer)
-                finally:  # damage shows in many ways
-                    _require_sound(run, found)
-                listing, sha256 = writer.finish()
-            else:
-                append_range(output, source, run.offset, listing.size)
-                _require_sound(run, found)
+        if drop and lost:
+            in_place = 0  # those that follow move up
+            writer = RunWriter(output, pool, parts.deflate)
+            with checked(run, pool) as source:
+                copy_visible(run, source, shown, writer)
+            listing, sha256 = writer.finish()
+        elif number >= in_place:
+            Placer(output, offset, pool).place(run)
+        output.seek(offset + listing.size)
         data = listing.encode()
         span = {"offset": len(encoded), "size": len(data)}
         encoded += data
@@ -96,24 +91,25 @@ def assemble(
             "listing": None,
             "listing" if is_whole else "remains": span,
         }
-        copied(run)
         placed.append(listing)
         records.append({**record, "size": listing.size, "sha256": sha256})
     data_end = output.tell()
+    for run in (run for run in parts.runs if not run.is_borrowed):
+        pool.submit(run.file.unlink)  # a large one takes a while
 
     superblock, tables = squashfs.build_tables(parts.tree.root, placed, parts.header.created)
     output.write(tables)
     descriptors.append(sif.Descriptor(sif.PARTITION, "", partition, output.tell() - partition, primary=True))
     index = {
         "converter": CONVERTER,
-        "settings": {"block_size": BLOCK_SIZE, "deflate": parts.deflate},
+        "settings": _settings(parts.deflate),
         "hidden": 0 if drop else sum(hidden),
         "order": parts.order,
         "runs": records,
     }
     add(sif.GENERIC, _INDEX, json.dumps(index).encode())
     add(sif.GENERIC, _LISTINGS, bytes(encoded))
-    end = output.tell()
+    end = output.truncate()
     output.seek(partition)
     output.write(superblock)
     header = replace(parts.header, descriptors=descriptors)
@@ -161,6 +157,22 @@ def read_parts(image: Path) -> Parts | None:
     return Parts(header, objects, runs, order, tree, index.child("settings").get("deflate", str))
 
 
+def reusable_runs(image: Path, layers: Container[str], deflate: str) -> dict[str, Run]:
+    """Only those that are, byte for byte, what converting their layer would give now."""
+    with open(image, "rb") as file:
+        header = sif.read_header(file)
+        index = _index(file, header)
+        if index.get("converter", int) != CONVERTER or index.fields.get("settings") != _settings(deflate):
+            return {}
+        records = (record for record in index.children("runs") if record.get("layer", str, "") in layers)
+        runs = (_run(file, header, record, image) for record in records)
+        return {run.layer: run for run in runs if run and run.layer and run.is_whole}
+
+
+def _settings(deflate: str) -> dict[str, object]:
+    return {"block_size": BLOCK_SIZE, "deflate": deflate}
+
+
 def _index(file: BinaryIO, header: sif.Sif) -> Document:
     descriptor = header.named(_INDEX)
     return Document.parse(sif.read_object(file, descriptor) if descriptor else b"{}", f"{_INDEX} in {file.name}")
@@ -175,8 +187,3 @@ def _run(file: BinaryIO, header: sif.Sif, record: Document, image: Path) -> Run 
     listing = Listing.decode(os.pread(file.fileno(), span.get("size", int), listings.offset + span.get("offset", int)))
     layer, sha256 = record.get("layer", str, "") or None, record.get("sha256", str)
     return Run(layer, listing, sha256, image, record.get("offset", int), is_whole, is_borrowed=True)
-
-
-def _require_sound(run: Run, found: Future[str] | None) -> None:
-    if found and found.result() != run.sha256:
-        raise DamagedRunError(f"{run.file} is damaged", "sifman verify --repair")

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import uuid
+from collections.abc import Container
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
 
 from sifman.base.errors import SifmanError
 from sifman.base.oci import Progress, Source, short_digest
-from sifman.image.assembly import HIDDEN_SHARE, Checksums, Parts, assemble
+from sifman.base.threads import busy_threads
+from sifman.image.assembly import HIDDEN_SHARE, Checksums, Parts, assemble, runs_start
 from sifman.image.layers import LayerReader, pack_layers
+from sifman.image.placing import Placer
 from sifman.image.runs import Packing, pack_entries
 from sifman.image.scaffold import Scaffold, in_blocks
 from sifman.image.sif import Sif
@@ -19,15 +22,15 @@ from sifman.image.tree import Tree
 _DEFAULT = Packing()
 
 
-def space_needed(source: Source) -> tuple[int, int]:
-    """The SIF's size, and the most that is on disk at once: all runs, and the one being copied into the SIF."""
+def space_needed(source: Source, reused: Container[str]) -> tuple[int, int]:
+    """The SIF's size, and the most that is on disk at once. New runs stay until the end, in case of a kill."""
 
     def run_size(size: int, media_type: str) -> float:
         return size * (1.1 if media_type.endswith("gzip") else 1.2 if media_type.endswith("zstd") else 0.4)
 
-    sizes = [run_size(layer.size, layer.media_type) for layer in source.unique_layers]
-    final = int(sum(sizes)) + (64 << 10)
-    return final, final + int(max(sizes, default=0))
+    sizes = {layer.digest: run_size(layer.size, layer.media_type) for layer in source.layers}
+    final = int(sum(sizes.values())) + (64 << 10)
+    return final, final + int(sum(size for digest, size in sizes.items() if digest not in reused))
 
 
 def convert(
@@ -36,8 +39,9 @@ def convert(
     """Write `source` to `output`, with `work` as the folder for the runs."""
     scaffold = Scaffold.of(source)
     layers = source.unique_layers
-    with ThreadPoolExecutor(packing.threads) as pool:
-        runs = pack_layers(layers, read, work, pool, progress)
+    with busy_threads(), ThreadPoolExecutor(packing.threads) as pool:
+        placer = Placer(output, runs_start(scaffold.objects()), pool)
+        runs = pack_layers(layers, read, work, pool, progress, packing, placer)
         numbers = {layer.digest: number for number, layer in enumerate(layers)}
         order = [numbers[layer.digest] for layer in source.layers]
         tree = Tree()
@@ -52,5 +56,5 @@ def convert(
         tree.apply(runs[-1].listing.entries, order[-1])
         identity = uuid.uuid5(uuid.NAMESPACE_URL, source.origin).bytes
         header = Sif(source.platform.architecture, identity, source.created, ())
-        parts = Parts(header, scaffold.objects(), runs, order, tree)
-        return assemble(output, parts, pool, tolerated=HIDDEN_SHARE, copied=lambda run: run.file.unlink())
+        parts = Parts(header, scaffold.objects(), runs, order, tree, packing.deflate)
+        return assemble(output, parts, pool, tolerated=HIDDEN_SHARE, in_place=placer.count)

@@ -16,7 +16,7 @@ from sifman.image import sif
 from sifman.image.assembly import HIDDEN_SHARE, Checksums, Parts, assemble
 from sifman.image.folders import read_folder
 from sifman.image.listing import Entry, Kind
-from sifman.image.runs import Packing, Run, pack_entries
+from sifman.image.runs import Packing, pack_entries
 from sifman.image.scaffold import Scaffold, in_blocks
 from sifman.image.tree import Tree
 
@@ -71,9 +71,5 @@ def derive(
             objects = made.objects()
         header = sif.Sif(source.platform.architecture, uuid.uuid4().bytes, source.created, ())
 
-        def copied(run: Run) -> None:
-            if run.file.parent == work:
-                run.file.unlink()
-
         parts = Parts(header, objects, runs, order, tree, packing.deflate)
-        return assemble(output, parts, pool, tolerated=HIDDEN_SHARE, copied=copied)
+        return assemble(output, parts, pool, tolerated=HIDDEN_SHARE)

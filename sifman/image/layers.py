@@ -7,20 +7,23 @@ import io
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Executor
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, cast
 
 from sifman.base import limits
 from sifman.base.errors import SifmanError
 from sifman.base.files import private_opener
 from sifman.base.oci import Layer, Progress, short_digest
 from sifman.base.text import in_units
+from sifman.base.threads import read_ahead
 from sifman.image.compression import decompressed
 from sifman.image.listing import Entry
-from sifman.image.runs import Run, RunWriter
+from sifman.image.placing import Placer
+from sifman.image.runs import Packing, Run, RunWriter
 from sifman.image.sealed import run_name, seal, unseal
 from sifman.image.tar import DamagedError, read_tar
 
@@ -28,7 +31,9 @@ LayerReader = Callable[[Layer], Generator[bytes, None, None]]
 """Gives a layer's bytes as stored, and raises before their end if they do not match its digest."""
 
 _LAYERS_AT_ONCE = 4
+_LARGE = 16 << 20
 _BUFFER = 1 << 20
+_AHEAD = 8
 
 
 class _AbandonedError(Exception):
@@ -44,11 +49,11 @@ class _Tally:
         self._most_inflated = min(limits.INFLATED_BYTES + limits.INFLATED_RATIO * download, limits.UNPACKED_BYTES)
         self._lock = threading.Lock()
 
-    def add(self, *, received: int = 0, inflated: int = 0, entry: Entry | None = None) -> None:
+    def add(self, *, received: int = 0, inflated: int = 0, entries: Sequence[Entry] = ()) -> None:
         with self._lock:
             self.received += received
             self.inflated += inflated
-            if entry:
+            for entry in entries:
                 self.entries += 1
                 self.content += entry.size
                 self.names += len(entry.path) + len(entry.target)
@@ -90,56 +95,86 @@ class _Download(io.RawIOBase):
         return filled
 
 
-class _Archive(io.RawIOBase):
+def _inflated(chunks: Generator[bytes, None, None], tally: _Tally) -> Iterator[bytes]:
+    with closing(chunks):
+        download = _Download(chunks, tally)
+        stream, damage = decompressed(io.BufferedReader(download))
+        try:
+            while chunk := stream.read(_BUFFER):
+                tally.add(inflated=len(chunk))
+                yield chunk
+        except damage as error:
+            raise DamagedError(f"it does not decompress ({error})") from error
+        while download.read(_BUFFER):  # its digest is checked at its end
+            pass
+
+
+class _Archive:
     """A layer's tar stream, hashed as it passes."""
 
-    def __init__(self, download: _Download, algorithm: str, tally: _Tally) -> None:
-        self._stream, self._damage = decompressed(io.BufferedReader(download))
-        self._tally = tally
+    def __init__(self, chunks: Iterator[bytes], algorithm: str) -> None:
+        self._chunks = chunks
+        self._chunk, self._at = b"", 0
         self.hash = hashlib.new(algorithm)
 
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        try:
-            size: int = self._stream.readinto(buffer)  # type: ignore[attr-defined]
-        except self._damage as error:
-            raise DamagedError(f"it does not decompress ({error})") from error
-        self.hash.update(buffer[:size])
-        self._tally.add(inflated=size)
-        return size
+    def read(self, size: int) -> bytes:
+        data = self._chunk[self._at : self._at + size]
+        self._at += len(data)
+        while len(data) < size and (chunk := next(self._chunks, b"")):
+            self.hash.update(chunk)
+            self._chunk, self._at = chunk, min(size - len(data), len(chunk))
+            data += memoryview(chunk)[: self._at]
+        return data
 
 
 def pack_layers(
-    layers: Sequence[Layer], read: LayerReader, folder: Path, pool: Executor, progress: Progress
+    layers: Sequence[Layer],
+    read: LayerReader,
+    folder: Path,
+    pool: Executor,
+    progress: Progress,
+    packing: Packing,
+    placer: Placer,
 ) -> list[Run]:
-    """One run in `folder` for each layer, unless it is there already. `progress` is called in the caller's thread."""
-    total = sum(layer.size for layer in layers)
+    """One run in `folder` for each layer, unless it is known already. `progress` is called in the caller's thread."""
+    runs = {
+        number: packing.reused[layer.digest] for number, layer in enumerate(layers) if layer.digest in packing.reused
+    }
+    new = [(number, layer) for number, layer in enumerate(layers) if number not in runs]
+    total = sum(layer.size for _, layer in new)
     tally = _Tally(total)
-    waiting = sorted(enumerate(layers), key=lambda item: item[1].size)  # the largest is popped first
+    for run in runs.values():
+        tally.add(entries=run.listing.entries)
+    waiting = deque(new)
+    # One layer keeps two threads busy. More of the large ones at once would only reach the disk later.
+    large = threading.Semaphore(max(packing.threads // 2, 1))
     results: queue.SimpleQueue[tuple[int, Run] | BaseException] = queue.SimpleQueue()
 
     def work() -> None:
         while not tally.abandoned:
             try:
-                number, layer = waiting.pop()
+                number, layer = waiting.popleft()
             except IndexError:
                 return
             try:
-                results.put((number, _pack_layer(layer, read, folder / run_name(layer), pool, tally)))
+                with large if layer.size > _LARGE else nullcontext():
+                    run = _pack_layer(layer, read, folder / run_name(layer), pool, tally, packing.deflate)
+                results.put((number, run))
             except BaseException as error:
                 results.put(error)
                 return
 
     # Daemons, so that one which waits on a silent server cannot hold up Ctrl-C.
-    workers = [threading.Thread(target=work, daemon=True) for _ in layers[:_LAYERS_AT_ONCE]]
-    runs: dict[int, Run] = {}
+    workers = [threading.Thread(target=work, daemon=True) for _ in new[:_LAYERS_AT_ONCE]]
     try:
         for worker in workers:
             worker.start()
-        while len(runs) < len(layers):
+        while placer.count < len(layers):
             progress(tally.received, total)
+            if placer.count in runs:
+                placer.place(runs[placer.count])
+                continue
+            placer.follow(_draft_of(folder / run_name(layers[placer.count])))
             try:
                 result = results.get(timeout=0.1)
             except queue.Empty:
@@ -157,31 +192,32 @@ def pack_layers(
     return [runs[number] for number in range(len(layers))]
 
 
-def _pack_layer(layer: Layer, read: LayerReader, file: Path, pool: Executor, tally: _Tally) -> Run:
-    if kept := unseal(file, layer):
-        tally.add(received=layer.size)
-        for entry in kept.listing.entries:
-            tally.add(entry=entry)
+def _draft_of(file: Path) -> Path:
+    return file.with_suffix(".part")
+
+
+def _pack_layer(layer: Layer, read: LayerReader, file: Path, pool: Executor, tally: _Tally, deflate: str) -> Run:
+    if kept := unseal(file, layer, deflate):
+        tally.add(received=layer.size, entries=kept.listing.entries)
         return kept
     algorithm, _, expected = layer.diff_id.partition(":")
-    draft = file.with_suffix(".part")
-    with closing(read(layer)) as chunks, open(draft, "wb", opener=private_opener) as output:
-        archive = _Archive(_Download(chunks, tally), algorithm, tally)
-        stream = io.BufferedReader(archive, _BUFFER)
-        writer = RunWriter(output, pool)
+    draft = _draft_of(file)
+    # Three threads: the download with its hash; inflating; and this one, for the tar's hash and its entries.
+    inflated = read_ahead(_inflated(read_ahead(read(layer), _AHEAD), tally), _AHEAD)
+    with closing(inflated), open(draft, "wb", opener=private_opener) as output:
+        archive = _Archive(inflated, algorithm)
+        writer = RunWriter(output, pool, deflate)
         try:
-            for entry, content in read_tar(stream):
-                tally.add(entry=entry)
+            for entry, content in read_tar(cast(BinaryIO, archive)):
+                tally.add(entries=(entry,))
                 writer.add(entry, content)
-            while stream.read(_BUFFER):
-                pass
-            for _ in chunks:
+            while archive.read(_BUFFER):
                 pass
             if archive.hash.hexdigest() != expected:
                 raise DamagedError("once unpacked, it does not match the digest in the image's configuration")
         except DamagedError as error:
             raise SifmanError(f"layer {short_digest(layer.digest)} is damaged: {error}") from error
         run = Run(layer.digest, *writer.finish(), file)
-        seal(output, run, layer)
+        seal(output, run, layer, deflate)
     draft.rename(file)
     return run

@@ -5,9 +5,9 @@ from __future__ import annotations
 import hashlib
 import os
 from collections import deque
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
@@ -20,7 +20,7 @@ from sifman.image.tar import ZEROS
 CONVERTER = 1
 """Goes up whenever the same layers would give other bytes."""
 _BATCH_BLOCKS = 8
-_BATCHES_IN_FLIGHT = 8
+_BATCHES_IN_FLIGHT = 16
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,8 @@ class Run:
 class Packing:
     threads: int = 2
     deflate: str = DEFLATE
+    reused: Mapping[str, Run] = field(default_factory=dict)
+    """By layer."""
 
 
 class RunWriter:

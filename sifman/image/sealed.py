@@ -16,7 +16,6 @@ from typing import BinaryIO
 
 from sifman.base.files import sha256_of
 from sifman.base.oci import Layer
-from sifman.image.compression import DEFLATE
 from sifman.image.listing import Listing
 from sifman.image.runs import CONVERTER, Run
 
@@ -27,12 +26,12 @@ def run_name(layer: Layer) -> str:
     return layer.digest.replace(":", "-") + ".run"
 
 
-def seal(output: BinaryIO, run: Run, layer: Layer) -> None:
+def seal(output: BinaryIO, run: Run, layer: Layer, deflate: str) -> None:
     listing = run.listing.encode()
-    output.write(listing + _SEAL.pack(run.listing.size, len(listing), _proof(run.sha256, listing, layer)))
+    output.write(listing + _SEAL.pack(run.listing.size, len(listing), _proof(run.sha256, listing, layer, deflate)))
 
 
-def unseal(file: Path, layer: Layer) -> Run | None:
+def unseal(file: Path, layer: Layer, deflate: str) -> Run | None:
     if not file.exists():
         return None
     with open(file, "rb") as source:
@@ -43,8 +42,12 @@ def unseal(file: Path, layer: Layer) -> Run | None:
         if size + listing_size != length:
             return None
         sha256, listing = sha256_of(source, 0, size), os.pread(source.fileno(), listing_size, size)
-    return Run(layer.digest, Listing.decode(listing), sha256, file) if proof == _proof(sha256, listing, layer) else None
+    return (
+        Run(layer.digest, Listing.decode(listing), sha256, file)
+        if proof == _proof(sha256, listing, layer, deflate)
+        else None
+    )
 
 
-def _proof(sha256: str, listing: bytes, layer: Layer) -> bytes:
-    return hashlib.sha256(f"{CONVERTER} {DEFLATE} {layer.digest} {layer.diff_id} {sha256}".encode() + listing).digest()
+def _proof(sha256: str, listing: bytes, layer: Layer, deflate: str) -> bytes:
+    return hashlib.sha256(f"{CONVERTER} {deflate} {layer.digest} {layer.diff_id} {sha256}".encode() + listing).digest()

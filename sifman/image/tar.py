@@ -11,6 +11,7 @@ bit is set:
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
@@ -69,7 +70,8 @@ def _check(header: bytes) -> None:
     if len(header) < _RECORD:
         raise DamagedError("it is not a tar archive, or the archive is cut short")
     field = header[148:156]
-    total = sum(header) - sum(field) + 8 * 32
+    # The low half of an Adler-32 is 1 plus the sum of the bytes, for up to 256 of them. That is far faster than sum().
+    total = sum((zlib.adler32(half) & 0xFFFF) - 1 for half in (header[:256], header[256:])) - sum(field) + 8 * 32
     claimed = field.strip(b"\0 ").lstrip(b"0")
     # Old Sun tars summed signed bytes.
     if claimed != b"%o" % total and claimed != b"%o" % (total - 256 * sum(byte > 127 for byte in header)):

@@ -16,6 +16,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from sifman.base.cpus import usable_cpus
 from sifman.base.errors import SifmanError, explained
 from sifman.base.files import append_range, remove_tree
 from sifman.base.folders import private_folder
@@ -106,7 +107,7 @@ def _unpack(image: Path, offset: int, folder: Path, unsquashfs: str, why: str) -
                 f"staging the image needs {in_units(size)}, but {folder.parent} has {in_units(free)} free", _ELSEWHERE
             )
         notes.info("unpacking %s into %s%s", in_units(size), folder, why and f", because {why}")
-        threads = str(min(len(os.sched_getaffinity(0)), 8))
+        threads = str(usable_cpus())
         small = ["-processors", threads, "-data-queue", "32", "-frag-queue", "32"]
         _call(unsquashfs, "-no-progress", "-no-xattrs", *small, "-dest", str(draft / "root"), *source)
         (draft / "partition").unlink(missing_ok=True)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable
 from contextlib import suppress
+from functools import partial
 from urllib.parse import urljoin
 
 import requests
@@ -21,6 +22,7 @@ from sifman.registry.authfile import Credential
 from sifman.registry.credentials import logins
 from sifman.registry.faults import TRIES, Fault, Retries
 from sifman.registry.mirrors import Endpoint
+from sifman.registry.ranges import NoRangesError, Splitter
 from sifman.registry.replies import failure, note_few_pulls
 from sifman.registry.session import Session
 from sifman.registry.transport import Transport, host_of
@@ -47,6 +49,7 @@ class Repository:
         if offered is None:
             offered = logins(endpoint.host, endpoint.path, mirror=endpoint.is_mirror)
         self._session = Session(transport, endpoint.host, endpoint.path, offered)
+        self._splitter = Splitter()
         self._manifests: dict[str, bytes] = {}
 
     def digest(self, version: str) -> str:
@@ -85,7 +88,8 @@ class Repository:
         while received < size:
             before = received
             try:
-                for chunk in self._blob_from(digest, size, received, eager=faulted):
+                stream = partial(self._blob_from, digest, size, eager=faulted)
+                for chunk in self._splitter.read(stream, partial(self._piece, digest), received, size):
                     received += len(chunk)
                     found.update(chunk)
                     yield chunk
@@ -157,7 +161,7 @@ class Repository:
             f"{self.name}:{close[0]}, or sifman tags {self.name}",
         )
 
-    def _blob_from(self, digest: str, size: int, start: int, *, eager: bool) -> Iterator[bytes]:
+    def _blob_from(self, digest: str, size: int, start: int, *, eager: bool) -> Generator[bytes, None, None]:
         """Always from the registry's own address: the one that it redirects to expires."""
         response = self._session.request("GET", f"blobs/{digest}", {"Range": f"bytes={start}-"} if start else {})
         found = re.match(r"bytes ([0-9]{1,19})-", response.headers.get("Content-Range", ""))
@@ -179,6 +183,14 @@ class Repository:
                     raise self._damaged(digest, "size")
                 if position > start:  # a server that ignores Range starts again
                     yield chunk[-(position - start) :]
+
+    def _piece(self, digest: str, start: int, end: int) -> list[bytes]:
+        with self._session.request("GET", f"blobs/{digest}", {"Range": f"bytes={start}-{end - 1}"}) as response:
+            is_piece = response.headers.get("Content-Range", "").startswith(f"bytes {start}-{end - 1}/")
+            # That includes a refusal of so many requests. The one stream then gets the registry's words, if any.
+            if response.status_code != 206 or not is_piece or response.raw.length_remaining != end - start:
+                raise NoRangesError
+            return list(self._transport.chunks(response))
 
     def _get_tags(self, target: str) -> tuple[tuple[str, ...], str | None]:
         what = f"the list of tags of {self.name}"

@@ -26,11 +26,15 @@ class Rules:
     grace: int = DEFAULT_GRACE
     site: bool = False
     """Whether it has readers who cannot record their use."""
+    reuse: bool = False
+    """Whether a pull may take layers from the images of other members."""
 
     @classmethod
     def read(cls, document: Document) -> Rules:
         grace = _time(document, "grace") if "grace" in document.fields else DEFAULT_GRACE
-        return cls(document.get("quota", int, 0), grace, document.get("site", bool, False))
+        return cls(
+            document.get("quota", int, 0), grace, document.get("site", bool, False), document.get("reuse", bool, False)
+        )
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,7 @@ class ImageRecord:
     private: bool = False
     stored: int = field(default_factory=_now)
     user: str = field(default_factory=user_name)
+    layers: Sequence[str] = ()
 
     @property
     def is_own_make(self) -> bool:
@@ -72,6 +77,7 @@ class ImageRecord:
             private=document.get("private", bool, False),
             stored=_time(document, "stored"),
             user=document.get("user", str),
+            layers=document.texts("layers"),
         )
 
     def fields(self) -> dict[str, Any]:

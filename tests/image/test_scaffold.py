@@ -7,8 +7,9 @@ import random
 import pytest
 
 from tests.lab import software
+from tests.lab.driver import stand_in_driver
 from tests.lab.images import Image, file, folder, layer, symlink
-from tests.lab.runtimes import parse_environ, stand_in_driver
+from tests.lab.runtimes import parse_environ
 from tests.lab.trees import make_sif, unsquash
 
 ARGUMENTS = ["", "a b", "$HOME", "$(echo x)", "'\"", "--help"]
