@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from datetime import datetime
 
 from sifman.adding import share as share_image
 from sifman.base.errors import NotFoundError, SifmanError
+from sifman.base.frozen import frozen
 from sifman.base.oci import Progress
 from sifman.base.reference import Reference
 from sifman.base.text import excerpt
@@ -18,7 +18,7 @@ from sifman.stored import moment, not_stored
 from sifman.updating import note_for_everyone
 
 
-@dataclass(frozen=True)
+@frozen
 class Step:
     """What a name meant from some moment on."""
 

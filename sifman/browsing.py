@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from sifman.base.errors import NotFoundError, OfflineError
+from sifman.base.frozen import frozen
 from sifman.base.reference import Reference
 from sifman.base.settings import load_settings
 from sifman.base.text import listed, nearest, notes
@@ -17,7 +17,7 @@ from sifman.registry.faults import Fault
 from sifman.registry.tags import matching, suggestions
 
 
-@dataclass(frozen=True)
+@frozen
 class Tag:
     tag: str
     name: str

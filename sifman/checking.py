@@ -6,9 +6,10 @@ import functools
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from sifman.base.errors import NotFoundError, PlatformError, SifmanError
+from sifman.base.frozen import frozen
 from sifman.base.platform import Platform, parse_platform
 from sifman.base.reference import Archive, Reference
 from sifman.base.text import ago, excerpt, listed, notes
@@ -35,7 +36,7 @@ _STALE_SECONDS = 90 * 86400
 NODES = HERE, DESCRIBED = "this node", "that node"
 
 
-@dataclass(frozen=True)
+@frozen
 class Where:
     """The node to judge for. With nothing set, this one; or the surveyed ones, if this one has no GPU."""
 

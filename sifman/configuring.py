@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import tomlkit
 
 from sifman.base.errors import SifmanError, explained
 from sifman.base.files import replacing
+from sifman.base.frozen import frozen
 from sifman.base.setting_kinds import Folder, Folders, Program
 from sifman.base.settings import KEYS, assignments, kind_of, load_settings, parse_toml, site_file, user_file
 from sifman.base.text import is_utf8
 from sifman.base.textfile import read_text
 
 
-@dataclass(frozen=True)
+@frozen
 class Shown:
     key: str
     value: object

@@ -8,11 +8,11 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from sifman.base.errors import SifmanError, explained
+from sifman.base.frozen import frozen
 from sifman.base.settings import Settings, assignments, load_settings
 from sifman.base.text import counted, excerpt, in_units, listed
 from sifman.gpu.local import shortfall, this_machine
@@ -32,7 +32,7 @@ _LITTLE_SPACE = 20e9
 _SCHEDULERS = {"sbatch": "Slurm", "condor_submit": "HTCondor", "qsub": "PBS or Grid Engine", "bsub": "LSF"}
 
 
-@dataclass(frozen=True)
+@frozen
 class Finding:
     check: str
     status: Literal["ok", "warn", "fail"]

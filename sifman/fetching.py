@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from sifman.adding import add_converted, add_file, share
 from sifman.base.errors import NotFoundError
+from sifman.base.frozen import frozen
 from sifman.base.oci import Progress, SifSource, Source
 from sifman.base.reference import Archive, Reference
 from sifman.base.text import in_units, notes
@@ -22,7 +22,7 @@ from sifman.store.store import Store, StoredImage
 from sifman.store.workspaces import workspace
 
 
-@dataclass(frozen=True)
+@frozen
 class Order:
     name: str
     """For messages."""
@@ -34,7 +34,7 @@ class Order:
     vet: Vet = warn_if_unfit
 
 
-@dataclass(frozen=True)
+@frozen
 class Fetched:
     image: StoredImage
     resolved: str

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 from sifman.base.contents import Contents
 from sifman.base.errors import SifmanError, UnfitError
+from sifman.base.frozen import frozen
 from sifman.base.oci import Config, SifSource, Source
 from sifman.base.platform import host_platform
 from sifman.base.reference import Reference
@@ -31,7 +32,7 @@ Vet = Callable[["Subject", Scene], object]
 """Sees an image before its layers are downloaded, and may refuse it."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Subject:
     """An image, as far as a verdict needs it."""
 
@@ -67,12 +68,12 @@ def needs_of(subject: Subject, settings: Settings) -> Needs:
     config, reference = subject.config or Config(), subject.reference
     repository, tag = (reference.repository, reference.tag or "") if reference else ("", "")
     needs = read_needs(config, subject.architecture, tag, subject.contents)
-    entries = _entries(settings)
+    releases = dict(filter(None, [(repository, tag) if reference else None, ngc_release(config)]))
+    entries = _entries(settings) if releases else []
     for entry in (entry for entry in entries if entry.repository == repository):
         if not needs.cuda and (cuda := version(entry.releases.get(tag, {}).get("cuda", ""))):
             needs = replace(needs, cuda=(*cuda, 0)[:2], hint="the catalogue")
         needs = replace(needs, cpu_only=needs.cpu_only or any(fnmatchcase(tag, item) for item in entry.cpu_only))
-    releases = dict(filter(None, [(repository, tag), ngc_release(config)]))
     for entry in (entry for entry in entries if entry.repository in releases):
         for limit in entry.limits:
             if version(releases[entry.repository]) >= version(limit.since or ""):
@@ -101,7 +102,7 @@ def warn_if_unfit(subject: Subject, scene: Scene) -> None:
                 notes.warning("%s will not run in the partition %s: %s", subject.name, label, verdict.reasons[0].text)
 
 
-@dataclass(frozen=True)
+@frozen
 class Gate:
     """The check before a start."""
 

@@ -7,12 +7,13 @@ import os
 import stat
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from sifman.base.errors import NotFoundError, SifmanError
 from sifman.base.folders import personal_folder
+from sifman.base.frozen import frozen
 from sifman.base.oci import Progress, short_digest
 from sifman.base.platform import host_platform
 from sifman.base.settings import Settings
@@ -36,7 +37,7 @@ from sifman.pulling import obtain, settled
 from sifman.store.store import Use
 
 
-@dataclass(frozen=True)
+@frozen
 class Options:
     """How to start, beside the request itself. None leaves it to sifman and the settings."""
 
@@ -47,7 +48,7 @@ class Options:
     spare_runtime: str | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Launch:
     plan: Plan
     gpus: GpuChoice
@@ -57,7 +58,7 @@ class Launch:
     """Another start of the same image on this node."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Located:
     target: Target
     squashfs_offset: int | None

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from sifman.base import project
 from sifman.base.errors import NotFoundError, SifmanError
+from sifman.base.frozen import frozen
 from sifman.base.oci import digest_of
 from sifman.base.pasted import tidy
 from sifman.base.platform import Platform, parse_platform
@@ -23,7 +23,7 @@ _ALIAS = re.compile(r"(?!localhost/)(?![^/]*\.[^/]*/)([a-z0-9][\w.-]*(?:/[a-z0-9
 _ID = re.compile(r"(?:sha256:)?([0-9a-f]{12,64})")
 
 
-@dataclass(frozen=True)
+@frozen
 class Scene:
     """What a name is looked up in."""
 
@@ -37,7 +37,7 @@ class Scene:
         return cls(settings, Stores(settings), parse_platform(platform))
 
 
-@dataclass(frozen=True)
+@frozen
 class Meaning:
     name: str | None
     """None for an ID."""

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 
 from sifman.base.documents import Document
+from sifman.base.frozen import frozen
 from sifman.gpu.machine import Machine
 from sifman.queues import slurm_cluster
 from sifman.store.claims import claimed
@@ -15,7 +16,7 @@ from sifman.store.store import Store
 from sifman.store.stores import Stores
 
 
-@dataclass(frozen=True)
+@frozen
 class Partition:
     """One kind of node in a Slurm partition or an HTCondor pool."""
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
+from sifman.base.frozen import frozen
 from sifman.base.oci import Progress, short_digest
 from sifman.base.reference import Reference
 from sifman.fitting import Subject, Vet, warn_if_unfit
@@ -19,7 +20,7 @@ from sifman.pulling import obtain, settled
 from sifman.store.store import StoredImage
 
 
-@dataclass(frozen=True)
+@frozen
 class Pin:
     image: str
     """What to give `sifman run`: a reference with a digest, an ID or a path."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 
 from sifman.base.errors import SifmanError
+from sifman.base.frozen import frozen
 from sifman.base.reference import Reference
 from sifman.base.text import listed, notes
 from sifman.naming import Meaning, Scene, meaning_of
@@ -24,7 +24,7 @@ from sifman.stored import not_stored
 _ORPHAN_SECONDS = 3600
 
 
-@dataclass(frozen=True)
+@frozen
 class Removal:
     names: tuple[str, ...]
     digests: tuple[str, ...]
@@ -32,7 +32,7 @@ class Removal:
     freed: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Verdict:
     digest: str
     names: Sequence[str]
@@ -41,7 +41,7 @@ class Verdict:
     """Why it stays."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Collection:
     removed: Sequence[Verdict]
     kept: Sequence[Verdict]

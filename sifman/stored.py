@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from datetime import datetime, timezone
 from pathlib import Path
 
 from sifman.base.errors import NotFoundError
+from sifman.base.frozen import frozen
 from sifman.base.oci import Config
 from sifman.base.text import listed
 from sifman.image.reading import open_image
@@ -17,7 +18,7 @@ from sifman.store.records import Hold
 from sifman.store.store import StoredImage, Use
 
 
-@dataclass(frozen=True)
+@frozen
 class Image:
     """A stored image, under one of its names."""
 
@@ -37,7 +38,7 @@ class Image:
     holds: tuple[str, ...] = field(compare=False)
 
 
-@dataclass(frozen=True)
+@frozen
 class ImageInfo(Image):
     """An image with what its configuration says."""
 

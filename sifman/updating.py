@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 from sifman.base.errors import SifmanError
+from sifman.base.frozen import frozen
 from sifman.base.oci import Progress, short_digest
 from sifman.base.platform import Platform
 from sifman.base.reference import Reference
@@ -22,7 +23,7 @@ from sifman.store.stores import Named
 from sifman.stored import not_stored
 
 
-@dataclass(frozen=True)
+@frozen
 class Change:
     name: str
     platform: str

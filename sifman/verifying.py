@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from sifman.adding import add_file, file_chunks
 from sifman.base.errors import SifmanError
+from sifman.base.frozen import frozen
 from sifman.base.oci import Progress
 from sifman.base.platform import Platform
 from sifman.base.reference import Reference
@@ -21,7 +22,7 @@ from sifman.store.stores import Named
 from sifman.stored import not_stored
 
 
-@dataclass(frozen=True)
+@frozen
 class Report:
     name: str
     digest: str | None

@@ -6,10 +6,11 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from sifman.base.documents import Document
+from sifman.base.frozen import frozen
 from sifman.base.platform import Platform
 
 Progress = Callable[[int, int], object]
@@ -30,7 +31,7 @@ def short_digest(digest: str) -> str:
     return digest.partition(":")[2][:12]
 
 
-@dataclass(frozen=True)
+@frozen
 class Layer:
     digest: str
     size: int
@@ -39,7 +40,7 @@ class Layer:
     """The digest of the tar archive, after decompression."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Config:
     """The inner `config` object of an image's configuration: how its software expects to be started."""
 
@@ -76,7 +77,7 @@ class Config:
         )
 
 
-@dataclass(frozen=True)
+@frozen
 class Source:
     """One platform's image, ready to be converted."""
 
@@ -93,7 +94,7 @@ class Source:
         return list({layer.digest: layer for layer in self.layers}.values())
 
 
-@dataclass(frozen=True)
+@frozen
 class SifSource:
     """A finished SIF that a registry holds as the one layer of a manifest."""
 

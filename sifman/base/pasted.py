@@ -30,7 +30,7 @@ def tidy(text: str) -> str:
 def from_page(address: str) -> str | None:
     """The image that a page of NGC or Docker Hub is about. `address` has no scheme."""
     path, _, query = address.partition("#")[0].partition("?")
-    for pattern, host in _PAGES:
+    for pattern, host in _PAGES if ".com/" in path.lower() else ():  # compiling them would slow every start
         if found := re.fullmatch(rf"(?:www\.)?{pattern}", unquote(path), re.IGNORECASE):
             *names, tag = (None if part == "-" else part for part in found.groups())
             tag = tag or parse_qs(query).get("version", [""])[0]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import subprocess
-import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -59,4 +58,6 @@ def _spool() -> BinaryIO:
     """In memory where that can be, because the temporary folder may be full."""
     with suppress(OSError, AttributeError):
         return open(os.memfd_create("sifman"), "r+b")
+    import tempfile  # slow to load, and every start loads this module
+
     return tempfile.TemporaryFile()

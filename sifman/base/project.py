@@ -6,12 +6,12 @@ import os
 import re
 import stat
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from sifman.base.documents import Document
 from sifman.base.errors import SifmanError, explained
 from sifman.base.files import write_json
+from sifman.base.frozen import frozen
 from sifman.base.platform import Platform
 from sifman.base.reference import DIGEST, Reference, parse_reference
 from sifman.base.settings import line_of, parse_toml
@@ -24,7 +24,7 @@ _FORMAT = 1
 _EXAMPLE = 'a line [images], and under it lines such as train = "nvcr.io/nvidia/pytorch:24.10-py3"'
 
 
-@dataclass(frozen=True)
+@frozen
 class Locked:
     image: str
     """As the project file had it."""
@@ -40,7 +40,7 @@ class Locked:
         return self.reference.at(best)
 
 
-@dataclass(frozen=True)
+@frozen
 class Project:
     file: Path
     images: Mapping[str, str]

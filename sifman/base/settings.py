@@ -6,12 +6,13 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import field, fields
 from pathlib import Path
 from typing import Any
 
 from sifman.base.errors import SifmanError
 from sifman.base.folders import config_folder, personal_folder
+from sifman.base.frozen import frozen
 from sifman.base.setting_kinds import (
     Choice,
     Count,
@@ -33,7 +34,7 @@ def _setting(kind: Kind, about: str, **default: Any) -> Any:
     return field(metadata={"kind": kind, "about": about}, **default)
 
 
-@dataclass(frozen=True)
+@frozen
 class Settings:
     store: Path = _setting(Folder(), "where images are kept", default_factory=personal_folder)
     site_stores: tuple[Path, ...] = _setting(Folders(), "read-only stores, searched after it", default=())
@@ -65,7 +66,7 @@ flags: dict[str, Any] = {}
 """What the command line has set, over all else."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Assignment:
     key: str
     value: Any

@@ -14,6 +14,7 @@ from sifman.adding import add_built
 from sifman.aliasing import point_alias, require_alias_name
 from sifman.base.errors import SifmanError, explained
 from sifman.base.files import remove_tree
+from sifman.base.frozen import frozen
 from sifman.base.oci import Progress, Source, digest_of
 from sifman.base.text import listed, notes
 from sifman.build import conda
@@ -40,7 +41,7 @@ _DEEPEST = 10
 _OF_THE_RUN = ("APPTAINER", "SINGULARITY", "SLURM", "PYTHONUSERBASE", "LD_PRELOAD", "USER_PATH", "PROMPT_COMMAND")
 
 
-@dataclass(frozen=True)
+@frozen
 class Order:
     recipe: str | None = None
     name: str | None = None

@@ -6,7 +6,6 @@ import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ import yaml
 
 from sifman.base.contents import Found
 from sifman.base.errors import SifmanError
+from sifman.base.frozen import frozen
 from sifman.base.text import counted, excerpt, nearest, notes
 from sifman.build.pip import PIP_ENV, WORK, requirement_lines, with_local_files
 from sifman.build.recipes import Recipe
@@ -38,7 +38,7 @@ done
 """
 
 
-@dataclass(frozen=True)
+@frozen
 class Environment:
     name: str | None
     channels: Sequence[str]

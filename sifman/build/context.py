@@ -8,12 +8,12 @@ import re
 import shutil
 import stat
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from sifman.base.errors import SifmanError, explained
 from sifman.base.files import sha256_of
+from sifman.base.frozen import frozen
 from sifman.base.textfile import read_text
 
 _MOST_LINKS = 40
@@ -38,7 +38,7 @@ def inside(root: Path, path: str) -> Path:
     return root.joinpath(*steps)
 
 
-@dataclass(frozen=True)
+@frozen
 class Context:
     root: Path
     ignored: Sequence[tuple[bool, re.Pattern[str]]] = ()

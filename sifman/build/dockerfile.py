@@ -6,16 +6,16 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 
 from sifman.base.errors import SifmanError
+from sifman.base.frozen import frozen
 from sifman.base.text import excerpt
 
 _TOKEN = re.compile(r"""\\(.)|'([^']*)'|"((?:[^"\\]|\\.)*)"|(\$\{(?:[^{}]|\{[^{}]*\})*\}|\$\w+)|(\s+)|(.)""", re.DOTALL)
 _IN_QUOTES = re.compile(r"""\\(["$\\])|(\$\{(?:[^{}]|\{[^{}]*\})*\}|\$\w+)|(\$\{)""")
 
 
-@dataclass(frozen=True)
+@frozen
 class Instruction:
     where: str
     verb: str

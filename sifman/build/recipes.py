@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from sifman.base.errors import NotFoundError, SifmanError
 from sifman.base.folders import RECIPES
+from sifman.base.frozen import frozen
 from sifman.base.text import excerpt, listed, notes
 from sifman.base.textfile import read_text
 
@@ -17,7 +17,7 @@ Kind = Literal["pip", "conda", "definition", "dockerfile"]
 _IN_A_FOLDER = ("dockerfile", "containerfile", "apptainer.def", "singularity", "environment.yml", "environment.yaml")
 
 
-@dataclass(frozen=True)
+@frozen
 class Recipe:
     file: Path
     kind: Kind

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Union
 
+from sifman.base.frozen import frozen
 from sifman.base.oci import Config
 from sifman.base.platform import Platform, host_platform
 from sifman.base.text import excerpt, notes
@@ -21,7 +22,7 @@ _PROXIES = re.compile(r"(?i)(https?|ftp|no|all)_proxy")
 _ARCHIVE = re.compile(r"\.(tar(\.\w+)?|t[gbx]z2?)$")
 
 
-@dataclass(frozen=True)
+@frozen
 class Run:
     instruction: Instruction = field(repr=False)
     command: Sequence[str]
@@ -29,7 +30,7 @@ class Run:
     folder: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Copy:
     instruction: Instruction = field(repr=False)
     sources: Sequence[str]

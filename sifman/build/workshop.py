@@ -14,6 +14,7 @@ from functools import cached_property
 from pathlib import Path
 
 from sifman.base.errors import SifmanError, explained
+from sifman.base.frozen import frozen
 from sifman.base.oci import Config
 from sifman.base.presence import user_name
 from sifman.base.programs import ask
@@ -36,7 +37,7 @@ _SECONDS = 300
 _SHOW_ENV = "echo; echo @sifman; cat /proc/self/environ"
 
 
-@dataclass(frozen=True)
+@frozen
 class Product:
     changes: Changes
     config: Config
@@ -44,7 +45,7 @@ class Product:
     """Whether `config` says all about how the image starts."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Build:
     """A recipe that has been read and found sound. Nothing has run yet."""
 

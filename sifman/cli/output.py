@@ -10,7 +10,6 @@ import sys
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from datetime import datetime
 from typing import Any, TextIO
 
 from sifman.base.text import in_units, notes, printable
@@ -101,7 +100,7 @@ def show_json(result: object) -> None:
     def plain(value: Any) -> object:
         if dataclasses.is_dataclass(value):
             return vars(value)
-        return value.strftime("%Y-%m-%dT%H:%M:%SZ") if isinstance(value, datetime) else os.fspath(value)
+        return value.strftime("%Y-%m-%dT%H:%M:%SZ") if hasattr(value, "strftime") else os.fspath(value)
 
     show_line(json.dumps(result, indent=2, default=plain))
 

@@ -9,10 +9,10 @@ import os
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from sifman.base.errors import SifmanError, explained
+from sifman.base.frozen import frozen
 from sifman.base.text import excerpt, notes
 from sifman.cluster.jobs import TASK_ID, Job, Submitted, array_tasks, megabytes, require_one_line, seconds
 from sifman.gpu.needs import Needs
@@ -24,7 +24,7 @@ _WHERE = "a submit file"
 _LONGEST_POLL = 2
 
 
-@dataclass(frozen=True)
+@frozen
 class Payload:
     image: Path
     transfer: bool

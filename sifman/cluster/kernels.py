@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from sifman.base.documents import Document
 from sifman.base.errors import NotFoundError, SifmanError, explained
 from sifman.base.files import write_json
 from sifman.base.folders import personal_folder
+from sifman.base.frozen import frozen
 from sifman.base.oci import Progress
 from sifman.base.programs import ask
 from sifman.base.text import excerpt
@@ -30,7 +30,7 @@ _ASK = "import ipykernel; print('@sifman ' + ipykernel.__version__)"
 _INTERRUPTS_BY_MESSAGE = (6, 2)
 
 
-@dataclass(frozen=True)
+@frozen
 class Kernel:
     name: str
     image: str

@@ -11,7 +11,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from sifman.base.contents import Found
@@ -19,6 +19,7 @@ from sifman.base.documents import Document
 from sifman.base.errors import NotFoundError, SifmanError, explained
 from sifman.base.files import write_json
 from sifman.base.folders import WRAPPERS, personal_folder
+from sifman.base.frozen import frozen
 from sifman.base.oci import Progress
 from sifman.base.settings import Settings
 from sifman.base.text import excerpt, listed, nearest, notes, printable
@@ -39,7 +40,7 @@ _RECORD = "module.json"
 _PART = r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,100}"
 
 
-@dataclass(frozen=True)
+@frozen
 class Module:
     name: str
     folder: Path

@@ -6,12 +6,13 @@ import os
 import re
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from sifman.base.contents import Found
 from sifman.base.errors import SifmanError, UnfitError, explained
 from sifman.base.files import replacing
+from sifman.base.frozen import frozen
 from sifman.base.oci import Progress
 from sifman.base.platform import Platform
 from sifman.base.presence import private_name
@@ -40,7 +41,7 @@ _ONLY = {"slurm": ("partition", "nodes", "tasks", "mpi"), "htcondor": ("inputs",
 _TITLES = {"slurm": "Slurm", "htcondor": "HTCondor"}
 
 
-@dataclass(frozen=True)
+@frozen
 class Launching:
     """How the container is to start."""
 
@@ -52,7 +53,7 @@ class Launching:
     """The variables that the user passes on by name. Their values are written nowhere."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Draft:
     scheduler: str
     job: Job

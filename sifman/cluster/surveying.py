@@ -10,11 +10,12 @@ import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from threading import Event
 from typing import Any
 
 from sifman.base.errors import SifmanError
+from sifman.base.frozen import frozen
 from sifman.base.platform import Platform
 from sifman.base.programs import ask
 from sifman.base.text import excerpt, lasting, listed, notes
@@ -40,7 +41,7 @@ _RUN_SECONDS = 90
 _FAMILIES = {6: "intel", 23: "amd", 25: "amd", 26: "amd"}
 
 
-@dataclass(frozen=True)
+@frozen
 class Visit:
     """One short job."""
 

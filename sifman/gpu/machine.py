@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from sifman.base.documents import Document
 from sifman.base.errors import SifmanError
+from sifman.base.frozen import frozen
 from sifman.base.text import excerpt
 from sifman.gpu.tables import Version, dotted, tables, version
 
 CPU_VENDORS = {"intel": "GenuineIntel", "amd": "AuthenticAMD"}
 
 
-@dataclass(frozen=True)
+@frozen
 class Card:
     name: str
     capability: str | None = None
@@ -49,7 +49,7 @@ class Card:
         return f"a GPU of {capability}" if capability else "the GPU"
 
 
-@dataclass(frozen=True)
+@frozen
 class Machine:
     architecture: str
     driver: str | None = None

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 from typing import Any
 
 from sifman.base.contents import Contents, Found
+from sifman.base.frozen import frozen
 from sifman.base.oci import Config
 from sifman.gpu.tables import Version, dotted, tables, version
 
@@ -16,7 +16,7 @@ _STALE = (9, 0)
 """What NGC's label and NVIDIA_REQUIRE_CUDA say, whatever the image holds."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Kernels:
     """The GPUs that the framework was compiled for."""
 
@@ -25,7 +25,7 @@ class Kernels:
     certain: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class Needs:
     architecture: str | None = None
     cuda: Version = ()

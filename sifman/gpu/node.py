@@ -6,10 +6,10 @@ import os
 import re
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from sifman.base.errors import SifmanError
+from sifman.base.frozen import frozen
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 KERNEL_DRIVER = Path("/proc/driver/nvidia")
@@ -26,7 +26,7 @@ _DEVICE_LISTS = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "_CONDOR_AssignedGPUs", "S
 _NO_DEVICES = ("", "-1", "NoDevFiles", "none", "void", "10000")
 
 
-@dataclass(frozen=True)
+@frozen
 class GpuChoice:
     wanted: bool
     reason: str

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+from sifman.base.frozen import frozen
 from sifman.base.programs import Answer
 from sifman.base.text import counted, excerpt
 from sifman.gpu.machine import Card
@@ -47,7 +48,7 @@ _IN_FRAMEWORKS = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Gpu:
     name: str | None = None
     uuid: str | None = None
@@ -63,14 +64,14 @@ class Gpu:
         return cls(card.name, card.uuid, card.memory, card.pci_bus_id, card.capability)
 
 
-@dataclass(frozen=True)
+@frozen
 class Framework:
     name: str
     version: str | None
     gpus: int | None
 
 
-@dataclass(frozen=True)
+@frozen
 class Problem:
     cause: str
     remedy: str

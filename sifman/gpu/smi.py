@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from sifman.base.errors import SifmanError
+from sifman.base.frozen import frozen
 from sifman.base.programs import Answer
 from sifman.base.text import excerpt
 from sifman.gpu.machine import Card
@@ -29,7 +30,7 @@ Ask = Callable[[Sequence[str]], Answer]
 """Runs nvidia-smi with these arguments."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Inventory:
     driver: str | None = None
     cards: tuple[Card, ...] = ()

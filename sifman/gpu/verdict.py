@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
+from sifman.base.frozen import frozen
 from sifman.base.text import listed
 from sifman.gpu.machine import Card, Machine
 from sifman.gpu.needs import Kernels, Needs
@@ -15,7 +16,7 @@ Level = Literal["ok", "unknown", "warn", "fail"]
 LEVELS: Sequence[Level] = ("ok", "unknown", "warn", "fail")
 
 
-@dataclass(frozen=True)
+@frozen
 class Reason:
     level: Level
     text: str
@@ -25,7 +26,7 @@ class Reason:
     """Whether the forward-compatibility libraries are its only chance."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Verdict:
     reasons: Sequence[Reason]
     """The gravest first."""

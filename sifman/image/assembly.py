@@ -6,13 +6,14 @@ import json
 import os
 from collections.abc import Container, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from sifman.base.documents import Document
 from sifman.base.errors import SifmanError
 from sifman.base.files import append_range, sha256_of
+from sifman.base.frozen import frozen
 from sifman.image import sif, squashfs
 from sifman.image.compression import DEFLATE
 from sifman.image.listing import BLOCK_SIZE, Listing
@@ -29,7 +30,7 @@ Checksums = list[tuple[int, str]]
 """The size and SHA-256 of each stretch of a file, from its start to its end."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Parts:
     header: sif.Sif
     objects: Sequence[tuple[int, str, bytes]]

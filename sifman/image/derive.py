@@ -7,10 +7,11 @@ import os
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import BinaryIO
 
+from sifman.base.frozen import frozen
 from sifman.base.oci import Source
 from sifman.image import sif
 from sifman.image.assembly import HIDDEN_SHARE, Checksums, Parts, assemble
@@ -21,7 +22,7 @@ from sifman.image.scaffold import Scaffold, in_blocks
 from sifman.image.tree import Tree
 
 
-@dataclass(frozen=True)
+@frozen
 class Changes:
     folder: Path
     place: str = "/"

@@ -14,13 +14,13 @@ from __future__ import annotations
 import struct
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
 from sifman.base.errors import SifmanError
+from sifman.base.frozen import frozen
 from sifman.image.compression import deflate
 
 BLOCK_SIZE = 128 << 10
@@ -59,7 +59,7 @@ class Entry(NamedTuple):
         return range(self.place, self.place + count)
 
 
-@dataclass(frozen=True)
+@frozen
 class Listing:
     entries: Sequence[Entry]
     words: Sequence[int]

@@ -6,18 +6,18 @@ import os
 import struct
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from sifman.base.contents import Contents, Found
 from sifman.base.errors import SifmanError, explained
+from sifman.base.frozen import frozen
 from sifman.base.oci import Config
 from sifman.image import sif
 from sifman.image import squashfs_format as fs
 
 
-@dataclass(frozen=True)
+@frozen
 class Opened:
     contents: Contents[Any] | None
     """None for a file system or a compression that sifman cannot read."""

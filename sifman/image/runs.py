@@ -7,12 +7,13 @@ import os
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, Future
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
 
 from sifman.base.files import private_opener
+from sifman.base.frozen import frozen
 from sifman.image.compression import DEFLATE, deflater, inflate
 from sifman.image.listing import BLOCK_SIZE, UNCOMPRESSED, Entry, Listing
 from sifman.image.tar import ZEROS
@@ -23,7 +24,7 @@ _BATCH_BLOCKS = 8
 _BATCHES_IN_FLIGHT = 16
 
 
-@dataclass(frozen=True)
+@frozen
 class Run:
     layer: str | None
     """The layer's digest. None for the files that sifman adds."""
@@ -37,7 +38,7 @@ class Run:
     """Whether it lies in another SIF, and so must be checked against its hash."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Packing:
     threads: int = 2
     deflate: str = DEFLATE

@@ -10,8 +10,8 @@ import re
 import shlex
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 
+from sifman.base.frozen import frozen
 from sifman.base.oci import Config, Source
 from sifman.base.text import excerpt, notes
 from sifman.image import sif
@@ -77,7 +77,7 @@ _ACTIONS = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Scaffold:
     """The texts that stand both in the file system and in the SIF's descriptors."""
 

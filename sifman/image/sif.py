@@ -12,11 +12,11 @@ from __future__ import annotations
 import os
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import BinaryIO
 
 from sifman.base.documents import Document
 from sifman.base.errors import SifmanError
+from sifman.base.frozen import frozen
 from sifman.base.oci import Config
 
 DEFINITION, PARTITION, JSON, GENERIC = 0x4001, 0x4004, 0x4006, 0x4007
@@ -43,7 +43,7 @@ _ARCHITECTURES = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Descriptor:
     type: int
     name: str
@@ -53,7 +53,7 @@ class Descriptor:
     """Whether this is the partition with the root file system."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Sif:
     architecture: str | None
     uuid: bytes

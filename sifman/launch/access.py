@@ -8,12 +8,12 @@ import re
 import shlex
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from sifman.base.errors import SifmanError
 from sifman.base.files import replacing
 from sifman.base.folders import cache_folder, private_folder
+from sifman.base.frozen import frozen
 from sifman.launch.runtime import Runtime
 
 # In the kernel's order. Later ones are unknown to old runtimes, which therefore never ask for them.
@@ -29,7 +29,7 @@ _FUSE_HELPERS = ("squashfuse_ll", "squashfuse")
 _JOB_SIGNALS = "HUP INT QUIT TERM USR1 USR2 XCPU"
 
 
-@dataclass(frozen=True)
+@frozen
 class Access:
     flags: tuple[str, ...] = ()
     needs_namespace: bool = False

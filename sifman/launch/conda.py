@@ -8,15 +8,15 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from sifman.base.errors import SifmanError
+from sifman.base.frozen import frozen
 from sifman.base.text import excerpt, listed
 
 
-@dataclass(frozen=True)
+@frozen
 class Machine:
     """Where the packages will run, if that is not here."""
 
@@ -24,7 +24,7 @@ class Machine:
     cuda: str | None
 
 
-@dataclass(frozen=True)
+@frozen
 class Package:
     name: str
     version: str

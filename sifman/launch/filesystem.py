@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sifman.base.errors import SifmanError
+from sifman.base.frozen import frozen
 from sifman.base.text import is_utf8
 from sifman.launch.binds import Mount, bind_flags, can_express
 from sifman.launch.host import Host
@@ -50,7 +51,7 @@ class View:
     notes: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
+@frozen
 class Needs:
     arguments: Sequence[str]
     asked: Sequence[Mount]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from sifman.base.contents import Found
+from sifman.base.frozen import frozen
 from sifman.launch.binds import Mount, can_express
 from sifman.launch.host import Host, within
 from sifman.launch.runtime import Runtime
@@ -24,7 +24,7 @@ _USUAL_SOFTWARE = re.compile(
 _MOST_MOUNTS = 64
 
 
-@dataclass(frozen=True)
+@frozen
 class Wish:
     """A path that should work inside."""
 

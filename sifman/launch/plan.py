@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 
 from sifman.base.contents import Found
 from sifman.base.documents import Document
 from sifman.base.errors import SifmanError
+from sifman.base.frozen import frozen
 from sifman.base.settings import Settings
 from sifman.base.text import is_utf8
 from sifman.launch import literal
@@ -28,14 +29,14 @@ _ABOUT_HOME = {"-H", "--home", "--no-home"}
 _SHELL = ("/bin/sh", "-c", "if [ -x /bin/bash ]; then exec /bin/bash --norc; fi; exec /bin/sh")
 
 
-@dataclass(frozen=True)
+@frozen
 class Instance:
     name: str
     joins: bool
     """Whether it runs already. If not, it is started, and the command only says which paths to mount."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Request:
     """What the user asked for."""
 
@@ -49,7 +50,7 @@ class Request:
     instance: Instance | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Extras:
     """What a wrapper adds to every request."""
 
@@ -67,7 +68,7 @@ class Extras:
         return cls(binds, {name: env.get(name, str) for name in env.fields}, document.get("entrypoint", bool, False))
 
 
-@dataclass(frozen=True)
+@frozen
 class Node:
     """What has been found out about, and prepared on, this node."""
 
@@ -84,7 +85,7 @@ class Node:
     """Folders of the image that must lead its LD_LIBRARY_PATH."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Plan:
     runtime: Runtime
     argv: Sequence[str]

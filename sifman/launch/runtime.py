@@ -9,18 +9,19 @@ import stat
 import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from sifman.base.documents import Document
 from sifman.base.errors import SifmanError
 from sifman.base.files import write_json
 from sifman.base.folders import cache_folder
+from sifman.base.frozen import frozen
 from sifman.base.text import excerpt
 
 _VERSION = re.compile(r"(?m)^(apptainer|singularity)(-ce|-?pro)? version v?(\d+)\.(\d+)(?:\.(\d+))?", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
+@frozen
 class Runtime:
     program: str
     product: str

@@ -8,8 +8,8 @@ import select
 import signal
 import subprocess
 from collections.abc import Iterator
-from dataclasses import dataclass
 
+from sifman.base.frozen import frozen
 from sifman.base.presence import processes
 from sifman.launch.plan import Plan
 
@@ -17,7 +17,7 @@ COMMAND = ("/bin/sh", "-c", "echo started; read line; exit 0")
 _SECONDS = 60
 
 
-@dataclass(frozen=True)
+@frozen
 class Trial:
     failure: str | None
     """What the runtime said, if the container did not start."""

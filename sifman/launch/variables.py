@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
+from sifman.base.frozen import frozen
 from sifman.base.settings import Settings
 from sifman.launch.target import Target
 
@@ -40,7 +42,7 @@ _DROPPED = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Setting:
     value: str
     reason: str
@@ -112,9 +114,14 @@ def _verdict(name: str, settings: Settings) -> tuple[str | None, str | None]:
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(
-        name == pattern or (("*" in pattern or "?" in pattern) and fnmatchcase(name, pattern)) for pattern in patterns
-    )
+    """Compiling a pattern is slow, so a name must first show its longest stretch without wildcards."""
+    fitting = (pattern for pattern in patterns if _literal(pattern) in name)
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in fitting)
+
+
+@functools.cache
+def _literal(pattern: str) -> str:
+    return max(pattern.replace("?", "*").split("*"), key=len)
 
 
 def _is_injected(name: str, environ: Mapping[str, str]) -> bool:

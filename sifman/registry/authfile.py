@@ -6,7 +6,7 @@ import base64
 import os
 import re
 import subprocess
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Literal
 
@@ -14,6 +14,7 @@ from sifman.base.documents import Document
 from sifman.base.errors import SifmanError, explained
 from sifman.base.files import write_json
 from sifman.base.folders import config_folder
+from sifman.base.frozen import frozen
 from sifman.base.reference import DOCKER_HUB, canonical_host
 from sifman.base.text import excerpt
 from sifman.base.textfile import read_text
@@ -21,7 +22,7 @@ from sifman.base.textfile import read_text
 _HELPER_SECONDS = 30
 
 
-@dataclass(frozen=True)
+@frozen
 class Credential:
     user: str
     secret: str = field(repr=False)

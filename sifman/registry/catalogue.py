@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from sifman.base.documents import Document
 from sifman.base.errors import SifmanError
+from sifman.base.frozen import frozen
 from sifman.base.reference import Reference, parse_reference
 from sifman.base.text import excerpt, nearest
 from sifman.base.textfile import read_text
@@ -17,7 +17,7 @@ _FORMAT = 1
 _FIELDS = ("repository", "summary", "keywords", "tags", "commands", "cpu_only", "limits", "releases", "$comment")
 
 
-@dataclass(frozen=True)
+@frozen
 class Limit:
     """What the hardware must be, for all tags of a repository or for the releases from `since` on."""
 
@@ -28,7 +28,7 @@ class Limit:
     cpu_flags: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Entry:
     name: str
     repository: str

@@ -11,7 +11,7 @@ import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -20,6 +20,7 @@ from sifman.base.documents import Document
 from sifman.base.errors import NotFoundError, SifmanError, explained
 from sifman.base.files import private_opener, write_json
 from sifman.base.folders import personal_folder
+from sifman.base.frozen import frozen
 from sifman.base.oci import Progress
 from sifman.base.presence import is_alive, private_name, processes, user_name
 from sifman.base.programs import ask
@@ -46,7 +47,7 @@ class StartError(SifmanError):
         self.log = log
 
 
-@dataclass(frozen=True)
+@frozen
 class Service:
     name: str
     image: str

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from sifman.base.frozen import frozen
 from sifman.base.text import ago, lasting, listed
 from sifman.store.records import Hold, Rules
 from sifman.store.store import Uses
 
 
-@dataclass(frozen=True)
+@frozen
 class Standing:
     """What speaks for keeping an image."""
 

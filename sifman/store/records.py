@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, field
 from typing import Any
 
 from sifman.base.documents import Document
+from sifman.base.frozen import frozen
 from sifman.base.presence import user_name
 from sifman.base.reference import DIGEST
 
@@ -19,7 +20,7 @@ def _now() -> int:
     return int(time.time())
 
 
-@dataclass(frozen=True)
+@frozen
 class Rules:
     quota: int = 0
     """Bytes. 0 is none."""
@@ -37,7 +38,7 @@ class Rules:
         )
 
 
-@dataclass(frozen=True)
+@frozen
 class ImageRecord:
     digest: str
     platform: str
@@ -84,7 +85,7 @@ class ImageRecord:
         return {**asdict(self), "checksums": [{"size": size, "sha256": sha256} for size, sha256 in self.checksums]}
 
 
-@dataclass(frozen=True)
+@frozen
 class Pointer:
     """What a name meant from some moment on."""
 
@@ -106,7 +107,7 @@ class Pointer:
         return cls(_digest(item, "digest"), _digest(item, "resolved"), *texts, item.get("private", bool, False), *stamp)
 
 
-@dataclass(frozen=True)
+@frozen
 class NameRecord:
     name: str
     platform: str
@@ -136,7 +137,7 @@ class NameRecord:
         return cls(document.get("name", str), document.get("platform", str), history)
 
 
-@dataclass(frozen=True)
+@frozen
 class Hold:
     reason: str
     owner: str = field(default_factory=user_name)

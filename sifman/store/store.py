@@ -8,13 +8,14 @@ import os
 import shutil
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple
 
 from sifman.base.documents import Document
 from sifman.base.errors import SifmanError, StoreError, explained
 from sifman.base.files import flush_folder, replacing, set_mode, sha256_of, write_json
+from sifman.base.frozen import frozen
 from sifman.base.presence import private_name
 from sifman.base.text import in_units, notes
 from sifman.store import layout
@@ -38,7 +39,7 @@ class Uses(NamedTuple):
     unnamed: float = 0
 
 
-@dataclass(frozen=True)
+@frozen
 class StoredImage:
     path: Path
     record: ImageRecord

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass
 
 from sifman.base.errors import SifmanError
 from sifman.base.folders import personal_folder
+from sifman.base.frozen import frozen
 from sifman.base.settings import Settings
 from sifman.base.text import notes
 from sifman.store.records import NameRecord
 from sifman.store.store import Store, StoredImage, Use
 
 
-@dataclass(frozen=True)
+@frozen
 class Named:
     """A name or an alias, and where it is recorded."""
 

@@ -48,7 +48,11 @@ def test_nv_puts_the_drivers_libraries_on_the_search_path(runtime, sif, tmp_path
     env = {"PATH": f"{stand_in_driver(tmp_path / 'driver')}:{runtime.bin}:{os.environ['PATH']}"}
     script = "echo $LD_LIBRARY_PATH; ls /.singularity.d/libs; nvidia-smi"
     output = runtime("exec", "--nv", sif(Env=["LD_LIBRARY_PATH=/cuda"]), "sh", "-c", script, env=env)
-    assert output.splitlines() == ["/cuda:/.singularity.d/libs", "libcuda.so.1", "stand-in driver"]
+    assert output.splitlines() == [
+        "/cuda:/.singularity.d/libs",
+        "libcuda.so.1",
+        "| NVIDIA-SMI 580.95.05   Driver Version: 580.95.05   CUDA Version: 13.0  |",
+    ]
 
 
 SHOW = ["printf", "[%s]"]
