@@ -10,8 +10,10 @@ from hypothesis import HealthCheck, settings
 from sifman.base.files import remove_tree
 from sifman.registry import faults
 from tests.lab import installation, software
+from tests.lab.condor import condor
 from tests.lab.images import Image, layer
-from tests.lab.people import Person, account
+from tests.lab.packages import conda_channel, wheel, with_pip  # noqa: F401
+from tests.lab.people import Person, account, need_root
 from tests.lab.registry import distribution, free_port
 from tests.lab.runtimes import Runtime
 from tests.lab.slurm import slurm
@@ -27,15 +29,19 @@ _KEPT = ("PATH", "CI", "LANG", "LAB_TOOLS", "LD_LIBRARY_PATH", "PYTEST_")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--quick", action="store_true", help="leave out the tests that do not depend on the Python")
+    parser.addoption("--quick", action="store_true", help="only enough tests to try another Python")
+
+
+def _is_slow(item):
+    """The wheel always runs under the system's Python. To try another, the API and a part of the commands will do."""
+    starts_commands = "sifman" in item.fixturenames and item.path.parent.name not in ("cli", "cluster")
+    return _SLOW & set(item.fixturenames) or item.get_closest_marker("slow") or starts_commands
 
 
 def pytest_collection_modifyitems(config, items):
-    """The wheel always runs under the system's Python, and one runtime is enough to try another interpreter."""
     if config.getoption("quick"):
         others = [name for name in RUNTIMES if name != APPTAINER]
-        slow = [item for item in items if _SLOW & set(item.fixturenames) or item.get_closest_marker("slow")]
-        same = [item for item in items if item in slow or any(name in item.name for name in others)]
+        same = [item for item in items if _is_slow(item) or any(name in item.name for name in others)]
         config.hook.pytest_deselected(items=same)
         items[:] = [item for item in items if item not in same]
 
@@ -164,6 +170,16 @@ def outside(user):
 def cluster(open_folder):
     with slurm(open_folder / "slurm") as variables:
         yield variables
+
+
+@pytest.fixture(scope="session")
+def pool():
+    need_root("HTCondor")
+    # Not in /var/tmp, because its jobs get one of their own.
+    with tempfile.TemporaryDirectory(prefix="sifman-test-", dir="/mnt") as folder:
+        Path(folder).chmod(0o755)
+        with condor(Path(folder)) as started:
+            yield started
 
 
 @pytest.fixture

@@ -48,6 +48,7 @@ class Settings:
     compression: str = _setting(Choice("fast", "small"), "what a new SIF is packed for", default="fast")
     runtime: str | None = _setting(Program(), "the apptainer or singularity program", default=None)
     runtime_module: str | None = _setting(Text(), "the module that brings the runtime", default=None)
+    conda_channel: str | None = _setting(Text(), "the address of a mirror of conda-forge", default=None)
     gpu: str = _setting(Choice("auto", "always", "never"), "when containers get the node's GPUs", default="auto")
     check: bool = _setting(Flag(), "whether an image that is certain to fail is refused", default=True)
     site_mounts: tuple[Path, ...] | None = _setting(

@@ -30,6 +30,7 @@ from sifman.launch.host import Host
 from sifman.launch.plan import Request
 from sifman.naming import Scene, local_path, of_alias
 from sifman.pinning import Pin, pin
+from sifman.registry import catalogue
 from sifman.store.claims import claimed
 from sifman.store.layout import hashed
 from sifman.store.store import StoredImage
@@ -100,10 +101,11 @@ class _Session:
 
     def _plan(self, recipe: Recipe | None, order: Order, name: str, depth: int) -> Build:
         def base(image: str) -> Pin:
-            """A recipe's file, a built name, a shipped recipe, or any other IMAGE."""
+            """A recipe's file, any IMAGE, or a shipped recipe whose name means nothing else yet."""
             beside = recipe.file.parent / image if recipe else Path(image)
             is_file = image.endswith(".def") or "dockerfile" in os.path.basename(image).lower()
-            if (is_file and beside.is_file()) or (image in shipped() and not of_alias(image, self.scene)):
+            is_shipped = image in shipped() and image not in catalogue.load(self.scene.settings.catalogues)
+            if (is_file and beside.is_file()) or (is_shipped and not of_alias(image, self.scene)):
                 inner = Order(str(beside) if is_file else image, arguments=order.arguments, share=order.share)
                 image = self.build(replace(inner, where=order.where, channel=order.channel), depth + 1)[1]
             elif image == name and not local_path(image) and not of_alias(image, self.scene):
@@ -120,7 +122,13 @@ class _Session:
         assert recipe
         if kind == "conda":
             environment, cuda = conda.read_environment(recipe), _cuda_for(order.where)
-            return conda.plan_conda(recipe, environment, base(order.base or conda.DEFAULT_BASE), cuda, order.channel)
+            return conda.plan_conda(
+                recipe,
+                environment,
+                base(order.base or conda.DEFAULT_BASE),
+                cuda,
+                order.channel or self.scene.settings.conda_channel,
+            )
         if order.base:
             raise SifmanError(
                 f"{recipe.file} names its own base, so --from cannot", "--build-arg, if it has an argument"

@@ -66,7 +66,7 @@ def check(image: str, as_json: bool, **node: Any) -> int:
     else:
         for label, item in verdicts.items():
             output.show_table([(f"{item.level}: {image} on {label}",)])
-            output.show_table(("", reason.text) for reason in item.reasons)
+            output.show_table((f"  {reason.text}",) for reason in item.reasons)
         if not options.describes_node(node) and any("driver is not known" in item.text for item in verdict.reasons):
             output.say("sifman survey; or --driver and --gpu, to describe a GPU node", "try: ")
     return int(verdict.level == "fail")

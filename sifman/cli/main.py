@@ -5,27 +5,33 @@ from __future__ import annotations
 import sys
 from importlib import import_module
 from keyword import iskeyword
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import click
 
+from sifman.base.errors import SifmanError
 from sifman.base.text import nearest
 from sifman.base.version import VERSION
 from sifman.cli import output, process
 
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
+
 _SECTIONS = {
     "Find images": {"search": "find", "tags": "find", "check": "gpus"},
-    "Get and run them": {"pull": "pull", "run": "run", "shell": "run", "stage": "stage", "gpus": "gpus"},
-    "Use them on the cluster": {"submit": "jobs", "survey": "jobs", "module": "modules", "kernel": "modules"}
+    "Get and run them": {"pull": "pull", "run": "run", "shell": "run", "gpus": "gpus", "stage": "stage"},
+    "On the cluster": {"submit": "jobs", "survey": "jobs", "module": "modules", "kernel": "modules"}
     | {"service": "service"},
     "Make your own": {"build": "build", "push": "build"},
     "Keep versions": {"update": "versions", "rollback": "versions", "history": "versions", "alias": "versions"}
     | {"lock": "project", "sync": "project"},
-    "Look after the store": {"ls": "listing", "info": "listing", "path": "listing"}
+    "Tend the store": {"ls": "listing", "info": "listing", "path": "listing"}
     | {"rm": "cleanup", "gc": "cleanup", "hold": "cleanup", "verify": "cleanup", "import": "files", "links": "files"},
     "Set up": {"doctor": "doctor", "config": "config", "login": "login", "logout": "login"}
     | {"store": "store", "runtime": "runtime"},
 }
+_ELSEWHERE = {"exec": "run", "inspect": "info", "instance": "service", "images": "ls", "list": "ls", "cache": "gc"}
+"""What Singularity and Docker call our verbs."""
 _MODULES = {verb: module for verbs in _SECTIONS.values() for verb, module in verbs.items()}
 
 
@@ -39,19 +45,40 @@ class _Verbs(click.Group):
         if cmd_name not in _MODULES:
             if ctx.resilient_parsing:
                 return None
-            similar = ["run"] if cmd_name == "exec" else nearest(cmd_name, _MODULES, 1)
+            similar = [_ELSEWHERE[cmd_name]] if cmd_name in _ELSEWHERE else nearest(cmd_name, _MODULES, 1)
             ctx.fail(f"there is no command '{cmd_name}'" + (f"; did you mean '{similar[0]}'?" if similar else ""))
         module = import_module(f"sifman.cli.{_MODULES[cmd_name]}")
         command: click.Command = getattr(module, f"{cmd_name}_" if iskeyword(cmd_name) else cmd_name)
+        if ctx.resilient_parsing:
+            _complete_images(command)
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for title, verbs in _SECTIONS.items():
-            commands = {verb: self.get_command(ctx, verb) for verb in verbs}
-            with formatter.section(title):
-                formatter.write_dl(
-                    [(verb.ljust(8), item.get_short_help_str(66)) for verb, item in commands.items() if item]
-                )
+        with formatter.section("Commands, each with its own --help"):
+            formatter.write_dl([(title, "  ".join(verbs)) for title, verbs in _SECTIONS.items()])
+
+
+def _complete_images(command: click.Command) -> None:
+    for parameter in command.params:
+        if parameter.name in ("image", "images", "base"):
+            parameter.shell_complete = _stored_names  # type: ignore[method-assign]
+    for inner in getattr(command, "commands", {}).values():
+        _complete_images(inner)
+
+
+def _stored_names(ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+    from click.shell_completion import CompletionItem
+
+    from sifman.naming import Scene
+
+    if incomplete.startswith(("/", ".", "~")):
+        return [CompletionItem(incomplete, type="file")]
+    try:
+        stores = Scene.load().stores
+        names = {named.record.name for named in (*stores.names(incomplete), *stores.aliases(incomplete))}
+    except SifmanError:
+        return []
+    return list(map(CompletionItem, sorted(names)))
 
 
 @click.group(cls=_Verbs, invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})

@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import Any, TextIO
 
 from sifman.base.text import in_units, notes, printable
+from sifman.cli.tables import layout
 
 _LOG_SECONDS = 15
 
@@ -106,11 +107,19 @@ def show_json(result: object) -> None:
 
 
 def show_table(rows: Iterable[Sequence[str]], *, err: bool = False) -> None:
-    cells = [[printable(cell) for cell in row] for row in rows]
-    # One long cell shifts only its own row.
-    widths = [max((len(cell) for cell in column if len(cell) <= 60), default=0) for column in zip(*cells)]
-    lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() + "\n" for row in cells)
-    _write("".join(lines), sys.stderr if err else sys.stdout)
+    stream = sys.stderr if err else sys.stdout
+    lines = layout([[printable(cell) for cell in row] for row in rows], _width(stream))
+    _write("".join(f"{line}\n" for line in lines), stream)
+
+
+def _width(stream: TextIO | None) -> int:
+    """In a pipe each row stays one line, for grep and awk, unless COLUMNS says otherwise."""
+    with suppress(ValueError):
+        return max(int(os.environ.get("COLUMNS", "")), 40)
+    with suppress(OSError, ValueError):
+        if stream and (columns := os.get_terminal_size(stream.fileno()).columns):
+            return max(columns, 40)
+    return sys.maxsize
 
 
 def _write(text: str, stream: TextIO | None) -> None:

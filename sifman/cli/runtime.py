@@ -32,13 +32,13 @@ def runtime(context: click.Context, as_json: bool) -> None:
 
 
 @runtime.command()
-@click.option("--channel", default="conda-forge", metavar="URL", help="A mirror of conda-forge.")
+@click.option("--channel", metavar="URL", help="A mirror of conda-forge.")
 @click.option("-f", "--force", is_flag=True, help="Install the newest version, although one is there.")
-def install(channel: str, force: bool) -> None:
+def install(channel: str | None, force: bool) -> None:
     """Put conda-forge's Apptainer into your own folder, without root.
 
     It is used only where there is no other runtime. It cannot supply user namespaces or /dev/fuse.
     """
-    installed = install_runtime(channel=channel, force=force)
+    installed = install_runtime(channel=channel or load_settings().conda_channel or "conda-forge", force=force)
     output.say(f"{installed} is installed")
     click.echo(installed.program)

@@ -1,21 +1,12 @@
 """A real solve and install, from a channel on loopback: conda-forge's Python, and two packages made here."""
 
-import bz2
-import functools
-import hashlib
-import json
-import shutil
-from http.server import SimpleHTTPRequestHandler
-
 import pytest
 
 from sifman import SifmanError
 from sifman.build.conda import read_environment
 from sifman.build.recipes import find_recipe
 from tests.lab import software
-from tests.lab.images import Image, file, tar
-from tests.lab.servers import serving
-from tests.lab.tools import PYTHON_CHANNEL, missing
+from tests.lab.images import Image
 
 ENVIRONMENT = """\
 name: tf_gpu
@@ -28,48 +19,15 @@ dependencies:
 variables:
   LEVEL: 1.10
 """
-PLACEHOLDER = "/placeholder" * 10
-
-
-def add_toolkit(channel, version):
-    index = {"name": "cudatoolkit", "version": version, "build": "0", "build_number": 0, "subdir": "noarch"}
-    index |= {"noarch": "generic", "depends": [f"__cuda >={version}"]}
-    files = {
-        "bin/toolkit": f"#!/bin/sh\necho {version} {PLACEHOLDER}",
-        "bin/.cudatoolkit-post-link.sh": 'echo linked > "$PREFIX/linked"',
-        "etc/conda/activate.d/toolkit.sh": 'export TOOLKIT_HOME="$CONDA_PREFIX/toolkit"',
-    }
-    paths = [{"_path": path, "path_type": "hardlink"} for path in files]
-    paths[0] |= {"prefix_placeholder": PLACEHOLDER, "file_mode": "text"}
-    files |= {"info/index.json": json.dumps(index), "info/paths.json": json.dumps({"paths": paths, "paths_version": 1})}
-    data = bz2.compress(tar(*(file(path, text, 0o755) for path, text in files.items())))
-    (channel / "noarch" / (name := f"cudatoolkit-{version}-0.tar.bz2")).write_bytes(data)
-    listing = json.loads((channel / "noarch/repodata.json").read_text())
-    listing.setdefault("packages", {})[name] = {**index, "size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
-    (channel / "noarch/repodata.json").write_text(json.dumps(listing))
-
-
-@pytest.fixture
-def channel(tmp_path):
-    if not PYTHON_CHANNEL.exists():
-        missing("there is no conda channel: run make test")
-    folder = shutil.copytree(PYTHON_CHANNEL, tmp_path / "channel")
-    for version in ("11.2", "11.8", "12.4"):
-        add_toolkit(folder, version)
-    with serving(functools.partial(SimpleHTTPRequestHandler, directory=folder)) as server:
-        yield f"http://127.0.0.1:{server.server_port}"
 
 
 @pytest.mark.slow
-def test_an_environment_is_solved_for_the_driver_and_activated(sifman, front, channel, wheel, home, apptainer):
-    libraries = software.libraries(
-        [f"lib{name}" for name in ["m.so.6", "dl.so.2", "rt.so.1", "pthread.so.0", "util.so.1"]]
-    )
-    image = Image([software.busybox(), libraries], {"Env": ["LD_LIBRARY_PATH=/lib"]})
+def test_an_environment_is_solved_for_the_driver_and_activated(sifman, front, conda_channel, wheel, home, apptainer):
+    image = Image([software.busybox(), software.libc()], {"Env": ["LD_LIBRARY_PATH=/lib"]})
     front.push("docker.io/library/debian:12-slim", image)
     wheel("extra", "1", {"extra.py": "WORD = 'pip'"})
     sifman.write(wheel.folder.parent / "environment.yml", ENVIRONMENT)
-    build = ("build", wheel.folder.parent / "environment.yml", "--channel", channel)
+    build = ("build", wheel.folder.parent / "environment.yml", "--channel", conda_channel)
     path = sifman(*build, "--driver", "535.104.05").stdout.strip()
     show = "toolkit; echo $TOOLKIT_HOME $LEVEL $CUDA_VERSION; cat $CONDA_PREFIX/linked; "
     show += "python -c 'import extra; print(extra.WORD)'"

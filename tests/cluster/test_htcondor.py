@@ -1,29 +1,17 @@
 """Against a real pool, whose one node has a V100 and an A100 with driver 535."""
 
 import json
-import tempfile
 from pathlib import Path
 
 import pytest
 
 from tests.lab import software
-from tests.lab.condor import condor
 from tests.lab.driver import ngc_pytorch
 from tests.lab.images import Image, file, layer
-from tests.lab.people import need_root, wait_for
+from tests.lab.people import wait_for
 from tests.lab.trees import make_sif, unsquash
 
 pytestmark = pytest.mark.xdist_group("htcondor")
-
-
-@pytest.fixture(scope="module")
-def pool():
-    need_root("HTCondor")
-    # Not in /var/tmp, because its jobs get one of their own.
-    with tempfile.TemporaryDirectory(prefix="sifman-test-", dir="/mnt") as folder:
-        Path(folder).chmod(0o755)
-        with condor(Path(folder)) as started:
-            yield started
 
 
 @pytest.fixture

@@ -6,18 +6,11 @@ import pytest
 from tests.lab import software
 from tests.lab.driver import stand_in_driver
 from tests.lab.images import Image, file, layer
+from tests.lab.modules import shell_with
 from tests.lab.people import need_root
-from tests.lab.tools import DEBIAN, MPI, missing, need
+from tests.lab.tools import MPI
 
-LMOD = "/usr/share/lmod/lmod/init/bash"
 LABEL = """it's "$HOME" [exit] {open ]] ]==] 100% \\n back\\ $(touch pwned)\nsecond line"""
-
-
-def shell_with(system):
-    if system == "lmod":
-        return f". {LMOD}" if os.path.exists(LMOD) else missing("Lmod is not installed: run make lab")
-    script = next(DEBIAN.glob("usr/lib/*/modulecmd.tcl"), None) or missing("Environment Modules is not installed")
-    return f'module() {{ eval "$({need("tclsh")} {script} bash "$@")"; }}'
 
 
 def loaded(person, name, line, system="lmod", folder="~/modules", **options):

@@ -84,9 +84,7 @@ def test_check_judges_this_node(sifman, card, tmp_path):
 def test_the_kernel_runs_in_a_container(sifman, card, tmp_path):
     if not any(shutil.which(name, path=sifman.env["PATH"]) for name in ("apptainer", "singularity")):
         pytest.skip("this node has no container runtime")
-    # The driver's libraries expect these of the image.
-    wanted = [f"lib{name}" for name in ("m.so.6", "dl.so.2", "rt.so.1", "pthread.so.0")]
-    image = Image([software.shell(), software.python(), software.libraries(wanted)], {"Env": software.PYTHON_ENV})
+    image = Image([software.shell(), software.python(), software.libc()], {"Env": software.PYTHON_ENV})
     found = json.loads(sifman("gpus", "--json", archive(tmp_path, image)).stdout)
     assert (card["uuid"], True) in [(gpu["uuid"], gpu["kernel"]) for gpu in found["gpus"]]
     assert found["library"].startswith("/.singularity.d/libs/")

@@ -64,6 +64,7 @@ def crowded(tmp_path_factory):
 
 
 @pytest.mark.parametrize("driver", DRIVERS)
+@pytest.mark.slow
 def test_a_folder_of_100000_entries_lists_and_looks_up(crowded, driver):
     sif, names = crowded
     with mounted(sif, driver) as root:
@@ -90,6 +91,7 @@ def test_a_large_folder_has_an_index_so_that_look_ups_skip_ahead(crowded):
     assert size / index_count < 2 * 8192
 
 
+@pytest.mark.slow
 def test_a_file_over_4_gib_keeps_its_content(tmp_path):
     size = 2**32 + 3 * BLOCK + 5
     marks = {0: b"start", 2**31: b"middle", 2**32 - 2: b"across", size - 3: b"end"}

@@ -109,7 +109,8 @@ def mpi_program(source):
         return layer(*_with_libraries({"bin/ranks": f"{work}/ranks"}))
 
 
-def libraries(names):
-    """This machine's shared libraries of these names."""
+def libc():
+    """The parts of this machine's that the driver's libraries and conda's programs expect of an image."""
+    names = ("libm.so.6", "libdl.so.2", "librt.so.1", "libpthread.so.0", "libutil.so.1")
     known = dict(re.findall(r"(\S+) \(.*64.*\) => (\S+)", subprocess.check_output(["/sbin/ldconfig", "-p"], text=True)))
     return layer(*_with_libraries({f"lib/{name}": known[name] for name in names}))

@@ -1,0 +1,76 @@
+"""All commands look and behave alike."""
+
+import re
+import signal
+
+import click
+import pytest
+
+from sifman.cli.main import sifman as top
+from sifman.cli.tables import layout
+from tests.lab import software
+from tests.lab.images import Image
+from tests.lab.tools import CHECKOUT
+
+VERBS = top.list_commands(click.Context(top))
+
+
+def command(verb):
+    return top.get_command(click.Context(top), verb)
+
+
+def test_the_help_fits_one_screen_and_names_every_verb(sifman):
+    lines = sifman("--help").stdout.splitlines()
+    assert len(lines) <= 24
+    assert max(map(len, lines)) <= 80
+    assert set(VERBS) <= set(" ".join(lines).split())
+
+
+@pytest.mark.parametrize("verb", VERBS)
+def test_each_verb_has_an_example_and_a_row_in_the_manual(verb):
+    assert f"sifman {verb}" in command(verb).help
+    assert re.search(rf"(?m)^\| [^|]*`{verb}\b", (CHECKOUT / "docs/commands.md").read_text())
+
+
+def test_a_short_option_means_one_thing():
+    verbs = [inner for verb in VERBS for inner in (command(verb), *getattr(command(verb), "commands", {}).values())]
+    pairs = {tuple(option.opts) for verb in verbs for option in verb.params if len(option.opts) == 2}
+    assert len(dict(pairs)) == len(pairs)
+
+
+def test_a_wrong_verb_gets_a_suggestion(sifman):
+    for typed, meant in {"pul": "pull", "inspect": "info"}.items():
+        assert f"did you mean '{meant}'" in sifman(typed, status=2).stderr
+
+
+@pytest.mark.parametrize("words", ["run", "module add"])
+def test_completion_knows_the_stored_images(sifman, image, words):
+    sifman("alias", "set", "ml/testing", image)
+    line = f"sifman {words} ml"
+    env = {"_SIFMAN_COMPLETE": "bash_complete", "COMP_WORDS": line, "COMP_CWORD": str(line.count(" "))}
+    assert sifman(env=env).stdout.split() == ["plain,ml/testing"]
+
+
+def test_tables_fit_80_columns_without_colour_and_cut_no_name(sifman, front):
+    name = front.push(
+        "nvcr.io/voice/tensorflow:21.12-tf2-py3", Image([software.busybox()], {"Env": ["CUDA_VERSION=11.5"]})
+    )
+    sifman("alias", "set", "ml/production", name)
+    assert name in sifman("ls", env={"COLUMNS": "80"}).stdout
+    for arguments in (["ls"], ["search"], ["alias"], ["check", name, "--driver", "470.57.02", "--gpu", "H100"]):
+        shown = sifman(*arguments, env={"COLUMNS": "80"}).stdout
+        assert max(map(len, shown.splitlines())) <= 80
+        assert "\x1b" not in shown
+
+
+def test_a_row_keeps_its_words_in_any_width():
+    rows = [("a" * 30, "", "b" * 30, "one two three " * 6), ("c", "d", "", "e")]
+    for width in (40, 80, 999):
+        assert " ".join(layout(rows, width)).split() == " ".join(map(" ".join, rows)).split()
+    assert list(layout([("a", "b"), ("ccc", "d")], 80)) == ["a    b", "ccc  d"]
+
+
+def test_a_closed_pipe_is_no_error(sifman):
+    with sifman.start(*sifman.program, "search") as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait() in (1, -signal.SIGPIPE)) == (b"", True)

@@ -1,0 +1,125 @@
+"""The guides, with the commands taken from their pages. An ordinary account runs them, from the installed wheel."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import rattler
+
+from tests.lab import software
+from tests.lab.images import Image, Layer, file, layer, symlink
+from tests.lab.modules import shell_with
+from tests.lab.packages import TENSORFLOW
+from tests.lab.tools import CHECKOUT, missing
+from tests.lab.trees import make_sif, unsquash
+
+KERAS = """
+import numpy, tensorflow as tf
+x = numpy.random.default_rng(0).uniform(-1, 1, (256, 1))
+model = tf.keras.Sequential([tf.keras.layers.Dense(1)])
+model.compile(tf.keras.optimizers.SGD(0.2), "mse")
+assert model.fit(x, 3 * x + 1, epochs=10, verbose=0).history["loss"][-1] < 1e-3
+print("trained")
+"""
+STAND_IN = "import tensorflow\nprint('trained')"
+slurm = pytest.mark.xdist_group("slurm")
+
+
+def blocks(page, language="sh"):
+    return re.findall(rf"(?s)```{language}\n(.*?)```", (CHECKOUT / "docs/guides" / page).read_text())
+
+
+@pytest.fixture
+def user(user):
+    user.env["PATH"] = f"{user.program[0].parent}:{user.env['PATH']}"
+    user.write(user.home / "train.py", STAND_IN)
+    return user
+
+
+def follow(user, *lines):
+    return user.call("bash", "-c", "\n".join([shell_with("lmod"), "set -e", *lines])).stdout
+
+
+@pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.tensorflow)])
+def layers(request, user):
+    """With TensorFlow. The real one is a build for CPUs."""
+    if request.param == "stand-in":
+        return [
+            software.busybox(),
+            software.python(),
+            layer(file(f"{software.SITE_PACKAGES}/tensorflow.py", TENSORFLOW)),
+        ]
+    from benchmarks import reference_image
+
+    if not reference_image.FOLDER.exists():
+        missing("there is no reference image: run make bench")
+    user.write(user.home / "train.py", KERAS)
+    kept = reference_image.layers("debian", "tensorflow")
+    real = [
+        Layer((reference_image.FOLDER / item["descriptor"]["digest"]).read_bytes(), item["diff_id"]) for item in kept
+    ]
+    return [*real, layer(symlink("usr/bin/python", "python3"))]
+
+
+def tensorflow(layers, cuda):
+    return Image(layers, {"Env": [*software.PYTHON_ENV, f"CUDA_VERSION={cuda}"]})
+
+
+@slurm
+def test_an_interactive_job(user, front, cluster, layers, request):
+    front.push("nvcr.io/nvidia/tensorflow:21.12-tf2-py3", tensorflow(layers, "11.5.0"))
+    user.env |= cluster
+    before, job, inside = blocks("interactive.md")
+    assert "21.12-tf2-py3" in follow(user, before)
+    screen = user.call("script", "-qec", job, "/dev/null", input=f"{inside}exit\n".encode()).stdout
+    assert ("sees 0 of the 2 GPUs" if "real" in request.node.name else "sees 2 GPUs") in screen
+    assert "trained" in screen
+
+
+@slurm
+def test_docker_hub(user, front, cluster, layers):
+    for tag in ("latest-gpu", "2.15.0-gpu"):
+        front.push(f"docker.io/tensorflow/tensorflow:{tag}", tensorflow(layers, "12.3.0"))
+    front.push("docker.io/intelaipg/intel-optimized-tensorflow:latest-py3", Image([software.busybox()]))
+    user.env |= cluster
+    run, check, module = blocks("docker-hub.md")
+    assert follow(user, run, module).count("trained") == 2
+    verdicts = re.findall(r"(?m)^(ok|fail): .* on (\w+)$", follow(user, "set +e", check, "true"))
+    assert [partition for _, partition in verdicts] == ["cpu", "gpu", "old"]
+
+
+@slurm
+def test_conda(user, front, cluster, conda_channel, outside):
+    user.env["PYTHONPATH"] = shutil.copytree(Path(rattler.__file__).parent, outside / "rattler").parent  # the extra
+    front.push(
+        "docker.io/library/debian:12-slim",
+        Image([software.busybox(), software.libc()], {"Env": ["LD_LIBRARY_PATH=/lib"]}),
+    )
+    user.env |= {**cluster, "SIFMAN_CONDA_CHANNEL": conda_channel}
+    user.write(user.home / "environment.yml", *blocks("conda.md", "yaml"))
+    follow(user, *blocks("conda.md"))
+    assert next(user.home.glob("sifman-*.log")).read_text() == "trained\n"
+
+
+@pytest.mark.xdist_group("htcondor")
+def test_htcondor(user, pool, layers, outside):
+    variables, commands = pool
+    user.env |= {**variables, "PATH": f"{commands}:{user.env['PATH']}"}
+    tree = unsquash(make_sif(tensorflow(layers, "12.2.0"), outside / "x.sif"))
+    (block,) = blocks("htcondor.md")
+    follow(user, re.sub(r"/cvmfs/\S+", str(tree), block))
+    assert next(user.home.glob("sifman-*.0.out")).read_text() == "trained\n"
+
+
+def test_layered(user, front, registry, wheel):
+    wheel("tensorflow", "2.18.0", {"tensorflow.py": TENSORFLOW})
+    wheel("nvidia_cuda_runtime_cu12", "12.5.82", {})
+    wheels = layer(*(file(f"wheels/{path.name}", path.read_bytes()) for path in wheel.folder.iterdir()))
+    env = [*software.PYTHON_ENV, "PIP_NO_INDEX=1", "PIP_FIND_LINKS=/wheels"]
+    base = Image([software.busybox(), software.python(), software.packages("pip"), wheels], {"Env": env})
+    front.push("docker.io/library/python:3.11-slim", base)
+    text = "".join(blocks("layered.md")).replace("registry.example.org", registry.host)
+    shown = follow(user, text.replace("exec tf tensorflow-test", "exec tf tensorflow-test 2>&1 || true"), "sifman ls")
+    assert "TensorFlow sees no GPU" in shown
+    assert re.search(r"(?m)^ml/production .* 12\.5 ", shown)
