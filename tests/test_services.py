@@ -17,7 +17,7 @@ Image = "{image}"\r
 command = "sh -c 'echo $WHO $FROM_SCRIPT > /site/index.html; exec httpd -f -vv -p {{host}}:{{port}} -h /site'"\r
 binds = ["www:/site"]\r
 activate = "./activate.sh"\r
-ready = "/index.html"\r
+ready\u00a0= "/index.html"\r
 [env]\r
 WHO = "$me"\r
 """

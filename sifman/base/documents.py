@@ -29,7 +29,8 @@ class Document:
                 raise SifmanError(
                     f"{what} is a web page, not JSON", "check whether a proxy or a firewall answers instead"
                 ) from error
-            raise SifmanError(f"{what} is not valid JSON") from error
+            where = f": {error.msg.lower()} in line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
+            raise SifmanError(f"{what} is not valid JSON{where}") from error
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         """A field of that kind. Without a default it must be there; null counts as missing."""

@@ -94,7 +94,11 @@ class _Builder:
             for point in (inside(root, f"/etc/{name}") for name in ("resolv.conf", "hosts", "passwd", "group")):
                 if not point.exists() and point.parent.exists():
                     point.touch()
-        env = {"HOME": "/root", **{name: value for name, value in step.env.items() if NAME.fullmatch(name)}}
+        env = {
+            "HOME": "/root",
+            "PIP_ROOT_USER_ACTION": "ignore",
+            **{name: value for name, value in step.env.items() if NAME.fullmatch(name)},
+        }
         if "LD_LIBRARY_PATH" in env:  # the fakeroot library is there
             env["LD_LIBRARY_PATH"] += ":/.singularity.d/libs"
         exports = "".join(f"export {name}={shlex.quote(value)}; " for name, value in env.items())

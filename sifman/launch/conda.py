@@ -8,12 +8,16 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from sifman.base.errors import SifmanError
 from sifman.base.frozen import frozen
 from sifman.base.text import excerpt, listed
+
+_TOOLKITS = ("cuda-version", "cudatoolkit")
 
 
 @frozen
@@ -43,7 +47,7 @@ def install(
 ) -> list[Package]:
     """Solve and install. The prefix, or the one `inside` an image, is written into the programs."""
     try:
-        import rattler
+        import rattler.exceptions
     except ImportError as error:
         raise SifmanError(
             "conda packages need the py-rattler package", f"{sys.executable} -m pip install py-rattler"
@@ -61,7 +65,14 @@ def install(
             machine = [item for item in machine if item.name.normalized in ("__unix", "__linux")]
             machine += [virtual("glibc", inside[1].glibc), virtual("archspec", "1", os.uname().machine)]
             machine += [virtual("cuda", inside[1].cuda)] if inside[1].cuda else []
-        records = await rattler.solve(list(channels), specs, gateway=gateway, virtual_packages=machine)
+        solve = partial(rattler.solve, list(channels), specs, gateway=gateway, virtual_packages=machine)
+        records = await solve()
+        if inside and inside[1].cuda and any(item.name.normalized in _TOOLKITS for item in records):
+            # Conda takes any toolkit of the driver's major. One that the driver knows can also compile PTX.
+            major, minor = inside[1].cuda.split(".")[:2]
+            with suppress(rattler.exceptions.SolverError):
+                older = await solve(constraints=[f"{name} <{major}.{int(minor) + 1}" for name in _TOOLKITS])
+                records = older if any(item.name.normalized in _TOOLKITS for item in older) else records
         packages = [
             Package(item.name.normalized, str(item.version), _without_login(item.url), item.size or 0)
             for item in records

@@ -57,7 +57,7 @@ def read_profile(name: str) -> Profile:
     file = Path(os.path.abspath(name)) if os.path.isfile(name) else shipped.get(name) or shipped.get(f"{name}.toml")
     if not file:
         raise NotFoundError(f"{excerpt(name)} is no file, nor one of sifman's profiles: {listed(sorted(shipped))}")
-    text, values = read_text(file), {}
+    text, values = read_text(file).replace("\N{NO-BREAK SPACE}", " "), {}
     for spelt, value in parse_toml(text, file).items():
         key, where = {"mounts": "binds", "gpus": "gpu"}.get(spelt.lower(), spelt.lower()), line_of(spelt, text, file)
         if key not in _KINDS:

@@ -72,7 +72,7 @@ def add_toolkit(channel, version):
         "bin/.cudatoolkit-post-link.sh": 'echo linked > "$PREFIX/linked"',
         "etc/conda/activate.d/toolkit.sh": 'export TOOLKIT_HOME="$CONDA_PREFIX/toolkit"',
     }
-    add_package(channel, "cudatoolkit", version, files, [f"__cuda >={version}"])
+    add_package(channel, "cudatoolkit", version, files, [f"__cuda >={version.partition('.')[0]}"])
 
 
 def add_package(channel, package, version, files, depends):
