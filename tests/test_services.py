@@ -8,6 +8,7 @@ import pytest
 from sifman import SifmanError
 from sifman.service.profiles import read_profile
 from tests.lab import software
+from tests.lab.driver import stand_in_driver
 from tests.lab.images import Image
 from tests.lab.people import wait_for
 
@@ -76,9 +77,11 @@ def test_the_command_can_finish_its_work_when_it_is_stopped(user, image):
     assert (user.home / "saved").read_text() == "ID=testimage\n"
 
 
-def test_a_service_without_a_command_is_a_place_to_enter(user, image):
+def test_a_service_without_a_command_is_a_place_to_enter(user, image, outside):
+    user.env["PATH"] = f"{stand_in_driver(outside / 'driver')}:{user.env['PATH']}"
     user("service", "start", "idle", "--env", "A=1", image)
     assert user("service", "exec", "idle", input=b"echo $A $PWD").stdout == f"1 {user.home}\n"
+    assert user("service", "exec", "idle", "sh", "-c", "ls $LD_LIBRARY_PATH").stdout == "libcuda.so.1\n"
     user.call("apptainer", "instance", "stop", "idle")
     wait_for(lambda: "gone" in user("service", "ls").stdout)
 

@@ -71,8 +71,12 @@ def forget_coerced_locale() -> None:
 def _leave_wrappers() -> None:
     """The programs that sifman calls are the host's, although a module's python or nvidia-smi may lead PATH."""
     folders = os.environ.get("PATH", "").split(os.pathsep)
-    if len(kept := [folder for folder in folders if f"/{WRAPPERS}/" not in folder]) < len(folders):
+    if len(kept := [folder for folder in folders if not _is_of_wrappers(folder)]) < len(folders):
         os.environ["PATH"] = os.pathsep.join(kept)
+
+
+def _is_of_wrappers(folder: str) -> bool:
+    return f"/{WRAPPERS}/" in folder and Path(folder).match(f"{WRAPPERS}/*@*/bin")
 
 
 def _stop(number: int, frame: FrameType | None) -> NoReturn:

@@ -26,7 +26,7 @@ case ${{APPTAINER_CONTAINER:-${{SINGULARITY_CONTAINER:-}}}} in *{key}* | {path})
     sifman_folders=$PATH PATH= IFS=:
     set -f
     for sifman_folder in $sifman_folders; do
-        case $sifman_folder in */{wrappers}/*) ;; *) PATH=${{PATH:+$PATH:}}$sifman_folder ;; esac
+        case $sifman_folder in */{wrappers}/*@*/bin) ;; *) PATH=${{PATH:+$PATH:}}$sifman_folder ;; esac
     done
     exec {inside}"$@"
 esac

@@ -202,6 +202,7 @@ def _pack_layer(layer: Layer, read: LayerReader, file: Path, pool: Executor, tal
         return kept
     algorithm, _, expected = layer.diff_id.partition(":")
     draft = _draft_of(file)
+    draft.unlink(missing_ok=True)  # an abandoned try may still have it open
     # Three threads: the download with its hash; inflating; and this one, for the tar's hash and its entries.
     inflated = read_ahead(_inflated(read_ahead(read(layer), _AHEAD), tally), _AHEAD)
     with closing(inflated), open(draft, "wb", opener=private_opener) as output:

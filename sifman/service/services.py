@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
-from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -34,7 +33,7 @@ from sifman.launch.plan import Instance, Plan, Request, command_of
 from sifman.launching import Options, prepare
 from sifman.naming import Scene
 from sifman.pinning import pin
-from sifman.service import instances
+from sifman.service import instances, ports
 from sifman.service.profiles import Profile
 
 _GRACE_SECONDS = 10
@@ -70,7 +69,7 @@ class Service:
         """The line that reaches it from a laptop."""
         node, login = socket.getfqdn(), os.environ.get("SLURM_SUBMIT_HOST", "")
         jump = ["-J", f"{user_name()}@{login}"] * (login.partition(".")[0] not in ("", node.partition(".")[0]))
-        forward = f"{self.port}:{_reachable(self.host)}:{self.port}"
+        forward = f"{self.port}:{ports.reachable(self.host)}:{self.port}"
         return shlex.join(["ssh", "-N", "-L", forward, *jump, f"{user_name()}@{node}"]) if self.port else None
 
     @property
@@ -93,7 +92,7 @@ def start(name: str, profile: Profile, options: Options, runtime_args: Sequence[
         raise SifmanError(f"{name} is running already", f"sifman service stop {name}")
     binds = [mount for bind in profile.binds for mount in parse_bind(bind)]
     wants_port = profile.port is not None or "{port}" in " ".join([*profile.command, *profile.env.values()])
-    port = _free_port(profile.host, profile.port or 0) if wants_port else None
+    port = ports.free_port(profile.host, profile.port or 0) if wants_port else None
 
     def filled(text: str) -> str:
         return text.replace("{host}", profile.host).replace("{port}", str(port))
@@ -200,13 +199,13 @@ def _joining(service: Service, command: Sequence[str], here: str | None = None) 
 def _check(
     service: Service, ready: str, plan_for: Callable[[Request], Plan], seconds: int
 ) -> Callable[[], bool] | None:
-    host = _reachable(service.host)
+    host = ports.reachable(service.host)
     if ready.startswith("http://") or (ready.startswith("/") and service.port and " " not in ready):
         address = urlsplit(ready if ready.startswith("http") else f"http://{host}:{service.port}{ready}")
-        return lambda: _answers(address.netloc, address._replace(scheme="", netloc="").geturl() or "/")
+        return lambda: ports.answers(address.netloc, address._replace(scheme="", netloc="").geturl() or "/")
     if ready:
         return lambda: _try(plan_for(_joining(service, ["/bin/sh", "-c", ready])), seconds) == 0
-    return (lambda: _listens(host, service.port or 0)) if service.port else None
+    return (lambda: ports.listens(host, service.port or 0)) if service.port else None
 
 
 def _await(
@@ -228,36 +227,6 @@ def _await(
 
 def _try(plan: Plan, seconds: int) -> int | None:
     return ask(plan.argv, seconds, env=plan.environment(os.environ)).status
-
-
-def _answers(netloc: str, path: str) -> bool:
-    """A demand for a login is an answer too. No proxy is used."""
-    with suppress(OSError, HTTPException, ValueError):
-        connection = HTTPConnection(netloc, timeout=2)
-        try:
-            connection.request("GET", path)
-            status = connection.getresponse().status
-            return status < 400 or status in (401, 403)
-        finally:
-            connection.close()
-    return False
-
-
-def _listens(host: str, port: int) -> bool:
-    with suppress(OSError), socket.create_connection((host, port), timeout=2):
-        return True
-    return False
-
-
-def _free_port(host: str, port: int) -> int:
-    """On a shared node, somebody else's server on that port would pass the readiness check."""
-    with explained(f"use port {port} of {host}"), socket.create_server((host, port)) as probe:
-        number: int = probe.getsockname()[1]
-        return number
-
-
-def _reachable(host: str) -> str:
-    return "127.0.0.1" if host in ("0.0.0.0", "") else host
 
 
 def _failed(service: Service, cause: str) -> StartError:

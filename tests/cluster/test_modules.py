@@ -155,3 +155,8 @@ def test_files_that_sifman_did_not_write_stay(sifman, image, home):
 def test_what_a_module_cannot_hold_is_refused_by_name(sifman, image, flags, words):
     assert words in sifman("module", "add", image, *flags, status=1).stderr
     assert "no modules" in sifman("module", "ls").stderr
+
+
+def test_a_users_own_hidden_folder_stays_on_path(sifman, apptainer, home):
+    (sifman.folder(home / ".sifman/bin") / "apptainer").symlink_to(apptainer.program)
+    assert ".sifman/bin" in sifman("runtime", env={"PATH": f"{home}/.sifman/bin"}).stdout
