@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 NAME = pull network scaling warm
+EXTRA = test
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check -qq
 
@@ -14,7 +15,7 @@ lint: $(VENV)/.has-lint $(VENV)/.has-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
 
-pytest: $(VENV)/.has-test
+pytest: $(VENV)/.has-$(EXTRA)
 	$(BIN)/python -m tests.lab.setup
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
 

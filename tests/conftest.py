@@ -2,6 +2,7 @@ import os
 import shutil
 import sys
 import tempfile
+import zlib
 from pathlib import Path
 
 import pytest
@@ -24,26 +25,36 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-_SLOW = {"distributions", "crash"}
 _KEPT = ("PATH", "CI", "LANG", "LAB_TOOLS", "LD_LIBRARY_PATH", "PYTEST_")
 
 
 def pytest_addoption(parser):
+    parser.addoption("--sample", action="store_true", help="thin out the largest tables of cases, to fit into CI")
     parser.addoption("--quick", action="store_true", help="only enough tests to try another Python")
 
 
-def _is_slow(item):
-    """The wheel always runs under the system's Python. To try another, the API and a part of the commands will do."""
-    starts_commands = "sifman" in item.fixturenames and item.path.parent.name not in ("cli", "cluster")
-    return _SLOW & set(item.fixturenames) or item.get_closest_marker("slow") or starts_commands
+def _is_in_sample(item):
+    """Each test gets Apptainer 1.4 and one other runtime, which differs from test to test."""
+    cases = getattr(getattr(item, "callspec", None), "params", {})
+    others = [name for name in RUNTIMES if name != APPTAINER]
+    other = others[zlib.crc32(item.originalname.encode()) % len(others)]
+    if "crash" in item.fixturenames:
+        return any(verb in item.name for verb in ("[pull", "[gc", "[alias set"))
+    return cases.get("runtime", APPTAINER) in (APPTAINER, other) and not item.get_closest_marker("huge")
+
+
+def _is_quick(item):
+    """The wheel always runs under the system's Python. To try another, the API and some commands will do."""
+    starts_commands = "sifman" in item.fixturenames and item.path.name not in ("test_pull.py", "test_voice.py")
+    is_slow = {"distributions", "crash", "runtime"} & set(item.fixturenames) or item.get_closest_marker("slow")
+    return not starts_commands and not is_slow
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("quick"):
-        others = [name for name in RUNTIMES if name != APPTAINER]
-        same = [item for item in items if _is_slow(item) or any(name in item.name for name in others)]
-        config.hook.pytest_deselected(items=same)
-        items[:] = [item for item in items if item not in same]
+    for option, is_kept in (("sample", _is_in_sample), ("quick", _is_quick)):
+        if config.getoption(option):
+            config.hook.pytest_deselected(items=[item for item in items if not is_kept(item)])
+            items[:] = filter(is_kept, items)
 
 
 @pytest.fixture(autouse=True)

@@ -65,6 +65,7 @@ def crowded(tmp_path_factory):
 
 @pytest.mark.parametrize("driver", DRIVERS)
 @pytest.mark.slow
+@pytest.mark.xdist_group("crowded")
 def test_a_folder_of_100000_entries_lists_and_looks_up(crowded, driver):
     sif, names = crowded
     with mounted(sif, driver) as root:
@@ -76,6 +77,8 @@ def test_a_folder_of_100000_entries_lists_and_looks_up(crowded, driver):
         assert len({item.names for item in snapshot(root / "links").values()}) == 300
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group("crowded")
 def test_a_large_folder_has_an_index_so_that_look_ups_skip_ahead(crowded):
     data = crowded[0].read_bytes()[partition_offset(crowded[0]) :]
     at, end = SUPERBLOCK.unpack_from(data)[15:17]
@@ -92,6 +95,7 @@ def test_a_large_folder_has_an_index_so_that_look_ups_skip_ahead(crowded):
 
 
 @pytest.mark.slow
+@pytest.mark.huge
 def test_a_file_over_4_gib_keeps_its_content(tmp_path):
     size = 2**32 + 3 * BLOCK + 5
     marks = {0: b"start", 2**31: b"middle", 2**32 - 2: b"across", size - 3: b"end"}

@@ -15,6 +15,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import click
+
 from sifman import verifying
 from sifman.cli import main as cli
 from sifman.naming import Scene
@@ -69,7 +71,7 @@ def main(fault, folder, arguments):
     disk, store = folder / "disk", folder / "disk/store"
     connections._SYSTEM_BUNDLES = [os.environ["SSL_CERT_FILE"]]  # loading the system's takes most of a try's time
     for verb in cli._MODULES:
-        cli.sifman.get_command(None, verb)
+        cli.sifman.get_command(click.Context(cli.sifman), verb)
     disk.mkdir(exist_ok=True)
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m,nr_inodes=9999", "none", disk], check=True)
     os.chdir(disk)
