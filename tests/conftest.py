@@ -25,6 +25,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+_QUICK = ("voice", "pulling", "stored", "frozen", "reference", "tar", "tree", "verdict", "dockerfile")
 _KEPT = ("PATH", "CI", "LANG", "LAB_TOOLS", "LD_LIBRARY_PATH", "PYTEST_")
 
 
@@ -34,20 +35,18 @@ def pytest_addoption(parser):
 
 
 def _is_in_sample(item):
-    """Each test gets Apptainer 1.4 and one other runtime, which differs from test to test."""
-    cases = getattr(getattr(item, "callspec", None), "params", {})
-    others = [name for name in RUNTIMES if name != APPTAINER]
-    other = others[zlib.crc32(item.originalname.encode()) % len(others)]
+    """A test for all runtimes gets one of them, which differs from test to test."""
+    chosen = list(RUNTIMES)[zlib.crc32(item.originalname.encode()) % len(RUNTIMES)]
     if "crash" in item.fixturenames:
-        return any(verb in item.name for verb in ("[pull", "[gc", "[alias set"))
-    return cases.get("runtime", APPTAINER) in (APPTAINER, other) and not item.get_closest_marker("huge")
+        return any(verb in item.name for verb in ("[pull", "[gc"))
+    cases = getattr(getattr(item, "callspec", None), "params", {})
+    return cases.get("runtime", chosen) == chosen and not item.get_closest_marker("huge")
 
 
 def _is_quick(item):
-    """The wheel always runs under the system's Python. To try another, the API and some commands will do."""
-    starts_commands = "sifman" in item.fixturenames and item.path.name not in ("test_pull.py", "test_voice.py")
-    is_slow = {"distributions", "crash", "runtime"} & set(item.fixturenames) or item.get_closest_marker("slow")
-    return not starts_commands and not is_slow
+    """These load every module, and pull and run. The wheel's tests always use the system's Python."""
+    is_slow = {"distributions", "runtime"} & set(item.fixturenames) or item.get_closest_marker("slow")
+    return item.path.stem.removeprefix("test_") in _QUICK and not is_slow
 
 
 def pytest_collection_modifyitems(config, items):

@@ -51,6 +51,7 @@ def test_packages_go_into_one_new_layer_and_replace_only_what_they_must(sifman, 
     assert not list(home.parent.glob("sifman-build-*"))
 
 
+@pytest.mark.huge
 def test_a_file_from_elsewhere_serves_as_a_base_too(sifman, base):
     sifman("pull", "-o", "theirs.sif", base)
     sifman("build", "--from", "theirs.sif", "--pip", "tool==2", "--name", "mine")
