@@ -25,7 +25,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-_QUICK = ("voice", "pulling", "stored", "frozen", "reference", "tar", "tree", "verdict", "dockerfile")
+_QUICK = ("voice", "pulling", "frozen", "reference", "verdict")
 _KEPT = ("PATH", "CI", "LANG", "LAB_TOOLS", "LD_LIBRARY_PATH", "PYTEST_")
 
 

@@ -65,6 +65,7 @@ def crowded(tmp_path_factory):
 
 @pytest.mark.parametrize("driver", DRIVERS)
 @pytest.mark.slow
+@pytest.mark.huge
 @pytest.mark.xdist_group("crowded")
 def test_a_folder_of_100000_entries_lists_and_looks_up(crowded, driver):
     sif, names = crowded
@@ -78,6 +79,7 @@ def test_a_folder_of_100000_entries_lists_and_looks_up(crowded, driver):
 
 
 @pytest.mark.slow
+@pytest.mark.huge
 @pytest.mark.xdist_group("crowded")
 def test_a_large_folder_has_an_index_so_that_look_ups_skip_ahead(crowded):
     data = crowded[0].read_bytes()[partition_offset(crowded[0]) :]

@@ -11,8 +11,6 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-from packaging.requirements import Requirement
-
 from tests.lab.images import file, folder, layer, symlink
 from tests.lab.tools import MPI, PYTHON_2, missing, need
 
@@ -87,6 +85,8 @@ PYTHON_ENV = ["PATH=/usr/local/bin:/usr/bin:/bin", "LD_LIBRARY_PATH=/lib"]
 @functools.cache
 def packages(name):
     """A package of the running Python, with all that it needs, for the layer of `python`."""
+    from packaging.requirements import Requirement  # make demo runs without it
+
     wanted, files = [name], {}
     for package in map(importlib.metadata.distribution, wanted):
         needed = (Requirement(text) for text in package.requires or ())
