@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from sifman.base.errors import NotFoundError, SifmanError
-from sifman.base.folders import personal_folder
+from sifman.base.folders import user_packages_of
 from sifman.base.frozen import frozen
 from sifman.base.oci import Progress, short_digest
 from sifman.base.platform import host_platform
@@ -97,7 +97,7 @@ def prepare(
     runtime_environ = dict(runtime.environment)
     if access.fuse_helper and not target.path.is_dir() and (shims := shield(runtime, access.fuse_helper)):
         runtime_environ["PATH"] = os.pathsep.join([shims, {**environ, **runtime_environ}.get("PATH", os.defpath)])
-    user_packages = personal_folder() / "python" / target.key
+    user_packages = user_packages_of(target.key)
     with suppress(OSError):  # it must exist to be mounted
         user_packages.parent.mkdir(parents=True, exist_ok=True)
     node = Node(runtime, access.flags, environ, runtime_environ, host, gpus.wanted, user_packages, libraries)

@@ -18,6 +18,11 @@ def personal_folder() -> Path:
     return _xdg("XDG_DATA_HOME", "~/.local/share")
 
 
+def user_packages_of(key: str) -> Path:
+    """Where pip install --user puts the packages of one image."""
+    return personal_folder() / "python" / key
+
+
 def config_folder() -> Path:
     return _xdg("XDG_CONFIG_HOME", "~/.config")
 

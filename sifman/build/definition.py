@@ -10,7 +10,7 @@ from glob import glob
 from pathlib import Path
 
 from sifman.base.errors import SifmanError
-from sifman.base.oci import Config
+from sifman.base.oci import Config, no_progress
 from sifman.base.text import excerpt
 from sifman.build.context import fingerprint_of
 from sifman.build.recipes import Recipe
@@ -53,7 +53,7 @@ def plan_definition(recipe: Recipe, arguments: Mapping[str, str], bases: Bases, 
         config = last.target.config or Config() if last else Config()
         names = re.findall(r"\b([A-Za-z_]\w*)=", "".join(_sections(stages[-1][0], "environment")))
         if names and (root / "bin/sh").is_symlink() | (root / "bin/sh").exists():
-            built = pin(str(root), workshop.scene, lambda done, total: None)
+            built = pin(str(root), workshop.scene, no_progress)
             final = workshop.environment_in(built, Request(env={"PYTHONUSERBASE": os.devnull}))
             config = config.changed(env={name: final[name] for name in names if name in final})
         return Product(Changes(root, definition=recipe.text), config, converted=False)

@@ -18,7 +18,7 @@ from sifman.base.contents import Found
 from sifman.base.documents import Document
 from sifman.base.errors import NotFoundError, SifmanError, explained
 from sifman.base.files import write_json
-from sifman.base.folders import WRAPPERS, personal_folder
+from sifman.base.folders import WRAPPERS, personal_folder, user_packages_of
 from sifman.base.frozen import frozen
 from sifman.base.oci import Progress
 from sifman.base.settings import Settings
@@ -167,7 +167,7 @@ def _commands(pinned: Pin, asked: Sequence[str], settings: Settings, extras: Ext
 
 
 def _is_user_program(pinned: Pin, command: str) -> bool:
-    return (personal_folder() / "python" / pinned.target.key / "bin" / command).exists()
+    return (user_packages_of(pinned.target.key) / "bin" / command).exists()
 
 
 def _write(module: Module, pinned: Pin, scene: Scene, progress: Progress) -> Module:

@@ -19,7 +19,7 @@ from sifman.base.programs import ask
 from sifman.base.text import notes
 from sifman.gpu import smi
 from sifman.gpu.machine import Card, Machine, listed_devices, select
-from sifman.gpu.node import KERNEL_DRIVER, SHORTFALL, VISIBLE
+from sifman.gpu.node import ANOTHER_NODE, KERNEL_DRIVER, SHORTFALL, VISIBLE
 
 _UVM = "/dev/nvidia-uvm"
 
@@ -36,11 +36,10 @@ def this_machine(environ: Mapping[str, str], *, quick: bool) -> Machine:
 
 def shortfall(environ: Mapping[str, str]) -> SifmanError | None:
     """Why a container would get fewer GPUs than the job was granted, although the node has a driver."""
-    administrator = "another node, and tell your administrator"
     if ldconfig := shutil.which("ldconfig", path=f"{environ.get('PATH', '')}:/sbin:/usr/sbin"):
         known = ask([ldconfig, "-p"], smi.SECONDS)
         if known.status == 0 and "libcuda.so" not in known.out:
-            return SifmanError(f"{SHORTFALL}: --nv looks for libcuda in ldconfig -p, which lacks it", administrator)
+            return SifmanError(f"{SHORTFALL}: --nv looks for libcuda in ldconfig -p, which lacks it", ANOTHER_NODE)
     found = from_kernel()
     if found.driver and not os.path.exists(_UVM):
         return SifmanError(f"{SHORTFALL}: {_UVM} is missing, and a container cannot load it", "nvidia-modprobe -u -c=0")
@@ -48,9 +47,7 @@ def shortfall(environ: Mapping[str, str]) -> SifmanError | None:
     granted, present = len(listed_devices(visible)), len(select(found.cards, visible))
     # The kernel's files know no MIG devices, and hide a UUID until the GPU has been used.
     if present < granted and "MIG-" not in visible and found.cards and all(card.uuid for card in found.cards):
-        return SifmanError(
-            f"this job was granted the GPUs {visible}, but the node has {present} of them", administrator
-        )
+        return SifmanError(f"this job was granted the GPUs {visible}, but the node has {present} of them", ANOTHER_NODE)
     return None
 
 

@@ -13,6 +13,7 @@ from sifman.base.frozen import frozen
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 KERNEL_DRIVER = Path("/proc/driver/nvidia")
+ANOTHER_NODE = "another node, and tell your administrator"
 SHORTFALL = "this job was granted GPUs but will get none"
 _JOB_SIGNS = {
     "SLURM_JOB_ID": "Slurm",
@@ -53,7 +54,7 @@ def choose_gpus(flag: bool | None, setting: str, driver: bool, environ: Mapping[
     if flag is False:
         return GpuChoice(False, "--no-gpu was given")
     if flag and granted and not driver:
-        raise SifmanError(f"{SHORTFALL}: this node has no NVIDIA driver", "another node, and tell your administrator")
+        raise SifmanError(f"{SHORTFALL}: this node has no NVIDIA driver", ANOTHER_NODE)
     if flag:
         return GpuChoice(True, "--gpu was given", None if driver else "found no NVIDIA driver on this node")
     if not driver or setting == "never":

@@ -12,10 +12,10 @@ from sifman.base.frozen import frozen
 from sifman.base.programs import Answer
 from sifman.base.text import counted, excerpt
 from sifman.gpu.machine import Card
+from sifman.gpu.node import ANOTHER_NODE
 from sifman.gpu.probe import MARK
 
 FRAMEWORKS = {"tensorflow": "TensorFlow", "torch": "PyTorch", "jax": "JAX"}
-_ADMINISTRATOR = "another node, and tell your administrator"
 _OLDER = "an older tag; sifman tags REPO --fits lists them"
 _CAUSES = {
     2: ("the GPU's memory is full", "nvidia-smi, to see who is using it"),
@@ -24,9 +24,9 @@ _CAUSES = {
     46: ("the GPU is busy, or reserved for another process", "nvidia-smi, to see who is using it"),
     100: ("CUDA sees no GPU", "check CUDA_VISIBLE_DEVICES, and that the job asked for GPUs"),
     209: ("there is no kernel image for this GPU", "a tag built for its capability; sifman tags REPO --fits"),
-    221: ("the driver's PTX compiler, libnvidia-ptxjitcompiler, is missing", _ADMINISTRATOR),
+    221: ("the driver's PTX compiler, libnvidia-ptxjitcompiler, is missing", ANOTHER_NODE),
     222: ("the driver is too old to compile this PTX", _OLDER),
-    802: ("the fabric manager, which NVSwitch systems need, is not running", _ADMINISTRATOR),
+    802: ("the fabric manager, which NVSwitch systems need, is not running", ANOTHER_NODE),
     803: (
         "that libcuda does not match the kernel's driver",
         "--no-cuda-compat, or take any compat folder out of LD_LIBRARY_PATH; after a driver update, a reboot",
@@ -115,13 +115,13 @@ def add_devices(report: Report, answer: Answer) -> None:
     for item in findings(answer, "kernel"):
         report.gpus[item["index"]] = replace(report.gpus[item["index"]], kernel=item["right"])
         if not item["right"]:
-            report.problems.append(Problem(f"GPU {item['index']} gave a wrong result", _ADMINISTRATOR))
+            report.problems.append(Problem(f"GPU {item['index']} gave a wrong result", ANOTHER_NODE))
     for item in findings(answer, "error"):
         if "index" in item:
             report.gpus[item["index"]] = replace(report.gpus[item["index"]], kernel=False)
         report.problems.append(_cuda_problem(item, report.library or "libcuda"))
     if not findings(answer, "finished"):
-        report.problems.append(Problem(f"the device query {_end_of(answer)}", _ADMINISTRATOR))
+        report.problems.append(Problem(f"the device query {_end_of(answer)}", ANOTHER_NODE))
 
 
 def add_framework(report: Report, module: str, answer: Answer) -> None:
@@ -152,8 +152,8 @@ def _cuda_problem(error: dict[str, Any], library: str) -> Problem:
     status = 34 if "/stubs/" in library else error["status"]  # old stubs have no status of their own
     where = f"{error['call']} of {library}" + (f" on GPU {error['index']}" if "index" in error else "")
     if status == -1:
-        return Problem(f"{library} lacks {error['call']}, so it is not a whole driver", _ADMINISTRATOR)
-    cause, remedy = _CAUSES.get(status, ("sifman does not know that one", _ADMINISTRATOR))
+        return Problem(f"{library} lacks {error['call']}, so it is not a whole driver", ANOTHER_NODE)
+    cause, remedy = _CAUSES.get(status, ("sifman does not know that one", ANOTHER_NODE))
     return Problem(f"{where} failed with error {error['status']}: {cause}", remedy)
 
 

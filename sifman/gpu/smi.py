@@ -11,6 +11,7 @@ from sifman.base.frozen import frozen
 from sifman.base.programs import Answer
 from sifman.base.text import excerpt
 from sifman.gpu.machine import Card
+from sifman.gpu.node import ANOTHER_NODE
 
 SECONDS = 10
 FIELDS = "uuid,pci.bus_id,driver_version,memory.total,name"
@@ -43,16 +44,12 @@ def inventory(ask: Ask) -> Inventory:
     if answer.status == 2:
         answer = ask([f"--query-gpu={FIELDS}", FORMAT])
     if answer.status is None:
-        raise SifmanError(
-            "nvidia-smi hangs, so the driver or a GPU is stuck", "another node, and tell your administrator"
-        )
+        raise SifmanError("nvidia-smi hangs, so the driver or a GPU is stuck", ANOTHER_NODE)
     if answer.status == _NOTHING_FOUND:
         return Inventory()
     if answer.status:
         cause = _CAUSES.get(answer.status) or excerpt(" ".join((answer.out + answer.err).split()), 200)
-        raise SifmanError(
-            f"nvidia-smi failed with status {answer.status}: {cause}", "another node, and tell your administrator"
-        )
+        raise SifmanError(f"nvidia-smi failed with status {answer.status}: {cause}", ANOTHER_NODE)
     listing = ask(["-L"])
     return parse(answer.out, listing.out, "" if listing.status is None else ask([]).out)
 

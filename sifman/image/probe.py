@@ -9,7 +9,7 @@ import tarfile
 from collections.abc import Generator
 from pathlib import Path
 
-from sifman.base.oci import Config, Layer, Source, digest_of
+from sifman.base.oci import Config, Layer, Source, digest_of, no_progress
 from sifman.base.platform import host_platform
 from sifman.image.convert import convert
 
@@ -33,4 +33,4 @@ def write_probe_image(target: Path) -> None:
     layers = (Layer(digest, len(data), "tar", digest),)
     with open(target, "x+b") as output:
         source = Source(f"localhost/probe@{digest}", digest, host_platform(), 0, config, layers)
-        convert(source, read, output, target.parent, lambda done, total: None)
+        convert(source, read, output, target.parent, no_progress)
