@@ -15,11 +15,12 @@ from sifman.base import notes
 from sifman.base.errors import SifmanError, explained
 from sifman.base.files import remove_tree
 from sifman.base.frozen import field, frozen, mutable, replace
-from sifman.base.oci import Progress, Source, digest_of
+from sifman.base.oci import Progress, Source
 from sifman.base.text import listed
 from sifman.build import conda
 from sifman.build.definition import plan_definition
 from sifman.build.docker import plan_dockerfile
+from sifman.build.keys import build_key, first_release_key
 from sifman.build.pip import plan_pip
 from sifman.build.recipes import Recipe, find_recipe, shipped
 from sifman.build.workshop import Build, Workshop
@@ -36,8 +37,6 @@ from sifman.store.layout import hashed
 from sifman.store.store import StoredImage
 from sifman.stored import Image, describe
 
-_BUILDER = 1
-"""Goes up when the same recipe should be built again."""
 _DEEPEST = 10
 _OF_THE_RUN = ("APPTAINER", "SINGULARITY", "SLURM", "PYTHONUSERBASE", "LD_PRELOAD", "USER_PATH", "PROMPT_COMMAND")
 
@@ -84,11 +83,12 @@ class _Session:
                 f"{name} would put a private image into a shared store", "add --share, or use your own store"
             )
         identities = [base.stored.record.digest if base.stored else base.target.key for base in planned.bases]
-        key = digest_of(ascii((_BUILDER, planned.fingerprint, identities, private)).encode())
+        key = build_key(planned.fingerprint, identities, private=private)
+        keys = () if order.force else (key, first_release_key(planned.fingerprint, identities, private=private))
 
         def cached() -> StoredImage | None:
-            digest = None if order.force else stores.writable.in_index(key, platform)
-            return stores.image(digest, "found") if digest else None
+            digests = filter(None, (stores.writable.in_index(known, platform) for known in keys))
+            return next(filter(None, (stores.image(digest, "found") for digest in digests)), None)
 
         with claimed(stores.writable.disk, f"building-{hashed(key)}", f"building {name}", until=cached):
             if image := cached():

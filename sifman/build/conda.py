@@ -133,8 +133,15 @@ def plan_conda(recipe: Recipe, environment: Environment, base: Pin, cuda: str | 
         env = {**_activation(workshop, base, Request(binds=binds)), **_cuda_of(packages), **environment.variables}
         return workshop.over(base, Changes(prefix, PREFIX), env)
 
-    local = list(with_local_files([*environment.pip, *nested], folder))
-    return Build(("conda", channels, sorted(specs), local, sorted(environment.variables.items()), cuda), [base], run)
+    fingerprint = {
+        "kind": "conda",
+        "channels": channels,
+        "specs": sorted(specs),
+        "pip": list(with_local_files([*environment.pip, *nested], folder)),
+        "variables": dict(environment.variables),
+        "cuda": cuda,
+    }
+    return Build(fingerprint, [base], run)
 
 
 def _steps(prefix: Path, packages: Sequence[conda.Package], folder: Path | None) -> list[tuple[str, str]]:

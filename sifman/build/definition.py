@@ -59,7 +59,7 @@ def plan_definition(recipe: Recipe, arguments: Mapping[str, str], bases: Bases, 
         return Product(Changes(root, definition=recipe.text), config, converted=False)
 
     lines = [line.rstrip() for line in text.split("\n") if line.strip()]
-    return Build(("definition", lines, _copied_files(text)), pins, run)
+    return Build({"kind": "definition", "lines": lines, "files": _copied_files(text)}, pins, run)
 
 
 def _with_arguments(recipe: Recipe, given: Mapping[str, str], used: set[str]) -> str:
@@ -107,7 +107,7 @@ def _stage(text: str, recipe: Recipe, bases: Bases) -> tuple[str, Pin | None]:
     return f"Bootstrap: localimage\nFrom: {base.target.path}\n{rest}\n\n{text[end:]}\n", base
 
 
-def _copied_files(text: str) -> list[object]:
+def _copied_files(text: str) -> list[tuple[str, str]]:
     """As the runtime does, this looks in the working directory."""
     lines = (
         line.strip() for name in ("files", "appfiles") for body in _sections(text, name) for line in body.split("\n")

@@ -14,7 +14,7 @@ from sifman.base.oci import Config
 from sifman.build.context import Context, inside, make_folder
 from sifman.build.dockerfile import instructions
 from sifman.build.recipes import Recipe
-from sifman.build.stages import Copy, Reader, Run, Stage, matched
+from sifman.build.stages import Copy, Reader, Run, Stage, Step, matched
 from sifman.build.workshop import Bases, Build, Product, Workshop
 from sifman.image.derive import Changes
 from sifman.image.scaffold import forced_env_script, runscript
@@ -51,7 +51,38 @@ def plan_dockerfile(
             scripts["/.singularity.d/runscript"] = runscript(last.config)
         return Product(Changes(root, scripts=scripts), last.config, converted=False)
 
-    return Build(("dockerfile", stages), [stage.base for stage in stages if stage.base], run)
+    fingerprint = {"kind": "dockerfile", "stages": [_stage_fingerprint(stage) for stage in stages]}
+    return Build(fingerprint, [stage.base for stage in stages if stage.base], run)
+
+
+def _stage_fingerprint(stage: Stage) -> dict[str, object]:
+    config = stage.config
+    return {
+        "config": {
+            "entrypoint": list(config.entrypoint),
+            "cmd": list(config.cmd),
+            "env": dict(config.env),
+            "labels": dict(config.labels),
+            "working_dir": config.working_dir,
+            "fields": dict(config.fields),
+        },
+        "steps": [_step_fingerprint(step) for step in stage.steps],
+        "parent": stage.parent,
+        "name": stage.name,
+        "user": stage.user,
+    }
+
+
+def _step_fingerprint(step: Step) -> dict[str, object]:
+    if isinstance(step, Run):
+        return {"run": list(step.command), "env": dict(step.env), "folder": step.folder}
+    return {
+        "copy": list(step.sources),
+        "destination": step.destination,
+        "mode": step.mode,
+        "stage": step.stage,
+        "contents": list(step.fingerprints),
+    }
 
 
 class _Builder:

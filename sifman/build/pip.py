@@ -57,7 +57,7 @@ def plan_pip(base: Pin, file: Path | None, packages: Sequence[str]) -> Build:
         removed = json.loads((work / "removed.json").read_bytes())
         return workshop.over(base, Changes(work / "root", removed=removed), {})
 
-    return Build(("pip", list(with_local_files(lines, Path.cwd()))), [base], run)
+    return Build({"kind": "pip", "requirements": list(with_local_files(lines, Path.cwd()))}, [base], run)
 
 
 def requirement_lines(file: Path, seen: tuple[Path, ...] = ()) -> Iterator[str]:
@@ -71,9 +71,9 @@ def requirement_lines(file: Path, seen: tuple[Path, ...] = ()) -> Iterator[str]:
             yield from requirement_lines(inner, (*seen, inner))
 
 
-def with_local_files(lines: Sequence[str], folder: Path) -> Iterator[object]:
-    """A wheel or a project on disk may change under its name."""
+def with_local_files(lines: Sequence[str], folder: Path) -> Iterator[dict[str, str]]:
+    """Yield each line, with the hash of the wheel or project on disk that it names: that may change under its name."""
     for line in lines:
         path = re.sub(r"^(\S+ @ )?(file://)?|\[.*\]$", "", line)
         is_local = re.search(r"^\.|/|\.(whl|zip|tar\.gz)$", path) and os.path.exists(folder / path)
-        yield (line, fingerprint_of(folder / path)) if is_local else line
+        yield {"line": line, "content": fingerprint_of(folder / path)} if is_local else {"line": line}

@@ -18,6 +18,7 @@ from sifman.base.oci import Config
 from sifman.base.presence import user_name
 from sifman.base.programs import ask, which
 from sifman.base.text import excerpt, in_units
+from sifman.build.keys import Fingerprint
 from sifman.image.assembly import read_parts
 from sifman.image.derive import Changes
 from sifman.image.scaffold import forced_env_script
@@ -48,8 +49,7 @@ class Product:
 class Build:
     """A recipe that has been read and found sound. Nothing has run yet."""
 
-    fingerprint: object
-    """Its repr tells this build from every other, the bases aside."""
+    fingerprint: Fingerprint
     bases: Sequence[Pin]
     run: Callable[[Workshop], Product]
 

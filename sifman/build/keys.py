@@ -1,0 +1,66 @@
+"""Build keys: the digests under which a store remembers what each recipe gave.
+
+A key is the hash of explicit JSON, so it does not change when sifman's classes do. docs/formats.md lists the fields.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sifman.base.oci import digest_of
+
+Fingerprint = Mapping[str, Any]
+"""JSON that tells a recipe from every other, its bases aside. It has a `kind`, and that kind's fields."""
+
+_BUILDER = 1
+"""Goes up when the same recipe should be built again. The key of release 0.1.0 then has to go."""
+
+
+def build_key(fingerprint: Fingerprint, bases: Sequence[str], *, private: bool) -> str:
+    """Return the key of a recipe on these bases, each of which is given by its digest or its file's key."""
+    fields = {"builder": _BUILDER, "recipe": fingerprint, "bases": bases, "private": private}
+    return digest_of(json.dumps(fields, sort_keys=True).encode())
+
+
+def first_release_key(fingerprint: Fingerprint, bases: Sequence[str], *, private: bool) -> str:
+    """Return the key that release 0.1.0 gave the same build: the hash of a repr() of that release's classes."""
+    kind = fingerprint["kind"]
+    if kind == "dockerfile":
+        recipe = f"('dockerfile', [{', '.join(map(_stage_repr, fingerprint['stages']))}])"
+    elif kind == "definition":
+        recipe = ascii((kind, fingerprint["lines"], list(map(tuple, fingerprint["files"]))))
+    elif kind == "conda":
+        packages = fingerprint["channels"], fingerprint["specs"], _requirements(fingerprint["pip"])
+        recipe = ascii((kind, *packages, sorted(fingerprint["variables"].items()), fingerprint["cuda"]))
+    else:
+        recipe = ascii((kind, _requirements(fingerprint["requirements"])))
+    return digest_of(f"(1, {recipe}, {list(bases)!a}, {private})".encode())
+
+
+def _requirements(requirements: Sequence[Mapping[str, str]]) -> list[object]:
+    return [(item["line"], item["content"]) if "content" in item else item["line"] for item in requirements]
+
+
+def _stage_repr(stage: Mapping[str, Any]) -> str:
+    config = stage["config"]
+    config_repr = (
+        f"Config(entrypoint={tuple(config['entrypoint'])!a}, cmd={tuple(config['cmd'])!a}, env={config['env']!a}, "
+        f"labels={config['labels']!a}, working_dir={config['working_dir']!a}, fields={config['fields']!a})"
+    )
+    shell = config["fields"].get("Shell") or ("/bin/sh", "-c")
+    return (
+        f"Stage(config={config_repr}, steps=[{', '.join(map(_step_repr, stage['steps']))}], "
+        f"parent={stage['parent']}, name={stage['name']!a}, shell={shell!a}, user={stage['user']!a})"
+    )
+
+
+def _step_repr(step: Mapping[str, Any]) -> str:
+    if "run" in step:
+        return f"Run(command={step['run']!a}, env={step['env']!a}, folder={step['folder']!a})"
+    is_from_context = step["copy"] and step["stage"] is None
+    return (
+        f"Copy(sources={step['copy'] or ()!a}, destination={step['destination']!a}, mode={step['mode']}, "
+        f"stage={step['stage']}, fingerprints={step['contents'] if is_from_context else ()!a})"
+    )
