@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from sifman.adding import add_converted, add_file, share
 from sifman.base import notes
+from sifman.base.claims import LONG_WORK_SECONDS
 from sifman.base.errors import NotFoundError
 from sifman.base.frozen import frozen
 from sifman.base.oci import Progress, SifSource, Source
@@ -17,7 +18,6 @@ from sifman.registry.access import require_online, with_repository
 from sifman.registry.archive import open_archive
 from sifman.registry.client import Repository
 from sifman.registry.manifests import Images, resolve
-from sifman.store.claims import claimed
 from sifman.store.layout import hashed
 from sifman.store.store import Store, StoredImage
 from sifman.store.workspaces import workspace
@@ -91,7 +91,8 @@ def _once(top: str, home: Store, order: Order, private: bool, get: Callable[[], 
         digest = known_digest(top, order.scene)
         return _present(digest, order, private) if digest else None
 
-    with claimed(home.disk, f"pulling-{hashed(top, platform)}", f"pulling {order.name}", until=present):
+    key = f"pulling-{hashed(top, platform)}"
+    with home.disk.claimed(key, f"pulling {order.name}", seconds=LONG_WORK_SECONDS, until=present):
         if found := present():
             return found
         image = get()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sifman.base import notes
 from sifman.base.errors import SifmanError
-from sifman.base.folders import user_packages_of
+from sifman.base.folders import current_folder, user_packages_of
 from sifman.base.frozen import frozen, replace
 from sifman.base.oci import Progress
 from sifman.base.platform import host_platform
@@ -65,6 +65,7 @@ def prepare(
     settings = scene.settings
     environ = dict(os.environ)
     # All that can fail quickly comes before a download of minutes.
+    current_folder()
     runtime = find_runtime(settings, options.spare_runtime)
     access = find_access(runtime)
     if access.needs_namespace:

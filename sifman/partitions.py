@@ -9,7 +9,6 @@ from sifman.base.documents import Document
 from sifman.base.frozen import asdict, frozen
 from sifman.gpu.machine import Machine
 from sifman.queues import slurm_cluster
-from sifman.store.claims import claimed
 from sifman.store.layout import SURVEY
 from sifman.store.store import Store
 from sifman.store.stores import Stores
@@ -61,7 +60,7 @@ def record(store: Store, partitions: Sequence[Partition], *, whole: bool = False
     """If `whole`, they replace all that is known of their scheduler."""
     width = 1 if whole else None
     replaced = {item.key[:width] for item in partitions}
-    with claimed(store.disk, "survey"):
+    with store.disk.changing(SURVEY, "survey", "recording a survey"):
         kept = [item for item in _read(store) if item.key[:width] not in replaced]
         store.disk.write(SURVEY, {"partitions": [asdict(item) for item in (*kept, *partitions)]})
 

@@ -17,7 +17,7 @@ from sifman.queues import release_ended
 from sifman.store import cleanup, workspaces
 from sifman.store.cleanup import Standing
 from sifman.store.holds import is_alias_hold
-from sifman.store.layout import INDEXES, USED, digest_in
+from sifman.store.layout import CLAIMS, INDEXES, USED, digest_in
 from sifman.store.records import read_index
 from sifman.store.store import Store
 from sifman.store.stores import Named
@@ -122,14 +122,13 @@ def gc(
 
 def _collect(store: Store, image: Standing) -> str | None:
     with store.removing(image.digest):
-        if store.uses(image.digest) != image.uses or store.holds.on(image.digest) or store.is_spared(image.digest):
+        was_used = store.uses(image.digest, fresh=True) != image.uses
+        if was_used or store.holds.on(image.digest) or store.is_spared(image.digest):
             return "was taken into use during the clean-up"
         for name in set(image.names):
             for record in store.names.all(name):
-                with store.names.changing(record.name, record.platform):
-                    current = store.names.get(record.name, record.platform)
-                    if current and current.current.digest == image.digest:
-                        store.names.remove(current)
+                if record.current.digest == image.digest:
+                    store.unname(record)
         store.remove_image(image.digest)
     return None
 
@@ -178,7 +177,7 @@ def _require_idle(image: str, store: Store, doomed: Sequence[Named], digests: se
     going = [named.record for named in doomed if named.is_alias]
     for digest in digests:
         holds = [hold for file, hold in store.holds.on(digest).items() if not is_alias_hold(file, going)]
-        standing = Standing(digest, 0, 0, (), holds, store.uses(digest))
+        standing = Standing(digest, 0, 0, (), holds, store.uses(digest, fresh=True))
         if reason := cleanup.held(holds) or cleanup.may_be_running(standing, store.rules, time.time()):
             raise SifmanError(f"{image} {reason}", f"sifman rm --force {image}")
 
@@ -186,6 +185,9 @@ def _require_idle(image: str, store: Store, doomed: Sequence[Named], digests: se
 def _forget(store: Store) -> None:
     """Remove the small files about images that are gone."""
     present = set(store.digests())
+    for key in store.disk.entries(CLAIMS):
+        with suppress(OSError):
+            store.disk.claim_folder(key).rmdir()  # an empty one, which release 0.1.0 would wait for on BeeGFS
     for entry in store.disk.entries(USED):
         with suppress(OSError):
             marker, digest = store.root / USED / entry, digest_in(entry)
@@ -193,5 +195,5 @@ def _forget(store: Store) -> None:
                 marker.unlink()
     for file in (f"{INDEXES}/{entry}" for entry in store.disk.entries(INDEXES)):
         digest = store.disk.record(file, read_index)
-        if not digest or (digest not in present and not store.path(digest).exists()):
+        if not digest or (digest not in present and not store.has_folder(digest)):
             store.disk.remove(file)

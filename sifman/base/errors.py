@@ -7,6 +7,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from sifman.base.ulimits import EXHAUSTED, remedy_for_limits
+
 
 class SifmanError(Exception):
     """A failure whose cause is known. `hint`, if set, says what to try next."""
@@ -47,4 +49,6 @@ def explained(
         cause = os.strerror(error.errno) if error.errno else str(error)
         unusable = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOTDIR)
         hint = when_unusable if error.errno in unusable else None
+        if error.errno in EXHAUSTED:
+            hint = remedy_for_limits()
         raise kind(f"cannot {action}: {cause}", hint) from error

@@ -13,6 +13,14 @@ WRAPPERS = ".sifman"
 """The hidden folder, beside the module files, that holds their wrappers."""
 
 
+def current_folder() -> Path:
+    """Return the working directory, which may have been deleted under the user's shell."""
+    try:
+        return Path.cwd()
+    except OSError as error:
+        raise SifmanError("the working directory no longer exists", "cd to another folder") from error
+
+
 def personal_folder() -> Path:
     """The default store. It also holds the runtime that sifman installs, and each image's user packages."""
     return _xdg("XDG_DATA_HOME", "~/.local/share")

@@ -12,6 +12,7 @@ from sifman.base import notes
 from sifman.base.documents import Document
 from sifman.base.errors import SifmanError, explained
 from sifman.base.files import write_json
+from sifman.base.folders import current_folder
 from sifman.base.frozen import frozen
 from sifman.base.platform import Platform
 from sifman.base.reference import DIGEST, Reference, parse_reference
@@ -86,7 +87,7 @@ def find_project() -> Project | None:
 def require_project() -> Project:
     if project := find_project():
         return project
-    raise SifmanError(f"there is no {PROJECT_FILE} in this folder or above it", f"write one with {_EXAMPLE}")
+    raise SifmanError(f"there is no {PROJECT_FILE} in {current_folder()} or above it", f"write one with {_EXAMPLE}")
 
 
 def _is_trusted(file: Path) -> bool:

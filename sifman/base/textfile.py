@@ -6,13 +6,20 @@ import codecs
 from pathlib import Path
 
 from sifman.base.errors import SifmanError, explained
+from sifman.base.limits import TEXT_FILE_BYTES
+from sifman.base.text import in_units
 
 _MARKS = ((codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
 
 
 def read_text(file: Path) -> str:
-    with explained(f"read {file}"):
-        data = file.read_bytes()
+    with explained(f"read {file}"), open(file, "rb") as stream:
+        data = stream.read(TEXT_FILE_BYTES + 1)
+    if len(data) > TEXT_FILE_BYTES:
+        raise SifmanError(
+            f"{file} is over the limit of {in_units(TEXT_FILE_BYTES)} for a text file",
+            "check that it is the right file",
+        )
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
     try:
         text = data.decode(encoding)
@@ -21,4 +28,15 @@ def read_text(file: Path) -> str:
         raise SifmanError(f"{file}, line {line}: the text is not UTF-8", "save the file as UTF-8") from error
     if "\0" in text:
         raise SifmanError(f"{file} is not a text file: it has NUL bytes", "save the file as UTF-8")
-    return text.removeprefix("\N{BYTE ORDER MARK}").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.removeprefix("\N{BYTE ORDER MARK}").replace("\r\n", "\n").replace("\r", "\n")
+    _refuse_conflict(text, file)
+    return text
+
+
+def _refuse_conflict(text: str, file: Path) -> None:
+    before, opening, after = f"\n{text}".partition("\n<<<<<<< ")
+    if opening and "\n>>>>>>> " in after.partition("\n=======")[2]:
+        line = before.count("\n") + 1
+        raise SifmanError(
+            f"{file}, line {line}: the file has git's conflict markers", "finish the merge, and remove the markers"
+        )

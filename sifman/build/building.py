@@ -12,6 +12,7 @@ from pathlib import Path
 from sifman.adding import add_built
 from sifman.aliasing import point_alias, require_alias_name
 from sifman.base import notes
+from sifman.base.claims import LONG_WORK_SECONDS
 from sifman.base.errors import SifmanError, explained
 from sifman.base.files import remove_tree
 from sifman.base.frozen import field, frozen, mutable, replace
@@ -32,7 +33,6 @@ from sifman.launch.plan import Request
 from sifman.naming import Scene, local_path, of_alias
 from sifman.pinning import Pin, pin
 from sifman.registry import catalogue
-from sifman.store.claims import claimed
 from sifman.store.layout import hashed
 from sifman.store.store import StoredImage
 from sifman.stored import Image, describe
@@ -90,7 +90,8 @@ class _Session:
             digests = filter(None, (stores.writable.in_index(known, platform) for known in keys))
             return next(filter(None, (stores.image(digest, "found") for digest in digests)), None)
 
-        with claimed(stores.writable.disk, f"building-{hashed(key)}", f"building {name}", until=cached):
+        disk = stores.writable.disk
+        with disk.claimed(f"building-{hashed(key)}", f"building {name}", seconds=LONG_WORK_SECONDS, until=cached):
             if image := cached():
                 notes.info("%s is unchanged, and so is its base; --force builds it again", name)
             else:

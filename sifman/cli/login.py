@@ -31,6 +31,8 @@ def login(registry: str, username: str | None, password_stdin: bool) -> None:
     host = parse_host(registry)
     # An unquoted $oauthtoken arrives empty.
     username = username or (NGC_USER if host == NGC else None)
+    if not sys.stdin:
+        raise click.UsageError("standard input is closed, so there is no way to read the password")
     if not password_stdin and not sys.stdin.isatty():
         raise click.UsageError("there is no terminal to ask on; use --password-stdin")
     if password_stdin and not username:

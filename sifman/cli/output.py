@@ -6,11 +6,12 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, TextIO
 
 from sifman.base import notes
+from sifman.base.errors import SifmanError
 from sifman.base.text import in_units, printable
 
 _LOG_SECONDS = 15
@@ -84,9 +85,38 @@ def show_path(path: os.PathLike[str]) -> None:
 
 def show_line(text: str) -> None:
     """Byte for byte."""
+    show_bytes(os.fsencode(text) + b"\n")
+
+
+def show_bytes(data: bytes) -> None:
+    """Write to stdout at once. A caller who has closed it wants no results."""
     if sys.stdout:
-        sys.stdout.buffer.write(os.fsencode(text) + b"\n")
-        sys.stdout.flush()
+        with _writing_results():
+            sys.stdout.buffer.write(data)
+            sys.stdout.flush()
+
+
+def flush_results() -> None:
+    show_bytes(b"")
+
+
+def drop_unwritable() -> None:
+    """Forget what a full stream did not take. Python would try it again as it exits, and change the exit status."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+@contextmanager
+def _writing_results() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise SifmanError(f"cannot write to standard output: {error.strerror}") from error
 
 
 def show_json(result: object) -> None:
@@ -103,7 +133,8 @@ def show_table(rows: Iterable[Sequence[str]], *, err: bool = False) -> None:
 
     stream = sys.stderr if err else sys.stdout
     lines = layout([[printable(cell) for cell in row] for row in rows], _width(stream))
-    _write("".join(f"{line}\n" for line in lines), stream)
+    with suppress(OSError) if err else _writing_results():
+        _write("".join(f"{line}\n" for line in lines), stream)
 
 
 def _width(stream: TextIO | None) -> int:

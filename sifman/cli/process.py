@@ -11,7 +11,8 @@ from types import FrameType
 from typing import NoReturn
 
 from sifman.base.errors import SifmanError
-from sifman.base.folders import WRAPPERS
+from sifman.base.folders import WRAPPERS, current_folder
+from sifman.base.ulimits import EXHAUSTED, remedy_for_limits
 from sifman.cli import output
 
 FAILED_TO_START = 125
@@ -29,7 +30,7 @@ def guarded(work: Callable[[], int | None], *, failure: int, debug: bool = False
     output.start()
     try:
         status = work()
-        sys.stdout.flush()
+        output.flush_results()
     except _Stopped as stopped:
         output.fail("interrupted" if stopped.args[0] == signal.SIGINT else "stopped by a signal")
         _die_of(stopped.args[0])
@@ -40,14 +41,31 @@ def guarded(work: Callable[[], int | None], *, failure: int, debug: bool = False
             import traceback
 
             traceback.print_exc()
-        if isinstance(error, SifmanError):
-            output.fail(str(error), error.hint)
-        elif isinstance(error, OSError):
-            output.fail(str(error))
-        else:
-            output.fail(f"internal error: {error!r}", "sifman --debug ..., and report the traceback")
+        told = _for_the_user(error)
+        output.fail(str(told), told.hint)
         status = failure
+    output.drop_unwritable()
     sys.exit(status or 0)
+
+
+def _for_the_user(error: Exception) -> SifmanError:
+    """Return the error to show, which names the cause where the exception itself does not."""
+    try:
+        if isinstance(error.__cause__ or error, FileNotFoundError):
+            current_folder()
+        if isinstance(error, OSError):
+            output.flush_results()  # click's own output, such as --help, may be what failed
+    except SifmanError as cause:
+        return cause
+    except BrokenPipeError:
+        pass
+    if isinstance(error, SifmanError):
+        return error
+    if isinstance(error, MemoryError):
+        return SifmanError("out of memory", remedy_for_limits())
+    if isinstance(error, OSError):
+        return SifmanError(str(error), remedy_for_limits() if error.errno in EXHAUSTED else None)
+    return SifmanError(f"internal error: {error!r}", "sifman --debug ..., and report the traceback")
 
 
 def _leave_wrappers() -> None:

@@ -62,4 +62,4 @@ def _explain(launch: Launch) -> None:
     gpus = "--nv" if launch.gpus.wanted else "none"
     summary = [("runtime", str(plan.runtime), plan.runtime.program), ("gpus", gpus, launch.gpus.reason)]
     output.show_table([*summary, *reasons(plan)], err=True)
-    click.echo(command_line(plan, os.environ))
+    output.show_line(command_line(plan, os.environ))

@@ -41,4 +41,4 @@ def install(channel: str | None, force: bool) -> None:
     """
     installed = install_runtime(channel=channel or load_settings().conda_channel or "conda-forge", force=force)
     output.say(f"{installed} is installed")
-    click.echo(installed.program)
+    output.show_line(installed.program)

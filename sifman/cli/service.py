@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 import time
 from typing import Any
 
@@ -129,6 +128,5 @@ def logs(name: str, follow: bool) -> None:
     """Show what a service has printed."""
     with records.log_of(name).open("rb") as log:
         while (data := log.read(1 << 16)) or follow:
-            sys.stdout.buffer.write(data)
-            sys.stdout.flush()
+            output.show_bytes(data)
             time.sleep(0 if data else 0.2)

@@ -8,7 +8,6 @@ import re
 import shlex
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 from typing import Any
 
@@ -18,6 +17,7 @@ from sifman.base.frozen import frozen, replace
 from sifman.base.platform import Platform
 from sifman.base.programs import ask, which
 from sifman.base.text import excerpt, lasting, listed
+from sifman.base.threads import Pool
 from sifman.gpu import smi
 from sifman.gpu.local import parse_cpuinfo, parse_kernel_version
 from sifman.gpu.machine import CPU_VENDORS, Card, Machine
@@ -98,7 +98,7 @@ def survey_slurm(visits: Sequence[Visit], patience: int) -> list[Partition]:
         record(stores.writable, [found := replace(found, is_default=one.is_default)])
         return found
 
-    with ThreadPoolExecutor(max(len(visits), 1)) as pool:
+    with Pool(max(len(visits), 1)) as pool:
         try:
             return list(filter(None, pool.map(visit, visits)))
         finally:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Container, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -14,6 +14,7 @@ from sifman.base.documents import Document
 from sifman.base.errors import SifmanError
 from sifman.base.files import append_range, sha256_of
 from sifman.base.frozen import frozen, replace
+from sifman.base.threads import Pool
 from sifman.image import sif, squashfs
 from sifman.image.compression import DEFLATE
 from sifman.image.listing import BLOCK_SIZE, Listing
@@ -132,7 +133,7 @@ def assemble(output: BinaryIO, parts: Parts, pool: Executor, *, drop: bool) -> C
 def export(image: Path, output: BinaryIO, *, converted: bool = True) -> None:
     """Copy a SIF for use outside the store, without the files that its upper layers deleted or replaced."""
     if converted and has_hidden_files(image) and (parts := read_parts(image)):
-        with ThreadPoolExecutor(2) as pool:
+        with Pool(2) as pool:
             assemble(output, parts, pool, drop=True)
         return
     with open(image, "rb") as file:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Container
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
 
 from sifman.base.errors import SifmanError
 from sifman.base.files import private_opener
 from sifman.base.oci import Progress, Source, short_digest
-from sifman.base.threads import busy_threads
+from sifman.base.threads import Pool, busy_threads
 from sifman.image.assembly import Checksums, Parts, assemble, runs_start
 from sifman.image.layers import LayerReader, pack_layers
 from sifman.image.placing import Draft
@@ -40,7 +39,7 @@ def convert(
     """Write `source` to a new `file`. That lies in a scratch folder, which also takes the runs."""
     scaffold = Scaffold.of(source)
     layers = source.unique_layers
-    with busy_threads(), ThreadPoolExecutor(packing.threads) as pool, _new(file) as output:
+    with busy_threads(), Pool(packing.threads) as pool, _new(file) as output:
         runs = pack_layers(layers, read, Draft(output, runs_start(scaffold.objects())), pool, progress, packing)
         numbers = {layer.digest: number for number, layer in enumerate(layers)}
         order = [numbers[layer.digest] for layer in source.layers]

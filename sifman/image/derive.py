@@ -6,12 +6,12 @@ import json
 import os
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
 
 from sifman.base.frozen import field, frozen
 from sifman.base.oci import Source
+from sifman.base.threads import Pool
 from sifman.image import sif
 from sifman.image.assembly import Checksums, Parts, assemble
 from sifman.image.folders import read_folder
@@ -44,7 +44,7 @@ def derive(
     for number in order:
         tree.apply(runs[number].listing.entries, number)
 
-    with ThreadPoolExecutor(packing.threads) as pool:
+    with Pool(packing.threads) as pool:
 
         def add(entries: Iterator[tuple[Entry, Iterator[bytes]]]) -> None:
             order.append(len(runs))

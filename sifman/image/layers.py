@@ -12,6 +12,7 @@ from contextlib import closing, nullcontext
 
 from sifman.base.errors import SifmanError
 from sifman.base.oci import Layer, Progress, short_digest
+from sifman.base.threads import start_thread
 from sifman.image.inflating import Tally, TarStream
 from sifman.image.listing import BLOCK_SIZE, Entry
 from sifman.image.placing import Draft, Spool
@@ -69,12 +70,13 @@ def pack_layers(
                 results.put(error)
                 return
 
-    # Daemons, so that one which waits on a silent server cannot hold up Ctrl-C.
-    workers = [threading.Thread(target=work, daemon=True) for _ in range(min(len(waiting), _LAYERS_AT_ONCE))]
+    workers: list[threading.Thread] = []
     placed: list[Run] = []
     try:
-        for worker in workers:
-            worker.start()
+        for _ in range(min(len(waiting), _LAYERS_AT_ONCE)):
+            workers += filter(None, [start_thread(work)])
+        if not workers:
+            work()
         while (number := len(placed)) < len(layers):
             progress(tally.received, total)
             if number in finished:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from sifman.base.errors import SifmanError
+from sifman.base.folders import current_folder
 from sifman.base.frozen import field, frozen, mutable
 from sifman.base.text import is_utf8
 from sifman.launch.binds import Mount, bind_flags, can_express
@@ -64,10 +65,7 @@ class Needs:
 
 def working_directory(environ: Mapping[str, str]) -> str:
     """Under the name that the user's shell has for it."""
-    try:
-        real = os.getcwd()
-    except OSError as error:
-        raise SifmanError("the working directory no longer exists", "cd to another folder") from error
+    real = str(current_folder())
     logical = environ.get("PWD", "")
     usable = os.path.isabs(logical) and logical == os.path.normpath(logical)
     return logical if usable and os.path.realpath(logical) == real else real

@@ -10,6 +10,7 @@ from __future__ import annotations
 import fcntl
 import os
 import re
+import shlex
 import shutil
 import subprocess
 from collections.abc import Iterator, Mapping
@@ -21,9 +22,11 @@ from sifman.base.cpus import usable_cpus
 from sifman.base.errors import SifmanError, explained
 from sifman.base.files import append_range, remove_tree
 from sifman.base.folders import private_folder
-from sifman.base.text import excerpt, in_units
+from sifman.base.text import excerpt, in_units, lasting
+from sifman.base.waiting import Wait
 from sifman.launch.host import Host
 
+LOCK_SECONDS = 3600
 _JOB_FOLDERS = ("SLURM_TMPDIR", "_CONDOR_SCRATCH_DIR", "PBS_JOBFS", "LOCAL_SCRATCH", "TMPDIR")
 _ELSEWHERE = "sifman stage --clean, or set stage_dir to a local disk with room"
 
@@ -78,8 +81,18 @@ def clean(place: Path, key: str | None = None) -> Iterator[tuple[Path, bool]]:
 def _locked(folder: Path) -> Iterator[None]:
     # A local disk, so flock can be trusted; and the kernel frees the lock of a killed process.
     with open(folder.with_suffix(".lock"), "a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        wait, awaited = Wait(LOCK_SECONDS), f"another process of yours, which is unpacking or removing {folder}"
+        while not _take(lock.fileno()):
+            if not wait.pause(lambda: awaited):
+                raise SifmanError(f"waited {lasting(LOCK_SECONDS)} for {awaited}", f"fuser -v {shlex.quote(lock.name)}")
         yield
+
+
+def _take(lock: int) -> bool:
+    with suppress(BlockingIOError):
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
 
 
 def _remove(folder: Path) -> None:

@@ -8,7 +8,6 @@ import queue
 import selectors
 import socket
 import ssl
-import threading
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -21,6 +20,7 @@ from urllib3.connection import HTTPConnection, HTTPSConnection
 from urllib3.exceptions import NewConnectionError
 
 from sifman.base.errors import SifmanError
+from sifman.base.threads import start_thread
 
 CONNECT_SECONDS = 7.0
 _HEAD_START = 0.25
@@ -70,7 +70,8 @@ def _look_up(host: str, port: int) -> list[Any]:
         except (OSError, ValueError) as error:
             answers.put(error)
 
-    threading.Thread(target=ask, daemon=True).start()
+    if not start_thread(ask):
+        ask()
     try:
         answer = answers.get(timeout=CONNECT_SECONDS)
     except queue.Empty:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from contextlib import closing
+
+from sifman.base.threads import settle, start_thread
 
 PIECE = 6 << 20
 CONNECTIONS = 8
@@ -17,7 +18,7 @@ _WORTH_PIECES = 4
 
 
 class NoRangesError(Exception):
-    """The server answered with something else than the piece."""
+    """The server answered with something else than the piece, or there is no thread to ask for it."""
 
 
 class Splitter:
@@ -68,14 +69,7 @@ class Splitter:
 
 
 def _in_background(piece: Callable[[int, int], list[bytes]], start: int, end: int) -> Future[list[bytes]]:
-    """On a daemon, unlike a pool's threads, so that a silent server cannot hold up Ctrl-C."""
     future: Future[list[bytes]] = Future()
-
-    def work() -> None:
-        try:
-            future.set_result(piece(start, end))
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
+    if not start_thread(lambda: settle(future, lambda: piece(start, end))):
+        raise NoRangesError
     return future

@@ -5,16 +5,18 @@ from __future__ import annotations
 import os
 import stat
 from _thread import allocate_lock
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from io import FileIO
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sifman.base import notes
+from sifman.base import claims, notes
+from sifman.base.client_cache import confirming_absence, refresh
 from sifman.base.documents import Document
 from sifman.base.errors import SifmanError, StoreError, explained
 from sifman.base.files import set_mode, write_json
-from sifman.store.layout import FOLDERS, FORMAT, MARKER, TMP
+from sifman.store.layout import CLAIMS, FOLDERS, FORMAT, MARKER, TMP
 
 T = TypeVar("T")
 
@@ -45,7 +47,7 @@ class Disk:
 
     def read(self, name: str) -> bytes | None:
         try:
-            with open(f"{self.root}/{name}", "rb", buffering=0) as file:
+            with confirming_absence(FileIO, f"{self.root}/{name}") as file:
                 return file.read(min(os.fstat(file.fileno()).st_size + 1, _LONGEST_RECORD))
         except FileNotFoundError:
             return None
@@ -68,9 +70,10 @@ class Disk:
     def entries(self, folder: str, prefix: str = "") -> list[str]:
         with explained(f"read {self.root / folder}", kind=StoreError):
             try:
-                return sorted(entry for entry in os.listdir(self.root / folder) if entry.startswith(prefix))
+                entries: list[str] = confirming_absence(os.listdir, self.root / folder)
             except FileNotFoundError:
                 return []
+        return sorted(entry for entry in entries if entry.startswith(prefix))
 
     def write(self, name: str, fields: Mapping[str, Any]) -> None:
         with self.writing():
@@ -80,6 +83,25 @@ class Disk:
     def remove(self, name: str) -> None:
         with self.writing():
             (self.root / name).unlink(missing_ok=True)
+
+    def claim_folder(self, key: str) -> Path:
+        return self.root / CLAIMS / key
+
+    def claimed(
+        self, key: str, work: str, *, seconds: float | None = None, until: Callable[[], object] = lambda: None
+    ) -> AbstractContextManager[None]:
+        """Return the store's claim of this key. All versions of sifman that share a store use the same keys."""
+        with suppress(OSError):
+            self.create()
+        seconds = seconds or claims.SHORT_WORK_SECONDS
+        return claims.claim(self.claim_folder(key), work, drafts=self.tmp, seconds=seconds, until=until)
+
+    @contextmanager
+    def changing(self, name: str, key: str, work: str) -> Iterator[None]:
+        """To be around reading the file `name` and writing it back."""
+        with self.claimed(key, work):
+            refresh(self.root / name)
+            yield
 
     def writing(self) -> AbstractContextManager[None]:
         return explained(f"write to the store {self.root}", when_unusable=ELSEWHERE, kind=StoreError)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 from sifman.base.frozen import asdict
-from sifman.store.claims import claimed
 from sifman.store.disk import Disk
 from sifman.store.layout import hashed, readable
 from sifman.store.records import NameRecord, Pointer
@@ -41,7 +40,8 @@ class Names:
 
     def changing(self, name: str, platform: str) -> AbstractContextManager[None]:
         """To be around a look at a name and the change that follows, so that no step of its history is lost."""
-        return claimed(self._disk, f"name-{hashed(self._folder, name, platform)}")
+        key = f"name-{hashed(self._folder, name, platform)}"
+        return self._disk.changing(self._file(name, platform), key, f"changing {name}")
 
     def point(self, name: str, platform: str, pointer: Pointer, earlier: Sequence[Pointer] = ()) -> None:
         """`earlier` is the history that the name has in another store."""

@@ -6,19 +6,20 @@ import errno
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
+from io import FileIO
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple
 
-from sifman.base import notes
+from sifman.base import claims, client_cache, notes
 from sifman.base.documents import Document
 from sifman.base.errors import SifmanError, StoreError, explained
 from sifman.base.files import discard_tree, flush_folder, replacing, set_mode, sha256_of, write_json
 from sifman.base.frozen import field, frozen, replace
 from sifman.base.hashing import small_sha256
+from sifman.base.oci import short_digest
 from sifman.base.presence import private_name
 from sifman.base.text import in_units
 from sifman.store import layout
-from sifman.store.claims import await_release, claimed, is_claimed
 from sifman.store.disk import ELSEWHERE, Disk
 from sifman.store.holds import Holds, alias_holder
 from sifman.store.layout import FORMAT, IMAGES, INDEXES, MARKER, RECORD, SIF, USED, digest_in, folder_of, hashed
@@ -77,16 +78,25 @@ class Store:
                 self.holds.release(digest, holder)
 
     def unname(self, record: NameRecord, *, alias: bool = False) -> None:
-        (self.aliases if alias else self.names).remove(record)
-        holder = alias_holder(record.name, record.platform)
-        for digest in self.holds.held_by(holder) if alias else ():
-            self.holds.release(digest, holder)
+        """Remove a name, unless somebody has pointed it at another image since `record` was read."""
+        names, holder = self.aliases if alias else self.names, alias_holder(record.name, record.platform)
+        with names.changing(record.name, record.platform):
+            current = names.get(record.name, record.platform)
+            if current and current.current.digest != record.current.digest:
+                return
+            names.remove(record)
+            for digest in self.holds.held_by(holder) if alias else ():
+                self.holds.release(digest, holder)
 
     def digests(self, start: str = "") -> list[str]:
         return [digest for entry in self.disk.entries(IMAGES, f"sha256-{start}") if (digest := digest_in(entry))]
 
     def path(self, digest: str) -> Path:
         return Path(f"{self.root}/{IMAGES}/{folder_of(digest)}/{SIF}")
+
+    def has_folder(self, digest: str) -> bool:
+        """Return whether the image's folder is there, whatever the state of its files."""
+        return client_cache.exists(self.path(digest).parent)
 
     def listed(self, digest: str) -> StoredImage | None:
         """The image as its record has it, whatever the state of its file."""
@@ -107,7 +117,7 @@ class Store:
         """What is wrong with an image's file, as the end of a sentence."""
         record = image.record
         try:
-            with open(image.path, "rb", buffering=0) as file:
+            with client_cache.confirming_absence(FileIO, image.path) as file:
                 size = os.fstat(file.fileno()).st_size
                 if size != record.size:
                     return f"is {'cut short' if size < record.size else 'too long'}: {size} bytes, not {record.size}"
@@ -124,10 +134,10 @@ class Store:
 
     def use(self, digest: str, use: Use) -> StoredImage | None:
         """We mark and then look for a removal; a removal announces itself and then looks at the marks."""
-        if not self.path(digest).parent.exists():
+        if not self.has_folder(digest):
             return None
         self.mark_use(digest, use)
-        self._await_removal(digest)
+        self.await_removal(digest)
         return self.image(digest)
 
     def mark_use(self, digest: str, use: Use) -> None:
@@ -140,10 +150,14 @@ class Store:
                 with replacing(marker, via=self.disk.tmp, mode=self.disk.file_mode, exact=True):
                     pass
 
-    def uses(self, digest: str) -> Uses:
+    def uses(self, digest: str, *, fresh: bool = False) -> Uses:
+        """Return the image's use marks. Unless `fresh`, a network file system may give those of a minute ago."""
+
         def when(use: str) -> float:
+            if fresh and (nanoseconds := client_cache.modified_ns(self._marker(digest, use))):
+                return nanoseconds / 1e9
             try:
-                return os.stat(f"{self.root}/{USED}/{folder_of(digest)}.{use}").st_mtime
+                return os.stat(f"{self.root}/{USED}/{folder_of(digest)}.{use}").st_mtime_ns / 1e9
             except OSError:
                 return 0
 
@@ -180,13 +194,14 @@ class Store:
         draft, target = self.disk.new_folder(sif.parent / "image"), self.path(record.digest).parent
         sif.rename(draft / SIF)
         self._describe(draft, record)
-        self._await_removal(record.digest)
+        self.await_removal(record.digest)
         while True:
             try:
                 draft.rename(target)
             except OSError as error:
                 if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                     raise
+                client_cache.refresh(target)
                 winner = self.listed(record.digest)
                 if winner and not self.damage(winner, thorough=True):
                     return winner
@@ -205,14 +220,15 @@ class Store:
 
     def removing(self, digest: str) -> AbstractContextManager[None]:
         """To be around the last look at an image's marks and holds, and its removal."""
-        return claimed(self.disk, f"removing-{folder_of(digest)}")
+        return self.disk.claimed(f"removing-{folder_of(digest)}", f"removing {short_digest(digest)}")
 
     def sparing(self, digest: str) -> AbstractContextManager[None]:
         """Meanwhile a clean-up leaves the image alone, even one that is stored only now."""
-        return claimed(self.disk, f"sparing-{folder_of(digest)}")
+        work = f"pulling {short_digest(digest)} again"
+        return self.disk.claimed(f"sparing-{folder_of(digest)}", work, seconds=claims.LONG_WORK_SECONDS)
 
     def is_spared(self, digest: str) -> bool:
-        return is_claimed(self.disk, f"sparing-{folder_of(digest)}")
+        return claims.is_claimed(self.disk.claim_folder(f"sparing-{folder_of(digest)}"))
 
     def remove_image(self, digest: str) -> None:
         # One rename and no new folder, so that it works on a full disk.
@@ -226,8 +242,11 @@ class Store:
             with suppress(OSError):
                 self._marker(digest, use).unlink()
 
-    def _await_removal(self, digest: str) -> None:
-        await_release(self.disk, f"removing-{folder_of(digest)}")
+    def await_removal(self, digest: str) -> None:
+        """Wait for anybody who is removing the image, or deciding whether to."""
+        claims.await_release(
+            self.disk.claim_folder(f"removing-{folder_of(digest)}"), f"removing {short_digest(digest)}"
+        )
 
     def _marker(self, digest: str, use: str) -> Path:
         return self.root / USED / f"{folder_of(digest)}.{use}"

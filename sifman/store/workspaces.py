@@ -10,10 +10,11 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from sifman.base import claims
+from sifman.base.client_cache import modified_ns
 from sifman.base.errors import StoreError
 from sifman.base.files import private_opener, size_of_files
 from sifman.base.presence import is_alive, is_private_name, private_name
-from sifman.store import claims
 from sifman.store.disk import Disk
 from sifman.store.layout import CLAIMS, TMP
 
@@ -58,10 +59,10 @@ def leftovers(disk: Disk, *, kept: bool) -> list[Path]:
             if _is_left(entry):
                 dead.append(entry)
             elif is_alive(entry.name) is None and abs(age) > _FOREIGN_SECONDS:
-                doubtful[entry] = claims.pulse(entry)
+                doubtful[entry] = modified_ns(entry)
     if doubtful:  # their age may be only the difference between two clocks
         time.sleep(_BEATS_TO_WATCH * claims.BEAT_SECONDS)
-    return dead + [entry for entry, beat in doubtful.items() if claims.pulse(entry) == beat]
+    return dead + [entry for entry, beat in doubtful.items() if modified_ns(entry) == beat]
 
 
 def size_of(leftover: Path) -> int:

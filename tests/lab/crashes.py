@@ -35,7 +35,8 @@ def run(arguments, kill_at=None):
 
         def hook(event, details):
             writes = event in WRITES or (event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR))
-            if writes and next(steps) == kill_at:
+            is_refresh = event == "os.link" and os.path.isdir(details[0])
+            if writes and not is_refresh and next(steps) == kill_at:
                 os.kill(os.getpid(), signal.SIGKILL)
 
         os.dup2(writer, 1)

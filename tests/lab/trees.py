@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shlex
 import shutil
 import stat
 import subprocess
@@ -15,8 +16,8 @@ from sifman.base.oci import Config, Layer, Source
 from sifman.base.platform import Platform
 from sifman.image import sif
 from sifman.image.convert import convert
+from tests.lab.file_systems import private_mounts
 from tests.lab.images import MTIME, digest
-from tests.lab.people import need_root
 from tests.lab.tools import need
 
 ADDED = {".singularity.d", "singularity", "environment", ".run", ".exec", ".shell", ".test"}
@@ -54,18 +55,14 @@ def unsquash(path):
 @contextmanager
 def mounted(path, driver):
     """Mount the partition with the `kernel` or with `squashfuse`."""
-    need_root("mounting")
     target = Path(tempfile.mkdtemp(dir=path.parent))
     offset = f"offset={partition_offset(path)}"
     if driver == "kernel":
         command = ["mount", "-t", "squashfs", "-o", f"ro,loop,{offset}", path, target]
     else:
         command = [need("squashfuse_ll"), "-o", offset, path, target]
-    subprocess.run(command, check=True)
-    try:
-        yield target
-    finally:
-        subprocess.run(["umount", "--lazy", target], check=True)
+    with private_mounts(shlex.join(map(str, command))) as root:
+        yield root / target.relative_to("/")
 
 
 class Item(NamedTuple):

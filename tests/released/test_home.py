@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from sifman.base.presence import private_name
 from tests.lab import fixed_paths
 from tests.lab.modules import shell_with
+from tests.lab.people import wait_for
 
 RECORDED = Path(__file__).parent / "0.1.0"
 COMMANDS = json.loads((RECORDED / "commands.json").read_text())
@@ -87,6 +89,22 @@ def test_no_recipe_is_built_again_and_no_archive_read_again(owner):
     for name, arguments in COMMANDS["builds"].items():
         assert f"{name} is unchanged" in owner("build", *arguments, "--name", name).stderr
     assert owner("path", "oci-archive:archive.tar").stdout.startswith("/mnt/home/store/images/")
+
+
+def test_the_claims_of_the_release_are_waited_for(owner):
+    """Old and new versions work in one group store."""
+    owner("rm", "oci-archive:archive.tar")
+    keys = {}
+    for claim in COMMANDS["claims"]:
+        keys.setdefault(tuple(claim["command"]), []).append(claim["key"])
+    for command, claimed in keys.items():
+        owners = [owner.write(owner.home / "store/claims" / key / private_name(), "{}") for key in claimed]
+        log = owner.home / "log"
+        with open(log, "w") as output, owner.start(*owner.program, *command, stderr=output) as process:
+            for count, file in enumerate(owners, 1):
+                wait_for(lambda log=log, count=count: log.read_text().count("waiting for") == count)
+                file.unlink()
+            assert process.wait(60) == 0
 
 
 @pytest.mark.xdist_group("slurm")

@@ -1,17 +1,19 @@
 """Claims and leftovers of other machines, whose processes and clocks cannot be asked."""
 
+import errno
 import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 
 import sifman
-from sifman import fetching, removing
+from sifman import removing
+from sifman.base import claims, waiting
 from sifman.base.presence import is_alive, private_name
-from sifman.store import claims
 from sifman.store.disk import Disk
 from tests.lab.images import marked
 
@@ -41,7 +43,7 @@ def test_a_claim_holds_while_it_beats_and_is_taken_over_after(disk, skew):
     owner, taken = plant(disk.root / "claims/key" / FOREIGN, skew), threading.Event()
 
     def take():
-        with claims.claimed(disk, "key"):
+        with disk.claimed("key", "working"):
             taken.set()
 
     threading.Thread(target=take, daemon=True).start()
@@ -59,7 +61,7 @@ def test_of_many_who_find_a_dead_claim_one_works_at_a_time(disk):
     inside = []
 
     def work(number):
-        with claims.claimed(disk, "key"):
+        with disk.claimed("key", "working"):
             inside.append(number)
             time.sleep(0.01)
             return len(inside), inside.remove(number)
@@ -70,7 +72,11 @@ def test_of_many_who_find_a_dead_claim_one_works_at_a_time(disk):
 
 def test_if_every_writer_wins_the_result_is_still_right(registry, store, monkeypatch):
     together = threading.Barrier(4)
-    monkeypatch.setattr(fetching, "claimed", lambda *arguments, **options: nullcontext(together.wait(30)))
+
+    def winning(folder, *arguments, **options):
+        return nullcontext(folder.name.startswith("pulling-") and together.wait(30))
+
+    monkeypatch.setattr(claims, "claim", winning)
     name = registry.push("test/winners:1", marked("winners"))
     with ThreadPoolExecutor(4) as pool:
         assert len(set(pool.map(lambda _: sifman.pull(name).path, range(4)))) == 1
@@ -93,3 +99,23 @@ def test_gc_takes_a_foreign_workspace_only_if_it_does_not_beat(disk, skew):
     finally:
         stop.set()
     assert [path.exists() for path in (dead, live, recent, own)] == [False, True, True, True]
+
+
+def test_no_wait_for_a_live_owner_is_silent_or_endless(disk, monkeypatch, caplog):
+    monkeypatch.setattr(waiting, "FIRST_NOTE_SECONDS", 0)
+    caplog.set_level("INFO")
+    with disk.claimed("key", "working"), disk.claimed("key", "working", seconds=0.1):
+        owner = f"on {os.uname().nodename} (process {os.getpid()}), who is working"
+        assert [(note.split()[0], note.endswith(owner)) for note in caplog.messages] == [
+            ("waiting", True),
+            ("stopped", True),
+        ]
+
+
+def test_a_claim_that_the_file_system_always_refuses_is_done_without(disk, monkeypatch, caplog):
+    def refuse(source, target):
+        raise FileExistsError(errno.EEXIST, "File exists")
+
+    monkeypatch.setattr(Path, "rename", refuse)
+    with disk.claimed("key", "working"):
+        assert "refuses the claim" in caplog.text

@@ -1,0 +1,60 @@
+"""Seeing what another node has just written, although this node's file system client remembers an older state.
+
+An NFS client keeps a file's attributes, and the fact that a name is missing, for up to a minute. So do the FUSE clients
+of other network file systems.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def refresh(path: str | os.PathLike[str]) -> None:
+    """Make the client look `path` up on the server again. Nothing is written."""
+    parent = os.path.dirname(path)
+    try:
+        # NFS asks the server about a folder that is opened, and forgets its missing names if it has changed.
+        os.close(os.open(parent, os.O_RDONLY | os.O_DIRECTORY))
+    except FileNotFoundError:
+        if parent:
+            refresh(parent)
+    except OSError:
+        return
+    # FUSE asks again about a name that is to be created. This never creates one: a folder cannot have a hard link.
+    with suppress(OSError):
+        os.link(parent, path)
+
+
+def confirming_absence(look: Callable[[str], T], path: str | os.PathLike[str]) -> T:
+    """Return `look(path)`. It raises FileNotFoundError only if the server, too, has no such file."""
+    try:
+        return look(os.fspath(path))
+    except FileNotFoundError:
+        refresh(path)
+        return look(os.fspath(path))
+
+
+def exists(path: str | os.PathLike[str]) -> bool:
+    """Return whether the path exists, without trusting a remembered "no"."""
+    with suppress(OSError):
+        confirming_absence(os.stat, path)
+        return True
+    return False
+
+
+def modified_ns(path: str | os.PathLike[str]) -> int | None:
+    """Return the modification time that the server has now, or None if the file is missing or closed to us."""
+    refresh(path)
+    with suppress(OSError):
+        # Opening makes NFS ask the server, where stat would answer from its cache.
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            return os.fstat(descriptor).st_mtime_ns
+        finally:
+            os.close(descriptor)
+    return None
