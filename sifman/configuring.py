@@ -8,6 +8,7 @@ from pathlib import Path
 
 import tomlkit
 
+from sifman.base.claims import changing
 from sifman.base.errors import SifmanError, explained
 from sifman.base.files import replacing
 from sifman.base.frozen import frozen
@@ -74,6 +75,20 @@ def _edit(site: bool, key: str, value: object) -> Path:
     file = Path(os.path.realpath(site_file() if site else user_file()))
     if os.path.exists(file) and not os.path.isfile(file):
         raise SifmanError(f"cannot write {file}: it is not a regular file")
+    if not os.path.exists(file):
+        kind_of(key)
+    with explained(f"write {file}"):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with changing(file):
+            text = _edited(file, key, value)
+            mode = file.stat().st_mode & 0o777 if file.exists() else 0o644
+            with replacing(file, mode=mode, exact=True) as output:
+                output.write(text.encode())
+    return file
+
+
+def _edited(file: Path, key: str, value: object) -> str:
+    """Return the file's text with the key set to `value`, or without the key if that is None."""
     text = read_text(file) if os.path.exists(file) else ""
     if key not in parse_toml(text, file):  # a misspelt key that is in the file can be unset
         kind_of(key)
@@ -82,9 +97,4 @@ def _edit(site: bool, key: str, value: object) -> Path:
         document.pop(key, None)
     else:
         document[key] = value
-    with explained(f"write {file}"):
-        file.parent.mkdir(parents=True, exist_ok=True)
-        mode = file.stat().st_mode & 0o777 if file.exists() else 0o644
-        with replacing(file, mode=mode, exact=True) as output:
-            output.write(tomlkit.dumps(document).encode())
-    return file
+    return tomlkit.dumps(document)

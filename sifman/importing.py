@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sifman.adding import add_file, file_chunks
 from sifman.aliasing import point_alias, require_alias_name
+from sifman.base.claims import LONG_WORK_SECONDS
 from sifman.base.errors import NotFoundError, SifmanError, explained
 from sifman.base.files import sha256_of
 from sifman.base.frozen import replace
@@ -15,6 +16,7 @@ from sifman.base.oci import Progress
 from sifman.base.platform import Platform
 from sifman.image.reading import open_image
 from sifman.naming import Scene
+from sifman.store.layout import hashed
 from sifman.stored import Image, describe
 
 _NAMESPACE = "imported"
@@ -33,14 +35,17 @@ def import_file(file: str, *, name: str | None, platform: str | None, progress: 
         size = os.fstat(source.fileno()).st_size
         digest = f"sha256:{sha256_of(source, 0, size)}"
 
-    taken = scene.stores.alias(alias, str(scene.platform))
-    if taken and not name and taken.record.current.digest != digest:
-        raise SifmanError(f"{alias} is another image already", f"--name NAME; or --name {alias}, to replace it")
-    image = next(filter(None, (store.use(digest, "found") for store in scene.stores.common)), None)
-    image = image or add_file(scene.stores.writable, file_chunks(path), size, str(path), scene.platform, progress)
-    if image.record.digest != digest:
-        raise SifmanError(f"{file} changed while it was copied", "the command again, once the file is whole")
-    point_alias(alias, image, "", scene, "import")
+    store = scene.stores.writable
+    # Two files of one name must not both find the alias free.
+    with store.disk.claimed(f"importing-{hashed(alias)}", f"importing {alias}", seconds=LONG_WORK_SECONDS):
+        taken = scene.stores.alias(alias, str(scene.platform))
+        if taken and not name and taken.record.current.digest != digest:
+            raise SifmanError(f"{alias} is another image already", f"--name NAME; or --name {alias}, to replace it")
+        image = next(filter(None, (known.use(digest, "found") for known in scene.stores.common)), None)
+        image = image or add_file(store, file_chunks(path), size, str(path), scene.platform, progress)
+        if image.record.digest != digest:
+            raise SifmanError(f"{file} changed while it was copied", "the command again, once the file is whole")
+        point_alias(alias, image, "", scene, "import")
     return describe(image, alias)
 
 

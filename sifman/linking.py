@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from sifman.base import notes
+from sifman.base.claims import LONG_WORK_SECONDS, changing
 from sifman.base.errors import SifmanError, explained
 from sifman.base.oci import Progress
 from sifman.base.pasted import tidy
@@ -36,14 +37,15 @@ def link(tool: str, folder: str, image: str, *, platform: str | None, progress: 
             raise SifmanError(f"{path} is there already, and is not a link into a store", "remove it, if it may go")
         path.parent.mkdir(parents=True, exist_ok=True)
         holder = f"link {os.path.realpath(path.parent)}/{path.name}"
-        found = obtain_held(meaning, scene, progress, holder, f"{tool} link in {path.parent}")
-        draft = path.with_name(private_name(".sifman-"))
-        try:
-            draft.symlink_to(found.path)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-    release_all(scene, holder, but=frozenset([found.record.digest]))
+        with changing(path, seconds=LONG_WORK_SECONDS):
+            found = obtain_held(meaning, scene, progress, holder, f"{tool} link in {path.parent}")
+            draft = path.with_name(private_name(".sifman-"))
+            try:
+                draft.symlink_to(found.path)
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
+            release_all(scene, holder, but=frozenset([found.record.digest]))
     return path
 
 

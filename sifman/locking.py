@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from sifman.base import notes
+from sifman.base.claims import LONG_WORK_SECONDS, changing
 from sifman.base.errors import NotFoundError, OfflineError, SifmanError
 from sifman.base.oci import Progress
 from sifman.base.project import Locked, Project, require_project
@@ -18,6 +20,7 @@ from sifman.registry.access import with_repository
 from sifman.registry.client import Repository
 from sifman.registry.faults import UnreachableError
 from sifman.registry.manifests import platforms
+from sifman.store.layout import hashed
 
 
 def lock(names: Sequence[str] = (), *, update: bool = False) -> dict[str, Locked]:
@@ -25,37 +28,48 @@ def lock(names: Sequence[str] = (), *, update: bool = False) -> dict[str, Locked
     project, scene = require_project(), Scene.load()
     if unknown := [name for name in names if name not in project.images]:
         raise SifmanError(f"{project.file} has no image '{excerpt(unknown[0])}'; it has {listed(list(project.images))}")
-    old, entries = project.locked(), {}
-    for name, image in project.images.items():
-        fresh = update and (not names or name in names)
-        kept = not fresh and name in old and old[name].image == image
-        entries[name] = old[name] if kept else _pin(image, scene, fresh=fresh)
-    if entries != old or not project.lock_file.exists():
-        project.lock(entries)
+    with changing(project.lock_file):
+        old, entries = project.locked(), {}
+        for name, image in project.images.items():
+            fresh = update and (not names or name in names)
+            kept = not fresh and name in old and old[name].image == image
+            entries[name] = old[name] if kept else _pin(image, scene, fresh=fresh)
+        if entries != old or not project.lock_file.exists():
+            project.lock(entries)
     return entries
 
 
 def sync(*, platform: str | None, share: bool, progress: Progress) -> Iterator[Path]:
     """Fetch and hold the locked images, and let go of those that the project held before."""
     project, scene = require_project(), Scene.load(platform)
-    locked = project.locked()
-    if stale := [name for name, image in project.images.items() if name not in locked or locked[name].image != image]:
-        raise SifmanError(
-            f"{project.lock_file} does not pin {listed(stale)} as {project.file.name} has it", "sifman lock"
-        )
-    references = [locked[name].pinned(name, scene.platform) for name in project.images]
     holder, reason = _holder(project, scene), f"project {project.file.parent}"
-    digests = set()
-    for reference in references:
-        image = obtain_held(of_reference(reference, scene), scene, progress, holder, reason, share=share)
-        digests.add(image.record.digest)
-        yield image.path
-    release_all(scene, holder, but=frozenset(digests))
+    with _syncing(project, scene):
+        digests = set()
+        for reference in _locked_references(project, scene):
+            image = obtain_held(of_reference(reference, scene), scene, progress, holder, reason, share=share)
+            digests.add(image.record.digest)
+            yield image.path
+        release_all(scene, holder, but=frozenset(digests))
 
 
 def release(*, platform: str | None) -> int:
     scene = Scene.load(platform)
     return release_all(scene, _holder(require_project(), scene))
+
+
+def _locked_references(project: Project, scene: Scene) -> list[Reference]:
+    locked = project.locked()
+    if stale := [name for name, image in project.images.items() if name not in locked or locked[name].image != image]:
+        raise SifmanError(
+            f"{project.lock_file} does not pin {listed(stale)} as {project.file.name} has it", "sifman lock"
+        )
+    return [locked[name].pinned(name, scene.platform) for name in project.images]
+
+
+def _syncing(project: Project, scene: Scene) -> AbstractContextManager[None]:
+    """Two that sync different versions of the lock at once would each release what the other holds."""
+    key = f"syncing-{hashed(_holder(project, scene))}"
+    return scene.stores.writable.disk.claimed(key, f"syncing {project.file.parent}", seconds=LONG_WORK_SECONDS)
 
 
 def _holder(project: Project, scene: Scene) -> str:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 from sifman.base import notes
 from sifman.base.errors import SifmanError
@@ -14,6 +15,7 @@ from sifman.base.reference import Reference
 from sifman.base.text import listed
 from sifman.naming import Meaning, Scene, meaning_of, not_stored
 from sifman.queues import release_ended
+from sifman.scratch import abandoned_scratch
 from sifman.store import cleanup, workspaces
 from sifman.store.cleanup import Standing
 from sifman.store.holds import is_alias_hold
@@ -56,10 +58,55 @@ def rm(image: str, *, platform: str | None = None, force: bool = False) -> Remov
 
     An ID removes the image with all its names. An image that is held, or that a job may be reading, needs `force`.
     """
+    ((_, removal),) = remove_each([image], platform=platform, force=force)
+    return removal
+
+
+def remove_each(images: Sequence[str], *, platform: str | None, force: bool) -> Iterator[tuple[str, Removal]]:
+    """Remove the images in turn, as `rm` does, and yield each with its result. A store's names are read once."""
     scene = Scene.load(platform)
     release_ended(scene.stores)
-    meaning = meaning_of(image, scene, stored_match=False)
-    store, doomed, digests = _doomed(meaning, scene, all_platforms=platform is None)
+    inventories = [_Inventory(store) for store in scene.stores.all]
+    try:
+        for image in images:
+            meaning = meaning_of(image, scene, stored_match=False)
+            inventory, doomed, digests = _doomed(meaning, scene, inventories, all_platforms=platform is None)
+            removal = _remove(image, inventory.store, doomed, digests, force=force)
+            inventory.forget(doomed, removal.digests)
+            yield image, removal
+    finally:
+        for inventory in inventories:
+            if inventory.has_changed:
+                _forget(inventory.store)
+
+
+class _Inventory:
+    """The names and images of a store: read when first needed, and then kept in step with our own removals."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.has_changed = False
+
+    @cached_property
+    def names(self) -> list[Named]:
+        tags = [Named(self.store, record) for record in self.store.names.all()]
+        return tags + [Named(self.store, record, is_alias=True) for record in self.store.aliases.all()]
+
+    @cached_property
+    def digests(self) -> set[str]:
+        return set(self.store.digests())
+
+    def without(self, doomed: Sequence[Named]) -> list[Named]:
+        gone = set(map(id, doomed))
+        return [named for named in self.names if id(named) not in gone]
+
+    def forget(self, doomed: Sequence[Named], digests: Sequence[str]) -> None:
+        self.names = self.without(doomed)
+        self.digests -= set(digests)
+        self.has_changed = True
+
+
+def _remove(image: str, store: Store, doomed: Sequence[Named], digests: set[str], *, force: bool) -> Removal:
     with ExitStack() as claims:
         for digest in sorted(digests):
             claims.enter_context(store.removing(digest))
@@ -73,17 +120,17 @@ def rm(image: str, *, platform: str | None = None, force: bool = False) -> Remov
             store.unname(named.record, alias=named.is_alias)
         for digest in digests:
             store.remove_image(digest)
-    _forget(store)
     return Removal(tuple(sorted({named.record.name for named in doomed})), tuple(sorted(digests)), freed)
 
 
 def gc(
     *, unused_for: int | None = None, max_size: int | None = None, dry_run: bool = False, force: bool = False
 ) -> Collection:
-    stores = Scene.load().stores
-    store = stores.writable
-    release_ended(stores)
-    leftovers = {path: workspaces.size_of(path) for path in workspaces.leftovers(store.disk, kept=True)}
+    scene = Scene.load()
+    store = scene.stores.writable
+    release_ended(scene.stores)
+    dead = [*workspaces.leftovers(store.disk, kept=True), *abandoned_scratch(scene)]
+    leftovers = {path: workspaces.size_of(path) for path in dead}
     for path in () if dry_run else leftovers:  # first, because on a full disk it makes room for the rest
         workspaces.discard(path)
 
@@ -133,18 +180,19 @@ def _collect(store: Store, image: Standing) -> str | None:
     return None
 
 
-def _doomed(meaning: Meaning, scene: Scene, *, all_platforms: bool) -> tuple[Store, list[Named], set[str]]:
+def _doomed(
+    meaning: Meaning, scene: Scene, inventories: Sequence[_Inventory], *, all_platforms: bool
+) -> tuple[_Inventory, list[Named], set[str]]:
     """The store to remove from, the names that go, and the images that are then without one."""
     stores, source = scene.stores, meaning.source
     if isinstance(source, Reference) and source.is_pattern:
         raise SifmanError(f"{source} is a pattern, and rm takes exact names", "sifman ls")
-    for store in stores.all:
-        everything = [Named(store, record) for record in store.names.all()]
-        everything += [Named(store, record, is_alias=True) for record in store.aliases.all()]
-        doomed = [named for named in everything if _answers_to(named, meaning)]
+    for inventory in inventories:
+        store = inventory.store
+        doomed = [named for named in inventory.names if _answers_to(named, meaning)]
         if meaning.name and not all_platforms:
             doomed = [named for named in doomed if named.record.platform == str(scene.platform)]
-        by_id = {meaning.digest} & set(store.digests()) if meaning.digest and not meaning.name else set()
+        by_id = {meaning.digest} & inventory.digests if meaning.digest and not meaning.name else set()
         if (not doomed and not by_id) or (
             meaning.name and store not in stores.common and not doomed[0].record.current.private
         ):
@@ -154,10 +202,9 @@ def _doomed(meaning: Meaning, scene: Scene, *, all_platforms: bool) -> tuple[Sto
                 f"{meaning.name or meaning.digest} is in the site's store {store.root}, which is read-only"
             )
         # An alias keeps the image by its hold, which says so.
-        kept = {item.record.current.digest for item in everything if item not in doomed and not item.is_alias}
-        if meaning.named and meaning.named.is_alias:
-            kept |= {item.record.current.digest for item in everything if item not in doomed}
-        return store, doomed, ({named.record.current.digest for named in doomed} - kept | by_id) & set(store.digests())
+        aliases_count = meaning.named and meaning.named.is_alias
+        kept = {item.record.current.digest for item in inventory.without(doomed) if aliases_count or not item.is_alias}
+        return inventory, doomed, ({named.record.current.digest for named in doomed} - kept | by_id) & inventory.digests
     raise not_stored(meaning, scene)
 
 

@@ -7,6 +7,7 @@ import os
 import stat
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from sifman.base import notes
 from sifman.base.errors import SifmanError, explained
@@ -51,13 +52,14 @@ def init_store(
             if gid is not None:
                 os.chown(root, -1, gid)
             writers = 0o2070 if gid is not None or store.disk.is_shared else 0
-            root.chmod(0o700 | writers | (0o055 if public else 0))
+            root.chmod(root.stat().st_mode & stat.S_ISGID | 0o700 | writers | (0o055 if public else 0))
             if root.stat().st_mode & writers != writers:
                 raise SifmanError(f"the file system of {root} does not let a group write to it")
         _spread_permissions(store)
-    rules = replace(store.rules, site=store.rules.site or site, reuse=store.rules.reuse if reuse is None else reuse)
-    rules = replace(rules, quota=rules.quota if quota is None else quota, grace=rules.grace if grace is None else grace)
-    store.disk.write(MARKER, {"format": FORMAT, **asdict(rules)})
+    changes: dict[str, Any] = {"site": site or None, "quota": quota, "grace": grace, "reuse": reuse}
+    with store.disk.changing(MARKER, "rules", "changing the store's rules"):
+        rules = replace(Store(root).rules, **{key: value for key, value in changes.items() if value is not None})
+        store.disk.write(MARKER, {"format": FORMAT, **asdict(rules)})
     _note_closed_parents(root)
     return _summary(Store(root), writable=True)
 

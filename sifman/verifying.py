@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Literal
 
 from sifman.adding import add_file, file_chunks
+from sifman.base import notes
 from sifman.base.errors import SifmanError
 from sifman.base.frozen import frozen, replace
-from sifman.base.oci import Progress
+from sifman.base.oci import Progress, short_digest
 from sifman.base.platform import Platform
 from sifman.base.reference import Reference
 from sifman.fetching import Order, fetch
@@ -45,9 +46,16 @@ def verify(images: Sequence[str], *, platform: str | None, repair: bool, progres
 
     for digest in dict.fromkeys(wanted):
         mine = [named for named in names if named.record.current.digest == digest]
-        holders = [store for store in stores.all if store.path(digest).parent.exists()]
+        holders = [store for store in stores.all if store.has_folder(digest)]
         store = next(iter([*holders, *(named.store for named in mine)]), stores.writable)
         report = _check(store, digest, mine)
+        if report.problem:  # it may be only the work of an rm or a gc
+            store.await_removal(digest)
+            mine = [named for named in mine if _still_points_at_it(named)]
+            if not mine and not store.has_folder(digest):
+                notes.info("%s was removed meanwhile", short_digest(digest))
+                continue
+            report = _check(store, digest, mine)
         if repair and report.problem:
             try:
                 _repair(store, digest, mine, scene, progress)
@@ -58,6 +66,12 @@ def verify(images: Sequence[str], *, platform: str | None, repair: bool, progres
 
     for store in () if images else own:
         yield from _records(store, repair)
+
+
+def _still_points_at_it(named: Named) -> bool:
+    names = named.store.aliases if named.is_alias else named.store.names
+    current = names.get(named.record.name, named.record.platform)
+    return bool(current and current.current.digest == named.record.current.digest)
 
 
 def _records(store: Store, repair: bool) -> Iterator[Report]:

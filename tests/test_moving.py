@@ -70,3 +70,13 @@ def test_links_overwrites_no_file_that_it_did_not_make(sifman):
     theirs = sifman.write(sifman.home / "ubuntu.img", "theirs")
     assert "is there already" in sifman("links", "--for", "nextflow", ".", "ubuntu", status=1).stderr
     assert theirs.read_text() == "theirs"
+
+
+def test_import_goes_on_after_a_bad_file_and_ends_with_a_summary(sifman, home):
+    for name in ("first", "last"):
+        make_sif(marked(name), home / f"{name}.sif")
+    sifman.write(home / "page.sif", "<html>")
+    done = sifman("import", "first.sif", "page.sif", "gone.sif", "last.sif", status=1)
+    assert [mark_in(path) for path in done.stdout.splitlines()] == ["first", "last"]
+    assert "page.sif is not a container image" in done.stderr
+    assert done.stderr.endswith("imported 2 of 4 files; not imported: page.sif, gone.sif\n")

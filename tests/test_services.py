@@ -112,3 +112,12 @@ def test_a_broken_profile_is_named(tmp_path, text, words):
     (tmp_path / "x.toml").write_text(text)
     with pytest.raises(SifmanError, match=words):
         read_profile("x.toml")
+
+
+def test_of_several_starts_of_one_name_one_runs_and_can_be_stopped(user, image):
+    user("pull", image)
+    outcomes = sorted(user.at_once(*[["service", "start", "one", image, "sleep", "100"]] * 3))
+    assert [(status, "running already" in said) for status, said in outcomes] == [(0, False), (1, True), (1, True)]
+    assert [item["state"] for item in json.loads(user("service", "ls", "--json").stdout)] == ["running"]
+    user("service", "stop", "one")
+    assert json.loads(user.call("apptainer", "instance", "list", "--json").stdout)["instances"] == []

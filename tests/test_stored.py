@@ -2,11 +2,13 @@ import dataclasses
 import json
 import os
 import time
+from collections import Counter
 
 import pytest
 
 import sifman
-from sifman import NotFoundError, SifmanError
+from sifman import NotFoundError, SifmanError, removing
+from sifman.store.disk import Disk
 from sifman.store.store import Store
 from tests.lab.images import HOST, Image, Index, file, layer
 
@@ -119,3 +121,13 @@ def test_a_store_of_a_newer_format_is_refused_untouched(store):
 
 def test_the_public_records_are_dataclasses():
     assert all(map(dataclasses.is_dataclass, (sifman.Image, sifman.ImageInfo, sifman.Removal)))
+
+
+def test_removing_many_names_reads_the_store_once(pulled, monkeypatch):
+    names = [pulled(f"many:{number}", str(number // 2)).name for number in range(6)]
+    read, reads = Disk.read, Counter()
+    monkeypatch.setattr(Disk, "read", lambda disk, file: reads.update([file]) or read(disk, file))
+    removals = [removal for _, removal in removing.remove_each(names[:4], platform=None, force=False)]
+    assert [len(removal.digests) for removal in removals] == [0, 1, 0, 1]
+    assert [count for file, count in reads.items() if file.startswith("names/") and "many=5" in file] == [1]
+    assert [image.name for image in sifman.ls()] == names[4:]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import json
 import os
+import stat
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -26,8 +27,10 @@ def private_opener(path: str, flags: int) -> int:
 
 
 def set_mode(path: Path, mode: int) -> None:
+    """Set the permissions. A folder keeps its setgid bit: that gives new files its group, and quotas go by group."""
     with suppress(PermissionError):  # some file systems have modes of their own, and refuse any other
-        path.chmod(mode)
+        old = path.stat().st_mode
+        path.chmod(mode | old & stat.S_ISGID if stat.S_ISDIR(old) else mode)
 
 
 def sha256_of(file: BinaryIO, offset: int, size: int) -> str:

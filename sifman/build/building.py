@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import os
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from sifman.adding import add_built
 from sifman.aliasing import point_alias, require_alias_name
 from sifman.base import notes
 from sifman.base.claims import LONG_WORK_SECONDS
-from sifman.base.errors import SifmanError, explained
-from sifman.base.files import remove_tree
+from sifman.base.errors import SifmanError
 from sifman.base.frozen import field, frozen, mutable, replace
 from sifman.base.oci import Progress, Source
 from sifman.base.text import listed
@@ -27,12 +25,11 @@ from sifman.build.recipes import Recipe, find_recipe, shipped
 from sifman.build.workshop import Build, Workshop
 from sifman.checking import Where, gpu_nodes, machines
 from sifman.gpu.tables import dotted, tables, version
-from sifman.launch import stage as stages
-from sifman.launch.host import Host
 from sifman.launch.plan import Request
 from sifman.naming import Scene, local_path, of_alias
 from sifman.pinning import Pin, pin
 from sifman.registry import catalogue
+from sifman.scratch import build_scratch
 from sifman.store.layout import hashed
 from sifman.store.store import StoredImage
 from sifman.stored import Image, describe
@@ -169,16 +166,8 @@ class _Session:
 
     @contextmanager
     def _workshop(self) -> Iterator[Workshop]:
-        place = self.scene.settings.stage_dir or stages.choose_place(None, os.environ, Host(), asked=False)
-        place = place or self.scene.stores.writable.disk.tmp
-        with explained(f"build in {place}", when_unusable="set TMPDIR or stage_dir to a local disk with room"):
-            place.mkdir(parents=True, exist_ok=True)
-            scratch = Path(tempfile.mkdtemp(prefix="sifman-build-", dir=place))
-            try:
-                yield Workshop(self.scene, scratch, self.echo)
-            finally:
-                with suppress(OSError):
-                    remove_tree(scratch)
+        with build_scratch(self.scene) as scratch:
+            yield Workshop(self.scene, scratch, self.echo)
 
 
 def _default_name(recipe: Recipe | None) -> str:

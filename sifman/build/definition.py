@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from glob import glob
 from pathlib import Path
 
+from sifman.base import notes
 from sifman.base.errors import SifmanError
 from sifman.base.oci import Config, no_progress
 from sifman.base.text import excerpt
@@ -16,6 +17,7 @@ from sifman.build.context import fingerprint_of
 from sifman.build.recipes import Recipe
 from sifman.build.workshop import Bases, Build, Product, StepError, Workshop
 from sifman.image.derive import Changes
+from sifman.launch.binds import Mount, bind_flags
 from sifman.launch.plan import Request
 from sifman.pinning import Pin, pin
 
@@ -42,6 +44,7 @@ def plan_definition(recipe: Recipe, arguments: Mapping[str, str], bases: Bases, 
         file, root = workshop.scratch / "recipe.def", workshop.scratch / "root"
         file.write_bytes(os.fsencode(text))
         start = workshop.as_root("build", last.target.path if last else None)
+        start += _own_temporary_folders(workshop)
         try:
             workshop.call(f"{recipe.file}", [*start, "--sandbox", str(root), str(file)], workshop.root_environment())
         except StepError as error:
@@ -60,6 +63,22 @@ def plan_definition(recipe: Recipe, arguments: Mapping[str, str], bases: Bases, 
 
     lines = [line.rstrip() for line in text.split("\n") if line.strip()]
     return Build({"kind": "definition", "lines": lines, "files": _copied_files(text)}, pins, run)
+
+
+def _own_temporary_folders(workshop: Workshop) -> list[str]:
+    """Return the flags that give %post a /tmp and a /var/tmp of its own.
+
+    The runtime would mount the host's, and many recipes end in `rm -rf /tmp/*`.
+    """
+    if not workshop.runtime.since(singularity=(3, 8)):
+        notes.warning("with %s, %%post sees this node's /tmp, and can delete your files there", workshop.runtime)
+        return []
+    flags = []
+    for name, inside in (("tmp", "/tmp"), ("var-tmp", "/var/tmp")):
+        folder = workshop.folder(name)
+        folder.chmod(0o1777)  # a package manager downloads as another user
+        flags += bind_flags(Mount(str(folder), inside, "the build"), workshop.runtime)
+    return flags
 
 
 def _with_arguments(recipe: Recipe, given: Mapping[str, str], used: set[str]) -> str:

@@ -22,8 +22,7 @@ def rm(images: tuple[str, ...], platform: str | None, force: bool) -> None:
     \b
       sifman rm ubuntu:24.04
     """
-    for image in images:
-        removal = removing.rm(image, platform=platform, force=force)
+    for image, removal in removing.remove_each(images, platform=platform, force=force):
         outcome = f"freed {in_units(removal.freed)}" if removal.digests else "no image went with it"
         output.say(f"removed {', '.join(removal.names) or image}; {outcome}")
 

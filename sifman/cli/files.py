@@ -5,7 +5,8 @@ from __future__ import annotations
 import click
 
 from sifman import importing, linking
-from sifman.base.text import in_units
+from sifman.base.errors import SifmanError
+from sifman.base.text import in_units, listed
 from sifman.cli import options, output
 
 
@@ -13,8 +14,10 @@ from sifman.cli import options, output
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @click.option("--name", metavar="ALIAS", help="By default imported/ and the file's name.")
 @click.option("--platform", metavar="PLATFORM", help="Of a .simg file, which does not say; by default this machine's.")
-def import_(files: tuple[str, ...], name: str | None, platform: str | None) -> None:
+def import_(files: tuple[str, ...], name: str | None, platform: str | None) -> int:
     """Copy SIF and .simg files into the store, and print their new paths.
+
+    A bad file does not stop the others, but makes the status 1.
 
     \b
       sifman import ~/images/*.sif
@@ -22,10 +25,20 @@ def import_(files: tuple[str, ...], name: str | None, platform: str | None) -> N
     """
     if name and len(files) > 1:
         raise click.UsageError("--name takes a single file")
+    failed = []
     for file in files:
-        image = importing.import_file(file, name=name, platform=platform, progress=output.progress)
+        try:
+            image = importing.import_file(file, name=name, platform=platform, progress=output.progress)
+        except SifmanError as error:
+            output.fail(str(error), error.hint)
+            failed.append(file)
+            continue
         output.say(f"{file} ({in_units(image.size)}) is {image.name}")
         output.show_path(image.path)
+    if len(files) > 1:
+        left_out = f"; not imported: {listed(failed, 20)}" if failed else ""
+        output.say(f"imported {len(files) - len(failed)} of {len(files)} files{left_out}")
+    return 1 if failed else 0
 
 
 @click.command()

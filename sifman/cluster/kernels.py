@@ -7,6 +7,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from sifman.base.claims import changing
 from sifman.base.documents import Document
 from sifman.base.errors import NotFoundError, SifmanError, explained
 from sifman.base.files import write_json
@@ -49,9 +50,6 @@ def add_kernel(
     ipykernel = _ipykernel(pinned, python, extras)
     top, name = _kernels_folder(folder), (name or "-".join(short_name(pinned))).lower()
     kernel = Kernel(name, pinned.name, pinned.image, top / name)
-    if os.path.lexists(kernel.folder / _SPEC) and not _read(kernel.folder):
-        raise SifmanError(f"{kernel.folder} is a kernel that sifman did not write", "--name, for another name")
-    generated.require_ours_or_free(kernel.folder / _START)
     spec = {
         "argv": [str(kernel.folder / _START), "-m", "ipykernel_launcher", "-f", "{connection_file}"],
         "display_name": title or f"{' '.join(short_name(pinned))} (sifman)",
@@ -61,11 +59,16 @@ def add_kernel(
         "metadata": {"sifman": {"image": kernel.image, "pinned": kernel.pinned}},
     }
     with explained(f"write {kernel.folder}"):
+        top.mkdir(parents=True, exist_ok=True)
+    with changing(kernel.folder), explained(f"write {kernel.folder}"):
+        if os.path.lexists(kernel.folder / _SPEC) and not _read(kernel.folder):
+            raise SifmanError(f"{kernel.folder} is a kernel that sifman did not write", "--name, for another name")
+        generated.require_ours_or_free(kernel.folder / _START)
         generated.make_folders(top, kernel.folder)
         pinned.hold(scene, progress, _holder(kernel), f"kernel {name}")
         generated.write(kernel.folder / _START, wrapper(pinned, extras, scene.settings, [python]), executable=True)
         write_json(kernel.folder / _SPEC, spec, mode=kernel.folder.stat().st_mode & 0o664)
-    release_all(scene, _holder(kernel), but=pinned.digests)
+        release_all(scene, _holder(kernel), but=pinned.digests)
     return kernel
 
 
@@ -77,12 +80,12 @@ def remove_kernel(name: str, folder: str | None) -> Kernel:
     kernel = next((item for item in kernels(folder) if item.name == name.lower()), None)
     if not kernel:
         raise NotFoundError(f"sifman has made no kernel {excerpt(name)}", "sifman kernel ls")
-    generated.require_ours_or_free(kernel.folder / _START)
-    with explained(f"remove {kernel.folder}"):
+    with changing(kernel.folder), explained(f"remove {kernel.folder}"):
+        generated.require_ours_or_free(kernel.folder / _START)
         for file in (_SPEC, _START):
             (kernel.folder / file).unlink(missing_ok=True)
-    generated.remove_empty(kernel.folder.parent, kernel.folder)
-    release_all(Scene.load(), _holder(kernel))
+        generated.remove_empty(kernel.folder.parent, kernel.folder)
+        release_all(Scene.load(), _holder(kernel))
     return kernel
 
 

@@ -10,10 +10,10 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-from sifman.base import notes
+from sifman.base import claims, client_cache, notes
 from sifman.base.documents import Document
 from sifman.base.errors import NotFoundError, SifmanError, explained
 from sifman.base.files import write_json
@@ -56,6 +56,10 @@ class Module:
     def record(self) -> Path:
         return self.own / _RECORD
 
+    def changing(self) -> AbstractContextManager[None]:
+        """To be around any change to the module's files and its hold, which must all be of one image."""
+        return claims.changing(self.folder / self.own.name, seconds=claims.LONG_WORK_SECONDS)
+
     @property
     def holder(self) -> str:
         return f"module {os.path.realpath(self.folder)}/{self.name}"
@@ -65,6 +69,13 @@ def modules(folder: str | None = None) -> list[Module]:
     """In one folder, or in all that this user has added to or has on MODULEPATH."""
     places = [Path(os.path.abspath(folder))] if folder else _known_folders(Scene.load().settings)
     return [module for place in places for module in _modules_in(place)]
+
+
+def reread(module: Module) -> Module:
+    """Return the module as its record has it now."""
+    if not client_cache.modified_ns(module.record):
+        raise NotFoundError(f"somebody has just removed the module {module.name}", "sifman module ls")
+    return _read_file(module.record, module.folder)
 
 
 def require_name(name: str) -> str:
@@ -95,13 +106,14 @@ def save(module: Module) -> None:
 def _modules_in(folder: Path) -> Iterator[Module]:
     for file in sorted((folder / WRAPPERS).glob(f"*/{_RECORD}")):
         try:
-            with explained(f"read {file}"):
-                yield _read(Document.parse(file.read_bytes(), str(file)), folder)
+            yield _read_file(file, folder)
         except SifmanError as error:
             notes.warning("skipped a module: %s", error)
 
 
-def _read(record: Document, folder: Path) -> Module:
+def _read_file(file: Path, folder: Path) -> Module:
+    with explained(f"read {file}"):
+        record = Document.parse(file.read_bytes(), str(file))
     if record.get("format", int) != _FORMAT:
         raise SifmanError(f"{record.what} is from a newer sifman")
     name, image, pinned, syntax = (record.get(key, str) for key in ("name", "image", "pinned", "syntax"))

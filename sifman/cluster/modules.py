@@ -18,7 +18,7 @@ from sifman.base.text import excerpt, listed, printable
 from sifman.cluster import generated
 from sifman.cluster.audience import closed_to_readers_of
 from sifman.cluster.interpreter import own_files
-from sifman.cluster.module_records import Module, modules, named, require_name, save
+from sifman.cluster.module_records import Module, modules, named, require_name, reread, save
 from sifman.cluster.modulefiles import Modulefile
 from sifman.cluster.wrappers import wrapper
 from sifman.holding import release_all
@@ -50,7 +50,11 @@ def add_module(
     family, version = short_name(pinned)
     name = require_name(name if name and "/" in name else f"{name or family}/{version}")
     chosen = _commands(pinned, commands, scene.settings, extras)
-    return _write(Module(name, place, pinned.name, pinned.image, chosen, syntax, extras), pinned, scene, progress)
+    module = Module(name, place, pinned.name, pinned.image, chosen, syntax, extras)
+    with explained(f"write the module {module.file}"):
+        place.mkdir(parents=True, exist_ok=True)
+    with module.changing():
+        return _write(module, pinned, scene, progress)
 
 
 def remove_module(name: str, folder: str | None) -> Module:
@@ -58,8 +62,8 @@ def remove_module(name: str, folder: str | None) -> Module:
     if len(found) > 1:
         places = listed([str(item.file) for item in found])
         raise SifmanError(f"{name} fits several modules: {places}", "NAME/VERSION, and --dir")
-    module = found[0]
-    with explained(f"remove {module.file}"):
+    with found[0].changing(), explained(f"remove {found[0].file}"):
+        module = reread(found[0])
         generated.require_ours_or_free(module.file)
         for file in filter(generated.is_ours, module.files):
             file.unlink()
@@ -67,7 +71,7 @@ def remove_module(name: str, folder: str | None) -> Module:
         module.record.unlink()
         for emptied in (module.file.parent, module.own / "bin"):
             generated.remove_empty(module.folder, emptied)
-    release_all(Scene.load(), module.holder)
+        release_all(Scene.load(), module.holder)
     return module
 
 
@@ -79,12 +83,18 @@ def refresh_modules(
     chosen = [module for name in names for module in named(name, folder)]
     for module in chosen or [item for item in modules(folder) if folder or os.access(item.own, os.W_OK)]:
         try:
-            pinned = pin(module.pinned if keep_image else module.image, scene, progress)
-            pinned = replace(pinned, subject=replace(pinned.subject, name=module.image))
-            commands = _commands(pinned, module.commands, scene.settings, module.extras) if module.commands else []
-            yield module, _write(replace(module, pinned=pinned.image, commands=commands), pinned, scene, progress)
+            with module.changing():
+                refreshed = _refresh(reread(module), scene, progress, keep_image=keep_image)
+            yield module, refreshed
         except SifmanError as error:
             yield module, error
+
+
+def _refresh(module: Module, scene: Scene, progress: Progress, *, keep_image: bool) -> Module:
+    pinned = pin(module.pinned if keep_image else module.image, scene, progress)
+    pinned = replace(pinned, subject=replace(pinned.subject, name=module.image))
+    commands = _commands(pinned, module.commands, scene.settings, module.extras) if module.commands else []
+    return _write(replace(module, pinned=pinned.image, commands=commands), pinned, scene, progress)
 
 
 def _commands(pinned: Pin, asked: Sequence[str], settings: Settings, extras: Extras) -> list[str]:

@@ -9,6 +9,7 @@ import subprocess
 from pathlib import Path
 from typing import Literal
 
+from sifman.base.claims import changing
 from sifman.base.documents import Document
 from sifman.base.errors import SifmanError, explained
 from sifman.base.files import write_json
@@ -59,16 +60,18 @@ def from_authfile(file: Path, host: str, path: str) -> Credential | None:
 def store_login(host: str, credential: Credential | None) -> bool:
     """Set or remove a host's entry in sifman's own file. Returns whether there was one."""
     file = Path(os.path.realpath(own_authfile()))
-    document = _read(file) if os.path.exists(file) else Document({}, str(file))
-    old = document.child("auths").fields
-    entries = {key: entry for key, entry in old.items() if _scope(key) != host}
-    existed = len(entries) < len(old)
-    if credential:
-        entries[host] = {"auth": credential.encoded}
-    if credential or existed:
-        with explained(f"write {file}"):
+    with explained(f"write {file}"):
+        if credential:
             file.parent.mkdir(parents=True, exist_ok=True)
-            write_json(file, {**document.fields, "auths": entries}, mode=0o600)
+        with changing(file):
+            document = _read(file) if os.path.exists(file) else Document({}, str(file))
+            old = document.child("auths").fields
+            entries = {key: entry for key, entry in old.items() if _scope(key) != host}
+            existed = len(entries) < len(old)
+            if credential:
+                entries[host] = {"auth": credential.encoded}
+            if credential or existed:
+                write_json(file, {**document.fields, "auths": entries}, mode=0o600)
     return existed
 
 

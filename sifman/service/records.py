@@ -7,11 +7,12 @@ import re
 import shlex
 import socket
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
+from sifman.base import claims
 from sifman.base.documents import Document
-from sifman.base.errors import NotFoundError, SifmanError
+from sifman.base.errors import NotFoundError, SifmanError, explained
 from sifman.base.files import write_json
 from sifman.base.folders import personal_folder
 from sifman.base.frozen import asdict, frozen
@@ -70,10 +71,22 @@ def _folder() -> Path:
     return personal_folder() / "services" / os.uname().nodename
 
 
-def file_of(name: str, suffix: str) -> Path:
+def require_name(name: str) -> None:
     if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}", name):
         raise SifmanError(f"'{excerpt(name)}' cannot be a service's name: use letters, digits, '_', '.' and '-'")
+
+
+def file_of(name: str, suffix: str) -> Path:
+    require_name(name)
     return _folder() / f"{name}{suffix}"
+
+
+def changing(name: str) -> AbstractContextManager[None]:
+    """To be around starting or stopping a service, so that its record, its hold and its instance stay in step."""
+    file = file_of(name, ".json")
+    with explained(f"write {file}"):
+        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return claims.changing(file)
 
 
 def save(service: Service) -> None:

@@ -23,8 +23,9 @@ from sifman.launch.discovery import find_runtime
 from sifman.launch.filesystem import working_directory
 from sifman.launch.host import Host
 from sifman.launch.plan import Instance, Plan, Request, command_of
+from sifman.launch.runtime import Runtime
 from sifman.launch.trial import ask_container
-from sifman.launching import Options, prepare
+from sifman.launching import Launch, Options, prepare
 from sifman.naming import Scene
 from sifman.pinning import pin
 from sifman.service import instances, ports, records
@@ -45,11 +46,10 @@ def start(name: str, profile: Profile, options: Options, runtime_args: Sequence[
     """Returns when it answers. One that does not is stopped again."""
     scene = Scene.load()
     runtime = find_runtime(scene.settings)
-    log = records.file_of(name, ".log")
+    records.require_name(name)
     if not profile.image:
         raise SifmanError("a service needs an image", "IMAGE after its name, or image = ... in the profile")
-    if name in instances.running(runtime):
-        raise SifmanError(f"{name} is running already", f"sifman service stop {name}")
+    _require_not_running(name, runtime)
     binds = [mount for bind in profile.binds for mount in parse_bind(bind)]
     wants_port = profile.port is not None or "{port}" in " ".join([*profile.command, *profile.env.values()])
     port = ports.free_port(profile.host, profile.port or 0) if wants_port else None
@@ -69,38 +69,67 @@ def start(name: str, profile: Profile, options: Options, runtime_args: Sequence[
     service = Service(
         name, pinned.name, pinned.image, folder, env, profile.activate, launch.gpus.wanted, profile.host, port
     )
-    with explained(f"write {log}"):
-        log.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        records.save(service)
+    with records.changing(name):
+        _require_not_running(name, runtime)
+        try:
+            with explained(f"write {service.log}"):
+                records.save(service)
+            pinned.hold(scene, progress, _holder(name), f"service {name} on {os.uname().nodename}")
+            if process := _start_processes(service, launch, words):
+                records.save(service := replace(service, process=private_name(pid=process.pid)))
+        except BaseException:
+            with suppress(SifmanError):
+                _stop(service)
+            raise
     try:
-        pinned.hold(scene, progress, _holder(name), f"service {name} on {os.uname().nodename}")
-        with open(log, "wb", opener=private_opener) as output:
-
-            def spawn(plan: Plan) -> subprocess.Popen[bytes]:
-                streams = {"stdin": subprocess.DEVNULL, "stdout": output.fileno(), "stderr": output.fileno()}
-                return subprocess.Popen(plan.argv, env=plan.environment(os.environ), start_new_session=True, **streams)  # type: ignore[call-overload, no-any-return]
-
-            if spawn(launch.plan).wait(_START_SECONDS):
-                raise _failed(service, "its container did not start")
-            command = command_of(Request(words), launch.target, Host())[1] if words else []
-            process = spawn(launch.plan_for(_joining(service, command))) if command else None
-        if process:
-            records.save(service := replace(service, process=private_name(pid=process.pid)))
-        elif service.activate and ask_container(launch.plan_for(_joining(service, ["true"])), profile.timeout).status:
+        only_sources = service.activate and not process
+        if only_sources and ask_container(launch.plan_for(_joining(service, ["true"])), profile.timeout).status:
             raise SifmanError(f"{name} failed: cannot source {service.activate} in {service.image}")
-        _await(
-            service, process, _check(service, filled(profile.ready), launch.plan_for, profile.timeout), profile.timeout
-        )
+        ready = _check(service, filled(profile.ready), launch.plan_for, profile.timeout)
+        _await(service, process, ready, profile.timeout)
     except BaseException:
-        with suppress(SifmanError):
-            stop(name)
+        with suppress(SifmanError), records.changing(name):
+            if records.read(name) == service:  # else the name has gone to another start
+                _stop(service)
         raise
     return service
 
 
+def _require_not_running(name: str, runtime: Runtime) -> None:
+    if name in instances.running(runtime):
+        raise SifmanError(f"{name} is running already", f"sifman service stop {name}")
+
+
+def _start_processes(service: Service, launch: Launch, words: Sequence[str]) -> subprocess.Popen[bytes] | None:
+    """Start the instance, and return the process of the command in it, if there is a command."""
+    with open(service.log, "wb", opener=private_opener) as log:
+
+        def spawn(plan: Plan) -> subprocess.Popen[bytes]:
+            env = plan.environment(os.environ)
+            return subprocess.Popen(
+                plan.argv, env=env, start_new_session=True, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+
+        starter = spawn(launch.plan)
+        try:
+            if starter.wait(_START_SECONDS):
+                raise _failed(service, "its container did not start")
+        except subprocess.TimeoutExpired:
+            starter.kill()
+            raise _failed(service, f"its container did not start in {lasting(_START_SECONDS)}") from None
+        if not words:
+            return None
+        return spawn(launch.plan_for(_joining(service, command_of(Request(words), launch.target, Host())[1])))
+
+
 def stop(name: str) -> None:
     """The command gets SIGTERM, and some seconds to end by itself. The log stays."""
-    scene, service = Scene.load(), records.read(name)
+    with records.changing(name):
+        _stop(records.read(name))
+
+
+def _stop(service: Service) -> None:
+    scene, name = Scene.load(), service.name
     if service.process and is_alive(service.process):
         # The runtime's own process would die of the signal, and take the command with it.
         parent = int(service.process.split("-")[1])

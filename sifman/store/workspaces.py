@@ -6,14 +6,14 @@ import os
 import shutil
 import stat
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sifman.base import claims
 from sifman.base.client_cache import modified_ns
 from sifman.base.errors import StoreError
-from sifman.base.files import private_opener, size_of_files
+from sifman.base.files import private_opener, remove_tree, size_of_files
 from sifman.base.presence import is_alive, is_private_name, private_name
 from sifman.store.disk import Disk
 from sifman.store.layout import CLAIMS, TMP
@@ -47,18 +47,29 @@ def workspace(disk: Disk, reusable: Collection[str] = (), *, private: bool = Fal
 
 def leftovers(disk: Disk, *, kept: bool) -> list[Path]:
     """What dead writers left. With `kept`, also the finished layers that a pull could still take up."""
-    dead, doubtful = [], {}
+    stopped, writers = [], {}
     entries = [disk.tmp / name for name in disk.entries(TMP)]
     for entry in [*entries, *(disk.root / CLAIMS).glob("*/*")]:
         with suppress(OSError):
-            age = time.time() - entry.lstat().st_mtime
-            if not is_private_name(entry.name.removeprefix(_KEPT)):
+            if not kept and time.time() - entry.lstat().st_mtime < _KEPT_SECONDS and any(entry.glob("*.run")):
                 continue
-            if not kept and age < _KEPT_SECONDS and any(entry.glob("*.run")):
+            if entry.name.startswith(_KEPT) and is_private_name(entry.name.removeprefix(_KEPT)):
+                stopped.append(entry)
+            else:
+                writers[entry] = entry.name
+    return stopped + abandoned(writers)
+
+
+def abandoned(writers: Mapping[Path, str]) -> list[Path]:
+    """Return the paths whose writer is dead. Each comes with its writer's private name, or else it stays."""
+    dead, doubtful = [], {}
+    for entry, writer in writers.items():
+        with suppress(OSError):
+            if not is_private_name(writer) or (is_running := is_alive(writer)):
                 continue
-            if _is_left(entry):
+            if is_running is False:
                 dead.append(entry)
-            elif is_alive(entry.name) is None and abs(age) > _FOREIGN_SECONDS:
+            elif abs(time.time() - entry.lstat().st_mtime) > _FOREIGN_SECONDS:
                 doubtful[entry] = modified_ns(entry)
     if doubtful:  # their age may be only the difference between two clocks
         time.sleep(_BEATS_TO_WATCH * claims.BEAT_SECONDS)
@@ -73,6 +84,9 @@ def size_of(leftover: Path) -> int:
 
 def discard(leftover: Path) -> None:
     shutil.rmtree(leftover, ignore_errors=True)
+    if not leftover.is_symlink():
+        with suppress(OSError):
+            remove_tree(leftover)  # an unpacked image has read-only folders
     for remove in (leftover.rmdir, leftover.unlink):  # rmdir serves for an empty one that is closed to us
         with suppress(OSError):
             remove()

@@ -1,6 +1,10 @@
 """Dockerfiles and definition files, built by an ordinary account."""
 
 import json
+import os
+import signal
+from contextlib import ExitStack, suppress
+from tempfile import NamedTemporaryFile
 
 import pytest
 
@@ -12,6 +16,7 @@ from sifman.service.profiles import read_profile
 from tests.lab import software
 from tests.lab.driver import stand_in_driver
 from tests.lab.images import Image, file, symlink
+from tests.lab.people import family_of
 from tests.lab.tools import CUDA_WHEEL
 
 PASTED = """\
@@ -140,3 +145,30 @@ def test_what_ships_is_readable_and_named_in_the_help():
     assert all(name in build.help for name in shipped())
     assert read_environment(find_recipe("conda-example")).pip
     assert all(read_profile(path.stem).ready for path in RECIPES.glob("*.toml"))
+
+
+def test_a_definition_file_cleans_a_tmp_of_its_own(anyone, image):
+    with ExitStack() as files:
+        mine = [files.enter_context(NamedTemporaryFile(dir=folder)).name for folder in ("/tmp", "/var/tmp")]
+        for name in mine:
+            anyone.own(name)
+        script = f"echo used > /tmp/own && mv /tmp/own /own\nrm -f {' '.join(mine)}"
+        recipe = f"Bootstrap: docker\nFrom: {image}\n%post\n{script}\n%test\nrm -f {' '.join(mine)}\n"
+        anyone("build", anyone.write(anyone.home / "tidy.def", recipe))
+        assert [os.path.exists(name) for name in mine] == [True, True]
+    assert anyone("run", "tidy", "cat", "/own").stdout == "used\n"
+
+
+def test_gc_removes_the_tree_of_a_killed_build_but_not_of_a_running_one(user, image):
+    recipe = user.write(user.home / "Dockerfile", f"FROM {image}\nRUN chmod 555 /etc && echo begun && sleep 100\n")
+    with user.start(*user.program, "build", recipe, "--name", "slow") as process:
+        assert any(line == b"  begun\n" for line in process.stderr)
+        user("gc")
+        (scratch,) = user.env["TMPDIR"].glob("sifman-build-*")
+        for member in family_of(process.pid):
+            with suppress(ProcessLookupError):
+                os.kill(member, signal.SIGKILL)
+    assert json.loads(user("gc", "--dry-run", "--json").stdout)["leftovers"] > 1_000_000
+    assert scratch.exists()
+    user("gc")
+    assert not scratch.exists()

@@ -91,6 +91,12 @@ class Person:
             require_promised(arguments, done.stdout)
         return done
 
+    def at_once(self, *commands, **options):
+        """Start several sifman commands together, and return the exit status and the messages of each."""
+        processes = [self.start(*self.program, *command, **options) for command in commands]
+        messages = [os.fsdecode(process.communicate(timeout=120)[1]) for process in processes]
+        return [(process.returncode, text) for process, text in zip(processes, messages)]
+
     def shell(self, line, **options):
         """A line of bash, in which `sifman` is this person's."""
         script = f'sifman() {{ {" ".join(map(str, self.program))} "$@"; }}; {line}'

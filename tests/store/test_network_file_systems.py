@@ -80,6 +80,7 @@ def test_a_node_that_once_missed_an_image_finds_it_right_after_the_pull(sifman, 
 
 def test_a_name_keeps_every_step_that_two_nfs_clients_give_it(sifman, registry, clients):
     names = [registry.push(f"test/steps:{number}", marked(str(number))) for number in range(4)]
+    sifman("history", "mine", env={"SIFMAN_STORE": clients[1]}, status=1)
     for number, name in enumerate(names):
         sifman("alias", "set", "mine", name, env={"SIFMAN_STORE": clients[number % 2]})
     history = sifman("history", "--json", "mine", env={"SIFMAN_STORE": clients[0].parent.with_name("server") / "store"})

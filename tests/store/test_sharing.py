@@ -208,3 +208,17 @@ def test_a_site_store_loses_only_what_has_had_no_name_for_the_grace_period(site,
     assert "lost its name just now" in administrator("gc", "--unused-for", "0").stdout
     administrator("store", "init", shared, "--grace", "0")
     assert administrator("gc").stdout.startswith("removed")
+
+
+@pytest.mark.parametrize(("mode", "init"), [("2770", None), ("2750", None), ("2750", []), ("2755", ["--site"])])
+def test_all_under_a_setgid_folder_keeps_its_group_for_the_quota(pair, shared, front, mode, init):
+    person = pair[0]
+    person.shell(f"chgrp sifmanlab {shared.parent} && chmod {mode} {shared.parent}")
+    person.env |= {"SIFMAN_STORE": shared, "XDG_DATA_HOME": shared.parent / "mine", **KEY}
+    if init is not None:
+        person("store", "init", shared, *init)
+    person("pull", front.push(PRIVATE, marked("private")), front.push(IMAGE_NAME, marked("public")))
+    paths = list(shared.parent.rglob("*"))
+    assert sum(path.name == "image.sif" for path in paths) == 2
+    assert {path.group() for path in paths} == {"sifmanlab"}
+    assert [path for path in paths if path.is_dir() and not path.stat().st_mode & stat.S_ISGID] == []
