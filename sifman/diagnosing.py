@@ -22,15 +22,17 @@ from sifman.image.probe import write_probe_image
 from sifman.launch import stage as stages
 from sifman.launch import trial
 from sifman.launch.access import Access, find_access, require_namespaces
-from sifman.launch.discovery import find_runtime, module_command
+from sifman.launch.discovery import find_runtime, is_own_helper_faulty, module_command
 from sifman.launch.host import Host
 from sifman.launch.plan import Request
+from sifman.launch.shield import EXPOSED
 from sifman.launching import Options, prepare
 from sifman.locating import key_of
 from sifman.store.store import Store
 
 _LITTLE_SPACE = 20e9
 """About what pulling one NGC framework image takes."""
+_ANOTHER_HELPER = "sifman run --stage; and ask for a squashfuse that is not built on conda-forge's libfuse 3.18"
 _SCHEDULERS = {"sbatch": "Slurm", "condor_submit": "HTCondor", "qsub": "PBS or Grid Engine", "bsub": "LSF"}
 
 
@@ -79,11 +81,21 @@ def _containers(settings: Settings) -> Iterator[Finding]:
         yield _failure("namespaces", error, "")
         return
     yield Finding("namespaces", "ok", "user namespaces are on" if access.needs_namespace else "not needed")
-    yield _fuse(access, settings)
     try:
-        yield from _container(settings)
+        outcome = _try_container(settings)
     except SifmanError as error:
+        yield _fuse(access, settings)
         yield _failure("container", error, "sifman --debug doctor, for the details")
+        return
+    yield _hanging_helper(access) if outcome.helper_hangs else _fuse(access, settings)
+    yield from _container(outcome)
+
+
+def _hanging_helper(access: Access) -> Finding:
+    helper = access.fuse_helper or "the FUSE helper"
+    remedy = "sifman runtime install" if is_own_helper_faulty(helper) else _ANOTHER_HELPER
+    detail = f"{helper} hangs: stat of a file in the image got no answer in {trial.STAT_SECONDS} seconds"
+    return Finding("fuse", "fail", detail, remedy)
 
 
 def _fuse(access: Access, settings: Settings) -> Finding:
@@ -98,15 +110,18 @@ def _fuse(access: Access, settings: Settings) -> Finding:
     )
 
 
-def _container(settings: Settings) -> Iterator[Finding]:
+def _try_container(settings: Settings) -> trial.Trial:
     with explained("make a test image"), tempfile.TemporaryDirectory(prefix="sifman-doctor-") as folder:
         image = Path(folder, "probe.sif")
         write_probe_image(image)
         try:
-            outcome = trial.try_plan(prepare(image, Request(trial.COMMAND), Options(gpu=False)).plan)
+            return trial.try_plan(prepare(image, Request(trial.COMMAND), Options(gpu=False)).plan)
         finally:
             for place in stages.places(settings.stage_dir, os.environ):
                 list(stages.clean(place, key_of(image)))
+
+
+def _container(outcome: trial.Trial) -> Iterator[Finding]:
     if outcome.failure:
         about_namespaces = re.search("namespace|mount propagation|setgroups|uid_map", outcome.failure)
         remedy = (
@@ -118,8 +133,9 @@ def _container(settings: Settings) -> Iterator[Finding]:
         return
     yield Finding("container", "ok", "a test container started")
     if outcome.helper_survives is False:
-        detail = "a signal to the whole job also ends the FUSE helper, and the image vanishes under the program"
-        yield Finding("signals", "warn", detail, "sifman run --stage, for programs that write a checkpoint on a signal")
+        yield Finding(
+            "signals", "warn", EXPOSED, "sifman run --stage, for programs that write a checkpoint on a signal"
+        )
     else:
         yield Finding("signals", "ok", "the image stays readable when a whole job is signalled")
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from sifman.adding import add_converted, add_file, share
 from sifman.base import notes
 from sifman.base.claims import LONG_WORK_SECONDS
-from sifman.base.errors import NotFoundError
+from sifman.base.errors import CorruptBlobError, NotFoundError, SifmanError
 from sifman.base.frozen import frozen
 from sifman.base.oci import Progress, SifSource, Source
 from sifman.base.reference import Archive, Reference
@@ -67,7 +67,20 @@ def _from_registry(repository: Repository, reference: Reference, order: Order) -
             notes.info("%s needs a login, so it goes to your own store; --share would share it", order.name)
         return _add(repository, source, source.origin, home, order, private)
 
-    return Fetched(_once(top, home, order, private, download), top, needs_login, home)
+    return Fetched(_once(top, home, order, private, lambda: _mending(download)), top, needs_login, home)
+
+
+def _mending(download: Callable[[], StoredImage]) -> StoredImage:
+    """Fetch each corrupt blob once more. The layers that were finished are kept from one try to the next."""
+    corrupt = set()
+    while True:
+        try:
+            return download()
+        except CorruptBlobError as error:
+            if error.digest in corrupt:
+                raise
+            corrupt.add(error.digest)
+            notes.warning("%s; fetching it once more", error)
 
 
 def _from_archive(archive: Archive, order: Order) -> Fetched:
@@ -78,7 +91,10 @@ def _from_archive(archive: Archive, order: Order) -> Fetched:
     def read() -> StoredImage:
         with workspace(home.disk) as work, open_archive(archive, work) as images:
             source = resolve(images, order.name, images.top, order.scene.platform)
-            return _present(source.digest, order, False) or _add(images, source, str(archive), home, order, False)
+            try:
+                return _present(source.digest, order, False) or _add(images, source, str(archive), home, order, False)
+            except CorruptBlobError as error:
+                raise SifmanError(f"{archive.path}: {error}", "copy or write the archive again") from error
 
     return Fetched(_once(stamp, home, order, False, read), stamp, False, home)
 

@@ -20,15 +20,19 @@ from sifman.gpu.machine import listed_devices
 from sifman.gpu.needs import COMPAT_FOLDERS, compat_folder
 from sifman.gpu.node import VISIBLE, GpuChoice, choose_gpus, has_driver, is_granted, require_within_grant, scheduler_of
 from sifman.gpu.verdict import Verdict
-from sifman.launch.access import Access, find_access, find_helper, require_namespaces, shield
-from sifman.launch.discovery import find_runtime
+from sifman.launch.access import Access, find_access, find_helper, require_namespaces
+from sifman.launch.discovery import find_runtime, is_own_helper_faulty
 from sifman.launch.host import Host
 from sifman.launch.plan import Node, Plan, Request, plan_launch
 from sifman.launch.runtime import Runtime
+from sifman.launch.runtime_options import read_runtime_options
+from sifman.launch.shield import shield
 from sifman.launch.target import Target
 from sifman.locating import Located, locate
 from sifman.naming import Scene
 from sifman.store.store import Use
+
+_GPU_VARIABLES = ("APPTAINER_NV", "SINGULARITY_NV")
 
 
 @frozen
@@ -67,7 +71,8 @@ def prepare(
     # All that can fail quickly comes before a download of minutes.
     current_folder()
     runtime = find_runtime(settings, options.spare_runtime)
-    access = find_access(runtime)
+    told = read_runtime_options(runtime, request.runtime_args, {**environ, **runtime.environment})
+    access = find_access(runtime, user_namespace=told.wants_user_namespace)
     if access.needs_namespace:
         require_namespaces()
     if VISIBLE in request.env:
@@ -86,13 +91,19 @@ def prepare(
     host = Host()
     target = _usable(located, runtime, access, settings, host, asked=options.stage)
     runtime_environ = dict(runtime.environment)
-    if access.fuse_helper and not target.path.is_dir() and (shims := shield(runtime, access.fuse_helper)):
-        runtime_environ["PATH"] = os.pathsep.join([shims, {**environ, **runtime_environ}.get("PATH", os.defpath)])
+    if access.fuse_helper:
+        runtime_environ |= shield(runtime, access.fuse_helper, {**environ, **runtime_environ}) or {}
+        if not target.path.is_dir() and is_own_helper_faulty(access.fuse_helper):
+            notes.warning("this runtime's FUSE helper hangs on new kernels; sifman runtime install replaces it")
     user_packages = user_packages_of(target.key)
     with suppress(OSError):  # it must exist to be mounted
         user_packages.parent.mkdir(parents=True, exist_ok=True)
-    # A site may have set "always use nv".
-    flags = [*access.flags, *["--no-nv"] * (not gpus.wanted and has_driver(environ))]
+    flags = list(access.flags)
+    if not gpus.wanted and has_driver(environ):  # a site may have set "always use nv", or its variable
+        flags.append("--no-nv")
+        runtime_environ |= {name: "0" for name in _GPU_VARIABLES if name in {**environ, **runtime_environ}}
+    if runtime.has_oci_mode and not told.wants_oci_mode:
+        flags.append("--no-oci")
     node = Node(runtime, flags, environ, runtime_environ, host, gpus.wanted, user_packages, libraries)
     plan_for = partial(plan_launch, target=target, node=node, settings=settings)
     plan = plan_for(request)

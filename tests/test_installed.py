@@ -83,6 +83,12 @@ def test_without_a_runtime_run_says_how_to_install_one_and_that_works(sifman, im
     assert sifman("runtime", "install", "--channel", channel).stdout == f"{store}/runtime/current/bin/apptainer\n"
     assert sifman("run", image, "echo", "hello").stdout == "hello\n"
     assert "apptainer 1.4.5 is installed" in sifman("runtime", "install").stderr
+    assert list(store.glob("runtime/current/conda-meta/libfuse3-*")) == []
+
+    first = (store / "runtime/current").resolve()
+    (first / "conda-meta/libfuse3-3.18.2-h9a46e9c_0.json").touch()  # as release 0.1.0 installed it
+    sifman("runtime", "install", "--channel", channel)
+    assert (store / "runtime/current").resolve() != first
 
 
 def test_without_the_extra_the_installer_says_what_to_add(user):

@@ -138,7 +138,7 @@ def test_a_token_that_expires_during_the_pull_is_renewed(front):
 def test_a_netrc_file_is_never_sent(front, home):
     (home / ".netrc").write_text("default login me password secret")
     sifman.pull(front.push("nvcr.io/nvidia/netrc:1", marked("netrc")))
-    assert not any("Basic" in request.headers.get("Authorization", "") for request in front.requests)
+    assert {request.headers.get("Authorization", "None").split()[0] for request in front.requests} == {"None", "Bearer"}
 
 
 @pytest.mark.parametrize(

@@ -26,8 +26,9 @@ def refresh(path: str | os.PathLike[str]) -> None:
     except OSError:
         return
     # FUSE asks again about a name that is to be created. This never creates one: a folder cannot have a hard link.
+    # The dot makes sure that it is the folder, and not a symbolic link to it, which can.
     with suppress(OSError):
-        os.link(parent, path)
+        os.link(os.path.join(parent, os.curdir), path)
 
 
 def confirming_absence(look: Callable[[str], T], path: str | os.PathLike[str]) -> T:

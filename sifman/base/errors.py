@@ -34,6 +34,16 @@ class OfflineError(SifmanError):
     """The settings forbid the request."""
 
 
+class CorruptBlobError(SifmanError):
+    """A layer or another blob is not what its digest says. That may have happened on the way."""
+
+    REMEDY = "again later; if it stays so, tell whoever runs the registry, or the proxy or mirror in between"
+
+    def __init__(self, message: str, digest: str) -> None:
+        super().__init__(message, self.REMEDY)
+        self.digest = digest
+
+
 class StoreError(SifmanError):
     """The fault lies with the store, so no other source of the image would help."""
 

@@ -6,6 +6,7 @@ start. These methods are shared. The public API's records are real dataclasses.
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING, Any, TypeVar
 
 __all__ = ["asdict", "field", "fields", "frozen", "mutable", "replace"]
@@ -33,7 +34,8 @@ else:
 
     def mutable(cls):
         cls._fields = dict(getattr(cls, "_fields", {}))
-        for name in cls.__annotations__:
+        # Before 3.10, a class without annotations of its own shows those of its base.
+        for name in cls.__annotations__ if sys.version_info >= (3, 10) else vars(cls).get("__annotations__", ()):
             given = vars(cls).get(name, _MISSING)
             cls._fields[name] = item = given if isinstance(given, field) else field(default=given)
             item.name = name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 _INFO, _WARNING = 20, 30
@@ -15,6 +16,12 @@ def info(text: str, *values: object) -> None:
 
 def warning(text: str, *values: object) -> None:
     _tell(_WARNING, text, values)
+
+
+@functools.cache
+def warn_once(text: str) -> None:
+    """Warn about a file that one command reads several times."""
+    _tell(_WARNING, "%s", (text,))
 
 
 def _tell(level: int, text: str, values: tuple[object, ...]) -> None:

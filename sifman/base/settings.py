@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from sifman.base import notes
 from sifman.base.errors import SifmanError
 from sifman.base.folders import config_folder, personal_folder
 from sifman.base.frozen import field, fields, frozen
@@ -98,8 +99,7 @@ def assignments() -> dict[str, Assignment]:
 
 def kind_of(key: str, where: str = "") -> Kind:
     if key not in KEYS:
-        match = nearest(key.lower().replace("-", "_"), KEYS, 1, cutoff=0)[0]
-        raise SifmanError(f"{where}there is no setting '{excerpt(key)}'; the nearest is '{match}'")
+        raise SifmanError(where + _unknown(key))
     kind: Kind = KEYS[key].metadata["kind"]
     return kind
 
@@ -107,9 +107,10 @@ def kind_of(key: str, where: str = "") -> Kind:
 def parse_settings(text: str, file: Path) -> Iterator[Assignment]:
     for key, value in parse_toml(text, file).items():
         where = line_of(key, text, file)
-        if isinstance(value, dict) and key not in KEYS:
-            raise SifmanError(f"{where}settings have no sections", f"remove [{excerpt(key)}]")
-        if checked := _assign(key, value, where, str(file), file.parent):
+        if key not in KEYS:  # one cluster has many versions of sifman, and a newer one may know it
+            cause = f"settings have no sections, so [{excerpt(key)}] is ignored" if isinstance(value, dict) else None
+            notes.warn_once(where + (cause or f"{_unknown(key)}; the line is ignored"))
+        elif checked := _assign(key, value, where, str(file), file.parent):
             yield checked
 
 
@@ -136,6 +137,11 @@ def parse_toml(text: str, file: Path) -> Mapping[str, Any]:
             f"{file}, line {number}: {excerpt(cause)}: {excerpt(lines[number - 1].strip(), 60)}",
             'write key = "text" or key = ["one", "two"], with straight quotes',
         ) from error
+
+
+def _unknown(key: str) -> str:
+    match = nearest(key.lower().replace("-", "_"), KEYS, 1, cutoff=0)[0]
+    return f"there is no setting '{excerpt(key)}'; the nearest is '{match}'"
 
 
 def _from_file(file: Path) -> Iterator[Assignment]:

@@ -53,4 +53,4 @@ def counted(count: int, noun: str) -> str:
 
 def is_utf8(text: str) -> bool:
     """False for a name or an argument that came with bytes of another encoding."""
-    return not any("\ud800" <= letter <= "\udfff" for letter in text)
+    return text.isascii() or not any("\ud800" <= letter <= "\udfff" for letter in text)

@@ -28,7 +28,7 @@ from sifman.launch.discovery import find_runtime
 from sifman.launch.plan import Plan, Request
 from sifman.launch.runtime import Runtime
 from sifman.launch.trial import ask_container
-from sifman.launch.variables import INJECTORS, is_registry_login
+from sifman.launch.variables import INJECTORS, SEARCH_PATHS, is_registry_login
 from sifman.launching import Options, prepare, staged
 from sifman.naming import Scene
 from sifman.pinning import Pin
@@ -151,7 +151,12 @@ class Workshop:
             self._roots[str(trial)] = next(working, ways[0])
         before, flags = self._roots[str(trial)]
         flags = flags if verb == "exec" or os.geteuid() != 0 else []
-        return [*before, self.runtime.program, "--quiet", verb, *flags]
+        return [*before, self.runtime.program, "--quiet", verb, *flags, *self._native_mode(verb)]
+
+    def _native_mode(self, verb: str) -> list[str]:
+        """SingularityCE 4.0 has an OCI mode for starting containers, and 4.1 for building them too."""
+        has_mode = self.runtime.has_oci_mode and (verb != "build" or self.runtime.version >= (4, 1))
+        return ["--no-oci"] if has_mode else []
 
     def root_environment(self) -> dict[str, str]:
         """The user's mounts and variables for the runtime are not part of a recipe."""
@@ -192,6 +197,7 @@ class Workshop:
             "exec",
             *way[1],
             *unsquash,
+            *self._native_mode("exec"),
             "--contain",
             str(trial),
             "/bin/sh",
@@ -201,7 +207,13 @@ class Workshop:
         return ask(argv, _SECONDS, env=self.root_environment()).status == 0
 
     def _plan(self, base: Pin, request: Request) -> Plan:
-        return prepare(base.image, request, Options(gpu=False, check=False), scene=self.scene, use="found").plan
+        # A package that pip found in the project's folder would be missing from the image.
+        settings = replace(self.scene.settings, drop_env=(*self.scene.settings.drop_env, *self._search_paths()))
+        scene = replace(self.scene, settings=settings)
+        return prepare(base.image, request, Options(gpu=False, check=False), scene=scene, use="found").plan
+
+    def _search_paths(self) -> list[str]:
+        return [name for name in SEARCH_PATHS if name not in self.scene.settings.keep_env]
 
 
 def _has_id_range(runtime: Runtime) -> bool:

@@ -8,8 +8,9 @@ import shlex
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
+from sifman.base import notes
 from sifman.base.errors import SifmanError
-from sifman.base.text import excerpt
+from sifman.base.text import excerpt, lasting
 from sifman.cluster.jobs import TASK_ID, Job, Submitted, array_tasks, megabytes, require_one_line, seconds
 from sifman.queues import call, is_unknown_job
 
@@ -24,8 +25,11 @@ ranked='export RANK="${RANK:-$SLURM_PROCID}" LOCAL_RANK="${LOCAL_RANK:-$SLURM_LO
 """
 _START = """
 # A signal for this script alone (--signal=B:..., scancel --batch) goes on to the program.
+job=$SLURM_JOB_ID
+# The id of an array's last task also stands for the whole array.
+[ "$job" != "${{SLURM_ARRAY_JOB_ID:-}}" ] || job="$SLURM_ARRAY_JOB_ID"_"$SLURM_ARRAY_TASK_ID"
 for signal in TERM INT HUP USR1 USR2; do
-    trap "scancel --quiet --signal=$signal $SLURM_JOB_ID" "$signal"
+    trap "scancel --quiet --signal=$signal $job" "$signal"
 done
 
 [ -z "${{SLURM_CPUS_PER_TASK:-}}" ] || export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"
@@ -37,6 +41,12 @@ exit "$status"
 """
 _WAITING = ("PENDING", "CONFIGURING", "RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "SIGNALING", "STAGE_OUT")
 _LONGEST_POLL = 10
+SILENCE_SECONDS = 3600
+"""How long `wait` goes on while the controller does not answer."""
+_OF_A_JOB = (
+    r"SLURM_(?!CONF|JWT$|CLUSTERS$)\w+|SLURMD_\w+|SRUN_\w+|PMIX?_(?!MCA_)\w+|(CUDA|ROCR|HIP)_VISIBLE_DEVICES"
+    rf"|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|(LOCAL_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_ADDR|{TASK_ID}"
+)
 
 
 def script(job: Job, about: str, run: Sequence[str], env: Mapping[str, str]) -> str:
@@ -49,6 +59,21 @@ def script(job: Job, about: str, run: Sequence[str], env: Mapping[str, str]) -> 
     srun = shlex.join(["srun", "--export=ALL", *[f"--mpi={job.mpi}"] * bool(job.mpi)])
     start = _START.format(srun=srun + ' /bin/sh -c "$ranked" sifman' * several, run=shlex.join(run))
     return "\n".join(lines) + "\n" + _RENDEZVOUS * several + start
+
+
+def outside_job(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the environment without what belongs to the job that we are in, such as Jupyter's or salloc's.
+
+    A new job inherits it all. Its srun would take the outer job's tasks, CPUs and GPUs for its own.
+    """
+    outer = environ.get("SLURM_JOB_ID") or environ.get("SLURM_JOBID")
+    if not outer:
+        return dict(environ)
+    kept = {name: value for name, value in environ.items() if not re.fullmatch(_OF_A_JOB, name)}
+    folder = kept.get("TMPDIR", "")
+    if folder == environ.get("SLURM_TMPDIR") or outer in re.findall("[0-9]+", os.path.basename(folder.rstrip("/"))):
+        kept.pop("TMPDIR", None)  # it goes when the outer job ends
+    return kept
 
 
 def wants_gpus(job: Job) -> bool:
@@ -79,14 +104,21 @@ def submit(text: str, job: Job, environ: Mapping[str, str]) -> Submitted:
 
 def wait(job: Submitted) -> int:
     """The highest status of its tasks. Slurm forgets each one some minutes after its end."""
-    worst, pause = None, 0.2
+    worst, pause, silent_since = None, 0.2, None
     while True:
         try:
             shown = call(["scontrol", "show", "job", job.id])
+            silent_since = None
         except SifmanError as error:
             if is_unknown_job(error):
                 raise SifmanError(f"Slurm has forgotten job {job.id}", f"sacct -j {job.id}") from error
-            shown = ""  # the controller is busy, or restarting
+            if silent_since is None:  # the controller is busy, or restarting
+                silent_since = time.monotonic()
+                notes.warning("%s; still waiting for job %s", error, job.id)
+            elif time.monotonic() - silent_since > SILENCE_SECONDS:
+                message = f"Slurm has not answered for {lasting(SILENCE_SECONDS)}, and job {job.id} may still run"
+                raise SifmanError(message, f"squeue -j {job.id}") from error
+            shown = ""
         tasks = re.findall(r"(?m)^ +JobState=(\w+).*\n(?:.*\n)*? +Requeue=.* ExitCode=([0-9]+):([0-9]+)", shown)
         waiting = [state for state, *_ in tasks if state in _WAITING or state.startswith(("REQUEUE", "RES"))]
         for state, code, signal in (task for task in tasks if task[0] not in waiting):

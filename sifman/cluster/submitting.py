@@ -27,8 +27,11 @@ from sifman.gpu.tables import version
 from sifman.gpu.verdict import judge
 from sifman.holding import release_all
 from sifman.image.assembly import export
+from sifman.launch.access import find_access
+from sifman.launch.discovery import find_runtime
 from sifman.launch.host import Host
 from sifman.launch.plan import Request, command_of
+from sifman.launch.shield import EXPOSED, shield
 from sifman.launch.target import Target
 from sifman.launch.variables import is_registry_login
 from sifman.launching import Options
@@ -60,6 +63,7 @@ class Draft:
     text: str
     pinned: Pin
     scene: Scene
+    passed: Sequence[str]
 
 
 def draft(image: str, job: Job, launching: Launching, scheduler: str | None, progress: Progress) -> Draft:
@@ -106,15 +110,18 @@ def draft(image: str, job: Job, launching: Launching, scheduler: str | None, pro
         if pinned.stored and pinned.stored.store in scene.stores.sites:
             stores["SIFMAN_SITE_STORES"] = str(pinned.stored.store.root)
         text = slurm.script(job, about, run, stores)
-    return Draft(scheduler, job, text, pinned, scene)
+        if not launching.options.stage and not pinned.target.path.is_dir() and _loses_image_on_signal(scene):
+            notes.warning("with this runtime, %s; --stage protects a program that writes a checkpoint then", EXPOSED)
+    return Draft(scheduler, job, text, pinned, scene, launching.passed)
 
 
 def submit(drafted: Draft, progress: Progress) -> Submitted:
     scene, holder = drafted.scene, f"job {private_name()}"
     release_ended(scene.stores)
     stored = drafted.pinned.hold(scene, progress, holder, "a new job")
+    environ = slurm.outside_job(os.environ) | {name: os.environ[name] for name in drafted.passed}
     # The scheduler keeps a job's environment in its own files.
-    environ = {name: value for name, value in os.environ.items() if not is_registry_login(name)}
+    environ = {name: value for name, value in environ.items() if not is_registry_login(name)}
     try:
         job = (slurm.submit if drafted.scheduler == "slurm" else htcondor.submit)(drafted.text, drafted.job, environ)
     except SifmanError:
@@ -129,6 +136,16 @@ def wait(drafted: Draft, job: Submitted) -> int:
     status = slurm.wait(job) if job.scheduler == "slurm" else htcondor.wait(job, drafted.text)
     release_ended(drafted.scene.stores, ended=job.id)
     return status
+
+
+def _loses_image_on_signal(scene: Scene) -> bool:
+    """Judge by this node's runtime, which the job's nodes are taken to have as well."""
+    try:
+        runtime = find_runtime(scene.settings)
+    except SifmanError:
+        return False
+    helper = find_access(runtime).fuse_helper
+    return bool(helper and shield(runtime, helper, os.environ) is None)
 
 
 def _nodes(job: Job, scheduler: str, scene: Scene, *, gpus: bool) -> dict[str, list[Machine]]:

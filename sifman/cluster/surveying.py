@@ -18,6 +18,7 @@ from sifman.base.platform import Platform
 from sifman.base.programs import ask, which
 from sifman.base.text import excerpt, lasting, listed
 from sifman.base.threads import Pool
+from sifman.cluster.slurm import outside_job
 from sifman.gpu import smi
 from sifman.gpu.local import parse_cpuinfo, parse_kernel_version
 from sifman.gpu.machine import CPU_VENDORS, Card, Machine
@@ -81,8 +82,7 @@ def plan_visits(partitions: Sequence[str], account: str | None, extra: Sequence[
 def survey_slurm(visits: Sequence[Visit], patience: int) -> list[Partition]:
     """All at once. Each answer is recorded as it comes, and a partition that gives none keeps its old record."""
     cluster, stores, stop = slurm_cluster() or "", Scene.load().stores, Event()
-    # Inside a job, srun would start a step of that job.
-    environ = {name: value for name, value in os.environ.items() if not re.match("SLURM_(?!CONF)", name)}
+    environ = outside_job(os.environ)  # or srun would start a step of that job
 
     def visit(one: Visit) -> Partition | None:
         argv = [*one.command, "--chdir=/", "/bin/sh", "-c", _LOOK]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Executor
 from contextlib import closing, nullcontext
 
-from sifman.base.errors import SifmanError
+from sifman.base.errors import CorruptBlobError
 from sifman.base.oci import Layer, Progress, short_digest
 from sifman.base.threads import start_thread
 from sifman.image.inflating import Tally, TarStream
@@ -117,4 +117,4 @@ def _unpack(layer: Layer, read: LayerReader, writer: RunWriter, tally: Tally) ->
             tally.add(entries=uncounted)
             stream.check()
         except DamagedError as error:
-            raise SifmanError(f"layer {short_digest(layer.digest)} is damaged: {error}") from error
+            raise CorruptBlobError(f"layer {short_digest(layer.digest)} is damaged: {error}", layer.digest) from error

@@ -22,9 +22,10 @@ from typing import NamedTuple, Union
 from sifman.base.errors import SifmanError
 from sifman.base.frozen import frozen
 from sifman.image.compression import deflate
+from sifman.image.squashfs_format import DATA_UNCOMPRESSED
 
 BLOCK_SIZE = 128 << 10
-UNCOMPRESSED = 1 << 24
+UNCOMPRESSED = DATA_UNCOMPRESSED
 """Set in a size word if the block is stored as it is. A word of 0 is a block of zeros, not stored at all."""
 
 Block = Union[bytes, memoryview]

@@ -1,9 +1,10 @@
-"""A tiny image made of this node's own /bin/sh, for trying the runtime without a network."""
+"""A tiny image made of this node's own sh and stat, for trying the runtime without a network."""
 
 from __future__ import annotations
 
 import io
 import re
+import shutil
 import subprocess
 import tarfile
 from collections.abc import Generator
@@ -15,11 +16,14 @@ from sifman.image.convert import convert
 
 
 def write_probe_image(target: Path) -> None:
-    listing = subprocess.run(["ldd", "/bin/sh"], capture_output=True, text=True, check=False).stdout
-    libraries = re.findall(r"(/\S+) \(", listing)
+    programs = {"bin/sh": "/bin/sh", "bin/stat": shutil.which("stat") or "/bin/true"}
+    listing = subprocess.run(["ldd", *programs.values()], capture_output=True, text=True, check=False).stdout
+    libraries = sorted(set(re.findall(r"(/\S+) \(", listing)))
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w", dereference=True) as archive:
-        for path in ("/bin/sh", *libraries):
+        for name, path in programs.items():
+            archive.add(path, name)
+        for path in libraries:
             archive.add(path)
         for path in ("etc/passwd", "etc/group"):
             archive.addfile(tarfile.TarInfo(path))

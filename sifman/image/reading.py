@@ -6,15 +6,19 @@ import os
 import struct
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sifman.base.contents import Contents, Found
+from sifman.base.contents import START_BYTES, Contents, Found
 from sifman.base.errors import SifmanError, explained
 from sifman.base.frozen import frozen
 from sifman.base.oci import Config
 from sifman.image import sif
 from sifman.image import squashfs_format as fs
+
+_Inflate = Callable[[bytes, int], bytes]
+"""Takes a compressed block, and the most bytes to give of it."""
 
 
 @frozen
@@ -51,13 +55,13 @@ def open_image(path: Path) -> Opened:
     return Opened(_Squashfs(path, start, fields, inflate) if inflate else None, config, architecture, start)
 
 
-def _inflater(compression: int) -> Callable[[bytes], bytes] | None:
+def _inflater(compression: int) -> _Inflate | None:
     if compression == fs.GZIP:
-        return lambda data: zlib.decompressobj().decompress(data, fs.METADATA_SIZE)
+        return lambda data, most: zlib.decompressobj().decompress(data, most)
     if compression == fs.ZSTD:
         import zstandard
 
-        return lambda data: zstandard.ZstdDecompressor().stream_reader(data).read(fs.METADATA_SIZE)
+        return lambda data, most: zstandard.ZstdDecompressor().stream_reader(data).read(most)
     return None
 
 
@@ -84,25 +88,51 @@ class _Folder(Contents[str]):
         except OSError:
             return Found.FOLDER
 
+    def _names(self, folder: str) -> list[str]:
+        with suppress(OSError):
+            return os.listdir(folder)
+        return []
+
+    def _start(self, file: str) -> bytes:
+        with suppress(OSError):
+            if os.path.isfile(file):
+                with open(file, "rb") as data:
+                    return data.read(START_BYTES)
+        return b""
+
+
+class _FileStart(NamedTuple):
+    """Where a regular file's first bytes are."""
+
+    size: int
+    block: int
+    fragment: int
+    offset: int
+    """In the fragment."""
+    sizes: tuple[int, int]
+    """The place of its blocks' sizes in the inode table."""
+
 
 class _Inode(NamedTuple):
     listing: tuple[int, int, int] | None = None
     """A folder's: block, offset and size."""
     target: str | None = None
+    start: _FileStart | None = None
 
 
 class _Squashfs(Contents[_Inode]):
-    def __init__(self, path: Path, start: int, superblock: fs.Superblock, inflate: Callable[[bytes], bytes]) -> None:
+    def __init__(self, path: Path, start: int, superblock: fs.Superblock, inflate: _Inflate) -> None:
         self._path = path
-        self._start = start
+        self._offset = start
         self._superblock = superblock
         self._inflate = inflate
         self._blocks: dict[int, tuple[bytes, int]] = {}
         self._listings: dict[_Inode, dict[bytes, tuple[int, int]]] = {}
 
-    def find(self, path: str) -> Found:
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
         try:
-            return super().find(path)
+            yield
         except Exception as error:  # of the file, of struct or of any decompressor
             raise SifmanError(f"cannot read the file system in {self._path}: it is damaged") from error
 
@@ -110,10 +140,38 @@ class _Squashfs(Contents[_Inode]):
         return self._inode(*divmod(self._superblock.root_inode, 1 << 16))
 
     def _child(self, folder: _Inode, name: str) -> _Inode | None:
+        place = self._listing(folder).get(os.fsencode(name))
+        return self._inode(*place) if place else None
+
+    def _names(self, folder: _Inode) -> list[str]:
+        return list(map(os.fsdecode, self._listing(folder)))
+
+    def _listing(self, folder: _Inode) -> dict[bytes, tuple[int, int]]:
         if folder not in self._listings:
             self._listings[folder] = dict(self._members(*folder.listing)) if folder.listing else {}
-        place = self._listings[folder].get(os.fsencode(name))
-        return self._inode(*place) if place else None
+        return self._listings[folder]
+
+    def _start(self, file: _Inode) -> bytes:
+        if not (start := file.start) or not start.size:
+            return b""
+        if start.size >= self._superblock.block_size or start.fragment == fs.NONE:
+            (stored_size,) = struct.unpack("<I", self._read(*start.sizes, 4))
+            return self._data(start.block, stored_size)[: min(start.size, START_BYTES)]
+        number, at = divmod(start.fragment * fs.FRAGMENT.size, fs.METADATA_SIZE)
+        (table,) = struct.unpack("<Q", self._raw(self._superblock.fragment_table + 8 * number, 8))
+        block, stored_size, _ = fs.FRAGMENT.unpack(self._read(table, at, fs.FRAGMENT.size))
+        return self._data(block, stored_size)[start.offset :][: min(start.size, START_BYTES)]
+
+    def _data(self, block: int, stored_size: int) -> bytes:
+        most = min(self._superblock.block_size, fs.LARGEST_BLOCK)
+        stored = self._raw(block, min(stored_size & ~fs.DATA_UNCOMPRESSED, most))
+        if not stored:
+            return bytes(most)  # a hole
+        return stored if stored_size & fs.DATA_UNCOMPRESSED else self._inflate(stored, most)
+
+    def _raw(self, offset: int, size: int) -> bytes:
+        with open(self._path, "rb") as file:
+            return os.pread(file.fileno(), size, self._offset + offset)
 
     def _link(self, item: _Inode) -> str | None:
         return item.target
@@ -127,6 +185,9 @@ class _Squashfs(Contents[_Inode]):
         def fields(size: int, skip: int = 0) -> bytes:
             return self._read(self._superblock.inode_table + block, offset + fs.INODE.size + skip, size)
 
+        def sizes_after(layout: struct.Struct) -> tuple[int, int]:
+            return self._superblock.inode_table + block, offset + fs.INODE.size + layout.size
+
         kind = fs.INODE.unpack(fields(fs.INODE.size, -fs.INODE.size))[0]
         if kind == fs.FOLDER:
             start, _, size, inside, _ = fs.BASIC_FOLDER.unpack(fields(fs.BASIC_FOLDER.size))
@@ -134,6 +195,12 @@ class _Squashfs(Contents[_Inode]):
             _, size, start, _, _, inside, _ = fs.EXTENDED_FOLDER.unpack(fields(fs.EXTENDED_FOLDER.size))
         elif kind in (fs.SYMLINK, fs.SYMLINK + fs.EXTENDED):
             return _Inode(target=os.fsdecode(fields(min(struct.unpack("<II", fields(8))[1], 4096), 8)))
+        elif kind == fs.FILE:
+            first, fragment, inside, size = fs.BASIC_FILE.unpack(fields(fs.BASIC_FILE.size))
+            return _Inode(start=_FileStart(size, first, fragment, inside, sizes_after(fs.BASIC_FILE)))
+        elif kind == fs.FILE + fs.EXTENDED:
+            first, size, _, _, fragment, inside, _ = fs.EXTENDED_FILE.unpack(fields(fs.EXTENDED_FILE.size))
+            return _Inode(start=_FileStart(size, first, fragment, inside, sizes_after(fs.EXTENDED_FILE)))
         else:
             return _Inode()
         return _Inode(listing=(start, inside, size - 3))
@@ -153,11 +220,10 @@ class _Squashfs(Contents[_Inode]):
         data = bytearray()
         while len(data) < offset + size:
             if block not in self._blocks:
-                with open(self._path, "rb") as file:
-                    raw = os.pread(file.fileno(), 2 + fs.METADATA_SIZE, self._start + block)
+                raw = self._raw(block, 2 + fs.METADATA_SIZE)
                 (word,) = struct.unpack_from("<H", raw)
                 stored = raw[2 : 2 + (word & ~fs.METADATA_UNCOMPRESSED)]
-                plain = stored if word & fs.METADATA_UNCOMPRESSED else self._inflate(stored)
+                plain = stored if word & fs.METADATA_UNCOMPRESSED else self._inflate(stored, fs.METADATA_SIZE)
                 self._blocks[block] = plain, block + 2 + len(stored)
             plain, block = self._blocks[block]
             if not plain:

@@ -65,7 +65,7 @@ def build_tables(root: Node, listings: Sequence[Listing], created: int) -> tuple
     fragments = _Table()
     for listing, start in zip(listings, starts):
         for block in listing.fragments:
-            fragments.add(struct.pack("<QII", start + listing.starts[block], listing.words[block], 0))
+            fragments.add(fs.FRAGMENT.pack(start + listing.starts[block], listing.words[block], 0))
     ids = _Table()
     ids.add(struct.pack("<I", 0))
 

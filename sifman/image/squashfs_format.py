@@ -20,6 +20,9 @@ MAGIC = b"hsqs"
 SUPERBLOCK = struct.Struct("<4sIIIIHHHHHHQQQQQQQQ")
 METADATA_SIZE = 8192
 METADATA_UNCOMPRESSED = 0x8000
+DATA_UNCOMPRESSED = 1 << 24
+"""Set in the stored size of a data or fragment block."""
+LARGEST_BLOCK = 1 << 20
 GZIP, ZSTD = 1, 6
 NONE = 0xFFFFFFFF
 
@@ -32,6 +35,7 @@ EXTENDED_FOLDER = struct.Struct("<IIIIHHI")  # links, size + 3, block, parent, i
 FOLDER_INDEX = struct.Struct("<III")  # offset in the listing, listing block, name length - 1
 BASIC_FILE = struct.Struct("<IIII")  # start, fragment, offset in it, size
 EXTENDED_FILE = struct.Struct("<QQQIIII")  # start, size, bytes in holes, links, fragment, offset, xattr
+FRAGMENT = struct.Struct("<QII")  # start, stored size, unused
 GROUP = struct.Struct("<III")
 MEMBER = struct.Struct("<HhHH")
 

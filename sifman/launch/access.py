@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 from contextlib import suppress
 from pathlib import Path
 
 from sifman.base.errors import SifmanError
-from sifman.base.files import replacing
-from sifman.base.folders import cache_folder, private_folder
 from sifman.base.frozen import frozen
-from sifman.base.hashing import small_sha256
 from sifman.base.programs import which
 from sifman.launch.runtime import Runtime
 
@@ -26,7 +22,7 @@ _CAPABILITIES = """
 _NEWER_CAPABILITIES = ["PERFMON", "BPF", "CHECKPOINT_RESTORE"]
 _NAMESPACE_SWITCHES = ("user.max_user_namespaces", "kernel.unprivileged_userns_clone")
 _FUSE_HELPERS = ("squashfuse_ll", "squashfuse")
-_JOB_SIGNALS = "HUP INT QUIT TERM USR1 USR2 XCPU"
+_BINARY_PATH = "$PATH:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 @frozen
@@ -39,11 +35,12 @@ class Access:
     """Why the runtime cannot mount a SIF here."""
 
 
-def find_access(runtime: Runtime) -> Access:
+def find_access(runtime: Runtime, *, user_namespace: bool = False) -> Access:
+    """`user_namespace` says that the user has asked for one, which takes the place of any privilege."""
     flags: tuple[str, ...] = ()
     if os.geteuid() == 0:
         lacking = _lacking_capabilities(runtime)
-        if "SYS_ADMIN" in lacking:
+        if "SYS_ADMIN" in lacking or user_namespace:
             flags = ("--userns",)
         else:
             # The runtime asks for every capability on root's behalf, and gives up if one is withheld.
@@ -51,7 +48,7 @@ def find_access(runtime: Runtime) -> Access:
             if _in_first_namespace():
                 has_loops = os.access("/dev/loop-control", os.W_OK)
                 return Access(flags, obstacle=None if has_loops else "this node offers no loop devices")
-    elif runtime.is_setuid:
+    elif runtime.is_setuid and not user_namespace:
         uses_fuse = runtime.product == "apptainer" and runtime.version >= (1, 3)
         return Access(fuse_helper=_fuse_helper(runtime) if uses_fuse else None)
 
@@ -78,32 +75,18 @@ def require_namespaces() -> None:
                 )
 
 
-def shield(runtime: Runtime, helper: str) -> str | None:
-    """A folder for the front of PATH, with a FUSE helper that ignores the signals that schedulers send.
-
-    They signal every process of a job. If the helper dies, the image vanishes under a program that is
-    writing its checkpoint. None if the runtime would not look at PATH, or no folder can hold a program.
-    """
-    if runtime.libexec and os.path.dirname(helper) == runtime.libexec:
-        return None
-    # The runtime starts it with an empty environment, so the real one's path must be in the text.
-    script = os.fsencode(f"#!/bin/sh\ntrap '' {_JOB_SIGNALS}\nexec {shlex.quote(helper)} \"$@\"\n")
-    for place in (cache_folder, lambda: private_folder(Path("/tmp"))):
-        with suppress(OSError, SifmanError):
-            shim = place() / "shims" / small_sha256(script)[:16] / os.path.basename(helper)
-            if not shim.exists():
-                shim.parent.mkdir(parents=True, exist_ok=True)
-                with replacing(shim, mode=0o755) as file:
-                    file.write(script)
-            if os.access(shim, os.X_OK) and os.pathsep not in str(shim):
-                return str(shim.parent)
-    return None
+def helper_folders(runtime: Runtime) -> tuple[list[str], list[str]]:
+    """Return the folders in which the runtime looks for its helpers before the user's PATH, and those after it."""
+    before, has_path, after = (runtime.directive("binary path") or _BINARY_PATH).partition("$PATH:")
+    ahead = [*before.split(":"), runtime.libexec] if has_path else [runtime.libexec, *before.split(":")]
+    return [os.path.normpath(folder) for folder in ahead if folder], list(filter(None, after.split(":")))
 
 
 def find_helper(runtime: Runtime, *names: str) -> str | None:
     """A program, looked for as the runtime looks for it."""
+    ahead, behind = helper_folders(runtime)
     search_path = runtime.environment.get("PATH", os.environ.get("PATH", ""))
-    folders = os.pathsep.join(filter(None, (runtime.libexec, search_path, "/usr/local/bin:/usr/bin:/usr/sbin")))
+    folders = os.pathsep.join(filter(None, (*ahead, search_path, *behind)))
     return next(filter(None, (which(name, folders) for name in names)), None)
 
 

@@ -42,10 +42,14 @@ def install(
     *,
     channels: Sequence[str],
     cache: Path,
+    constraints: Sequence[str] = (),
     inside: tuple[str, Machine] | None = None,
     solved: Callable[[Sequence[Package]], object] = lambda packages: None,
 ) -> list[Package]:
-    """Solve and install. The prefix, or the one `inside` an image, is written into the programs."""
+    """Solve and install. The prefix, or the one `inside` an image, is written into the programs.
+
+    `constraints` limit the versions of packages without asking for them.
+    """
     try:
         import rattler.exceptions
     except ImportError as error:
@@ -66,12 +70,13 @@ def install(
             machine += [virtual("glibc", inside[1].glibc), virtual("archspec", "1", os.uname().machine)]
             machine += [virtual("cuda", inside[1].cuda)] if inside[1].cuda else []
         solve = partial(rattler.solve, list(channels), specs, gateway=gateway, virtual_packages=machine)
-        records = await solve()
+        records = await solve(constraints=constraints)
         if inside and inside[1].cuda and any(item.name.normalized in _TOOLKITS for item in records):
             # Conda takes any toolkit of the driver's major. One that the driver knows can also compile PTX.
             major, minor = inside[1].cuda.split(".")[:2]
             with suppress(rattler.exceptions.SolverError):
-                older = await solve(constraints=[f"{name} <{major}.{int(minor) + 1}" for name in _TOOLKITS])
+                known = [f"{name} <{major}.{int(minor) + 1}" for name in _TOOLKITS]
+                older = await solve(constraints=[*constraints, *known])
                 records = older if any(item.name.normalized in _TOOLKITS for item in older) else records
         packages = [
             Package(item.name.normalized, str(item.version), _without_login(item.url), item.size or 0)

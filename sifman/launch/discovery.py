@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from sifman.base.errors import SifmanError
@@ -20,6 +21,19 @@ _SHELL_STATE = ("_", "PWD", "OLDPWD", "SHLVL")
 def own_runtime() -> Path:
     """A link to the prefix that `sifman runtime install` made."""
     return personal_folder() / "runtime" / "current"
+
+
+def is_own_helper_faulty(helper: str | None = None) -> bool:
+    """Return whether `runtime install` once brought libfuse 3.18; with `helper`, also whether that is the one in use.
+
+    conda-forge's build of it never answers a statx that asks for the birth time, which Linux 6.6 began to pass on.
+    """
+    prefix = os.path.realpath(own_runtime())
+    if helper and not os.path.realpath(helper).startswith(prefix + os.sep):
+        return False
+    with suppress(OSError):
+        return any(name.startswith("libfuse3-3.18.") for name in os.listdir(os.path.join(prefix, "conda-meta")))
+    return False
 
 
 def find_runtime(settings: Settings, spare: str | None = None) -> Runtime:

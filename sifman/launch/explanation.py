@@ -44,10 +44,14 @@ def reasons(plan: Plan) -> Iterator[tuple[str, str, str]]:
         yield "skip", path, reason
     for name, reason in plan.variables.dropped.items():
         yield "drop", name, reason
+    for entry, reason in plan.variables.dropped_entries.items():
+        yield "drop", entry, reason
     for name in plan.variables.unset:
         yield "drop", name, "the image sets it, and the job does not"
-    for name, item in plan.variables.injected.items():
+    for name, item in {**plan.variables.replaced, **plan.variables.injected}.items():
         yield "set", f"{name}={'(hidden)' if is_secret(name, item.value) else item.value}", item.reason
+    for name, item in plan.variables.prepended.items():
+        yield "set", f"{name}={item.value}:${name}", item.reason
 
 
 def _quoted(word: str) -> str:

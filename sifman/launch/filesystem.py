@@ -12,16 +12,22 @@ from sifman.base.errors import SifmanError
 from sifman.base.folders import current_folder
 from sifman.base.frozen import field, frozen, mutable
 from sifman.base.text import is_utf8
-from sifman.launch.binds import Mount, bind_flags, can_express
-from sifman.launch.host import Host
+from sifman.launch.binds import Mount, bind_flags, can_express, parse_bind
+from sifman.launch.host import Host, within
 from sifman.launch.mounts import MountPlanner, Wish
 from sifman.launch.runtime import Runtime
+from sifman.launch.runtime_options import RuntimeOptions
 from sifman.launch.target import Target
 
 _OWN_FOLDER = "/.sifman"
+CACHE_VARIABLES = (
+    r"XDG_CACHE_HOME|(HF|TORCH|KERAS|SENTENCE_TRANSFORMERS)_HOME|(HF_\w+|HUGGINGFACE_HUB|TRANSFORMERS)_CACHE"
+    r"|\w+_CACHE_DIR|CUDA_CACHE_PATH|TORCH_EXTENSIONS_DIR|TFDS_DATA_DIR|MPLCONFIGDIR"
+)
+"""Matches the variables that tell libraries where to keep what they download or compile."""
 _FOLDER_VARIABLES = re.compile(
-    r"\w*(SCRATCH|TMPDIR)\w*|TE?MP|WORK|PROJECT|PBS_JOBFS|SLURM_SUBMIT_DIR|PBS_O_WORKDIR|XDG_(CACHE_HOME|RUNTIME_DIR)"
-    r"|(HF|TORCH|KERAS)_HOME|HF_(HUB|DATASETS)_CACHE|TFDS_DATA_DIR"
+    r"\w*(SCRATCH|TMPDIR)\w*|TE?MP|WORK|PROJECT|PBS_JOBFS|SLURM_SUBMIT_DIR|PBS_O_WORKDIR|XDG_RUNTIME_DIR|"
+    + CACHE_VARIABLES
 )
 _RUNTIMES_OWN = ("APPTAINER", "SINGULARITY")
 CERTIFICATE_VARIABLES = (
@@ -57,10 +63,7 @@ class Needs:
     asked: Sequence[Mount]
     site_mounts: Sequence[Path] | None
     user_packages: Path
-    own_home: bool = False
-    """The user's flags for the runtime decide about home."""
-    contained: bool = False
-    """The user's flags for the runtime ask to keep the node's folders out."""
+    runtime_options: RuntimeOptions
 
 
 def working_directory(environ: Mapping[str, str]) -> str:
@@ -72,26 +75,28 @@ def working_directory(environ: Mapping[str, str]) -> str:
 
 
 def plan_view(needs: Needs, host: Host, target: Target, runtime: Runtime, environ: Mapping[str, str]) -> View:
-    view = View()
-    asked = list({mount.destination: mount for mount in needs.asked}.values())
-    planner = MountPlanner(host, target, runtime, asked)
+    view, told = View(), needs.runtime_options
+    site_wishes, site_binds = ([], []) if told.is_contained else _plan_site(view, needs.site_mounts, host)
+    asked = list({mount.destination: mount for mount in (*site_binds, *needs.asked)}.values())
+    planner = MountPlanner(host, target, runtime, asked if told.allows_binds else (), may_mount=told.allows_binds)
     for mount in asked:
         if hidden := planner.hidden_by(mount.destination):
             view.notes.append(f"the mount at {mount.destination} ({mount.reason}) hides {hidden}")
 
     cwd = working_directory(environ)
-    wishes = [Wish(cwd, "the working directory"), Wish(os.getcwd(), "the working directory")]
-    if not needs.contained:
-        view.mounts += [Mount(path, path, "the runtime mounts it") for path in ("/tmp", "/var/tmp")]
-        if not needs.own_home:
-            wishes += _plan_home(view, host, planner, environ)
-        site = host.data_file_systems() if needs.site_mounts is None else list(map(str, needs.site_mounts))
-        host.probe(site)
-        reason = "a data file system" if needs.site_mounts is None else "in the setting site_mounts"
-        wishes = [*(Wish(path, reason) for path in site), *wishes, *_wishes(needs, cwd, host, environ)]
+    wishes = [*site_wishes, Wish(cwd, "the working directory"), Wish(os.getcwd(), "the working directory")]
+    if not told.is_contained:
+        if told.mounts_tmp:
+            view.mounts += [Mount(path, path, "the runtime mounts it") for path in ("/tmp", "/var/tmp")]
+        if told.leaves_home_to_us:
+            wishes += _plan_home(view, host, planner, environ, may_choose=told.allows_binds)
+        wishes += _wishes(needs, cwd, host, environ)
     for mount in view.mounts:
         planner.add(mount)
     planner.grant(wishes)
+    for wish in site_wishes if needs.site_mounts else ():
+        if wish.path in planner.skipped and not planner.reaches(wish.path):
+            view.notes.append(f"{wish.path} ({wish.reason}) is not mounted: {planner.skipped[wish.path]}")
 
     extra = []
     if not planner.reaches(cwd) or not is_utf8(cwd):
@@ -99,13 +104,17 @@ def plan_view(needs: Needs, host: Host, target: Target, runtime: Runtime, enviro
         why = planner.skipped.get(cwd, "the runtime cannot use that name")
         if planner.reaches(real) and is_utf8(real):
             cwd = real
+        elif not told.allows_binds:
+            home = next((mount.destination for mount in view.mounts if mount.reason == "home"), "/")
+            view.notes.append(f"the program starts in {home}, and not in {cwd}: {why}")
+            cwd = home
         elif can_express(real, runtime):
             extra.append(Mount(real, f"{_OWN_FOLDER}/cwd", "the working directory"))
             view.notes.append(f"{cwd} is mounted as {_OWN_FOLDER}/cwd, because under its own name {why}")
             cwd = extra[-1].destination
         else:
             raise SifmanError(f"cannot start in {cwd}: {why}", "cd to another folder")
-    extra += _plan_certificates(view, host, planner, runtime, environ)
+    extra += _plan_certificates(view, host, planner, runtime, environ, may_mount=told.allows_binds)
 
     # The runtime's own mount of the working directory would hide whatever the image has there.
     view.flags += ["--no-mount", "cwd"] if runtime.has_no_mount else []
@@ -119,12 +128,36 @@ def plan_view(needs: Needs, host: Host, target: Target, runtime: Runtime, enviro
     return view
 
 
-def _plan_home(view: View, host: Host, planner: MountPlanner, environ: Mapping[str, str]) -> list[Wish]:
+def _plan_site(view: View, site_mounts: Sequence[Path] | None, host: Host) -> tuple[list[Wish], list[Mount]]:
+    """Return the site's folders that keep their names inside, and its entries of the form SRC:DST[:ro]."""
+    if site_mounts is None:
+        host.probe(points := host.data_file_systems())
+        return [Wish(point, "a data file system") for point in points], []
+    entries, reason = list(map(str, site_mounts)), "in the setting site_mounts"
+    host.probe([*entries, *(entry.partition(":")[0] for entry in entries)])
+    wishes, binds = [], []
+    for entry in entries:
+        source = entry.partition(":")[0]
+        if host.resolve(entry):
+            wishes.append(Wish(entry, reason))
+        elif host.resolve(source):
+            try:
+                binds += parse_bind(entry, reason)
+            except SifmanError as error:  # a site's slip must not stop every job
+                view.notes.append(str(error))
+        elif not any(within(source, point) for point in host.silent):
+            view.notes.append(f"{source} ({reason}) is not mounted: this node has no such path")
+    return wishes, binds
+
+
+def _plan_home(
+    view: View, host: Host, planner: MountPlanner, environ: Mapping[str, str], *, may_choose: bool
+) -> list[Wish]:
     try:
         account = os.path.normpath(pwd.getpwuid(os.getuid()).pw_dir)
     except KeyError:
         account = ""
-    home = os.path.normpath(environ["HOME"]) if os.path.isabs(environ.get("HOME", "")) else account
+    home = os.path.normpath(environ["HOME"]) if may_choose and os.path.isabs(environ.get("HOME", "")) else account
     real = host.resolve(home) if home not in ("", "/") else None
     if not real:
         view.flags.append("--no-home")
@@ -147,7 +180,9 @@ def _wishes(needs: Needs, cwd: str, host: Host, environ: Mapping[str, str]) -> I
             yield Wish(value, f"${name}")
     yield Wish(str(needs.user_packages.parent), "pip install --user")
     for path in dict.fromkeys(path for argument in needs.arguments for path in _paths_in(argument, host)):
-        yield Wish(os.path.join(cwd, path), "named in the command", may_be_new=True)
+        yield Wish(
+            path if path.startswith("/") else f"{cwd.rstrip('/')}/{path}", "named in the command", may_be_new=True
+        )
     for name in host.links_in(".", _SCANNED_ENTRIES):
         yield Wish(os.path.join(cwd, name), f"the link {name} in the working directory")
 
@@ -166,7 +201,7 @@ def _paths_in(argument: str, host: Host) -> Iterator[str]:
 
 
 def _plan_certificates(
-    view: View, host: Host, planner: MountPlanner, runtime: Runtime, environ: Mapping[str, str]
+    view: View, host: Host, planner: MountPlanner, runtime: Runtime, environ: Mapping[str, str], *, may_mount: bool
 ) -> list[Mount]:
     """They usually lie in /etc, where the image has files of its own."""
     mounts: dict[str, Mount] = {}
@@ -175,7 +210,7 @@ def _plan_certificates(
         if not value or planner.reaches(os.path.abspath(value)):
             continue
         real = host.resolve(os.path.abspath(value))
-        if real and os.path.isfile(real) and os.access(real, os.R_OK) and can_express(real, runtime):
+        if may_mount and real and os.path.isfile(real) and os.access(real, os.R_OK) and can_express(real, runtime):
             mount = mounts.setdefault(real, Mount(real, f"{_OWN_FOLDER}/{name}.pem", f"${name}", ("ro",)))
             view.certificates[name] = mount.destination
         else:

@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import time
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,8 +17,11 @@ from sifman.base.links import follow
 
 _NETWORK = {"lustre", "gpfs", "nfs", "nfs4", "beegfs", "panfs", "wekafs", "ceph", "fuse.ceph", "fuse.ceph-fuse"}
 _NETWORK |= {"cvmfs", "cvmfs2", "fuse.cvmfs", "fuse.cvmfs2"}
+_NETWORK |= {"dvs", "cifs", "smb3", "afs", "auristorfs", "pvfs2", "fuse.daos", "fuse.glusterfs", "fuse.quobyte"}
 _MEMORY = ("tmpfs", "ramfs", "devtmpfs")
 _PROBE_SECONDS = 2
+_LOOKS_BEFORE_LISTING = 32
+_LONGEST_LISTING = 200_000
 _PROBE = 'n=0; for path do { [ -d "$path/." ] && echo "$n up" || echo "$n gone"; } & n=$((n + 1)); done; wait'
 
 
@@ -57,6 +61,10 @@ class Host:
         self._autofs = {item.point for item in table if item.kind == "autofs"}
         self._network = {item.point for item in table if item.is_network}
         self._answers: dict[str, bool] = {}
+        self._present: set[str] = set()
+        self._targets: dict[str, str | None] = {}
+        self._looks: Counter[str] = Counter()
+        self._links: dict[str, set[str]] = {}
         self.silent: list[str] = []
         """Mounts that were asked and did not answer in time."""
 
@@ -83,15 +91,37 @@ class Host:
 
     def exists(self, path: str) -> bool:
         """For a path whose parent is real, and known to exist."""
-        if self._is_risky(path):
-            self.probe([path])
-        return self._answers.get(path, True) and os.path.lexists(path)
+        if path not in self._present:
+            if self._is_risky(path):
+                self.probe([path])
+            if not (self._answers.get(path, True) and os.path.lexists(path)):
+                return False
+            self._present.add(path)
+        return True
 
     def link(self, path: str) -> str | None:
-        try:
-            return os.readlink(path)
-        except OSError:
-            return None
+        if path not in self._targets:
+            try:
+                self._targets[path] = os.readlink(path)
+            except OSError:
+                self._targets[path] = None
+        return self._targets[path]
+
+    def may_lead_elsewhere(self, folder: str, name: str) -> bool:
+        """Return whether a name in a real folder is a link, or a mount that may not answer.
+
+        A folder that is asked about many names is listed once, because each single look is a request to its server.
+        """
+        path = f"{folder}/{name}"
+        if path in self._network or path in self._autofs or folder in self._autofs:
+            return True
+        self._looks[folder] += 1
+        if self._looks[folder] == _LOOKS_BEFORE_LISTING:
+            with suppress(OSError), os.scandir(folder) as entries:
+                links = {entry.name for entry in itertools.islice(entries, _LONGEST_LISTING) if entry.is_symlink()}
+                if next(entries, None) is None:
+                    self._links[folder] = links
+        return name in self._links[folder] if folder in self._links else self.link(path) is not None
 
     def links_in(self, folder: str, most: int) -> list[str]:
         with suppress(OSError), os.scandir(folder) as entries:

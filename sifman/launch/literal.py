@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from sifman.base.text import is_utf8
 from sifman.launch.runtime import Runtime
@@ -32,15 +32,17 @@ def encode(text: str) -> str:
     return " ".join(f"{byte:03o}" for byte in os.fsencode(text))
 
 
-def restoring(command: Sequence[str], encoded: Sequence[str], unset: Sequence[str], libraries: str | None) -> list[str]:
+def restoring(
+    command: Sequence[str], encoded: Sequence[str], unset: Sequence[str], prepended: Mapping[str, str]
+) -> list[str]:
     """The command behind a shell line that decodes the `encoded` variables and any argument that needs it."""
     steps = [_DECODE, *(f"unset {name}" for name in unset)]
     for name in encoded:
         # The runtime has appended the folder of --nv to this one.
         value, tail = f"${{{name}%%:*}}", ":/.singularity.d/libs" if name == "LD_LIBRARY_PATH" else ""
         steps.append(f'sifman_decode "{value}"; export {name}="$sifman_text{tail}"')
-    if libraries:  # only inside is it known what the image's scripts have made of the variable
-        steps.append(f'export LD_LIBRARY_PATH={shlex.quote(libraries)}"${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"')
+    for name, entries in prepended.items():  # only inside is it known what the image's scripts have made of it
+        steps.append(f'export {name}={shlex.quote(entries)}"${{{name}:+:${name}}}"')
     if all(map(is_utf8, command)):
         return ["/bin/sh", "-c", "; ".join([*steps, 'exec "$@"']), "sifman", *command]
     steps.append(

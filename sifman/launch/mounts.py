@@ -22,6 +22,7 @@ _USUAL_SOFTWARE = (
     r"(?s)/(opt|root|app|code|src|srv|venv|workspace|models|var/lib|scif|nix|(mini|ana)?conda3?)(/.*)?|/data"
 )
 _MOST_MOUNTS = 64
+_DEEPEST_SHORTCUT = 100
 
 
 @frozen
@@ -40,8 +41,12 @@ class Place(NamedTuple):
 
 
 class MountPlanner:
-    def __init__(self, host: Host, target: Target, runtime: Runtime, fixed: Sequence[Mount]) -> None:
+    def __init__(
+        self, host: Host, target: Target, runtime: Runtime, fixed: Sequence[Mount], *, may_mount: bool = True
+    ) -> None:
         """`fixed` are the mounts that happen anyway: the runtime's own and those that the user asked for."""
+        self._may_mount = may_mount
+        self._mounted_folders: dict[str, str | None] = {}
         self._host = host
         self._target = target
         self._runtime = runtime
@@ -55,6 +60,8 @@ class MountPlanner:
         for _ in range(16):
             before = list(self.inferred)
             for wish in wishes:
+                if self._plain_entry(wish.path):
+                    continue
                 for place in self._unmounted(wish.path, wish.may_be_new):
                     self._mount(place, wish.reason)
             if self.inferred == before:
@@ -62,6 +69,7 @@ class MountPlanner:
 
     def add(self, mount: Mount) -> None:
         self._fixed.append(mount)
+        self._mounted_folders.clear()
 
     def reaches(self, path: str) -> bool:
         return self._host.resolve(path) is not None and not any(self._unmounted(path, False))
@@ -76,6 +84,25 @@ class MountPlanner:
             if within(folder, destination) and self._target.find(folder) in (Found.FOLDER, None):
                 return f"{folder}, which is on the image's PATH"
         return None
+
+    def _plain_entry(self, path: str) -> str | None:
+        """Return the real path of an entry that is no link, in a folder that is mounted already. It needs nothing.
+
+        This settles nearly all of ten thousand file names with one look at their folder.
+        """
+        folder, _, name = path.rpartition("/")
+        if not folder or name == ".." or folder.count("/") > _DEEPEST_SHORTCUT:
+            return None
+        if folder not in self._mounted_folders:
+            self._mounted_folders[folder] = self._plain_entry(folder) or self._real_if_mounted(folder)
+        real = self._mounted_folders[folder]
+        if real and name in ("", "."):
+            return real
+        return f"{real}/{name}" if real and not self._host.may_lead_elsewhere(real, name) else None
+
+    def _real_if_mounted(self, folder: str) -> str | None:
+        real = self._host.resolve(folder) if self._covering(os.path.normpath(folder)) else None
+        return real if real != "/" and real and self.reaches(folder) else None
 
     def _unmounted(self, path: str, may_be_new: bool) -> Iterator[Place]:
         """Follow a path as the container would, and yield what it needs that is not mounted yet."""
@@ -115,15 +142,17 @@ class MountPlanner:
     def _mount(self, place: Place, reason: str) -> None:
         if self._covering(place.inside):
             return
-        refusal = None
+        refusals = {}
         for candidate in self._candidates(place):
-            refusal = self._refusal(candidate)
+            refusal = refusals[candidate] = self._refusal(candidate)
             if refusal is None:
                 self.inferred = [item for item in self.inferred if not within(item.destination, candidate.inside)]
                 same = self._host.resolve(candidate.inside) == candidate.outside
                 plain = same and can_express(candidate.inside, self._runtime)
                 self.inferred.append(Mount(candidate.inside if plain else candidate.outside, candidate.inside, reason))
+                self._mounted_folders.clear()
                 return
+        refusal = refusals.get(place) or next(iter(refusals.values()), None)
         self.skipped[place.inside] = refusal or f"{self._runtime} cannot mount a path with these characters"
 
     def _candidates(self, place: Place) -> Iterable[Place]:
@@ -137,6 +166,12 @@ class MountPlanner:
                 above = self._parent(above)
             if above:
                 yield above
+        # At the limit, one mount of a folder further up can take the place of several.
+        above = self._parent(place) if len(self.inferred) >= _MOST_MOUNTS else None
+        while above:
+            if can_express(above.inside, self._runtime):
+                yield above
+            above = self._parent(above)
 
     def _parent(self, place: Place) -> Place | None:
         inside = os.path.dirname(place.inside)
@@ -147,6 +182,8 @@ class MountPlanner:
 
     def _refusal(self, place: Place) -> str | None:
         inside = place.inside
+        if not self._may_mount:
+            return "the runtime's configuration allows no mounts of a user's choice"
         if inside in _SYSTEM_ITSELF or any(within(inside, folder) for folder in _SYSTEM):
             return "it is in a system folder"
         if hidden := self.hidden_by(inside):

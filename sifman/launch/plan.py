@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -14,17 +13,16 @@ from sifman.base.frozen import field, frozen
 from sifman.base.settings import Settings
 from sifman.base.text import is_utf8
 from sifman.launch import literal
+from sifman.launch.adapting import adapt_to_image, relative_search_paths
 from sifman.launch.binds import BIND_VARIABLES, Mount, binds_from_variables
 from sifman.launch.filesystem import Needs, View, plan_view
 from sifman.launch.host import Host
 from sifman.launch.runtime import Runtime
+from sifman.launch.runtime_options import read_runtime_options
 from sifman.launch.scripts import with_interpreter
 from sifman.launch.target import Target
 from sifman.launch.variables import Setting, Variables, choose_variables
 
-_CONTAINING = {"-c", "-C", "--contain", "--containall", "--compat"}
-_CLEANING = {"-e", "-C", "--cleanenv", "--containall", "--compat"}
-_ABOUT_HOME = {"-H", "--home", "--no-home"}
 _SHELL = ("/bin/sh", "-c", "if [ -x /bin/bash ]; then exec /bin/bash --norc; fi; exec /bin/sh")
 
 
@@ -101,8 +99,8 @@ class Plan:
 def plan_launch(request: Request, target: Target, node: Node, settings: Settings) -> Plan:
     runtime = node.runtime
     environ = {**node.environ, **node.runtime_environ}
-    extra = [word for argument in request.runtime_args for word in _words(argument)]
-    extra_flags = {word.partition("=")[0] for word in extra}
+    told = read_runtime_options(runtime, request.runtime_args, environ)
+    clean = request.clean_env or told.cleans_environment
     asked = dict(request.env)
     home = {"HOME": asked.pop("HOME")} if "HOME" in asked else {}
 
@@ -113,19 +111,26 @@ def plan_launch(request: Request, target: Target, node: Node, settings: Settings
         defaults["TRITON_LIBCUDA_PATH"] = Setting("/.singularity.d/libs", "Triton looks for libcuda.so there")
 
     needs = Needs(
-        arguments=[*request.command, *(value for value in request.env.values() if value.startswith("/"))],
+        arguments=[
+            *request.command,
+            *(value for value in request.env.values() if value.startswith("/")),
+            *(entry for entries in relative_search_paths(environ, settings).values() for entry in entries if not clean),
+        ],
         asked=[*binds_from_variables(environ), *request.binds],
         site_mounts=settings.site_mounts,
         user_packages=node.user_packages,
-        own_home=bool(extra_flags & _ABOUT_HOME),
-        contained=bool(extra_flags & _CONTAINING),
+        runtime_options=told,
     )
     view = plan_view(needs, node.host, target, runtime, {**environ, **home})
-    clean = request.clean_env or bool(extra_flags & _CLEANING)
     variables = choose_variables(environ, asked, defaults, view.certificates, target, settings, clean=clean)
+    if not clean:
+        adapt_to_image(variables, environ, target, view.mounts, settings)
+    if node.libraries:
+        variables.prepended["LD_LIBRARY_PATH"] = Setting(node.libraries, "forward compatibility")
     variables.dropped |= {name: "merged into the mounts" for name in BIND_VARIABLES if name in environ}
 
     changes: dict[str, str | None] = {**node.runtime_environ, **dict.fromkeys(variables.dropped)}
+    changes |= {name: item.value for name, item in variables.replaced.items()}
     encoded = [name for name, item in variables.injected.items() if not literal.survives(item.value, runtime)]
     if "APPEND_PATH" in encoded:  # the runtime itself reads this one
         encoded.remove("APPEND_PATH")
@@ -135,10 +140,11 @@ def plan_launch(request: Request, target: Target, node: Node, settings: Settings
 
     verb, command = command_of(request, target, node.host)
     notes = [*view.notes, *_missing_program(request, command, target, node)]
-    if encoded or variables.unset or node.libraries or not all(map(is_utf8, command)):
+    if encoded or variables.unset or variables.prepended or not all(map(is_utf8, command)):
         if target.find("/bin/sh") is not Found.NOTHING:
             start = {"exec": (), "run": ("/.singularity.d/runscript",), "shell": _SHELL}[verb]
-            verb, command = "exec", literal.restoring([*start, *command], encoded, variables.unset, node.libraries)
+            prepended = {name: item.value for name, item in variables.prepended.items()}
+            verb, command = "exec", literal.restoring([*start, *command], encoded, variables.unset, prepended)
         elif node.libraries:
             raise SifmanError(f"the image has no /bin/sh to switch on {node.libraries}", "--no-cuda-compat")
         elif encoded or not all(map(is_utf8, command)):
@@ -151,7 +157,7 @@ def plan_launch(request: Request, target: Target, node: Node, settings: Settings
         *["--cleanenv"] * request.clean_env,
         *["--no-eval"] * runtime.has_no_eval,
     ]
-    words = [verb, *flags, *view.flags, "--pwd", view.folder, *extra, str(target.path), *command]
+    words = [verb, *flags, *view.flags, "--pwd", told.folder or view.folder, *told.words, str(target.path), *command]
     if request.instance and request.instance.joins:
         words = [
             verb,
@@ -162,16 +168,10 @@ def plan_launch(request: Request, target: Target, node: Node, settings: Settings
             *command,
         ]
     elif request.instance:
-        words = ["instance", "start", *flags, *view.flags, *extra, str(target.path), request.instance.name]
+        words = ["instance", "start", *flags, *view.flags, *told.words, str(target.path), request.instance.name]
     argv = [runtime.program, "--quiet", *words]
     changes = {name: value for name, value in changes.items() if value != node.environ.get(name)}
     return Plan(runtime, argv, changes, view, variables, notes)
-
-
-def _words(argument: str) -> list[str]:
-    """`--runtime-arg '--overlay my file.img'` is a flag and its one value."""
-    found = re.fullmatch(r"(-[\w-]+)\s+(.+)", argument, re.DOTALL)
-    return [found[1], found[2]] if found else [argument]
 
 
 def command_of(request: Request, target: Target, host: Host) -> tuple[str, list[str]]:

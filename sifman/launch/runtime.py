@@ -7,12 +7,13 @@ import re
 import stat
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 
 from sifman.base.documents import Document
 from sifman.base.errors import SifmanError
 from sifman.base.files import write_json
 from sifman.base.folders import cache_folder
-from sifman.base.frozen import field, frozen
+from sifman.base.frozen import field, frozen, replace
 from sifman.base.hashing import small_sha256
 from sifman.base.programs import ask
 from sifman.base.text import excerpt
@@ -31,6 +32,8 @@ class Runtime:
     """The folder of its helper programs."""
     environment: Mapping[str, str] = field(default_factory=dict)
     """Variables that it needs: its module's, or a PATH that leads to its helpers."""
+    configuration: str = ""
+    """The text of its apptainer.conf or singularity.conf."""
 
     def __str__(self) -> str:
         return f"{self.product} {'.'.join(map(str, self.version))}"
@@ -60,7 +63,29 @@ class Runtime:
         return self.since(singularity=(4, 1), apptainer=(1, 1))
 
     @property
+    def has_oci_mode(self) -> bool:
+        """Whether a site can make another engine the default, which treats mounts and variables differently."""
+        return self.product == "singularity-ce" and self.version >= (4, 0)
+
+    def directive(self, name: str) -> str | None:
+        """Return a directive's value in the configuration file. As for the runtime, the first line counts."""
+        for line in self.configuration.splitlines():
+            key, _, value = line.partition("=")
+            if key.strip() == name and value.strip():
+                return value.strip()
+        return None
+
+    def variable(self, name: str, environ: Mapping[str, str]) -> str:
+        """Return one of its own variables, such as NO_HOME. Apptainer also reads those of Singularity."""
+        return environ.get(f"{self.prefix}_{name}") or environ.get(f"SINGULARITY_{name}", "")
+
+    @property
     def is_setuid(self) -> bool:
+        """Whether it starts an ordinary user's containers with root's privileges."""
+        return self.has_setuid_starter and self.directive("allow setuid") != "no"
+
+    @property
+    def has_setuid_starter(self) -> bool:
         with suppress(OSError):
             status = os.stat(os.path.join(self.libexec, "starter-suid"))
             return bool(self.libexec and status.st_mode & stat.S_ISUID and status.st_uid == 0)
@@ -68,7 +93,8 @@ class Runtime:
 
 
 def identify(program: str, environment: Mapping[str, str]) -> Runtime:
-    answers = _answers(program, {**os.environ, **environment})
+    environ = {**os.environ, **environment}
+    answers = _answers(program, environ)
     found = _VERSION.search(answers["version"])
     if not found:
         raise SifmanError(
@@ -82,6 +108,10 @@ def identify(program: str, environment: Mapping[str, str]) -> Runtime:
     runtime = Runtime(program, family + ("-ce" if found[2] else ""), version, helpers, environment)
     if not runtime.since(singularity=(3, 6)):
         raise SifmanError(f"{program} is {runtime}, and sifman needs 3.6 or later", "sifman runtime install")
+    built_in = re.search(r"(?m)^\w+_CONF_FILE=(.+)$", answers["buildcfg"])
+    file = runtime.variable("CONFIG_FILE", environ) or (built_in[1] if built_in else os.devnull)
+    with suppress(OSError):  # the runtime itself will say what is wrong with it
+        runtime = replace(runtime, configuration=os.fsdecode(Path(file).read_bytes()))
     return runtime
 
 

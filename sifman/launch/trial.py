@@ -8,14 +8,17 @@ import select
 import signal
 import subprocess
 from collections.abc import Iterator
+from contextlib import suppress
 
 from sifman.base.frozen import frozen
 from sifman.base.presence import processes
 from sifman.base.programs import Answer, ask
 from sifman.launch.plan import Plan
 
-COMMAND = ("/bin/sh", "-c", "echo started; read line; exit 0")
-_SECONDS = 60
+# stat asks for the birth time, which a faulty FUSE helper never answers.
+COMMAND = ("/bin/sh", "-c", "echo started; read line; /bin/stat /bin/sh >/dev/null 2>&1; echo answered")
+START_SECONDS = 60
+STAT_SECONDS = 5
 
 
 @frozen
@@ -24,6 +27,7 @@ class Trial:
     """What the runtime said, if the container did not start."""
     helper_survives: bool | None = None
     """Whether the FUSE helper ignores SIGTERM and SIGUSR1. None if there is no helper."""
+    helper_hangs: bool = False
 
 
 def ask_container(plan: Plan, seconds: float, input: bytes = b"") -> Answer:
@@ -35,26 +39,44 @@ def try_plan(plan: Plan) -> Trial:
     pipe = subprocess.PIPE
     with subprocess.Popen(plan.argv, env=plan.environment(os.environ), stdin=pipe, stdout=pipe, stderr=pipe) as process:
         assert process.stdout
-        answered = select.select([process.stdout], [], [], _SECONDS)[0]
-        started = bool(answered) and process.stdout.readline() == b"started\n"
+        if not select.select([process.stdout], [], [], START_SECONDS)[0]:
+            _kill_family(process.pid)
+            return Trial(f"no answer in {START_SECONDS} seconds")
+        started = process.stdout.readline() == b"started\n"
         helpers = list(_helpers_ignore_signals(process.pid)) if started else []
-        if not answered:
-            process.kill()
-            return Trial(f"no answer in {_SECONDS} seconds")
-        complaints = process.communicate()[1].decode(errors="replace")
+        survives = all(helpers) if helpers else None
+        try:
+            complaints = process.communicate(timeout=STAT_SECONDS)[1].decode(errors="replace")
+        except subprocess.TimeoutExpired as late:
+            _kill_family(process.pid)
+            if not started:
+                return Trial(f"no answer in {STAT_SECONDS} seconds")
+            return Trial(None, survives, helper_hangs=b"answered" not in (late.stdout or b""))
     if not started:
         lines = re.sub(r"\x1b\[\d+m", "", complaints).strip().splitlines()
         fatal = [line for line in lines if line.startswith(("FATAL", "ERROR"))] or lines[-1:]
         return Trial(" ".join(fatal[0].split()) if fatal else f"exit status {process.returncode}")
-    return Trial(None, all(helpers) if helpers else None)
+    return Trial(None, survives)
 
 
-def _helpers_ignore_signals(ancestor: int) -> Iterator[bool]:
+def _family(ancestor: int) -> dict[int, dict[str, str]]:
+    """Return the status of each of a process's descendants."""
     known = processes()
     family = [ancestor]
     for parent in family:
         family += [number for number, status in known.items() if status["PPid"] == str(parent)]
+    return {number: known[number] for number in family[1:]}
+
+
+def _kill_family(ancestor: int) -> None:
+    """A program that waits for its FUSE helper cannot even be killed, until the helper is."""
+    for number in (*_family(ancestor), ancestor):
+        with suppress(OSError):
+            os.kill(number, signal.SIGKILL)
+
+
+def _helpers_ignore_signals(ancestor: int) -> Iterator[bool]:
     wanted = 1 << signal.SIGTERM - 1 | 1 << signal.SIGUSR1 - 1
-    for status in (known[number] for number in family[1:]):
+    for status in _family(ancestor).values():
         if status["Name"].startswith("squashfuse"):
             yield int(status["SigIgn"], 16) & wanted == wanted

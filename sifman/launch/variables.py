@@ -13,6 +13,8 @@ from sifman.launch.target import Target
 
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 INJECTORS = ("APPTAINERENV_", "SINGULARITYENV_")
+SEARCH_PATHS = ("PYTHONPATH", "PERL5LIB", "R_LIBS", "NODE_PATH", "CLASSPATH")
+"""Their absolute entries are the host's software, and their relative ones the project's own code."""
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 _KEPT = {
@@ -21,6 +23,7 @@ _KEPT = {
     "from the scheduler": "SLURM_* SLURMD_* PBS_* LSB_* SGE_* NSLOTS _CONDOR_* OMP_NUM_THREADS TMPDIR *SCRATCH",
     "from the MPI launcher": "PMI_* PMIX_* OMPI_* MPI_LOCAL* PALS_* RANK LOCAL_RANK NODE_RANK WORLD_SIZE "
     "LOCAL_WORLD_SIZE MASTER_ADDR MASTER_PORT",
+    "for the fabric": "FI_* UCX_* NCCL_* OFI_NCCL_* MPICH_* MPIR_CVAR_* SLINGSHOT_* PSM2_* PSM3_* GLOO_SOCKET_IFNAME",
     "the site's proxy": "http_proxy https_proxy ftp_proxy all_proxy no_proxy HTTP_PROXY HTTPS_PROXY FTP_PROXY "
     "ALL_PROXY NO_PROXY",
 }
@@ -35,6 +38,8 @@ _DROPPED = {
     "the host's software": "PERL5LIB PERL_LOCAL_LIB_ROOT JAVA_HOME CLASSPATH JULIA_LOAD_PATH NODE_PATH "
     "CUDA_HOME CUDA_PATH CUDA_ROOT OPAL_PREFIX MPI_HOME CC CXX FC CPATH C_INCLUDE_PATH CPLUS_INCLUDE_PATH "
     "LIBRARY_PATH LD_RUN_PATH PKG_CONFIG_PATH CMAKE_PREFIX_PATH MANPATH",
+    "about the host's copy of a fabric library": "NCCL_HOME NCCL_ROOT NCCL_DIR NCCL_VERSION UCX_HOME UCX_ROOT UCX_DIR "
+    "UCX_VERSION MPICH_HOME MPICH_ROOT MPICH_DIR MPICH_VERSION MPICH_CC MPICH_CXX MPICH_FC",
     "the host's shell": "BASH_FUNC_* BASH_ENV ENV PROMPT_COMMAND which_declare",
     "the host's modules": "MODULEPATH* MODULES* LOADEDMODULES* _LMFILES_* LMOD_* __LMOD_* __MODULES_* _ModuleTable* "
     "EBROOT* EBVERSION* EBDEVEL*",
@@ -55,6 +60,12 @@ class Variables:
     """Set over the image's values."""
     unset: list[str] = field(default_factory=list)
     """Taken away although the image sets them."""
+    replaced: dict[str, Setting] = field(default_factory=dict)
+    """Given another value on the host, so that the image's own value still wins."""
+    prepended: dict[str, Setting] = field(default_factory=dict)
+    """Search paths that get these entries before whatever the image's scripts give them."""
+    dropped_entries: dict[str, str] = field(default_factory=dict)
+    """The entries that a search path loses, with the reason."""
 
 
 def choose_variables(
@@ -93,6 +104,11 @@ def choose_variables(
     for name in chosen.injected:
         chosen.dropped |= {prefix + name: "overridden" for prefix in INJECTORS if prefix + name in environ}
     return chosen
+
+
+def is_ruled_by_user(name: str, environ: Mapping[str, str], settings: Settings) -> bool:
+    """Return whether the settings, or a variable such as APPTAINERENV_NAME, say what becomes of this one."""
+    return _matches(name, (*settings.drop_env, *settings.keep_env)) or _is_injected(name, environ)
 
 
 def is_registry_login(name: str) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 
+from sifman.base import notes
 from sifman.base.documents import Document
 from sifman.base.errors import SifmanError
 from sifman.base.frozen import frozen
@@ -74,9 +75,12 @@ def search(words: Sequence[str], entries: Mapping[str, Entry]) -> list[Entry]:
 
 
 def _entry(name: str, entry: Document) -> Entry:
-    if unknown := [key for key in entry.fields if key not in _FIELDS]:
-        match = nearest(unknown[0], _FIELDS, 1, cutoff=0)[0]
-        raise SifmanError(f"{entry.what} has no field '{excerpt(unknown[0])}'; the nearest is '{match}'")
+    for key in (key for key in entry.fields if key not in _FIELDS):  # a newer sifman may know it
+        match = nearest(key, _FIELDS, 1, cutoff=0)[0]
+        problem = f"{entry.what} has no field '{excerpt(key)}'; the nearest is '{match}'"
+        if "repository" not in entry.fields:
+            raise SifmanError(problem)
+        notes.warn_once(f"{problem}; it is ignored")
     repository, tags = entry.get("repository", str), entry.get("tags", str, "latest")
     try:
         repository = parse_reference(f"{repository}:{tags}", patterns=True).repository

@@ -13,7 +13,7 @@ import requests
 
 from sifman.base import limits
 from sifman.base.documents import Document
-from sifman.base.errors import NotFoundError, SifmanError
+from sifman.base.errors import CorruptBlobError, NotFoundError, SifmanError
 from sifman.base.oci import digest_of, short_digest
 from sifman.base.reference import DIGEST
 from sifman.base.text import listed
@@ -21,6 +21,7 @@ from sifman.registry import tags as ordering
 from sifman.registry.authfile import Credential
 from sifman.registry.credentials import logins
 from sifman.registry.faults import TRIES, Fault, Retries
+from sifman.registry.manifests import obsolete_schema
 from sifman.registry.mirrors import Endpoint
 from sifman.registry.ranges import NoRangesError, Splitter
 from sifman.registry.replies import failure, note_few_pulls
@@ -140,10 +141,11 @@ class Repository:
         data = self._transport.body(response, limits.MANIFEST_BYTES, what)
         promised = version if DIGEST.fullmatch(version) else response.headers.get("Docker-Content-Digest", "")
         if "prettyjws" in response.headers.get("Content-Type", ""):  # signed, so it never matches a digest
-            raise SifmanError(f"{self._named(version)} is in Docker's obsolete schema 1 format", "a newer tag")
+            raise obsolete_schema(self._named(version))
         if DIGEST.fullmatch(promised) and digest_of(data, promised) != promised:
-            Document.parse(data, what)  # a web page has a better message
-            raise SifmanError(f"{what} does not match its digest {promised}")
+            if Document.parse(data, what).fields.get("schemaVersion") == 1:  # a web page has a better message too
+                raise obsolete_schema(self._named(version))
+            raise Fault(f"{what} does not match its digest {promised}", CorruptBlobError.REMEDY, tries=2)
         return data
 
     def _missing(self, version: str) -> NotFoundError:
@@ -173,7 +175,7 @@ class Repository:
             if response.status_code not in (200, 206):
                 error = failure(self._transport, response, f"blob {short_digest(digest)} of {self.name}")
                 expired = response.status_code in (401, 403)
-                raise Fault(str(error), tries=2) if expired else error
+                raise Fault(str(error), error.hint, tries=2) if expired else error
             if response.status_code == 200 and response.raw.length_remaining not in (None, size):
                 is_page = "html" in response.headers.get("Content-Type", "")
                 raise self._damaged(digest, f"size, and {host_of(response.url)} sent a web page" if is_page else "size")
@@ -208,8 +210,8 @@ class Repository:
             raise SifmanError(f"{what} has a malformed link to its next page") from error
 
     def _damaged(self, digest: str, what: str) -> SifmanError:
-        return SifmanError(
-            f"blob {short_digest(digest)} from {self._endpoint.host} is damaged: it does not match its {what}"
+        return CorruptBlobError(
+            f"blob {short_digest(digest)} from {self._endpoint.host} is damaged: it does not match its {what}", digest
         )
 
     def _named(self, version: str) -> str:

@@ -43,7 +43,7 @@ def platforms(images: Images, reference: str, top: str) -> dict[str, str]:
     for entry in entries:
         if (platform := _platform_of(entry)) and platform.system == "linux":
             found.setdefault(str(platform), _digest(entry))
-    if any(not _platform_of(entry) and "artifactType" not in entry.fields for entry in entries):
+    if any(map(_may_be_any_image, entries)):
         for platform in map(Platform, ("amd64", "arm64", "ppc64le")):
             with suppress(NotFoundError):
                 found.setdefault(str(platform), resolve(images, reference, top, platform).digest)
@@ -91,7 +91,15 @@ def _candidates(entries: Sequence[Document], wanted: Platform) -> list[Document]
             ranked.append((rank, number))
     if ranked:
         return [entries[min(ranked)[1]]]
-    return [entry for entry in entries if not _platform_of(entry) and "artifactType" not in entry.fields]
+    return list(filter(_may_be_any_image, entries))
+
+
+def _may_be_any_image(entry: Document) -> bool:
+    """Return whether an entry names no platform, and is not a signature or the like.
+
+    go-containerregistry gives every manifest the media type of its configuration as `artifactType`.
+    """
+    return not _platform_of(entry) and entry.get("artifactType", str, "") in ("", *_IMAGE_CONFIGS, SIF_CONFIG)
 
 
 def _platform_of(entry: Document) -> Platform | None:
@@ -106,9 +114,17 @@ def _platform(document: Document) -> Platform:
     )
 
 
+def obsolete_schema(reference: str) -> SifmanError:
+    """Return the refusal of a schema 1 manifest."""
+    return SifmanError(
+        f"{reference} is in Docker's obsolete schema 1 format",
+        f"a newer tag; or skopeo copy docker://{reference} oci-archive:old.tar && sifman pull oci-archive:old.tar",
+    )
+
+
 def _source(repository: Images, reference: str, manifest: Document, digest: str) -> Source | SifSource:
     if manifest.fields.get("schemaVersion") == 1:
-        raise SifmanError(f"{reference} is in Docker's obsolete schema 1 format", "a newer tag")
+        raise obsolete_schema(reference)
     origin = f"{repository.name}@{digest}"
     layers = manifest.children("layers")
     if len(layers) == 1 and layers[0].get("mediaType", str, "") in _SIF_LAYERS:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 from pathlib import Path
 
@@ -68,7 +69,7 @@ def _registries_conf() -> dict[str, Document]:
     mains = [Path(named)] if named else [own] if os.path.isfile(own) else [system, own]
     entries = {}
     for main in mains:
-        for file in (main, *sorted(Path(f"{main}.d").glob("*.conf"))):
+        for file in (main, *sorted(map(Path, glob.glob(f"{glob.escape(str(main))}.d/*.conf")))):
             if os.path.isfile(file) and os.access(file, os.R_OK):
                 for entry in Document(parse_toml(read_text(file), file), str(file)).children("registry"):
                     entries[entry.get("prefix", str, "") or entry.get("location", str)] = entry

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import re
+from urllib.parse import urlsplit
 
 import requests
 
 from sifman.base import limits, notes
 from sifman.base.documents import Document
 from sifman.base.errors import SifmanError
+from sifman.base.reference import canonical_host
 from sifman.base.text import excerpt, lasting
 from sifman.registry.faults import TRIES, Fault, retry_after
-from sifman.registry.transport import Transport, host_of
+from sifman.registry.transport import PROXY_LOGIN, Transport, host_of
 
 _PASSING = (408, 429, 500, 502, 503, 504, 520, 522, 524)
 _FEW_PULLS = 10
@@ -26,7 +28,19 @@ def failure(transport: Transport, response: requests.Response, wanted: str) -> S
         message = f"the pull limit of {host_of(response.url)} is used up{_allowance(response)}"
         return Fault(message, _MORE_PULLS, tries=TRIES if wait else 1, wait=wait)
     message = f"{host_of(response.url)} answered HTTP {status} for {wanted}{complaint}"
-    return Fault(message, wait=wait) if status in _PASSING else SifmanError(message)
+    return Fault(message, wait=wait) if status in _PASSING else SifmanError(message, _remedy(response))
+
+
+def _remedy(response: requests.Response) -> str | None:
+    host = host_of(response.url)
+    if response.status_code == 407:
+        return PROXY_LOGIN
+    if response.status_code not in (401, 403):
+        return None
+    firewall = f"ask whether a proxy or a firewall blocks {host}"
+    if not urlsplit(response.url).path.startswith("/v2/") or urlsplit(response.url).query:
+        return f"the command again; else {firewall}"  # a token service, or where a download was redirected to
+    return f"sifman login {canonical_host(host)}, with an account that may use this image; else {firewall}"
 
 
 def note_few_pulls(response: requests.Response) -> None:

@@ -85,7 +85,8 @@ class Session:
                     return response
                 self._transport.discard(response)
             if self._accepted:
-                raise Fault(f"{self._host} no longer accepts {login or 'anonymous requests'}", tries=3)
+                message = f"{self._host} no longer accepts {login or 'anonymous requests'}"
+                raise Fault(message, f"sifman login {self._host}", tries=3)
             self._refused += filter(None, [self._untried.pop()])
         raise self._refusal()
 

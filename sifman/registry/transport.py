@@ -25,6 +25,7 @@ from sifman.registry.faults import TRIES, Fault, NotTlsError, UnreachableError
 _CHUNK, _FAST_CHUNK = 256 << 10, 1 << 20
 _FAST_SECONDS = 0.01
 _TRIES_AFTER_SILENCE = 3
+PROXY_LOGIN = "put your login into the variable: HTTPS_PROXY=http://USER:PASSWORD@HOST:PORT"
 _NO_INTERNET = "on a node without internet, pull the image on a login node first; behind a proxy, set HTTPS_PROXY"
 
 
@@ -154,7 +155,7 @@ def _explain(error: Exception, url: str, first: str, proxy: str | None, *, known
 
     cause, hint = _cause(error), None if is_loopback(url) else _NO_INTERNET
     if proxy and "407" in cause:
-        hint = "put your login into the variable: HTTPS_PROXY=http://USER:PASSWORD@HOST:PORT"
+        hint = PROXY_LOGIN
     elif host != host_of(first):
         hint = f"{host_of(first)} sends downloads to {host}: ask for that host to be allowed as well"
     route = f" through the proxy {host_of('//' + proxy.rpartition('@')[2].split('//')[-1])}" if proxy else ""

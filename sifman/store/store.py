@@ -54,10 +54,11 @@ def sample_of(file: BinaryIO) -> str:
 
 
 class Store:
-    def __init__(self, root: Path, *, site: bool = False) -> None:
+    def __init__(self, root: Path, *, site: bool = False, is_reachable: bool = True) -> None:
+        """Of a store that is known to be out of reach, nothing is read. Writing to it fails with the cause."""
         self.root = root
         self.disk = Disk(root)
-        rules = self._read_rules()
+        rules = self._read_rules() if is_reachable else Rules()
         self.rules = replace(rules, site=rules.site or site)
         self.holds = Holds(self.disk)
         self.names, self.aliases = (

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
 
 from sifman.base import notes
-from sifman.base.errors import SifmanError
+from sifman.base.errors import SifmanError, StoreError
 from sifman.base.folders import personal_folder
 from sifman.base.frozen import frozen
 from sifman.base.settings import Settings
+from sifman.store.layout import MARKER
 from sifman.store.records import NameRecord
 from sifman.store.store import Store, StoredImage, Use
 
@@ -26,20 +29,34 @@ class Named:
 class Stores:
     def __init__(self, settings: Settings) -> None:
         own, sites = os.path.realpath(settings.store), {os.path.realpath(root): root for root in settings.site_stores}
-        self.writable = Store(settings.store, site=own in sites)
+        personal = os.path.realpath(personal_folder())
+        # A home is closed once a Kerberos ticket has expired. The images of other stores, and files, must still run.
+        self._home_fault = _why_unreachable(personal_folder())
+        is_reachable = own != personal or not self._home_fault
+        self.writable = Store(settings.store, site=own in sites, is_reachable=is_reachable)
         self.private = self.writable
         """Where images that need a login go."""
-        if own != os.path.realpath(personal_folder()) and not _is_closed(own):
-            self.private = Store(personal_folder())
+        if own != personal and not _is_closed(own):
+            self.private = Store(personal_folder(), is_reachable=not self._home_fault)
         self.sites: list[Store] = []
         for root in (root for real, root in sites.items() if real != own):
             try:
                 self.sites.append(Store(root, site=True))
             except SifmanError as error:
                 notes.warning("skipped a site store: %s", error)
-        self.all = list(dict.fromkeys([self.writable, self.private, *self.sites]))
-        self.common = [self.writable, *self.sites]
+        self.common = [self.writable, *self.sites] if is_reachable else self.sites
         """Those whose images all who use the writable store can read."""
+
+    @cached_property
+    def all(self) -> list[Store]:
+        """The stores that can be read, in the order in which they are searched."""
+        if not self._home_fault:
+            return list(dict.fromkeys([self.writable, self.private, *self.sites]))
+        if not self.common:
+            raise StoreError(
+                self._home_fault, "kinit, if your ticket has expired; or set SIFMAN_STORE to another folder"
+            )
+        return self.common
 
     def name(self, name: str, platform: str) -> Named | None:
         records = ((store, store.names.get(name, platform)) for store in self.all)
@@ -75,6 +92,16 @@ class Stores:
 def _first_of_each(found: list[Named]) -> list[Named]:
     unique = {(named.record.name, named.record.platform): named for named in reversed(found)}
     return [unique[key] for key in sorted(unique)]
+
+
+def _why_unreachable(root: Path) -> str | None:
+    try:
+        os.stat(root / MARKER)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        return f"cannot read {root / MARKER}: {error.strerror}"
+    return None
 
 
 def _is_closed(root: str) -> bool:

@@ -49,3 +49,11 @@ def test_it_behaves_as_a_dataclass(use):
 
 def test_it_can_be_pickled():
     assert pickle.loads(pickle.dumps(Reference("a.io", "b"))) == Reference("a.io", "b")
+
+
+def test_a_subclass_without_fields_keeps_its_bases_defaults():
+    @frozen.frozen
+    class Special(define(frozen.frozen, frozen)):
+        pass
+
+    assert vars(Special(1)) == {"a": 1, "b": 2, "c": ()}

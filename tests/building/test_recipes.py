@@ -3,7 +3,7 @@
 import json
 import os
 import signal
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from tempfile import NamedTemporaryFile
 
 import pytest
@@ -16,7 +16,7 @@ from sifman.service.profiles import read_profile
 from tests.lab import software
 from tests.lab.driver import stand_in_driver
 from tests.lab.images import Image, file, symlink
-from tests.lab.people import family_of
+from tests.lab.people import signal_every_process
 from tests.lab.tools import CUDA_WHEEL
 
 PASTED = """\
@@ -165,9 +165,7 @@ def test_gc_removes_the_tree_of_a_killed_build_but_not_of_a_running_one(user, im
         assert any(line == b"  begun\n" for line in process.stderr)
         user("gc")
         (scratch,) = user.env["TMPDIR"].glob("sifman-build-*")
-        for member in family_of(process.pid):
-            with suppress(ProcessLookupError):
-                os.kill(member, signal.SIGKILL)
+        signal_every_process(process.pid, signal.SIGKILL)
     assert json.loads(user("gc", "--dry-run", "--json").stdout)["leftovers"] > 1_000_000
     assert scratch.exists()
     user("gc")

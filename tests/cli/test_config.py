@@ -64,14 +64,12 @@ def test_the_file_reads_the_same_however_it_is_saved(home, monkeypatch, encoding
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ('stage-dir = "/x"', "no setting 'stage-dir'; the nearest is 'stage_dir'"),
         ("store = /x", "Invalid value: store = /x"),
         ("store = \N{LEFT DOUBLE QUOTATION MARK}/x", "Invalid value"),
         ('store = "/x', 'store = "/x'),
         ("store = 1", "'store' should be text"),
         ('store = "$UNSET/x"', r"uses \$UNSET, which is not set"),
         ("keep_env = [1]", "should be a list"),
-        ("[settings]", "no sections"),
         ('gpu = "never"', "Cannot overwrite"),
     ],
 )
@@ -79,3 +77,15 @@ def test_a_mistake_names_the_file_and_the_line(line, cause):
     write_settings(f'gpu = "auto"\n\n{line}\n'.encode())
     with pytest.raises(SifmanError, match=f"config.toml, line 3: .*{cause}"):
         load_settings()
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [('stage-dir = "/x"', "no setting 'stage-dir'; the nearest is 'stage_dir'"), ("[settings]", "no sections")],
+)
+def test_an_unknown_key_is_one_warning_and_stops_no_module(sifman, image, home, line, cause):
+    sifman("module", "add", image, "--name", "tool/1", "--dir", "m")
+    sifman.env["SIFMAN_SITE_CONFIG"] = sifman.write(home / "site.toml", f'gpu = "never"\n\n{line}\n')
+    for done in (sifman.call(home / "m/.sifman/tool@1/bin/tool-exec", "echo", "never"), sifman("config", "get", "gpu")):
+        (warning,) = done.stderr.splitlines()
+        assert (done.stdout, "site.toml, line 3: " in warning, cause in warning) == ("never\n", True, True)

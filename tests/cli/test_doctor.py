@@ -1,6 +1,10 @@
 import json
+import os
 
-from tests.lab.people import need_root
+import pytest
+
+from tests.lab.people import need_root, wait_for
+from tests.lab.tools import HANGING_HELPER
 
 
 def checks(person, status=0, **options):
@@ -26,16 +30,31 @@ def test_a_runtime_that_cannot_start_containers_fails_with_its_words(user, appta
     assert "FATAL: no luck" in checks(user, 1, env={"SIFMAN_RUNTIME": program})["container"]["detail"]
 
 
-def test_an_install_whose_fuse_helper_cannot_be_shielded_is_told_to_stage(user, apptainer):
-    need_root("changing the runtime's folder")
-    libexec = apptainer.bin.parent / "libexec/apptainer/bin"
-    copy = user.folder(user.home / "libexec")
-    user.setup = (
-        f"cp -a {libexec}/. {copy} && ln -s {apptainer.bin}/squashfuse_ll {copy} && mount --bind {copy} {libexec}"
-    )
-    signals = checks(user)["signals"]
-    assert signals["status"] == "warn"
-    assert "--stage" in signals["remedy"]
+@pytest.mark.parametrize(("allowed", "namespaces"), [("yes", "not needed"), ("no", "user namespaces are on")])
+def test_an_install_whose_fuse_helper_cannot_be_shielded_is_told_to_stage(user, apptainer, image, allowed, namespaces):
+    """A runtime with a setuid starter takes no configuration but the site's, even where the site does not use it."""
+    apptainer.make_setuid(user, apptainer.configured(user, allow_setuid=allowed))
+    found = checks(user)
+    assert (found["signals"]["status"], found["namespaces"]["detail"]) == ("warn", namespaces)
+    assert "--stage" in found["signals"]["remedy"]
+    assert "--stage protects" in user("submit", "--dry-run", image, "true").stderr
+    assert user("submit", "--dry-run", "--stage", image, "true").stderr == ""
+
+
+def test_a_helper_in_libexec_is_shielded(user, apptainer, image):
+    user.setup = apptainer.packaged(user)
+    found = checks(user)
+    assert ("/libexec/" in found["fuse"]["detail"], found["signals"]["status"]) == (True, "ok")
+    assert "--stage" not in user("submit", "--dry-run", image, "true").stderr
+
+
+def test_a_helper_that_hangs_is_found_and_ended(user, apptainer):
+    if tuple(map(int, os.uname().release.split(".")[:2])) < (6, 6):
+        pytest.skip("this kernel asks no FUSE helper for a birth time")
+    user.env |= {"SIFMAN_RUNTIME": apptainer.program, "PATH": f"{HANGING_HELPER}/bin:{user.env['PATH']}"}
+    fuse = checks(user, 1)["fuse"]
+    assert (fuse["status"], f"{HANGING_HELPER}/bin/squashfuse_ll hangs" in fuse["detail"]) == ("fail", True)
+    wait_for(lambda: str(HANGING_HELPER) not in user.call("ps", "-eo", "args").stdout)
 
 
 def test_each_fault_has_its_own_line(user):

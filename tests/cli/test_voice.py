@@ -1,5 +1,6 @@
 """All commands look and behave alike."""
 
+import os
 import re
 import signal
 
@@ -91,3 +92,46 @@ def test_a_closed_pipe_is_no_error(sifman):
     with sifman.start(*sifman.program, "search") as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait() in (1, -signal.SIGPIPE)) == (b"", True)
+
+
+@pytest.mark.parametrize("command", ["search", "search --json", "config get store", "--version", "ls --help"])
+def test_a_full_stdout_is_named_and_a_closed_one_is_no_error(sifman, command):
+    said = sifman.shell(f"sifman {command} >/dev/full", status=1).stderr
+    assert said == "sifman: cannot write to standard output: No space left on device\n"
+    assert sifman.shell(f"sifman {command} >&-").stderr == ""
+
+
+def test_a_full_or_closed_stderr_changes_no_status(sifman):
+    sifman.shell("sifman ls 2>/dev/full && sifman ls 2>&-")
+    sifman.shell("sifman path nothing 2>/dev/full", status=1)
+
+
+@pytest.mark.parametrize(("command", "status"), [("build huge --name x", 1), ("run --env-file huge x true", 125)])
+def test_a_huge_text_file_is_refused_unread(sifman, command, status):
+    os.truncate(sifman.write(sifman.home / "huge", ""), 3 << 30)
+    assert (
+        "huge is over the limit of 10.0 MB"
+        in sifman.shell(f"ulimit -v 1000000; sifman {command}", status=status).stderr
+    )
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["run ubuntu true", "run --env-file vars x", "lock", "build Dockerfile", "import x.sif", "pull -o x.sif ubuntu"],
+)
+def test_a_deleted_working_directory_is_named(sifman, command):
+    line = f"mkdir gone && cd gone && rmdir ../gone && sifman {command}"
+    done = sifman.shell(line, status=125 if command.startswith("run") else 1)
+    assert done.stderr == "sifman: the working directory no longer exists\ntry: cd to another folder\n"
+
+
+def test_gits_conflict_markers_are_named(sifman, home):
+    sifman.write(home / "sifman.toml", '[images]\ntrain = "ubuntu"\n')
+    sifman.write(home / "sifman.lock", '{\n<<<<<<< HEAD\n "format": 1\n=======\n "format": 1,\n>>>>>>> main\n}\n')
+    assert "sifman.lock, line 2: the file has git's conflict markers" in sifman("sync", status=1).stderr
+
+
+def test_an_image_that_only_the_execute_nodes_have_can_be_submitted(sifman):
+    """It stands here because CI runs this file on Python 3.9 too, whose classes inherit their annotations."""
+    text = sifman("submit", "--scheduler", "htcondor", "--dry-run", "/cvmfs/x.example.org/tf:2", "train.py").stdout
+    assert "container_image = /cvmfs/x.example.org/tf:2\n" in text

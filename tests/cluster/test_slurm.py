@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from sifman.cluster import jobs
+from sifman import SifmanError
+from sifman.cluster import jobs, slurm
 from tests.lab.driver import uuid
 from tests.lab.images import file
 from tests.lab.people import wait_for
@@ -183,3 +184,52 @@ def test_times_and_sizes_as_people_type_them():
     assert {text: jobs.seconds(text) for text in times} == times
     sizes = {"500": 500, "4GB": 4096, "4 G": 4096, "1.5gib": 1536}
     assert {text: jobs.megabytes("", text) for text in sizes} == sizes
+
+
+def test_cancelling_an_arrays_last_task_leaves_the_others_running(user, image):
+    script = "touch ready-$SIFMAN_TASK_ID; until [ -e go ]; do sleep 0.1; done; touch done-$SIFMAN_TASK_ID"
+    job = user("submit", "--array", "1-3", image, "sh", "-c", script).stdout.split()[0]
+    wait_for(lambda: len(list(user.home.glob("ready-*"))) == 3)
+    user.call("scancel", f"{job}_3")
+    wait_for(lambda: f"{job}_3" not in user.call("squeue", "-h").stdout)
+    user.write(user.home / "go", "")
+    wait_for(lambda: not user.call("squeue", "-h").stdout)
+    assert sorted(path.name for path in user.home.glob("done-*")) == ["done-1", "done-2"]
+
+
+def test_a_signal_for_the_last_tasks_script_reaches_that_task_alone(user, image):
+    script = "trap 'touch got-$SIFMAN_TASK_ID' USR1; touch ready-$SIFMAN_TASK_ID; until [ -e go ]; do sleep 0.1; done"
+    job = user("submit", "--array", "1-2", image, "sh", "-c", script).stdout.split()[0]
+    wait_for(lambda: len(list(user.home.glob("ready-*"))) == 2)
+    user.call("scancel", "--batch", "--signal=USR1", f"{job}_2")
+    wait_for((user.home / "got-2").exists)
+    user.write(user.home / "go", "")
+    wait_for(lambda: not user.call("squeue", "-h").stdout)
+    assert [path.name for path in user.home.glob("got-*")] == ["got-2"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--set", "exclusive"]], ids=["", "exclusive"])
+@pytest.mark.parametrize("outer", ["salloc -n 2 --gres=gpu:1", "srun -n 1 -c 2 --gres=gpu:1"])
+def test_a_job_submitted_inside_another_is_its_own(user, image, outer, flags):
+    user("pull", image)
+    show = "echo once $SLURM_JOB_PARTITION $SLURM_NTASKS $CUDA_VISIBLE_DEVICES$SLURM_GPUS_ON_NODE >> runs"
+    user.call(*outer.split(), *user.program, "submit", "--wait", "-p", "cpu", *flags, image, "sh", "-c", show)
+    assert (user.home / "runs").read_text() == "once cpu 1\n"
+
+
+def test_only_the_outer_jobs_own_variables_are_left_behind():
+    mine = {"SLURM_CONF": "/c", "SBATCH_ACCOUNT": "a", "PMIX_MCA_gds": "hash", "SEED": "1"}
+    outer = {"SLURM_JOB_ID": "7", "SRUN_CPUS_PER_TASK": "2", "PMI_RANK": "0", "RANK": "0", "TMPDIR": "/local/job-7"}
+    assert slurm.outside_job(mine | outer) == mine
+    assert slurm.outside_job(mine | outer | {"TMPDIR": "/scratch/77"}) == mine | {"TMPDIR": "/scratch/77"}
+    assert slurm.outside_job({"SLURM_MPI_TYPE": "pmix"}) == {"SLURM_MPI_TYPE": "pmix"}
+
+
+def test_waiting_for_a_silent_controller_says_so_and_ends(tmp_path, monkeypatch, caplog):
+    (tmp_path / "scontrol").write_text("#!/bin/sh\necho Unable to contact slurm controller >&2; exit 1")
+    (tmp_path / "scontrol").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(slurm, "SILENCE_SECONDS", 0)
+    with pytest.raises(SifmanError, match="job 7 may still run"):
+        slurm.wait(jobs.Submitted("slurm", "7", "log"))
+    assert "still waiting for job 7" in caplog.text

@@ -97,4 +97,6 @@ def test_a_failure_is_put_in_words():
 
 @given(st.lists(st.sampled_from([*QUERY.split(), *LISTING.split(), "\n", ",", "²", "9" * 5000])).map(" ".join))
 def test_any_output_is_read(text):
-    assert all(card.name for card in smi.parse(text, text, text).cards)
+    *_, titan, a100 = cards = smi.parse(f"{text}\n{QUERY}", text, text).cards
+    assert (titan.name, a100.name) == ("NVIDIA TITAN V", "NVIDIA A100, rebadged")
+    assert all(card.name for card in cards)

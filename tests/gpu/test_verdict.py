@@ -1,7 +1,7 @@
 """Real images, by their configuration, against real nodes."""
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from sifman.base.documents import Document
@@ -155,9 +155,16 @@ numbers = st.lists(st.integers(0, 700), min_size=1, max_size=3).map(lambda parts
 toolkits = st.tuples(st.integers(0, 16), st.integers(0, 11))
 
 
+SOUND = ((12, 2), "535.104.05", (8, 0), "")
+
+
 @given(toolkits, numbers, toolkits, st.text(max_size=20))
+@example(*SOUND)
 def test_any_versions_get_a_verdict(cuda, driver, capability, targets):
     env = {"CUDA_VERSION": "{}.{}".format(*cuda), "TORCH_CUDA_ARCH_LIST": targets, "CUDA_DRIVER_VERSION": targets}
     machine = Machine("amd64", driver, (Card("", "{}.{}".format(*capability)),))
     found = judge(needs_of(Subject("x", config=Config(env=env)), Settings()), machine)
+    assert found.reasons
+    assert all(reason.text and reason.level in ("ok", "warn", "fail", "unknown") for reason in found.reasons)
+    assert found.level == "ok" or (cuda, driver, capability, targets) != SOUND
     assert found.level != "ok" or (cuda[0] <= 13 and capability in tables().capabilities)

@@ -10,6 +10,7 @@ import tarfile
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from itertools import chain
 
 import pytest
 import zstandard
@@ -101,24 +102,32 @@ def test_a_large_folder_has_an_index_so_that_look_ups_skip_ahead(crowded):
 def test_a_file_over_4_gib_keeps_its_content(tmp_path):
     size = 2**32 + 3 * BLOCK + 5
     marks = {0: b"start", 2**31: b"middle", 2**32 - 2: b"across", size - 3: b"end"}
-    with open(tmp_path / "big", "wb") as big:
-        for offset, text in marks.items():
-            big.seek(offset)
-            big.write(text)
-    (tmp_path / "after").write_text("next")
 
+    def content():
+        """It is only ever streamed, so that no file of this size passes through the page cache."""
+        for start in range(0, size, 1 << 20):
+            piece = bytearray(min(size - start, 1 << 20))
+            for offset, byte in ((at + step, byte) for at, text in marks.items() for step, byte in enumerate(text)):
+                if start <= offset < start + len(piece):
+                    piece[offset - start] = byte
+            yield piece
+
+    header = tarfile.TarInfo("big")
+    header.size = size
+    archive = chain([header.tobuf(tarfile.GNU_FORMAT)], content(), [bytes(-size % 512), tar(file("after", "next"))])
     compressor, blob, diff_id = zstandard.ZstdCompressor(level=1).compressobj(), [], hashlib.sha256()
-    with subprocess.Popen(["tar", "-c", "-b", "2048", "-C", tmp_path, "big", "after"], stdout=subprocess.PIPE) as dense:
-        while piece := dense.stdout.read(1 << 20):
-            diff_id.update(piece)
-            blob.append(compressor.compress(piece))
+    for piece in archive:
+        diff_id.update(piece)
+        blob.append(compressor.compress(piece))
     sif = make_sif(
         Image([Layer(b"".join(blob) + compressor.flush(), f"sha256:{diff_id.hexdigest()}")]), tmp_path / "x.sif"
     )
 
-    root = unsquash(sif)
-    assert subprocess.run(["cmp", root / "big", tmp_path / "big"], check=False).returncode == 0
-    assert (root / "after").read_text() == "next"
+    cat = [need("unsquashfs"), "-o", str(partition_offset(sif)), "-cat", sif]
+    with subprocess.Popen([*cat, "big"], stdout=subprocess.PIPE) as reader:
+        assert sum(reader.stdout.read(len(piece)) == piece for piece in content()) == (size >> 20) + 1
+        assert reader.stdout.read() == b""
+    assert subprocess.check_output([*cat, "after"]) == b"next"
     assert sif.stat().st_size < 1_000_000
 
 

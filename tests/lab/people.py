@@ -4,6 +4,7 @@ import os
 import pwd
 import subprocess
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -109,6 +110,13 @@ def wait_for(condition, seconds=60):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
     return result
+
+
+def signal_every_process(pid, number):
+    """Signal a process and all its descendants, as a scheduler does."""
+    for member in family_of(pid):
+        with suppress(ProcessLookupError):
+            os.kill(member, number)
 
 
 def family_of(pid):

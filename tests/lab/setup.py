@@ -11,11 +11,13 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from configparser import ConfigParser
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import rattler
 import requests
 
+from sifman.installing import CONSTRAINTS
 from sifman.launch import conda
 from tests.lab.tools import (
     APPTAINER,
@@ -24,6 +26,7 @@ from tests.lab.tools import (
     CONDOR,
     CUDA_WHEEL,
     DEBIAN,
+    HANGING_HELPER,
     MPI,
     PYTHON_2,
     PYTHON_CHANNEL,
@@ -56,10 +59,11 @@ def main():
 
 def fetch_from_conda():
     for name, spec in RUNTIMES.items():
-        step(TOOLS / name, spec, install_runtime)
-    step(PYTHON_2, "python=2.7", install_runtime)
-    step(MPI, "mpich=4.2", install_runtime)
-    step(CHANNEL, [RUNTIMES[APPTAINER]], mirror_channel)
+        step(TOOLS / name, [spec, *CONSTRAINTS], install_runtime)
+    step(PYTHON_2, ["python=2.7"], install_packages)
+    step(MPI, ["mpich=4.2"], install_packages)
+    step(HANGING_HELPER, ["squashfuse=0.6.1", "libfuse3=3.18.2"], install_packages)
+    step(CHANNEL, [RUNTIMES[APPTAINER], *CONSTRAINTS], mirror_runtime)
     step(PYTHON_CHANNEL, ["python=3.11", "pip"], mirror_channel)
 
 
@@ -91,8 +95,12 @@ def scratch():
         yield Path(folder)
 
 
-def install_runtime(folder, spec):
-    conda.install([spec], folder, channels=["conda-forge"], cache=TOOLS / "conda-cache")
+def install_packages(folder, specs, constraints=()):
+    conda.install(specs, folder, channels=["conda-forge"], cache=TOOLS / "conda-cache", constraints=constraints)
+
+
+def install_runtime(folder, wanted):
+    install_packages(folder, wanted[:1], constraints=wanted[1:])
     # SingularityCE's settings name /usr/sbin/ldconfig, but the stand-in driver brings its own on PATH.
     for settings in folder.glob("etc/singularity/singularity.conf"):
         relay = folder / "libexec/ldconfig"
@@ -103,12 +111,19 @@ def install_runtime(folder, spec):
         settings.write_text(text)
 
 
-def mirror_channel(folder, specs):
-    """A conda channel with these packages alone, for tests that install from loopback."""
+def mirror_runtime(folder, wanted):
+    """With the FUSE helper that hangs as well as the sound one, so that the installer has to choose."""
+    mirror_channel(folder, wanted[:1], constraints=wanted[1:])
+
+
+def mirror_channel(folder, specs, constraints=()):
+    """A conda channel with these packages alone, solved with and without the constraints, for tests on loopback."""
     gateway = rattler.Gateway(cache_dir=TOOLS / "conda-cache/index")
     machine = rattler.VirtualPackage.detect()
     indexes = {"noarch": {}}
-    for record in asyncio.run(rattler.solve(["conda-forge"], specs, gateway=gateway, virtual_packages=machine)):
+    solve = partial(rattler.solve, ["conda-forge"], specs, gateway=gateway, virtual_packages=machine)
+    records = [*asyncio.run(solve()), *asyncio.run(solve(constraints=constraints))]
+    for record in {record.url: record for record in records}.values():
         response = requests.get(record.url, timeout=120)
         response.raise_for_status()
         (folder / record.subdir).mkdir(exist_ok=True)

@@ -109,6 +109,26 @@ def mpi_program(source):
         return layer(*_with_libraries({"bin/ranks": f"{work}/ranks"}))
 
 
+@functools.cache
+def perl():
+    """This machine's Perl, without its library. It is the loudest about a missing locale."""
+    return layer(*_with_libraries({"bin/perl": need("perl")}))
+
+
+@functools.cache
+def locales(*names, archived=False):
+    """Real locales, such as C.UTF-8: each in a folder, or all in glibc's archive."""
+    with tempfile.TemporaryDirectory() as work:
+        (top := Path(work, "usr/lib/locale")).mkdir(parents=True)
+        for name in names:
+            form = [] if archived else ["--no-archive"]
+            source = ["-i", name.partition(".")[0], "-f", "UTF-8"]
+            subprocess.run([need("localedef"), f"--prefix={work}", *form, *source, name], check=True)
+        return layer(
+            *(file(str(path.relative_to(work)), path.read_bytes()) for path in top.rglob("*") if path.is_file())
+        )
+
+
 def libc():
     """The parts of this machine's that the driver's libraries and conda's programs expect of an image."""
     names = ("libm.so.6", "libdl.so.2", "librt.so.1", "libpthread.so.0", "libutil.so.1")

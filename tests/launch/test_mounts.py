@@ -1,5 +1,6 @@
 """What a real container sees of the node's files."""
 
+import json
 import os
 import re
 import subprocess
@@ -222,3 +223,52 @@ def test_a_dead_network_mount_hangs_no_launch(user, image, outside):
     done = user("run", image, "echo", dead / "in", env={"SCRATCH": dead / "me"})
     assert done.stdout == f"{dead}/in\n"
     assert f"{dead} does not answer" in done.stderr
+
+
+@pytest.mark.parametrize("kind", ["dvs", "cifs", "afs", "fuse.daos", "fuse.glusterfs", "fuse.quobyte"])
+def test_more_kinds_of_file_system_are_on_the_network(kind):
+    host = Host(parse_mount_table(f"21 20 0:1 / /data rw - {kind} server rw"))
+    assert (host.data_file_systems(), host.file_system_of("/data/x").is_network) == (["/data"], True)
+
+
+def test_a_sites_mount_may_have_another_name_and_one_that_fails_gets_a_note(user, image, outside):
+    user.write(outside / "lib/in", "1")
+    entries = [f"{outside}/lib:/hostmpi:ro", "/nosuch", "/nosuch2:/x", "/usr/share", f"{outside}:relative"]
+    user.write(user.home / ".config/sifman/config.toml", f"site_mounts = {json.dumps(entries)}")
+    user("pull", image)
+    done = user("run", image, "sh", "-c", "cat /hostmpi/in; ! touch /hostmpi/new 2>/dev/null")
+    assert done.stdout == "1"
+    causes = ["/nosuch (", "/nosuch2 (", "with an absolute DST", "system folder"]
+    assert [cause in note for cause, note in zip(causes, done.stderr.splitlines())] == [True] * 4
+
+
+def test_ten_thousand_file_names_cost_one_look_at_their_folder(sifman, image, tmp_path):
+    counting = (
+        "import atexit, os, sys; calls = []\n"
+        "for name in ('stat', 'lstat', 'readlink', 'scandir', 'access'):\n"
+        "    setattr(os, name, lambda *a, call=getattr(os, name), **k: calls.append(1) or call(*a, **k))\n"
+        "atexit.register(lambda: print(len(calls)))\n"
+        "from sifman.cli.main import main; main()"
+    )
+    sifman("pull", image)
+    names = [str(sifman.write(tmp_path / f"data/{number}.bam", "")) for number in range(10_000)]
+
+    def looks(*arguments):
+        return int(
+            sifman.call(sifman.program[0], "-c", counting, "run", "--dry-run", image, "cat", *arguments).stdout.split()[
+                -1
+            ]
+        )
+
+    assert looks(*names) - looks(names[0]) < 100
+
+
+def test_a_link_among_many_file_names_is_still_followed(user, image, outside):
+    names = [user.write(outside / f"data/{number}", "") for number in range(50)]
+    names.append(link(user, outside / "data/last", user.write(outside / "far/in", "1")))
+    assert user("run", image, "cat", *names).stdout == "1"
+
+
+def test_more_folders_than_there_may_be_mounts_all_open(user, image, outside):
+    names = [user.write(outside / f"samples/{number}/in", "1") for number in range(70)]
+    assert user("run", image, "cat", *names).stdout == "1" * 70

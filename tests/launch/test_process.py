@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 from tests.lab.images import file
-from tests.lab.people import family_of, wait_for
+from tests.lab.people import family_of, signal_every_process, wait_for
 from tests.lab.tools import need
 
 # The handler starts a program from the image, and reads a file that nothing has read before.
@@ -106,3 +106,23 @@ def test_a_start_loads_nothing_that_is_slow(user, image):
     loaded = {line.rpartition("|")[2].strip() for line in said.splitlines()}
     assert "sifman.launching" in loaded
     assert loaded & slow <= ({"threading"} if "subprocess" in loaded else set())  # which asks network mounts
+
+
+@pytest.mark.parametrize("flags", [[], ["--runtime-arg=--writable-tmpfs"]], ids=["", "with fuse-overlayfs"])
+def test_a_checkpoint_is_finished_with_the_helpers_in_libexec(user, apptainer, trainer, flags):
+    user.setup = apptainer.packaged(user)
+    with user.start(*user.program, "run", *flags, trainer, "sh", "/train") as process:
+        wait_for((user.home / "ready").exists)
+        signal_every_process(process.pid, signal.SIGTERM)
+        assert process.wait(60) == 0, process.stderr.read()
+    assert (user.home / "checkpoint").read_text() == "trained"
+
+
+def test_with_a_setuid_runtime_a_stage_saves_the_checkpoint(user, apptainer, trainer):
+    apptainer.make_setuid(user)
+    assert user("run", trainer, "cat", "/proc/self/uid_map").stdout.split() == ["0", "0", "4294967295"]
+    with user.start(*user.program, "run", "--stage", trainer, "sh", "/train") as process:
+        wait_for((user.home / "ready").exists)
+        signal_every_process(process.pid, signal.SIGTERM)
+        assert process.wait(60) == 0, process.stderr.read()
+    assert (user.home / "checkpoint").read_text() == "trained"

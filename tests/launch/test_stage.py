@@ -1,9 +1,14 @@
+import fcntl
 import os
 import shutil
 from pathlib import Path
 
 import pytest
 
+from sifman import SifmanError
+from sifman.base import waiting
+from sifman.base.folders import private_folder
+from sifman.launch import stage
 from tests.lab.images import file, folder
 from tests.lab.people import need_root, wait_for
 
@@ -88,3 +93,15 @@ def test_an_unsquashfs_without_the_offset_flag_serves(user, apptainer, image, ou
     root = Path(user("stage", image, env={"PATH": f"{outside}:{user.env['PATH']}"}).stdout.strip())
     assert (root / "etc/os-release").read_text() == "ID=testimage\n"
     assert sorted(os.listdir(root.parent)) == ["ready", "root"]
+
+
+def test_the_wait_for_another_unpacking_is_neither_silent_nor_endless(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(stage, "LOCK_SECONDS", 0.1)
+    monkeypatch.setattr(waiting, "FIRST_NOTE_SECONDS", 0)
+    caplog.set_level("INFO")
+    (stages := private_folder(tmp_path) / "stages").mkdir()
+    with open(stages / "key.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with pytest.raises(SifmanError, match="for another process of yours"):
+            stage.stage(tmp_path / "x.sif", 0, "key", tmp_path, "unsquashfs")
+    assert "waiting for another process of yours" in caplog.text

@@ -1,6 +1,7 @@
 """What a real container sees of the environment and the arguments."""
 
 import os
+import subprocess
 import zipfile
 from pathlib import Path
 
@@ -11,7 +12,6 @@ from sifman.launch.envfile import read_env_file
 from tests.lab import software
 from tests.lab.driver import stand_in_driver
 from tests.lab.images import Image, file, layer
-from tests.lab.people import need_root
 from tests.lab.runtimes import parse_environ
 from tests.lab.tools import WHEELS
 
@@ -65,9 +65,11 @@ def test_values_arrive_literally(anyone, publish):
 def test_the_hosts_software_and_passwords_stay_out(anyone, publish):
     names = ["PYTHONPATH", "PYTHONSTARTUP", "CONDA_PREFIX", "R_LIBS_USER", "LD_PRELOAD", "NGC_API_KEY", "JAVA_HOME"]
     names += ["APPTAINER_DOCKER_PASSWORD", "DOCKER_PASSWORD", "LOADEDMODULES", "which_declare", "BASH_ENV"]
-    env = dict.fromkeys(names, "libc.so.6") | {
-        f"BASH_FUNC_{name}%%": "() { libc.so.6; }" for name in ("module", "which")
-    }
+    env = (
+        dict.fromkeys(names, "libc.so.6")
+        | {"PYTHONPATH": "/host/libc.so.6"}
+        | {f"BASH_FUNC_{name}%%": "() { libc.so.6; }" for name in ("module", "which")}
+    )
     image = publish(Env=["PYTHONPATH=/image", "JAVA_HOME=/jdk"])
     found = inside(anyone, image, env={**env, "MY_SEED": "1", "PYTHONUNBUFFERED": "1"})
     assert [name for name, value in found.items() if "libc.so.6" in value] == []
@@ -88,9 +90,14 @@ def test_the_jobs_variables_hold_against_the_image(anyone, publish, devices, fla
         "PMI_RANK": "1",
         "PMIX_RANK": "1",
         "RANK": "1",
+        "FI_PROVIDER": "cxi",
+        "UCX_TLS": "rc,sm",
+        "NCCL_SOCKET_IFNAME": "hsn",
+        "MPICH_GPU_SUPPORT_ENABLED": "1",
+        "SLINGSHOT_VNIS": "12",
         "https_proxy": "http://p:1",
     }
-    image = publish(Env=["CUDA_VISIBLE_DEVICES=0", "RANK=0"])
+    image = publish(Env=["CUDA_VISIBLE_DEVICES=0", "RANK=0", "FI_PROVIDER=tcp"])
     found = inside(anyone, *flags, image, env={**job, "CUDA_VISIBLE_DEVICES": devices, "OTHER": "1"})
     assert {name: found.get(name) for name in job} == job
     assert found.get("CUDA_VISIBLE_DEVICES") == devices
@@ -138,6 +145,14 @@ def test_an_env_file_reads_the_same_however_it_is_saved(tmp_path, encoding, endi
         (b"two words", "not NAME=VALUE"),
         (b"a.b=1", "not a variable name"),
         (b'A="open', "not closed"),
+        (b'A="x \\"', "not closed"),
+        (b'A="x" y', "goes on after its closing quote"),
+        (b"A='x'; export B", "goes on after its closing quote"),
+        (b"A=x\\ y", "escapes outside quotes"),
+        (b"A=x\\", "escapes outside quotes"),
+        (b"A=$'x\\n'", "escapes outside quotes"),
+        (b"export A=1 B=2", "more of a shell's line"),
+        (b"A=1; export A", "more of a shell's line"),
         (b"A=\xe9", "not UTF-8"),
     ],
 )
@@ -145,6 +160,30 @@ def test_a_bad_env_file_names_the_line(tmp_path, data, cause):
     (tmp_path / "vars").write_bytes(b"OK=1\n" + data)
     with pytest.raises(SifmanError, match=f"vars, line 2: .*{cause}"):
         read_env_file(tmp_path / "vars", {})
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "A= # none",
+        r'A="x \"y\""',
+        r'A="a\\b \$c \n" # "why"',
+        r"A='it'\''s'",
+        "A=\"a\"b'c d'#e",
+        'export A="";',
+        "A=#x",
+    ],
+)
+def test_a_line_in_the_shells_syntax_gets_the_shells_value(tmp_path, line):
+    (tmp_path / "vars").write_text(line)
+    shells = subprocess.check_output(["sh", "-c", '. ./vars; printf %s "$A"'], text=True)
+    assert read_env_file(tmp_path / "vars", {}) == {"A": shells}
+
+
+@pytest.mark.parametrize("value", ["x y", "$HOME", "8.0;9.0", '{"a": "b \\"c\\""}', r"C:\data", "-Da=1 b=2"])
+def test_a_value_without_quotes_stays_as_it_is(tmp_path, value):
+    (tmp_path / "vars").write_text(f"A={value}")
+    assert read_env_file(tmp_path / "vars", {}) == {"A": value}
 
 
 @pytest.mark.huge
@@ -207,13 +246,8 @@ def test_a_job_gets_gpus_only_with_a_grant_or_an_override(user, image, driver, f
 
 
 def test_always_use_nv_gives_no_gpu_to_a_job_without_a_grant(anyone, runtime, image, driver):
-    need_root("changing the runtime's configuration")
-    settings = next(path for path in runtime.bin.parent.glob("etc/*/*.conf") if path.stem == path.parent.name)
-    changed = anyone.write(
-        anyone.home / "conf", settings.read_text().replace("always use nv = no", "always use nv = yes")
-    )
-    anyone.setup, anyone.env["PATH"] = f"mount --bind {changed} {settings}", f"{driver}:{anyone.env['PATH']}"
-    bare = anyone.call(runtime.bin / settings.stem, "exec", anyone("pull", image).stdout.strip(), *SHOW_GPU)
+    anyone.setup, anyone.env["PATH"] = runtime.configured(anyone, always_use_nv="yes"), f"{driver}:{anyone.env['PATH']}"
+    bare = anyone.call(runtime.program, "exec", anyone("pull", image).stdout.strip(), *SHOW_GPU)
     assert "libcuda" in bare.stdout
     assert anyone("run", image, *SHOW_GPU, env={"SLURM_JOB_ID": "7"}).stdout == WITHOUT
 

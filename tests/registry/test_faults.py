@@ -246,3 +246,52 @@ def test_a_proxy_that_never_answers_is_tried_once(monkeypatch, silence, waits):
         with pytest.raises(SifmanError, match=r"through the proxy .*: no answer in time$"):
             api.pull("nvcr.io/a/b:1")
     assert waits == []
+
+
+@pytest.mark.parametrize("at", [5000, -3], ids=["in the data", "in the trailer"])
+def test_a_corrupt_layer_is_fetched_once_more(download, front, at):
+    def corrupt(reply):
+        return Reply(200, reply.body[:at] + bytes([reply.body[at] ^ 1]) + reply.body[at + 1 :])
+
+    with pytest.raises(SifmanError, match="is damaged") as raised:
+        download(lambda number, request, reply: corrupt(reply))
+    assert (len(front.downloads(BLOB)), bool(raised.value.hint)) == (2, True)
+    assert len(download(lambda number, request, reply: corrupt(reply) if number == 3 else None)) == 4
+
+
+@pytest.mark.parametrize("part", ["configuration", "manifest"])
+def test_a_corrupt_document_is_fetched_once_more(front, part):
+    image, corrupted = marked("documents"), []
+    wanted = image.config_blob if part == "configuration" else image.manifest
+
+    def corrupt_once(request, reply):
+        if request.method == "GET" and reply.body == wanted and not corrupted:
+            corrupted.append(request)
+            reply.body = wanted.replace(b"layers", b"Layers")
+
+    front.tamper = corrupt_once
+    assert api.pull(front.push("nvcr.io/a/documents:1", image)).digest == image.digest
+    assert len(corrupted) == 1
+
+
+@pytest.mark.parametrize("status", [401, 403, 407])
+@pytest.mark.parametrize("place", ["/proxy_auth", "/manifests/", "/blobs/"])
+def test_each_refusal_says_what_to_try(front, status, place):
+    front.push("nvcr.io/a/refused:1", marked("refused"))
+    front.tamper = lambda request, reply: Reply(status) if place in request.path else None
+    with pytest.raises(SifmanError) as raised:
+        api.pull("nvcr.io/a/refused:1")
+    assert ("HTTPS_PROXY=" if status == 407 else "sifman login nvcr.io") in raised.value.hint
+
+
+@pytest.mark.parametrize("kind", ["application/vnd.docker.distribution.manifest.v1+prettyjws", "application/json"])
+def test_a_signed_schema_1_manifest_says_what_to_try(front, kind):
+    def make_old(request, reply):
+        if "/manifests/" in request.path and reply.status == 200:
+            reply.body, reply.headers["Content-Type"] = b'{"schemaVersion": 1, "signatures": []}', kind
+
+    front.push("nvcr.io/a/old:1", marked("old"))
+    front.tamper = make_old
+    with pytest.raises(SifmanError, match="schema 1") as raised:
+        api.pull("nvcr.io/a/old:1")
+    assert "a newer tag" in raised.value.hint

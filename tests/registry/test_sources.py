@@ -130,3 +130,16 @@ def test_a_bad_archive_is_refused(tmp_path, cause):
     with pytest.raises(SifmanError, match=cause):
         api.pull("docker-archive:x.tar")
     assert api.ls() == []
+
+
+def test_an_entry_whose_artifact_type_is_an_images_configuration_is_an_image(tmp_path):
+    """go-containerregistry writes these. The signature beside it is no image."""
+    image, signature = marked("crane"), marked("signature")
+    entries = [
+        descriptor(signature.manifest, signature.media_type, artifactType="application/vnd.dev.cosign.artifact.sig"),
+        descriptor(image.manifest, image.media_type, artifactType=image.types["config"]),
+    ]
+    blobs = {**image.blobs, **signature.blobs, image.digest: image.manifest, signature.digest: signature.manifest}
+    members = [file(f"blobs/{name.replace(':', '/')}", blob) for name, blob in blobs.items()]
+    (tmp_path / "x.tar").write_bytes(tar(*members, file("index.json", json.dumps({"manifests": entries}))))
+    assert mark_in(api.pull("oci-archive:x.tar").path) == "crane"

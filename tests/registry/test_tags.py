@@ -18,6 +18,10 @@ ORDERS = [
     "25.02-tf2-py3 24.10-tf2-py3 24.10-tf1-py3 24.09-tf2-py3 24.09-tf2-py3-igpu 9.12",
     "2.16.0rc1-gpu 2.15.0.post1-gpu 2.15.0 2.15.0-gpu 2.15.0rc1-gpu 2.15.0rc0-gpu 2.9.3 latest nightly",
     "12.10.0-base-ubuntu24.04 12.10.0-base-ubuntu22.04 v12.9.1 3 latest 20240101 3f2a1b7",
+    "3.14.0rc1 3.14.0b2 3.14.0a7 3.13.1 3.13.1-alpine3.21 3.13.1-slim-bookworm 3.13.0 3.13.2-nanoserver-1809",
+    "0.7.18--he4a0461_0 0.7.17--he4a0461_11 0.7.17--h7132678_9 0.7.17--2 0.7.15--1",
+    "1.2--py39h1234567_3 1.2--py312h0a00001_2 1.2--py39h9999999_2",
+    "1.4.2-10 1.4.2-2 1.4.2 1.4.2-ubuntu22.04",
 ]
 
 
@@ -30,6 +34,18 @@ def test_tags_sort_by_version(order):
 def test_a_pattern_takes_a_preview_only_where_no_release_fits():
     assert matching("*-gpu", ORDERS[1].split())[0] == "2.15.0.post1-gpu"
     assert matching("2.16*", ORDERS[1].split()) == ["2.16.0rc1-gpu"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "tags", "best"),
+    [
+        ("3.13.*", "3.13.1-windowsservercore-ltsc2022 3.13.1-alpine3.21 3.13.1", "3.13.1"),
+        ("3.13.*-*", "3.13.1-windowsservercore-ltsc2022 3.13.1-alpine3.21 3.13.1-alpine3.20", "3.13.1-alpine3.21"),
+        ("0.7.17*", "0.7.17--h7132678_9 0.7.17--he4a0461_11", "0.7.17--he4a0461_11"),
+    ],
+)
+def test_numbers_in_a_flavour_or_a_hash_make_no_tag_newer(pattern, tags, best):
+    assert matching(pattern, tags.split())[0] == best
 
 
 @pytest.fixture
@@ -143,3 +159,9 @@ def test_a_mistake_in_a_sites_index_names_the_file_and_the_entry(tmp_path, entry
     (tmp_path / "site.json").write_text(json.dumps({"images": {"mine": entry}}))
     with pytest.raises(SifmanError, match=f"the entry 'mine' of {tmp_path}/site.json .*{cause}"):
         catalogue.load([tmp_path / "site.json"])
+
+
+def test_an_unknown_field_in_a_sites_index_is_only_a_warning(tmp_path, caplog):
+    (tmp_path / "site.json").write_text(json.dumps({"images": {"mine": {"repository": "a/b", "comands": []}}}))
+    assert catalogue.load([tmp_path / "site.json"])["mine"].repository == "docker.io/a/b"
+    assert "no field 'comands'; the nearest is 'commands'" in caplog.text

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from sifman import removing
+from sifman.base import client_cache
 from sifman.store.store import Store
 from tests.lab.file_systems import beegfs_rule, caching_client, private_mounts
 from tests.lab.front import Reply
@@ -110,3 +111,10 @@ def test_a_start_sees_a_removal_on_another_nfs_client(sifman, image, clients):
         process = sifman.start(*sifman.program, "path", image, env={"SIFMAN_STORE": clients[1]})
         assert b"who is removing" in process.stderr.readline()
     assert process.communicate(timeout=60)[0].endswith(b"image.sif\n")
+
+
+def test_a_fresh_look_creates_nothing_even_behind_a_link(tmp_path):
+    (tmp_path / "real").mkdir()
+    (tmp_path / "link").symlink_to("real")
+    assert not any(client_cache.exists(tmp_path / name) for name in ("real/a", "link/a", "link/a/b"))
+    assert os.listdir(tmp_path / "real") == []

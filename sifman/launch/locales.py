@@ -1,0 +1,48 @@
+"""Choosing a locale that the image has. Perl, R and bash complain at every start about one that it lacks."""
+
+from __future__ import annotations
+
+import re
+import struct
+
+from sifman.base.contents import Found
+from sifman.launch.target import Target
+
+_FOLDER = "/usr/lib/locale"
+_ARCHIVE = f"{_FOLDER}/locale-archive"
+_ARCHIVE_HEADER = struct.Struct("=7I")
+"""Its magic number, a serial number, three fields for the hash table, and the offset and length of the names."""
+_ARCHIVE_MAGIC = 0xDE020109
+_FALLBACKS = ("C.UTF-8", "en_US.UTF-8")
+
+
+def usable_locale(wanted: str, target: Target) -> str:
+    """Return `wanted` if the image has it or sifman cannot tell; else a UTF-8 locale that it has, or C."""
+    if wanted in ("", "C", "POSIX") or not target.contents or {"LOCPATH", "LOCALE_ARCHIVE"} & set(target.env):
+        return wanted
+    if all(target.find(path) is Found.NOTHING for path in (_FOLDER, "/etc/ld.so.cache")):
+        return wanted  # not glibc, and musl takes any name
+    installed = {_normal(name) for name in target.contents.names_in(_FOLDER)}
+    if _normal(wanted) in installed:
+        return wanted
+    archived = _archived(target.contents.start_of(_ARCHIVE)) if "locale-archive" in installed else set()
+    if archived is None or _normal(wanted) in archived:
+        return wanted
+    available = installed | archived
+    candidates = (*_FALLBACKS, *sorted(name for name in available if name.endswith(".utf8")))
+    return next((name for name in candidates if _normal(name) in available), "C")
+
+
+def _normal(name: str) -> str:
+    """Return the name as glibc stores it: en_GB.UTF-8 is en_GB.utf8."""
+    return re.sub(r"(?<=\.)[^@]+", lambda codeset: re.sub("[^a-z0-9]", "", codeset[0].lower()), name, count=1)
+
+
+def _archived(start: bytes) -> set[str] | None:
+    """Return the locales in glibc's archive, given its first bytes. None if those do not hold them all."""
+    if len(start) < _ARCHIVE_HEADER.size:
+        return None
+    magic, *_, offset, length = _ARCHIVE_HEADER.unpack_from(start)
+    if magic != _ARCHIVE_MAGIC or offset + length > len(start):
+        return None
+    return {_normal(name) for name in start[offset : offset + length].decode("ascii", "replace").split("\0")}
