@@ -1,4 +1,4 @@
-"""A warm start against bare Apptainer, and `ls`, in a store of one image and of 2,000."""
+"""A warm start against bare Apptainer, and `ls`, in a store of one image and of 2,000; and a long command line."""
 
 import os
 
@@ -13,6 +13,7 @@ from tests.lab.images import Image
 from tests.lab.registry import distribution
 
 IMAGES = 2000
+FILE_NAMES = 10_000
 
 
 def fill(store, digest):
@@ -27,6 +28,15 @@ def fill(store, digest):
         store.mark_use(record.digest, "found")
 
 
+def with_file_names(bare, run, home):
+    (home / "data").mkdir()
+    names = [home / f"data/sample-{number}.bam" for number in range(FILE_NAMES)]
+    for name in names:
+        name.touch()
+    theirs, ours = median_seconds([[*bare, *names], [*run, *names]], home, 11)
+    print(f"{FILE_NAMES} file names: apptainer exec {theirs * 1000:.0f} ms, sifman run {ours * 1000:.0f} ms")
+
+
 def main():
     image = Image([software.busybox()], {"Env": ["CUDA_VERSION=12.2.0"]})
     with installed_sifman() as sifman, empty_home() as home, distribution(home) as registry:
@@ -39,6 +49,7 @@ def main():
             "a module's wrapper": [next(home.glob("modules/.sifman/*/bin/true"))],
             "sifman ls": [sifman, "ls"],
         }
+        with_file_names(commands["apptainer exec"], commands["sifman run"], home)
         for count in (1, IMAGES):
             if count > 1:
                 fill(store, image.digest)

@@ -96,6 +96,8 @@ def sif(data):
     opened = open_image(saved("x.sif", data))
     for path in ("/.singularity.d/env/../runscript", "/singularity", "/no/such") if opened.contents else ():
         opened.contents.find(path)
+        opened.contents.start_of(path)
+        opened.contents.has_files(os.path.dirname(path))
     judge(needs_of(Subject.of_file(opened, "x"), Settings()), _NODE)
 
 
