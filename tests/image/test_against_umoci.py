@@ -1,4 +1,4 @@
-"""Random stacks of layers give the same tree as umoci, apart from the differences in docs/conversion.md."""
+"""Random stacks of layers give the same tree as umoci, apart from the differences in docs/images.md."""
 
 import posixpath
 import random
