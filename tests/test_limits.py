@@ -10,7 +10,7 @@ from tests.lab.images import Image, file, layer
 LAYERS = [layer(file(f"part-{number}", random.Random(number).randbytes(3_000_000))) for number in range(5)]
 
 
-@pytest.mark.parametrize("limit", ["-u 8", "-u 1", "-v 200000", "-v 500000"])
+@pytest.mark.parametrize("limit", ["-u 8", "-u 1", "-v 200000", "-v 500000", "-d 80000"])
 def test_a_pull_makes_do_with_fewer_threads_and_gives_the_same_file(user, registry, limit):
     name = registry.push("test/limited:1", Image(LAYERS))
     user.shell(f"ulimit {limit}; exec {user.program[0]} pull --jobs 16 -o limited.sif {name}")

@@ -20,7 +20,7 @@ _ROOM_FOR_A_THREAD = 320 << 20
 
 
 def start_thread(work: Callable[[], object]) -> threading.Thread | None:
-    """Return a started thread, or None if `ulimit -u` or `ulimit -v` leaves no room for one.
+    """Return a started thread, or None if `ulimit -u`, `-v` or `-d` leaves no room for one.
 
     It is a daemon, so that one which waits on a silent server cannot hold up Ctrl-C.
     """

@@ -8,14 +8,16 @@ from pathlib import Path
 
 EXHAUSTED = (errno.EAGAIN, errno.ENOMEM)
 """The errors of a call that one of these limits has stopped."""
+_COLUMN_IN_STATM = {resource.RLIMIT_AS: 0, resource.RLIMIT_DATA: 5}
 
 
 def spare_address_space() -> int | None:
-    """Return how many more bytes this process may map, or None if there is no limit."""
-    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
-    if limit == resource.RLIM_INFINITY:
-        return None
-    return limit - int(Path("/proc/self/statm").read_bytes().split()[0]) * resource.getpagesize()
+    """Return how many more bytes this process may map under `ulimit -v` and `-d`, or None if neither is set."""
+    spare = []
+    for kind, column in _COLUMN_IN_STATM.items():
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            spare.append(limit - int(Path("/proc/self/statm").read_bytes().split()[column]) * resource.getpagesize())
+    return min(spare, default=None)
 
 
 def remedy_for_limits() -> str:
