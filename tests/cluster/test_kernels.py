@@ -19,7 +19,8 @@ def run(code):
 manager, client = start_new_kernel(kernel_name="notebook-1", startup_timeout=100)
 try:
     run("x = 41; print(open('/etc/os-release').read())")
-    client.execute("import time; print('asleep', flush=True); time.sleep(100)", stop_on_error=False)
+    # In short naps, because Python misses a signal that comes just as a sleep begins until that sleep is over.
+    client.execute("import time; print('asleep', flush=True)\\nwhile True: time.sleep(0.1)", stop_on_error=False)
     while client.get_iopub_msg(timeout=60)["content"].get("text") is None:
         pass
     manager.interrupt_kernel()
