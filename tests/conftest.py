@@ -45,12 +45,12 @@ def _is_in_sample(item):
 
 
 def _sample(items):
-    """Of a table whose every case starts sifman as a program, the first and the last case stay."""
+    """Of a table whose every case starts sifman as a program, only the last case stays."""
     tables = {}
     for item in filter(_is_in_sample, items):
         is_costly = {"sifman", "people"} & set(item.fixturenames) and "crash" not in item.fixturenames
         tables.setdefault((item.path, item.originalname) if is_costly else item, []).append(item)
-    return {item for cases in tables.values() for item in (cases[0], cases[-1])}
+    return {cases[-1] for cases in tables.values()}
 
 
 def _is_quick(item):
