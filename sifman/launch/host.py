@@ -62,6 +62,7 @@ class Host:
         self._network = {item.point for item in table if item.is_network}
         self._answers: dict[str, bool] = {}
         self._present: set[str] = set()
+        self._real: dict[str, str] = {}
         self._targets: dict[str, str | None] = {}
         self._looks: Counter[str] = Counter()
         self._links: dict[str, set[str]] = {}
@@ -87,7 +88,9 @@ class Host:
 
     def resolve(self, path: str) -> str | None:
         """The real path, like realpath. None if it does not exist, or lies on a mount that does not answer."""
-        return follow("/", path, self._child, self.link)
+        if path not in self._real and (real := follow("/", path, self._child, self.link)):
+            self._real[path] = real
+        return self._real.get(path)
 
     def exists(self, path: str) -> bool:
         """For a path whose parent is real, and known to exist."""
@@ -129,7 +132,7 @@ class Host:
         return []
 
     def _child(self, folder: str, name: str) -> str | None:
-        return path if self.exists(path := os.path.join(folder, name)) else None
+        return path if self.exists(path := f"{folder.rstrip('/')}/{name}") else None
 
     def _is_risky(self, path: str) -> bool:
         return path != "/" and (path in self._network or path in self._autofs or os.path.dirname(path) in self._autofs)

@@ -60,7 +60,7 @@ class MountPlanner:
         for _ in range(16):
             before = list(self.inferred)
             for wish in wishes:
-                if self._plain_entry(wish.path):
+                if self._plain_entry(wish.path) or self._links_to_plain_entry(wish.path):
                     continue
                 for place in self._unmounted(wish.path, wish.may_be_new):
                     self._mount(place, wish.reason)
@@ -99,6 +99,13 @@ class MountPlanner:
         if real and name in ("", "."):
             return real
         return f"{real}/{name}" if real and not self._host.may_lead_elsewhere(real, name) else None
+
+    def _links_to_plain_entry(self, path: str) -> bool:
+        """Return whether the path is a link from one mounted folder into another, as a workflow's inputs are."""
+        folder, _, name = path.rpartition("/")
+        real = self._mounted_folders.get(folder)
+        target = self._host.link(f"{real}/{name}") if real and self._host.exists(f"{real}/{name}") else None
+        return bool(target and self._plain_entry(os.path.join(folder, target)))
 
     def _real_if_mounted(self, folder: str) -> str | None:
         real = self._host.resolve(folder) if self._covering(os.path.normpath(folder)) else None

@@ -254,11 +254,8 @@ def test_ten_thousand_file_names_cost_one_look_at_their_folder(sifman, image, tm
     names = [str(sifman.write(tmp_path / f"data/{number}.bam", "")) for number in range(10_000)]
 
     def looks(*arguments):
-        return int(
-            sifman.call(sifman.program[0], "-c", counting, "run", "--dry-run", image, "cat", *arguments).stdout.split()[
-                -1
-            ]
-        )
+        done = sifman.call(sifman.program[0], "-c", counting, "run", "--dry-run", image, "cat", *arguments)
+        return int(done.stdout.split()[-1])
 
     assert looks(*names) - looks(names[0]) < 100
 
@@ -267,6 +264,14 @@ def test_a_link_among_many_file_names_is_still_followed(user, image, outside):
     names = [user.write(outside / f"data/{number}", "") for number in range(50)]
     names.append(link(user, outside / "data/last", user.write(outside / "far/in", "1")))
     assert user("run", image, "cat", *names).stdout == "1"
+
+
+def test_a_link_into_a_mounted_folder_is_followed_out_of_it_again(user, image, outside):
+    link(user, user.folder(user.home / "b") / "second", user.write(outside / "far/in", "1"))
+    link(user, user.home / "b/folder", user.write(outside / "other/in", "2").parent)
+    link(user, user.folder(user.home / "a") / "first", "../b/second")
+    link(user, user.home / "a/through", "../b/folder/in")
+    assert user("run", image, "cat", "a/first", "a/through").stdout == "12"
 
 
 def test_more_folders_than_there_may_be_mounts_all_open(user, image, outside):
