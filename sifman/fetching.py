@@ -26,7 +26,7 @@ from sifman.store.workspaces import workspace
 @frozen
 class Order:
     name: str
-    """For messages."""
+    """The image's name as messages show it."""
     scene: Scene
     progress: Progress
     share: bool = False

@@ -67,7 +67,7 @@ def _locked_references(project: Project, scene: Scene) -> list[Reference]:
 
 
 def _syncing(project: Project, scene: Scene) -> AbstractContextManager[None]:
-    """Two that sync different versions of the lock at once would each release what the other holds."""
+    """Return the claim on a project's holds, so that syncs of different locks do not release each other's images."""
     key = f"syncing-{hashed(_holder(project, scene))}"
     return scene.stores.writable.disk.claimed(key, f"syncing {project.file.parent}", seconds=LONG_WORK_SECONDS)
 

@@ -96,7 +96,7 @@ def changing(path: Path, *, seconds: float = SHORT_WORK_SECONDS) -> Iterator[Non
 
 
 def is_claimed(folder: Path) -> bool:
-    """One look, without waiting. The claim of an owner on another node counts until it is cleared as a leftover."""
+    """Return at once whether anybody has the claim. One from another node counts until it is cleared as a leftover."""
     with suppress(OSError):
         return not _Watch(folder, "", 0).is_free()
     return False
@@ -143,7 +143,7 @@ class _Watch:
         return False
 
     def is_free(self) -> bool:
-        """Breaks the claim of an owner who is gone."""
+        """Return whether nobody has the claim, after breaking that of an owner who is gone."""
         refresh(self._folder)
         try:
             self._owners = os.listdir(self._folder)

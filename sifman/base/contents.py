@@ -56,7 +56,7 @@ class Contents(ABC, Generic[Handle]):
         return follow(self._root(), path, self._child, self._link)
 
     def _reading(self) -> AbstractContextManager[None]:
-        """To be around every look, for a subclass that turns its faults into a SifmanError."""
+        """Return the context in which every look runs. A subclass may turn its faults into a SifmanError there."""
         return nullcontext()
 
     @abstractmethod

@@ -1,7 +1,7 @@
 """Bounds on what a registry, an image or a file may ask of us. Each is well above any real one."""
 
 TEXT_FILE_BYTES = 10_000_000
-"""Of a file that a user writes: settings, a recipe, an environment file."""
+"""The largest size of a file that a user writes: settings, a recipe, an environment file."""
 
 MANIFEST_BYTES = 5_000_000
 CONFIG_BYTES = 8_000_000

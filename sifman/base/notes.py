@@ -20,7 +20,7 @@ def warning(text: str, *values: object) -> None:
 
 @functools.cache
 def warn_once(text: str) -> None:
-    """Warn about a file that one command reads several times."""
+    """Give a warning only the first time, because one command may read a faulty file several times."""
     _tell(_WARNING, "%s", (text,))
 
 

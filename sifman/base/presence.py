@@ -15,7 +15,7 @@ _NAME = r"(?:\.sifman-)?([0-9a-f]{12})-([0-9]{1,9})-([0-9]+)-[0-9a-f]{12}"
 
 
 def private_name(prefix: str = "", *, pid: int | None = None) -> str:
-    """MACHINE-PID-START-RANDOM."""
+    """Return a unique name that tells which process made it: PREFIX, then MACHINE-PID-START-RANDOM."""
     pid = pid or os.getpid()
     return f"{prefix}{_machine()}-{pid}-{_status(pid)[1] or 0}-{os.urandom(6).hex()}"
 

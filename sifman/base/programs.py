@@ -22,7 +22,7 @@ class Answer(NamedTuple):
 
     @property
     def complaint(self) -> str:
-        """Its last words."""
+        """The last line that the program printed, or else why it gave no answer."""
         lines = [line.strip() for line in (self.err.strip() or self.out).splitlines() if line.strip()]
         return lines[-1] if lines else "no answer in time" if self.status is None else f"exit status {self.status}"
 

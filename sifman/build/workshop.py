@@ -154,7 +154,7 @@ class Workshop:
         return [*before, self.runtime.program, "--quiet", verb, *flags, *self._native_mode(verb)]
 
     def _native_mode(self, verb: str) -> list[str]:
-        """SingularityCE 4.0 has an OCI mode for starting containers, and 4.1 for building them too."""
+        """Return the flag that turns off SingularityCE's OCI mode: 4.0 has one for starts, and 4.1 for builds too."""
         has_mode = self.runtime.has_oci_mode and (verb != "build" or self.runtime.version >= (4, 1))
         return ["--no-oci"] if has_mode else []
 

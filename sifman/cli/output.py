@@ -84,7 +84,7 @@ def show_path(path: os.PathLike[str]) -> None:
 
 
 def show_line(text: str) -> None:
-    """Byte for byte."""
+    """Write a line to stdout unescaped, so that a path in any encoding keeps its bytes."""
     show_bytes(os.fsencode(text) + b"\n")
 
 

@@ -13,7 +13,7 @@ _OWNER = -1
 class _Gate(NamedTuple):
     path: Path
     group: int
-    """Who gets through."""
+    """The id of the group that may pass this folder or read this file; _OWNER if only its owner may."""
 
 
 def closed_to_readers_of(published: Path, needed: Path) -> Path | None:

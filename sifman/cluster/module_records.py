@@ -57,7 +57,7 @@ class Module:
         return self.own / _RECORD
 
     def changing(self) -> AbstractContextManager[None]:
-        """To be around any change to the module's files and its hold, which must all be of one image."""
+        """Return the claim under which the module's files and its hold change, so that all are of one image."""
         return claims.changing(self.folder / self.own.name, seconds=claims.LONG_WORK_SECONDS)
 
     @property

@@ -139,7 +139,7 @@ def wait(drafted: Draft, job: Submitted) -> int:
 
 
 def _loses_image_on_signal(scene: Scene) -> bool:
-    """Judge by this node's runtime, which the job's nodes are taken to have as well."""
+    """Return whether a signal would end the FUSE helper. The job's nodes are taken to have this node's runtime."""
     try:
         runtime = find_runtime(scene.settings)
     except SifmanError:

@@ -43,7 +43,7 @@ _FAMILIES = {6: "intel", 23: "amd", 25: "amd", 26: "amd"}
 
 @frozen
 class Visit:
-    """One short job."""
+    """A short job that reports on one kind of node in a partition."""
 
     partition: str
     is_default: bool

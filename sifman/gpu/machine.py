@@ -20,10 +20,10 @@ class Card:
     capability: str | None = None
     uuid: str | None = None
     memory: int | None = None
-    """Bytes."""
+    """The size of the card's memory, in bytes."""
     pci_bus_id: str | None = None
     slices: tuple[Card, ...] = ()
-    """Its MIG devices."""
+    """The MIG devices into which the card is divided, if it is."""
 
     @classmethod
     def read(cls, document: Document) -> Card:

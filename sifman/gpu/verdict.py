@@ -28,7 +28,7 @@ class Reason:
 @frozen
 class Verdict:
     reasons: Sequence[Reason]
-    """The gravest first."""
+    """The reasons for the verdict, with the most serious one first."""
 
     @classmethod
     def of(cls, reasons: Iterable[Reason]) -> Verdict:

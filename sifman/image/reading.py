@@ -108,7 +108,7 @@ class _FileStart(NamedTuple):
     block: int
     fragment: int
     offset: int
-    """In the fragment."""
+    """Where the file's last bytes begin in their fragment block."""
     sizes: tuple[int, int]
     """The place of its blocks' sizes in the inode table."""
 

@@ -36,7 +36,7 @@ class Access:
 
 
 def find_access(runtime: Runtime, *, user_namespace: bool = False) -> Access:
-    """`user_namespace` says that the user has asked for one, which takes the place of any privilege."""
+    """Return how the runtime mounts an image here. A `user_namespace` that the user asks for replaces any privilege."""
     flags: tuple[str, ...] = ()
     if os.geteuid() == 0:
         lacking = _lacking_capabilities(runtime)

@@ -19,7 +19,7 @@ from sifman.launch.variables import SEARCH_PATHS, Setting, Variables, is_ruled_b
 def adapt_to_image(
     chosen: Variables, environ: Mapping[str, str], target: Target, mounts: Sequence[Mount], settings: Settings
 ) -> None:
-    """Add to `chosen`. A variable about which the user has said something stays as it is."""
+    """Add to `chosen` the caches, locales and search paths that suit the image, unless the user has a rule for them."""
     for name, value in environ.items():
         is_cache, is_locale = re.fullmatch(CACHE_VARIABLES, name), name == "LANG" or name.startswith("LC_")
         if not (is_cache or is_locale) or name in chosen.injected or is_ruled_by_user(name, environ, settings):

@@ -61,7 +61,7 @@ def read_runtime_options(runtime: Runtime, runtime_args: Sequence[str], environ:
 
 
 def _words(argument: str) -> list[str]:
-    """`--runtime-arg '--overlay my file.img'` is a flag and its one value."""
+    """Return the words of one --runtime-arg: '--overlay my file.img' is a flag and its one value."""
     found = re.fullmatch(r"(-[\w-]+)\s+(.+)", argument, re.DOTALL)
     return [found[1], found[2]] if found else [argument]
 

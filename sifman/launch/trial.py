@@ -69,7 +69,7 @@ def _family(ancestor: int) -> dict[int, dict[str, str]]:
 
 
 def _kill_family(ancestor: int) -> None:
-    """A program that waits for its FUSE helper cannot even be killed, until the helper is."""
+    """Kill a process and its descendants. A program that waits for its FUSE helper dies only once the helper has."""
     for number in (*_family(ancestor), ancestor):
         with suppress(OSError):
             os.kill(number, signal.SIGKILL)

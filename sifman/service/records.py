@@ -82,7 +82,7 @@ def file_of(name: str, suffix: str) -> Path:
 
 
 def changing(name: str) -> AbstractContextManager[None]:
-    """To be around starting or stopping a service, so that its record, its hold and its instance stay in step."""
+    """Return the claim under which a service starts or stops, so that its record, hold and instance stay in step."""
     file = file_of(name, ".json")
     with explained(f"write {file}"):
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -98,7 +98,7 @@ class Disk:
 
     @contextmanager
     def changing(self, name: str, key: str, work: str) -> Iterator[None]:
-        """To be around reading the file `name` and writing it back."""
+        """Hold the claim `key` while the caller reads the file `name` afresh and writes it back."""
         with self.claimed(key, work):
             refresh(self.root / name)
             yield

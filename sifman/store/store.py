@@ -55,7 +55,7 @@ def sample_of(file: BinaryIO) -> str:
 
 class Store:
     def __init__(self, root: Path, *, site: bool = False, is_reachable: bool = True) -> None:
-        """Of a store that is known to be out of reach, nothing is read. Writing to it fails with the cause."""
+        """Open the store. Unless it `is_reachable`, its rules are not read, and a write fails with the cause."""
         self.root = root
         self.disk = Disk(root)
         rules = self._read_rules() if is_reachable else Rules()
