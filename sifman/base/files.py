@@ -30,7 +30,8 @@ def set_mode(path: Path, mode: int) -> None:
     """Set the permissions. A folder keeps its setgid bit: that gives new files its group, and quotas go by group."""
     with suppress(PermissionError):  # some file systems have modes of their own, and refuse any other
         old = path.stat().st_mode
-        path.chmod(mode | old & stat.S_ISGID if stat.S_ISDIR(old) else mode)
+        setgid = old & stat.S_ISGID if stat.S_ISDIR(old) else 0
+        path.chmod(mode | setgid)
 
 
 def sha256_of(file: BinaryIO, offset: int, size: int) -> str:

@@ -25,8 +25,6 @@ from sifman.image.compression import deflate
 from sifman.image.squashfs_format import DATA_UNCOMPRESSED
 
 BLOCK_SIZE = 128 << 10
-UNCOMPRESSED = DATA_UNCOMPRESSED
-"""Set in a size word if the block is stored as it is. A word of 0 is a block of zeros, not stored at all."""
 
 Block = Union[bytes, memoryview]
 
@@ -71,7 +69,7 @@ class Listing:
     @cached_property
     def starts(self) -> list[int]:
         """Where each block starts in the run, followed by the run's size."""
-        return list(accumulate((word & ~UNCOMPRESSED for word in self.words), initial=0))
+        return list(accumulate((word & ~DATA_UNCOMPRESSED for word in self.words), initial=0))
 
     @property
     def size(self) -> int:

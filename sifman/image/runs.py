@@ -14,7 +14,8 @@ from typing import BinaryIO, Protocol
 from sifman.base.files import private_opener
 from sifman.base.frozen import field, frozen
 from sifman.image.compression import DEFLATE, deflater, inflate
-from sifman.image.listing import BLOCK_SIZE, UNCOMPRESSED, Block, Entry, Listing
+from sifman.image.listing import BLOCK_SIZE, Block, Entry, Listing
+from sifman.image.squashfs_format import DATA_UNCOMPRESSED
 from sifman.image.tar import ZEROS
 
 CONVERTER = 1
@@ -143,7 +144,7 @@ def _pack(blocks: list[Block], deflate: Callable[[Block], bytes]) -> tuple[list[
             continue
         packed = deflate(block)
         shrank = len(packed) < len(block)
-        words.append(len(packed) if shrank else len(block) | UNCOMPRESSED)
+        words.append(len(packed) if shrank else len(block) | DATA_UNCOMPRESSED)
         parts.append(packed if shrank else block)
     return words, b"".join(parts)
 
@@ -158,7 +159,7 @@ def hidden_size(listing: Listing, visible: Container[int]) -> int:
             hidden += listing.starts[blocks.stop] - listing.starts[blocks.start]
         else:
             word = listing.words[listing.fragments[entry.place]]
-            hidden += 1 + (word & ~UNCOMPRESSED) * entry.size // BLOCK_SIZE
+            hidden += 1 + (word & ~DATA_UNCOMPRESSED) * entry.size // BLOCK_SIZE
     return hidden
 
 
@@ -169,13 +170,13 @@ def copy_visible(run: Run, source: BinaryIO, visible: Container[int], writer: Ru
     def packed(blocks: range) -> Iterator[tuple[int, bytes]]:
         for block in blocks:
             word = listing.words[block]
-            yield word, os.pread(source.fileno(), word & ~UNCOMPRESSED, run.offset + listing.starts[block])
+            yield word, os.pread(source.fileno(), word & ~DATA_UNCOMPRESSED, run.offset + listing.starts[block])
 
     @lru_cache(maxsize=1)
     def fragment(number: int) -> bytes:
         block = listing.fragments[number]
         word, data = next(packed(range(block, block + 1)))
-        return data if word & UNCOMPRESSED else inflate(data)
+        return data if word & DATA_UNCOMPRESSED else inflate(data)
 
     for number, entry in enumerate(listing.entries):
         if not entry.size or number not in visible:

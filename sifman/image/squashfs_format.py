@@ -21,7 +21,7 @@ SUPERBLOCK = struct.Struct("<4sIIIIHHHHHHQQQQQQQQ")
 METADATA_SIZE = 8192
 METADATA_UNCOMPRESSED = 0x8000
 DATA_UNCOMPRESSED = 1 << 24
-"""Set in the stored size of a data or fragment block."""
+"""Set in a block's size word if it is stored as it is. A word of 0 is a block of zeros, not stored at all."""
 LARGEST_BLOCK = 1 << 20
 GZIP, ZSTD = 1, 6
 NONE = 0xFFFFFFFF

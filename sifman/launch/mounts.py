@@ -60,7 +60,7 @@ class MountPlanner:
         for _ in range(16):
             before = list(self.inferred)
             for wish in wishes:
-                if self._plain_entry(wish.path) or self._links_to_plain_entry(wish.path):
+                if self._needs_no_mount(wish.path):
                     continue
                 for place in self._unmounted(wish.path, wish.may_be_new):
                     self._mount(place, wish.reason)
@@ -100,8 +100,10 @@ class MountPlanner:
             return real
         return f"{real}/{name}" if real and not self._host.may_lead_elsewhere(real, name) else None
 
-    def _links_to_plain_entry(self, path: str) -> bool:
-        """Return whether the path is a link from one mounted folder into another, as a workflow's inputs are."""
+    def _needs_no_mount(self, path: str) -> bool:
+        """Return whether the path is a plain entry, or a link to one from a mounted folder (a workflow's input)."""
+        if self._plain_entry(path):
+            return True
         folder, _, name = path.rpartition("/")
         real = self._mounted_folders.get(folder)
         target = self._host.link(f"{real}/{name}") if real and self._host.exists(f"{real}/{name}") else None

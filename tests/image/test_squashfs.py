@@ -16,9 +16,9 @@ import pytest
 import zstandard
 
 from sifman.image import squashfs
-from sifman.image.listing import UNCOMPRESSED, Entry, Kind, Listing
+from sifman.image.listing import Entry, Kind, Listing
 from sifman.image.runs import RunWriter
-from sifman.image.squashfs_format import EXTENDED_FOLDER, SUPERBLOCK
+from sifman.image.squashfs_format import DATA_UNCOMPRESSED, EXTENDED_FOLDER, SUPERBLOCK
 from sifman.image.tree import Tree
 from tests.lab.images import MTIME, Image, Layer, file, folder, hard_link, layer, symlink, tar
 from tests.lab.tools import need
@@ -133,7 +133,7 @@ def test_a_file_over_4_gib_keeps_its_content(tmp_path):
 
 def test_a_file_that_starts_past_4_gib_is_found(tmp_path):
     # A lower run of unused blocks, which is a hole in the test's file.
-    filler = Listing([], [BLOCK | UNCOMPRESSED] * 33_000, [])
+    filler = Listing([], [BLOCK | DATA_UNCOMPRESSED] * 33_000, [])
     files = {b"large": random.Random(0).randbytes(BLOCK), b"small": b"text"}
     with open(tmp_path / "x.squashfs", "wb") as output, ThreadPoolExecutor(1) as pool:
         output.seek(SUPERBLOCK.size + filler.size)

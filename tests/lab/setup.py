@@ -122,7 +122,9 @@ def mirror_channel(folder, specs, constraints=()):
     machine = rattler.VirtualPackage.detect()
     indexes = {"noarch": {}}
     solve = partial(rattler.solve, ["conda-forge"], specs, gateway=gateway, virtual_packages=machine)
-    records = [*asyncio.run(solve()), *asyncio.run(solve(constraints=constraints))]
+    records = asyncio.run(solve())
+    if constraints:
+        records += asyncio.run(solve(constraints=constraints))
     for record in {record.url: record for record in records}.values():
         response = requests.get(record.url, timeout=120)
         response.raise_for_status()

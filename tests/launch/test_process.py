@@ -3,12 +3,11 @@
 import os
 import signal
 import subprocess
-from contextlib import suppress
 
 import pytest
 
 from tests.lab.images import file
-from tests.lab.people import family_of, signal_every_process, wait_for
+from tests.lab.people import signal_every_process, wait_for
 from tests.lab.tools import need
 
 # The handler starts a program from the image, and reads a file that nothing has read before.
@@ -56,11 +55,8 @@ def test_a_warm_run_is_silent(anyone, image):
 def test_a_checkpoint_is_finished_after_a_signal(anyone, trainer, number, reach):
     with anyone.start(*anyone.program, "run", trainer, "sh", "/train", start_new_session=True) as process:
         wait_for((anyone.home / "ready").exists)
-        for member in {"process": [process.pid], "group": [-process.pid], "every process": family_of(process.pid)}[
-            reach
-        ]:
-            with suppress(ProcessLookupError):
-                os.kill(member, number)
+        send = {"process": os.kill, "group": os.killpg, "every process": signal_every_process}[reach]
+        send(process.pid, number)
         assert process.wait(60) == 0, process.stderr.read()
     assert (anyone.home / "checkpoint").read_text() == "trained"
 
