@@ -13,10 +13,10 @@ from sifman.base.errors import NotFoundError, SifmanError
 from sifman.base.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from sifman.pulling import pull
-    from sifman.removing import Removal, rm
-    from sifman.running import run
-    from sifman.stored import Image, ImageInfo, info, ls, path
+    from sifman.api import pull
+    from sifman.container.run import run
+    from sifman.images.listing import Image, ImageInfo, info, ls, path
+    from sifman.images.remove import Removal, rm
 
 __all__ = [
     "Image",
@@ -37,7 +37,9 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that a command pays only for what it needs.
     if name in __all__:
-        module = {"pull": "pulling", "run": "running", "rm": "removing", "Removal": "removing"}.get(name, "stored")
+        module = {"pull": "api", "run": "container.run", "rm": "images.remove", "Removal": "images.remove"}.get(
+            name, "images.listing"
+        )
         return getattr(import_module(f"sifman.{module}"), name)
     raise AttributeError(f"module 'sifman' has no attribute '{name}'")
 

@@ -13,6 +13,7 @@ from sifman.base.files import remove_tree
 from sifman.registry import connections, faults
 from tests.lab import installation, software
 from tests.lab.condor import condor
+from tests.lab.driver import stand_in_driver
 from tests.lab.images import Image, layer
 from tests.lab.packages import conda_channel, wheel, with_pip  # noqa: F401
 from tests.lab.people import Person, account, need_root
@@ -26,7 +27,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-_QUICK = ("voice", "pulling", "frozen", "reference", "verdict")
+_QUICK = ("cli/test_voice.py", "images/test_pull.py", "base/test_reference.py", "gpu/test_verdict.py")
 _KEPT = ("PATH", "CI", "LANG", "LAB_TOOLS", "LD_LIBRARY_PATH", "PYTEST_")
 
 
@@ -56,7 +57,7 @@ def _sample(items):
 def _is_quick(item):
     """These load every module, and pull and run. The wheel's tests always use the system's Python."""
     is_slow = {"distributions", "runtime"} & set(item.fixturenames) or item.get_closest_marker("slow")
-    return item.path.stem.removeprefix("test_") in _QUICK and not is_slow
+    return str(item.path).endswith(_QUICK) and not is_slow
 
 
 def _quick(items):
@@ -236,3 +237,17 @@ def image(publish):
 @pytest.fixture
 def python_image(registry):
     return registry.push("test/python:3", Image([software.busybox(), software.python()], {"Env": software.PYTHON_ENV}))
+
+
+@pytest.fixture
+def odd_words():
+    return ["", "a b", "it's", '"q"', "$HOME", "$(echo x)", "`id`", "100%j", "[x]", "{y}", "a\\", "#", ";", "é", "--"]
+
+
+@pytest.fixture
+def node(sifman, tmp_path, apptainer):
+    """Gives the node of `sifman` a driver, or another one."""
+    if os.path.exists("/proc/driver/nvidia"):
+        pytest.skip("this node has a real driver")
+    sifman.env["PATH"] = f"{tmp_path}/driver/bin:{sifman.env['PATH']}"
+    return lambda *facts, **more: stand_in_driver(tmp_path / "driver", *facts, **more)

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from sifman.base.presence import private_name
+from sifman.base.process_id import private_name
 
 if TYPE_CHECKING:
     from hashlib import _Hash

@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from sifman.base.documents import Document
 from sifman.base.frozen import field, frozen
+from sifman.base.json_object import Document
 from sifman.base.platform import Platform
 
 Progress = Callable[[int, int], object]

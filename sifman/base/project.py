@@ -8,12 +8,12 @@ import stat
 from collections.abc import Mapping
 from pathlib import Path
 
-from sifman.base import notes
-from sifman.base.documents import Document
+from sifman.base import log
 from sifman.base.errors import SifmanError, explained
 from sifman.base.files import write_json
 from sifman.base.folders import current_folder
 from sifman.base.frozen import frozen
+from sifman.base.json_object import Document
 from sifman.base.platform import Platform
 from sifman.base.reference import DIGEST, Reference, parse_reference
 from sifman.base.settings import line_of, parse_toml
@@ -93,7 +93,7 @@ def require_project() -> Project:
 def _is_trusted(file: Path) -> bool:
     """A stranger's file in /tmp must not decide what `sifman run ubuntu` starts."""
     if file.parent.stat().st_mode & stat.S_IWOTH and file.lstat().st_uid not in (0, os.getuid()):
-        notes.warning("ignored %s: it is not yours, and anybody can write to its folder", file)
+        log.warning("ignored %s: it is not yours, and anybody can write to its folder", file)
         return False
     return True
 

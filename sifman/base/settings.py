@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from sifman.base import notes
+from sifman.base import log
 from sifman.base.errors import SifmanError
 from sifman.base.folders import config_folder, personal_folder
 from sifman.base.frozen import field, fields, frozen
@@ -109,7 +109,7 @@ def parse_settings(text: str, file: Path) -> Iterator[Assignment]:
         where = line_of(key, text, file)
         if key not in KEYS:  # one cluster has many versions of sifman, and a newer one may know it
             cause = f"settings have no sections, so [{excerpt(key)}] is ignored" if isinstance(value, dict) else None
-            notes.warn_once(where + (cause or f"{_unknown(key)}; the line is ignored"))
+            log.warn_once(where + (cause or f"{_unknown(key)}; the line is ignored"))
         elif checked := _assign(key, value, where, str(file), file.parent):
             yield checked
 

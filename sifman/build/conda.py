@@ -11,21 +11,20 @@ from typing import Any
 
 import yaml
 
-from sifman.base import notes
+from sifman.base import log, rattler
 from sifman.base.contents import Found
 from sifman.base.errors import SifmanError
 from sifman.base.frozen import frozen
 from sifman.base.text import counted, excerpt, nearest
+from sifman.build.executor import Build, Product, Workshop
 from sifman.build.pip import PIP_ENV, WORK, requirement_lines, with_local_files
 from sifman.build.recipes import Recipe
-from sifman.build.workshop import Build, Product, Workshop
 from sifman.gpu.tables import dotted, version
-from sifman.image.derive import Changes
-from sifman.launch import conda
+from sifman.images.pinning import Pin
 from sifman.launch.binds import Mount
 from sifman.launch.envfile import require_name
 from sifman.launch.plan import Request
-from sifman.pinning import Pin
+from sifman.sif.derive import Changes
 
 DEFAULT_BASE = "docker.io/library/debian:12-slim"
 PREFIX = "/opt/environment"
@@ -92,7 +91,7 @@ def plan_conda(recipe: Recipe, environment: Environment, base: Pin, cuda: str | 
     if base.target.find(PREFIX) is Found.FOLDER:
         raise SifmanError(f"{base.name} has a conda environment from sifman already", "--from, with that image's base")
     if "defaults" in environment.channels:
-        notes.warning("left out the channel 'defaults', which has licence terms; to use it, write its address")
+        log.warning("left out the channel 'defaults', which has licence terms; to use it, write its address")
     named = [name for name in environment.channels if name not in ("defaults", "nodefaults")] or ["conda-forge"]
     named += [spec.partition("::")[0] for spec in environment.specs if "::" in spec]
     channels = list(dict.fromkeys(mirror if mirror and name == "conda-forge" else name for name in named))
@@ -107,14 +106,14 @@ def plan_conda(recipe: Recipe, environment: Environment, base: Pin, cuda: str | 
     def run(workshop: Workshop) -> Product:
         work, prefix = workshop.folder("work"), workshop.folder("environment")
         found = re.search(r"(?m)^ldd .* ([0-9]+\.[0-9]+)$", workshop.ask_in(base, Request(["ldd", "--version"])))
-        machine = conda.Machine(found[1] if found else _OLDEST_GLIBC, cuda)
-        notes.info("solving for %s", f"CUDA {cuda}" if cuda else "no GPU; --driver or --for-partition names one")
+        machine = rattler.Machine(found[1] if found else _OLDEST_GLIBC, cuda)
+        log.info("solving for %s", f"CUDA {cuda}" if cuda else "no GPU; --driver or --for-partition names one")
 
-        def announce(packages: Sequence[conda.Package]) -> None:
+        def announce(packages: Sequence[rattler.Package]) -> None:
             workshop.require_space(4 * sum(item.size for item in packages))
-            notes.info("installing %s", counted(len(packages), "conda package"))
+            log.info("installing %s", counted(len(packages), "conda package"))
 
-        packages = conda.install(
+        packages = rattler.install(
             specs, prefix, channels=channels, cache=work / "cache", inside=(PREFIX, machine), solved=announce
         )
         binds = [Mount(str(prefix), PREFIX, "the build"), Mount(str(work), WORK, "the build")]
@@ -144,7 +143,7 @@ def plan_conda(recipe: Recipe, environment: Environment, base: Pin, cuda: str | 
     return Build(fingerprint, [base], run)
 
 
-def _steps(prefix: Path, packages: Sequence[conda.Package], folder: Path | None) -> list[tuple[str, str]]:
+def _steps(prefix: Path, packages: Sequence[rattler.Package], folder: Path | None) -> list[tuple[str, str]]:
     steps = []
     for item in packages:
         if (prefix / (script := f"bin/.{item.name}-post-link.sh")).exists():
@@ -166,7 +165,7 @@ def _activation(workshop: Workshop, base: Pin, request: Request) -> dict[str, st
     return {**env, "PATH": ":".join(item for item in after["PATH"].split(":") if not item.startswith(own))}
 
 
-def _cuda_of(packages: Sequence[conda.Package]) -> dict[str, str]:
+def _cuda_of(packages: Sequence[rattler.Package]) -> dict[str, str]:
     found = {item.name: item.version for item in packages}
     toolkit = found.get("cudatoolkit") or found.get("cuda-version") or found.get("pytorch-cuda")
     return {"CUDA_VERSION": dotted((*version(toolkit), 0)[:2])} if toolkit else {}

@@ -9,17 +9,17 @@ from collections.abc import Mapping
 from glob import glob
 from pathlib import Path
 
-from sifman.base import notes
+from sifman.base import log
 from sifman.base.errors import SifmanError
 from sifman.base.oci import Config, no_progress
 from sifman.base.text import excerpt
 from sifman.build.context import fingerprint_of
+from sifman.build.executor import Bases, Build, Product, StepError, Workshop
 from sifman.build.recipes import Recipe
-from sifman.build.workshop import Bases, Build, Product, StepError, Workshop
-from sifman.image.derive import Changes
+from sifman.images.pinning import Pin, pin
 from sifman.launch.binds import Mount, bind_flags
 from sifman.launch.plan import Request
-from sifman.pinning import Pin, pin
+from sifman.sif.derive import Changes
 
 _SECTION = re.compile(
     r"(?im)^[ \t]*%(arguments|setup|files|environment|post|pre|runscript|startscript|test|labels|help|app\w+)\b(.*)$"
@@ -71,7 +71,7 @@ def _own_temporary_folders(workshop: Workshop) -> list[str]:
     The runtime would mount the host's, and many recipes end in `rm -rf /tmp/*`.
     """
     if not workshop.runtime.since(singularity=(3, 8)):
-        notes.warning("with %s, %%post sees this node's /tmp, and can delete your files there", workshop.runtime)
+        log.warning("with %s, %%post sees this node's /tmp, and can delete your files there", workshop.runtime)
         return []
     flags = []
     for name, inside in (("tmp", "/tmp"), ("var-tmp", "/var/tmp")):

@@ -8,18 +8,18 @@ import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from sifman.base import notes
+from sifman.base import log
 from sifman.base.errors import SifmanError, explained
 from sifman.base.oci import Config
 from sifman.build.context import Context, inside, make_folder
 from sifman.build.dockerfile import instructions
+from sifman.build.executor import Bases, Build, Product, Workshop
 from sifman.build.recipes import Recipe
 from sifman.build.stages import Copy, Reader, Run, Stage, Step, matched
-from sifman.build.workshop import Bases, Build, Product, Workshop
-from sifman.image.derive import Changes
-from sifman.image.scaffold import forced_env_script, runscript
+from sifman.images.pinning import Pin
 from sifman.launch.variables import NAME
-from sifman.pinning import Pin
+from sifman.sif.derive import Changes
+from sifman.sif.singularity_metadata import forced_env_script, runscript
 
 
 def plan_dockerfile(
@@ -95,7 +95,7 @@ class _Builder:
         if number not in self._roots:
             root = self._start(self._stages[number], f"stage-{number}")
             for step in self._stages[number].steps:
-                notes.info("%s", step.instruction)
+                log.info("%s", step.instruction)
                 if isinstance(step, Run):
                     self._run(step, root)
                 else:

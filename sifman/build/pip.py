@@ -13,11 +13,11 @@ from sifman.base.errors import SifmanError
 from sifman.base.textfile import read_text
 from sifman.build import pip_driver
 from sifman.build.context import fingerprint_of
-from sifman.build.workshop import Build, Product, StepError, Workshop
-from sifman.image.derive import Changes
+from sifman.build.executor import Build, Product, StepError, Workshop
+from sifman.images.pinning import Pin
 from sifman.launch.binds import Mount
 from sifman.launch.plan import Request
-from sifman.pinning import Pin
+from sifman.sif.derive import Changes
 
 WORK = "/.sifman/build"
 PIP_ENV = {

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Literal
 
-from sifman.base import notes
+from sifman.base import log
 from sifman.base.errors import NotFoundError, SifmanError
 from sifman.base.folders import RECIPES
 from sifman.base.frozen import frozen
@@ -46,7 +46,7 @@ def find_recipe(text: str) -> Recipe:
     content = read_text(file)
     kind = _kind(file, content)
     if "\N{NO-BREAK SPACE}" in content and kind != "pip":
-        notes.warning("%s has non-breaking spaces, as from a web page; they are read as spaces", file)
+        log.warning("%s has non-breaking spaces, as from a web page; they are read as spaces", file)
     return Recipe(file, kind, content.replace("\N{NO-BREAK SPACE}", " "))
 
 

@@ -7,14 +7,14 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Union
 
-from sifman.base import notes
+from sifman.base import log
 from sifman.base.frozen import field, frozen, mutable, replace
 from sifman.base.oci import Config
 from sifman.base.platform import Platform, host_platform
 from sifman.base.text import excerpt
 from sifman.build.context import Context
 from sifman.build.dockerfile import Instruction, split
-from sifman.pinning import Pin
+from sifman.images.pinning import Pin
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _FLAGS = {"FROM": ("platform",), "COPY": ("from", "chown", "chmod", "link"), "ADD": ("chown", "chmod", "link")}
@@ -161,7 +161,7 @@ class Reader:
         if mode and not re.fullmatch("[0-7]{3,4}", mode):
             raise one.refusal(f"--chmod={excerpt(mode)} is not an octal mode")
         if "chown" in one.flags:
-            notes.warning("%s: --chown has no effect, because all of a SIF belongs to root", one.where)
+            log.warning("%s: --chown has no effect, because all of a SIF belongs to root", one.where)
         if one.verb == "ADD" and (
             odd := [item for item in sources if re.search("://|^git@", item) or _ARCHIVE.search(item)]
         ):

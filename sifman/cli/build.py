@@ -36,8 +36,8 @@ def build(arguments: tuple[str, ...], driver: str | None, partition: str | None,
       sifman build --from pytorch:24.10-py3 requirements.txt --name mine
       sifman build environment.yml --name tf_gpu --for-partition gpu
     """
-    from sifman.build import building
-    from sifman.checking import Where
+    from sifman.build import build as building
+    from sifman.container.check import Where
 
     if not order["recipe"] and not order["packages"]:
         raise click.UsageError("give a RECIPE, or --from IMAGE and --pip PACKAGE")
@@ -58,6 +58,6 @@ def push(image: str, destination: str, platform: str | None) -> None:
     \b
       sifman push mine oras://registry.example.org/ml/mine:1
     """
-    from sifman import pushing
+    from sifman.images import push as pushing
 
     output.show_line(f"oras://{pushing.push(image, destination, platform=platform, progress=output.progress)}")

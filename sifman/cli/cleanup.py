@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import click
 
-from sifman import holding, removing
 from sifman.base.oci import short_digest
 from sifman.base.text import counted, in_units
 from sifman.cli import options, output
+from sifman.images import holds, remove
 
 
 @click.command()
@@ -22,7 +22,7 @@ def rm(images: tuple[str, ...], platform: str | None, force: bool) -> None:
     \b
       sifman rm ubuntu:24.04
     """
-    for image, removal in removing.remove_each(images, platform=platform, force=force):
+    for image, removal in remove.remove_each(images, platform=platform, force=force):
         outcome = f"freed {in_units(removal.freed)}" if removal.digests else "no image went with it"
         output.say(f"removed {', '.join(removal.names) or image}; {outcome}")
 
@@ -40,7 +40,7 @@ def gc(unused_for: int | None, max_size: int | None, dry_run: bool, force: bool,
       sifman gc --dry-run
       sifman gc --unused-for 30d --max-size 500GB
     """
-    done = removing.gc(unused_for=unused_for, max_size=max_size, dry_run=dry_run, force=force)
+    done = remove.gc(unused_for=unused_for, max_size=max_size, dry_run=dry_run, force=force)
     size = sum(item.size for item in done.kept)
     too_large = max_size is not None and size > max_size
     if as_json:
@@ -73,10 +73,10 @@ def hold(image: str, reason: str, release: bool, force: bool, platform: str | No
       sifman hold --reason "paper under review" pytorch:24.10-py3
     """
     if release:
-        lifted = holding.release(image, platform=platform, everybody=force)
+        lifted = holds.release(image, platform=platform, everybody=force)
         output.say(f"lifted {', '.join(lifted)}" if lifted else f"{image} has no hold that you can lift")
     else:
-        holding.hold(image, reason, platform=platform, progress=output.progress)
+        holds.hold(image, reason, platform=platform, progress=output.progress)
         output.say(f"{image} is held")
 
 
@@ -91,7 +91,7 @@ def verify(images: tuple[str, ...], repair: bool, platform: str | None, as_json:
     \b
       sifman verify --repair
     """
-    from sifman import verifying
+    from sifman.images import verify as verifying
 
     reports = []
     for item in verifying.verify(images, platform=platform, repair=repair, progress=output.progress):

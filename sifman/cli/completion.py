@@ -10,7 +10,7 @@ import click
 from click.shell_completion import CompletionItem, add_completion_class, get_completion_class
 
 from sifman.base.errors import SifmanError
-from sifman.naming import Scene
+from sifman.images.resolve import Scene
 
 _BASH = """\
 %(complete_func)s() {

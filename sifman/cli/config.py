@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from sifman import configuring
+from sifman.base import settings_file
 from sifman.cli import options, output
 
 _site = click.option("--site", is_flag=True, help="Change the site's file, not your own.")
@@ -22,7 +22,7 @@ def config(context: click.Context, as_json: bool) -> None:
     """
     if context.invoked_subcommand:
         return
-    shown = configuring.show_settings()
+    shown = settings_file.show_settings()
     if as_json:
         output.show_json(shown)
     else:
@@ -34,7 +34,7 @@ def config(context: click.Context, as_json: bool) -> None:
 @click.argument("key")
 def get(key: str) -> None:
     """Print one value; a list has one item a line."""
-    output.show_table([word] for word in _words(configuring.show_settings(key)[0].value))
+    output.show_table([word] for word in _words(settings_file.show_settings(key)[0].value))
 
 
 @config.command("set")
@@ -43,7 +43,7 @@ def get(key: str) -> None:
 @_site
 def set_(key: str, values: tuple[str, ...], site: bool) -> None:
     """Set a value in your settings file."""
-    output.say(f"set {key} in {configuring.set_setting(key, values, site=site)}")
+    output.say(f"set {key} in {settings_file.set_setting(key, values, site=site)}")
 
 
 @config.command()
@@ -51,7 +51,7 @@ def set_(key: str, values: tuple[str, ...], site: bool) -> None:
 @_site
 def unset(key: str, site: bool) -> None:
     """Remove a value from your settings file."""
-    output.say(f"{key} is not set in {configuring.unset_setting(key, site=site)} any more")
+    output.say(f"{key} is not set in {settings_file.unset_setting(key, site=site)} any more")
 
 
 def _words(value: object) -> list[str]:

@@ -8,7 +8,7 @@ import click
 
 from sifman.base.version import VERSION
 from sifman.cli import options, output
-from sifman.diagnosing import diagnose
+from sifman.container.doctor import diagnose
 
 
 @click.command()

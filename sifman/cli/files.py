@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import click
 
-from sifman import importing, linking
 from sifman.base.errors import SifmanError
 from sifman.base.text import in_units, listed
 from sifman.cli import options, output
+from sifman.cluster import workflow_links
+from sifman.images import import_sif
 
 
 @click.command("import")
@@ -28,7 +29,7 @@ def import_(files: tuple[str, ...], name: str | None, platform: str | None) -> i
     failed = []
     for file in files:
         try:
-            image = importing.import_file(file, name=name, platform=platform, progress=output.progress)
+            image = import_sif.import_file(file, name=name, platform=platform, progress=output.progress)
         except SifmanError as error:
             output.fail(str(error), error.hint)
             failed.append(file)
@@ -42,7 +43,7 @@ def import_(files: tuple[str, ...], name: str | None, platform: str | None) -> i
 
 
 @click.command()
-@click.option("--for", "tool", required=True, type=click.Choice(list(linking.FILE_NAMES), case_sensitive=False))
+@click.option("--for", "tool", required=True, type=click.Choice(list(workflow_links.FILE_NAMES), case_sensitive=False))
 @click.argument("folder", metavar="DIR")
 @click.argument("images", metavar="IMAGE...", nargs=-1, required=True)
 @options.platform
@@ -56,4 +57,4 @@ def links(tool: str, folder: str, images: tuple[str, ...], platform: str | None)
       sifman links --for snakemake .snakemake/singularity docker://ubuntu:24.04
     """
     for image in images:
-        output.show_path(linking.link(tool, folder, image, platform=platform, progress=output.progress))
+        output.show_path(workflow_links.link(tool, folder, image, platform=platform, progress=output.progress))

@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from sifman import browsing
 from sifman.cli import options, output
 from sifman.cli.gpus import verdict_fields
+from sifman.images import search as browsing
 
 
 @click.command()
@@ -27,9 +27,9 @@ def tags(repository: str, match: tuple[str, ...], fits: bool, last: int | None, 
       sifman tags pytorch --fits --driver 535.104.05 --gpu A100
     """
     if fits or options.describes_node(node):
-        from sifman import checking
+        from sifman.container import check
 
-        judged = list(checking.recent_tags(repository, match, checking.Where(**node), last or checking.RECENT))
+        judged = list(check.recent_tags(repository, match, check.Where(**node), last or check.RECENT))
         found: list[object] = [{**vars(item), **verdict_fields(verdict)} for item, verdict in judged]
         rows: list[tuple[str, ...]] = [
             (item.tag, verdict.level, "stored" * item.stored, verdict.reasons[0].text) for item, verdict in judged

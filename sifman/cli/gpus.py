@@ -7,15 +7,15 @@ from typing import Any
 import click
 
 from sifman.base.text import counted
-from sifman.cli import options, output, starting
+from sifman.cli import options, output, run_options
 from sifman.gpu.report import Report
 from sifman.gpu.verdict import Verdict
 
 
 @click.command()
 @click.argument("image", required=False)
-@starting.launch_options
-@starting.entrypoint
+@run_options.launch_options
+@run_options.entrypoint
 @options.as_json
 def gpus(image: str | None, as_json: bool, **flags: Any) -> int:
     """Query the GPUs and run a kernel on each, here or in an image.
@@ -25,12 +25,12 @@ def gpus(image: str | None, as_json: bool, **flags: Any) -> int:
     \b
       srun --gres=gpu:2 sifman gpus nvcr.io/nvidia/tensorflow:21.12-tf2-py3
     """
-    from sifman import probing
+    from sifman.container import device_query
 
     if image is None:
-        report = probing.query_host()
+        report = device_query.query_host()
     else:
-        report = probing.query_image(image, *starting.read(**flags), output.progress)
+        report = device_query.query_image(image, *run_options.read(**flags), output.progress)
     if as_json:
         output.show_json({"ok": not report.problems, **vars(report)})
     else:
@@ -56,7 +56,7 @@ def check(image: str, as_json: bool, **node: Any) -> int:
       sifman check nvcr.io/nvidia/pytorch:24.10-py3
       sifman check pytorch:24.10-py3 --driver 535.104.05 --gpu A100
     """
-    from sifman import checking
+    from sifman.container import check as checking
 
     verdicts = checking.check(image, checking.Where(**node))
     verdict = checking.overall(verdicts)

@@ -11,11 +11,12 @@ import click
 
 from sifman.base.frozen import fields
 from sifman.base.text import ago, counted, lasting
-from sifman.cli import becoming, options, output, starting
-from sifman.cluster import submitting, surveying
-from sifman.cluster.jobs import Job
-from sifman.naming import Scene
-from sifman.partitions import Partition, labelled, surveyed
+from sifman.cli import exec, options, output, run_options
+from sifman.cluster import submit as submitting
+from sifman.cluster import survey as surveying
+from sifman.container.partitions import Partition, labelled, surveyed
+from sifman.images.resolve import Scene
+from sifman.scheduler.job import Job
 
 _scheduler = click.option(
     "--scheduler", type=click.Choice(["slurm", "htcondor"], case_sensitive=False), help="By default the one found."
@@ -44,9 +45,9 @@ _COUNT = click.IntRange(1)
 @click.option("--output", "outputs", metavar="PATH", multiple=True, help="HTCondor: bring back only these paths.")
 @click.option("--transfer/--no-transfer", default=None, help="HTCondor: whether the SIF travels with the job.")
 @click.option("--set", "directives", metavar="KEY=VALUE", multiple=True, help="Any other directive.")
-@starting.launch_options
-@starting.check
-@starting.entrypoint
+@run_options.launch_options
+@run_options.check
+@run_options.entrypoint
 @click.option("--wait", is_flag=True, help="Wait for the job, and exit with its status.")
 @click.option("--dry-run", is_flag=True, help="Print the script or submit file; submit nothing.")
 @options.as_json
@@ -63,9 +64,9 @@ def submit(
       sifman submit --partition gpu --gpus 1 --time 30:00 pytorch:24.10-py3 python train.py
     """
     job = Job(**{item.name: flags.pop(item.name) for item in fields(Job)})
-    image, command = becoming.split_command(image, command)
+    image, command = exec.split_command(image, command)
     passed = [item for item in flags["env"] if "=" not in item]
-    launching = submitting.Launching(*starting.read(**flags, command=command), list(_words(flags)), passed)
+    launching = submitting.Launching(*run_options.read(**flags, command=command), list(_words(flags)), passed)
     drafted = submitting.draft(image, job, launching, scheduler, output.progress)
     if dry_run:
         output.show_line(drafted.text.rstrip("\n"))

@@ -7,10 +7,10 @@ import time
 
 import click
 
-from sifman import stored
 from sifman.base.oci import short_digest
 from sifman.base.text import ago, in_units
 from sifman.cli import options, output
+from sifman.images import listing
 
 
 @click.command()
@@ -21,7 +21,7 @@ def ls(as_json: bool) -> None:
     \b
       sifman ls
     """
-    images = stored.ls()
+    images = listing.ls()
     if as_json:
         output.show_json(images)
     elif not images:
@@ -56,7 +56,7 @@ def info(image: str, platform: str | None, as_json: bool) -> None:
     \b
       sifman info nvcr.io/nvidia/tensorflow:21.12-tf2-py3
     """
-    found = stored.info(image, platform=platform)
+    found = listing.info(image, platform=platform)
     if as_json:
         output.show_json(found)
         return
@@ -93,4 +93,4 @@ def path(image: str, platform: str | None) -> None:
     \b
       apptainer inspect "$(sifman path ubuntu:24.04)"
     """
-    output.show_path(stored.path(image, platform=platform))
+    output.show_path(listing.path(image, platform=platform))

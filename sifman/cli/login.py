@@ -7,10 +7,10 @@ import sys
 
 import click
 
-from sifman import logins
 from sifman.base.pasted import tidy
 from sifman.base.reference import NGC, parse_host
 from sifman.cli import output
+from sifman.registry import login as logins
 from sifman.registry.authfile import own_authfile
 from sifman.registry.credentials import NGC_USER
 

@@ -17,7 +17,7 @@ def main() -> NoReturn:
     def work() -> int | None:
         # With no option there is nothing to parse, and loading click would make the start a tenth slower.
         if arguments[:1] == ["run"] and len(arguments) > 1 and not arguments[1].startswith("-"):
-            from sifman.cli.becoming import run_plainly
+            from sifman.cli.exec import run_plainly
 
             run_plainly(*arguments[1:])
         from sifman.cli.verbs import dispatch

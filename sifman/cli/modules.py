@@ -8,11 +8,11 @@ from typing import Any
 import click
 
 from sifman.base.errors import SifmanError
-from sifman.cli import options, output, starting
+from sifman.cli import options, output, run_options
 from sifman.cluster import kernels, module_records, modules
 from sifman.launch.plan import Extras
 
-_extras = options.together(starting.bind, starting.env, starting.entrypoint)
+_extras = options.together(run_options.bind, run_options.env, run_options.entrypoint)
 _modules_dir = click.option("--dir", "folder", metavar="DIR", help="The folder for `module use`.")
 _kernels_dir = click.option("--dir", "folder", metavar="DIR", help="By default ~/.local/share/jupyter/kernels.")
 
@@ -127,5 +127,5 @@ def remove_kernel(name: str, folder: str | None) -> None:
 
 
 def _read(binds: tuple[str, ...], env: tuple[str, ...], entrypoint: bool) -> Extras:
-    request, _ = starting.read(binds=binds, env=env)
+    request, _ = run_options.read(binds=binds, env=env)
     return Extras(request.binds, request.env, entrypoint)

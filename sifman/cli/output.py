@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, TextIO
 
-from sifman.base import notes
+from sifman.base import log
 from sifman.base.errors import SifmanError
 from sifman.base.text import in_units, printable
 
@@ -63,7 +63,7 @@ progress = _Progress()
 
 
 def start() -> None:
-    notes.listener = say
+    log.listener = say
 
 
 def say(message: str, label: str = "sifman: ") -> None:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import click
 
-from sifman import locking
 from sifman.base.oci import short_digest
 from sifman.base.text import counted
 from sifman.cli import options, output
+from sifman.images import lock as locking
 
 
 @click.command()

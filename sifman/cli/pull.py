@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from sifman import pulling
+from sifman import api
 from sifman.cli import options, output
 
 
@@ -36,9 +36,7 @@ def pull(images: tuple[str, ...], copy: str | None, share: bool, fits: bool, **n
     for image in images:
         platform = node["platform"]
         if fits:
-            from sifman import checking
+            from sifman.container import check
 
-            image, platform = checking.newest_fit(image, checking.Where(**node))
-        output.show_path(
-            pulling.pull(image, platform=platform, output=copy, progress=output.progress, share=share).path
-        )
+            image, platform = check.newest_fit(image, check.Where(**node))
+        output.show_path(api.pull(image, platform=platform, output=copy, progress=output.progress, share=share).path)

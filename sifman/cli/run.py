@@ -7,17 +7,17 @@ from typing import Any
 
 import click
 
-from sifman.cli import becoming, output, starting
+from sifman.cli import exec, output, run_options
+from sifman.container.prepare import Launch, prepare
 from sifman.launch.explanation import command_line, reasons
-from sifman.launching import Launch, prepare
 
 _dry_run = click.option("--dry-run", is_flag=True, help="Print the command and its reasons; start nothing.")
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@starting.launch_options
-@starting.check
-@starting.entrypoint
+@run_options.launch_options
+@run_options.check
+@run_options.entrypoint
 @_dry_run
 @click.argument("image")
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
@@ -31,13 +31,13 @@ def run(image: str, command: tuple[str, ...], **options: Any) -> None:
       sifman run nvcr.io/nvidia/tensorflow:21.12-tf2-py3 python train.py
       sifman run --bind /data:/mnt:ro --env SEED=1 ./mine.sif job.sh
     """
-    image, command = becoming.split_command(image, command)
+    image, command = exec.split_command(image, command)
     _start(image, command=command, **options)
 
 
 @click.command()
-@starting.launch_options
-@starting.check
+@run_options.launch_options
+@run_options.check
 @_dry_run
 @click.argument("image")
 def shell(image: str, **options: Any) -> None:
@@ -50,11 +50,11 @@ def shell(image: str, **options: Any) -> None:
 
 
 def _start(image: str, *, dry_run: bool, **flags: Any) -> None:
-    launch = prepare(image, *starting.read(**flags), use="found" if dry_run else "started", progress=output.progress)
+    launch = prepare(image, *run_options.read(**flags), use="found" if dry_run else "started", progress=output.progress)
     if dry_run:
         _explain(launch)
     else:
-        becoming.become(launch.plan)
+        exec.become(launch.plan)
 
 
 def _explain(launch: Launch) -> None:

@@ -6,7 +6,7 @@ import click
 
 from sifman.base.settings import load_settings
 from sifman.cli import options, output
-from sifman.installing import install_runtime
+from sifman.container.install_runtime import install_runtime
 from sifman.launch.discovery import find_runtime
 
 

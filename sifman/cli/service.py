@@ -9,11 +9,11 @@ from typing import Any
 import click
 
 from sifman.base.frozen import replace
-from sifman.cli import becoming, options, output, starting
+from sifman.cli import exec, options, output, run_options
+from sifman.container.prepare import Options
+from sifman.container.service import records, services
+from sifman.container.service.profiles import Profile, read_profile
 from sifman.launch.envfile import parse_assignment
-from sifman.launching import Options
-from sifman.service import records, services
-from sifman.service.profiles import Profile, read_profile
 
 _name = click.argument("name")
 
@@ -49,11 +49,11 @@ class _Start(click.Command):
 @click.option("--ready", metavar="CHECK", help="A /path or an address that must answer, or a line of shell.")
 @click.option("--timeout", type=click.IntRange(1), metavar="SECONDS", help="How long it may take; by default 60.")
 @click.option("--activate", metavar="SCRIPT", help="A script that COMMAND and exec source first.")
-@starting.bind
-@starting.env
-@starting.gpu
-@starting.check
-@starting.runtime_arg
+@run_options.bind
+@run_options.env
+@run_options.gpu
+@run_options.check
+@run_options.runtime_arg
 @click.argument("image", required=False)
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
 def start(
@@ -67,10 +67,10 @@ def start(
     **given: Any,
 ) -> int:
     """Start a service, and wait until it answers. Options go before IMAGE."""
-    becoming.forget_coerced_locale()
+    exec.forget_coerced_locale()
     wanted = read_profile(profile) if profile else Profile()
     values = {key: value for item in env for key, value in parse_assignment(item, os.environ).items()}
-    command = becoming.split_command("", command)[1]
+    command = exec.split_command("", command)[1]
     wanted = replace(wanted, **{key: value for key, value in given.items() if value is not None})
     wanted = replace(
         wanted, command=command or wanted.command, binds=[*wanted.binds, *binds], env={**wanted.env, **values}
@@ -117,8 +117,8 @@ def ls(as_json: bool) -> None:
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
 def exec_(name: str, command: tuple[str, ...]) -> None:
     """Run a command in a service, or a shell, after its activation script."""
-    becoming.forget_coerced_locale()
-    becoming.become(services.exec_plan(name, becoming.split_command(name, command)[1]))
+    exec.forget_coerced_locale()
+    exec.become(services.exec_plan(name, exec.split_command(name, command)[1]))
 
 
 @service.command()

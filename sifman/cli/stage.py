@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import click
 
-from sifman import staging
 from sifman.cli import output
+from sifman.container import stage as staging
 
 
 @click.command()

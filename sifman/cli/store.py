@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
-from sifman import sharing
 from sifman.base.text import in_units, lasting
 from sifman.cli import options, output
+from sifman.images import store_setup
 
 
 @click.group(invoke_without_command=True)
@@ -26,9 +26,9 @@ def store(context: click.Context, as_json: bool) -> None:
     if context.invoked_subcommand:
         return
     if as_json:
-        output.show_json(sharing.summaries())
+        output.show_json(store_setup.summaries())
     else:
-        _show(sharing.summaries())
+        _show(store_setup.summaries())
 
 
 @store.command()
@@ -40,7 +40,7 @@ def store(context: click.Context, as_json: bool) -> None:
 @click.option("--reuse/--no-reuse", default=None, help="Whether pulls take layers from other members' images.")
 def init(folder: str, **rules: Any) -> None:
     """Make a store, or change the rules of one."""
-    made = sharing.init_store(folder, **rules)
+    made = store_setup.init_store(folder, **rules)
     _show([made])
     path = shlex.quote(str(made.path))
     output.say(f"to pull into it: sifman config set store {path}")
@@ -48,7 +48,7 @@ def init(folder: str, **rules: Any) -> None:
         output.say(f"for all users to search it: sifman config set --site site_stores {path}")
 
 
-def _show(summaries: Sequence[sharing.Summary]) -> None:
+def _show(summaries: Sequence[store_setup.Summary]) -> None:
     rows = [
         (
             *(str(item.path), item.kind + ("" if item.writable else ", read-only"), str(item.images)),

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 import click
 
-from sifman import aliasing, updating
 from sifman.base.oci import short_digest
 from sifman.cli import options, output
+from sifman.images import aliases
+from sifman.images import update as updating
 
 
 @click.command()
@@ -64,7 +65,7 @@ def history(image: str, platform: str | None, as_json: bool) -> None:
     \b
       sifman history ml/production
     """
-    _show_steps(aliasing.history(image, platform=platform), as_json)
+    _show_steps(aliases.history(image, platform=platform), as_json)
 
 
 @click.group(invoke_without_command=True)
@@ -88,7 +89,7 @@ alias.add_command(history)
 @options.as_json
 def ls(as_json: bool) -> None:
     """List the aliases."""
-    _show_steps(aliasing.aliases(), as_json)
+    _show_steps(aliases.aliases(), as_json)
 
 
 @alias.command("set")
@@ -98,7 +99,7 @@ def ls(as_json: bool) -> None:
 @options.share
 def set_(name: str, image: str, platform: str | None, share: bool) -> None:
     """Pin NAME to the image that IMAGE is now, and hold that image."""
-    step = aliasing.set_alias(name, image, platform=platform, share=share, progress=output.progress)
+    step = aliases.set_alias(name, image, platform=platform, share=share, progress=output.progress)
     output.say(f"{step.name} is {step.source or short_digest(step.digest)}")
 
 
@@ -107,7 +108,7 @@ def set_(name: str, image: str, platform: str | None, share: bool) -> None:
 @click.option("--platform", metavar="PLATFORM", help="Remove it for this platform only.")
 def rm(name: str, platform: str | None) -> None:
     """Remove an alias. Its image stays."""
-    aliasing.remove_alias(name, platform=platform)
+    aliases.remove_alias(name, platform=platform)
     output.say(f"removed the alias {name}")
 
 
@@ -128,7 +129,7 @@ def _show_changes(changes: Sequence[updating.Change], as_json: bool) -> None:
     )
 
 
-def _show_steps(steps: Sequence[aliasing.Step], as_json: bool) -> None:
+def _show_steps(steps: Sequence[aliases.Step], as_json: bool) -> None:
     if as_json:
         output.show_json(steps)
     elif steps:

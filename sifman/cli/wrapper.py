@@ -11,15 +11,15 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from sifman.base.documents import Document
 from sifman.base.errors import SifmanError
 from sifman.base.frozen import replace
+from sifman.base.json_object import Document
 from sifman.base.platform import host_platform
 from sifman.base.settings import load_settings
-from sifman.cli import becoming, process
+from sifman.cli import exec, process
+from sifman.container.prepare import Options
+from sifman.images.resolve import Scene
 from sifman.launch.plan import Extras, Request
-from sifman.launching import Options
-from sifman.naming import Scene
 from sifman.store.stores import Stores
 
 
@@ -39,4 +39,4 @@ def _start() -> NoReturn:
         settings = replace(settings, site_stores=(*settings.site_stores, Path(store)))
     scene = Scene(settings, Stores(settings), host_platform())
     options = Options(spare_runtime=spec.get("runtime", str, "") or None)
-    becoming.start(spec.get("image", str), request, options, scene)
+    exec.start(spec.get("image", str), request, options, scene)

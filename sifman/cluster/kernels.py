@@ -7,23 +7,23 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from sifman.base.claims import changing
-from sifman.base.documents import Document
 from sifman.base.errors import NotFoundError, SifmanError, explained
 from sifman.base.files import write_json
 from sifman.base.folders import personal_folder
 from sifman.base.frozen import frozen
+from sifman.base.json_object import Document
+from sifman.base.leases import changing
 from sifman.base.oci import Progress
 from sifman.base.text import excerpt
 from sifman.cluster import generated
 from sifman.cluster.wrappers import wrapper
+from sifman.container.prepare import Options, prepare
 from sifman.gpu.tables import Version, version
-from sifman.holding import release_all
+from sifman.images.holds import release_all
+from sifman.images.pinning import Pin, pin, short_name
+from sifman.images.resolve import Scene
 from sifman.launch.plan import Extras, Request
 from sifman.launch.trial import ask_container
-from sifman.launching import Options, prepare
-from sifman.naming import Scene
-from sifman.pinning import Pin, pin, short_name
 
 _SPEC, _START = "kernel.json", "start"
 _SECONDS = 300

@@ -13,16 +13,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-from sifman.base import claims, client_cache, notes
-from sifman.base.documents import Document
+from sifman.base import client_cache, leases, log
 from sifman.base.errors import NotFoundError, SifmanError, explained
 from sifman.base.files import write_json
 from sifman.base.folders import WRAPPERS, personal_folder
 from sifman.base.frozen import asdict, frozen
+from sifman.base.json_object import Document
 from sifman.base.settings import Settings
 from sifman.base.text import excerpt, nearest
+from sifman.images.resolve import Scene
 from sifman.launch.plan import Extras
-from sifman.naming import Scene
 from sifman.store.layout import hashed
 
 _FORMAT = 1
@@ -58,7 +58,7 @@ class Module:
 
     def changing(self) -> AbstractContextManager[None]:
         """Return the claim under which the module's files and its hold change, so that all are of one image."""
-        return claims.changing(self.folder / self.own.name, seconds=claims.LONG_WORK_SECONDS)
+        return leases.changing(self.folder / self.own.name, seconds=leases.LONG_WORK_SECONDS)
 
     @property
     def holder(self) -> str:
@@ -108,7 +108,7 @@ def _modules_in(folder: Path) -> Iterator[Module]:
         try:
             yield _read_file(file, folder)
         except SifmanError as error:
-            notes.warning("skipped a module: %s", error)
+            log.warning("skipped a module: %s", error)
 
 
 def _read_file(file: Path, folder: Path) -> Module:

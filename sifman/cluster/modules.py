@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from sifman.base import notes
+from sifman.base import log
 from sifman.base.contents import Found
 from sifman.base.errors import SifmanError, explained
 from sifman.base.folders import user_packages_of
@@ -21,10 +21,10 @@ from sifman.cluster.interpreter import own_files
 from sifman.cluster.module_records import Module, modules, named, require_name, reread, save
 from sifman.cluster.modulefiles import Modulefile
 from sifman.cluster.wrappers import wrapper
-from sifman.holding import release_all
+from sifman.images.holds import release_all
+from sifman.images.pinning import Pin, pin, short_name
+from sifman.images.resolve import Scene
 from sifman.launch.plan import Extras
-from sifman.naming import Scene
-from sifman.pinning import Pin, pin, short_name
 from sifman.registry import catalogue
 
 
@@ -119,7 +119,7 @@ def _commands(pinned: Pin, asked: Sequence[str], settings: Settings, extras: Ext
         suggested = (word for entry in entries if entry.repository == reference.repository for word in entry.commands)
         commands = [command for command in dict.fromkeys(suggested) if not is_missing(command)]
     if not commands:
-        notes.warning("the catalogue names no commands for this image; --command adds them")
+        log.warning("the catalogue names no commands for this image; --command adds them")
     return commands
 
 
@@ -141,7 +141,7 @@ def _write(module: Module, pinned: Pin, scene: Scene, progress: Progress) -> Mod
     if not text.tcl().isascii() or re.search('[ "]', str(module.folder)):
         texts[lua] = text.lua()
     if module.syntax == "tcl" and re.search(r"[$\[\]{}]", str(module.folder)):
-        notes.warning("Lmod can use %s, but Environment Modules cannot: it has $ or brackets", module.folder)
+        log.warning("Lmod can use %s, but Environment Modules cannot: it has $ or brackets", module.folder)
     generated.require_ours_or_free(tcl, lua, *(folder / command for command in scripts))
     with explained(f"write the module {module.file}"):
         for place in (folder, module.file.parent):
@@ -159,7 +159,7 @@ def _write(module: Module, pinned: Pin, scene: Scene, progress: Progress) -> Mod
     release_all(scene, module.holder, but=pinned.digests)
     for what, path in (("the image", pinned.target.path), *(("sifman or its Python", file) for file in own_files())):
         if closed := closed_to_readers_of(module.file, path):
-            notes.warning("others can read this module but not %s: %s is closed to them", what, closed)
+            log.warning("others can read this module but not %s: %s is closed to them", what, closed)
     return module
 
 

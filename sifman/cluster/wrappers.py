@@ -13,9 +13,9 @@ from sifman.base.frozen import asdict
 from sifman.base.settings import Settings
 from sifman.base.text import printable
 from sifman.cluster.interpreter import interpreter
+from sifman.images.pinning import Pin
 from sifman.launch.discovery import find_runtime
 from sifman.launch.plan import Extras
-from sifman.pinning import Pin
 
 FORMAT = 1
 _SCRIPT = """\

@@ -8,17 +8,17 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from sifman.base import notes
-from sifman.base.documents import Document
+from sifman.base import log
 from sifman.base.errors import SifmanError
 from sifman.base.files import write_json
 from sifman.base.folders import cache_folder
 from sifman.base.frozen import asdict, replace
+from sifman.base.json_object import Document
 from sifman.base.platform import host_platform
 from sifman.base.programs import ask, which
 from sifman.gpu import smi
-from sifman.gpu.machine import Card, Machine, listed_devices, select
-from sifman.gpu.node import ANOTHER_NODE, KERNEL_DRIVER, SHORTFALL, VISIBLE
+from sifman.gpu.grant import ANOTHER_NODE, KERNEL_DRIVER, SHORTFALL, VISIBLE
+from sifman.gpu.node_info import Card, Machine, listed_devices, select
 
 _UVM = "/dev/nvidia-uvm"
 
@@ -93,7 +93,7 @@ def _ask_and_remember(program: str, otherwise: smi.Inventory) -> smi.Inventory:
     try:
         found = ask_smi(program)
     except SifmanError as error:
-        notes.warning("%s", error)
+        log.warning("%s", error)
         found = otherwise
     with suppress(OSError):  # a failure too, so that a hung one delays only the first run
         _cache().parent.mkdir(parents=True, exist_ok=True)

@@ -10,8 +10,8 @@ from typing import Any
 from sifman.base.frozen import field, fields, frozen, mutable, replace
 from sifman.base.programs import Answer
 from sifman.base.text import counted, excerpt
-from sifman.gpu.machine import Card
-from sifman.gpu.node import ANOTHER_NODE
+from sifman.gpu.grant import ANOTHER_NODE
+from sifman.gpu.node_info import Card
 from sifman.gpu.probe import MARK
 
 FRAMEWORKS = {"tensorflow": "TensorFlow", "torch": "PyTorch", "jax": "JAX"}

@@ -9,8 +9,8 @@ from sifman.base.errors import SifmanError
 from sifman.base.frozen import frozen, replace
 from sifman.base.programs import Answer
 from sifman.base.text import excerpt
-from sifman.gpu.machine import Card
-from sifman.gpu.node import ANOTHER_NODE
+from sifman.gpu.grant import ANOTHER_NODE
+from sifman.gpu.node_info import Card
 
 SECONDS = 10
 FIELDS = "uuid,pci.bus_id,driver_version,memory.total,name"

@@ -7,8 +7,8 @@ from typing import Literal
 
 from sifman.base.frozen import frozen, replace
 from sifman.base.text import listed
-from sifman.gpu.machine import Card, Machine
-from sifman.gpu.needs import Kernels, Needs
+from sifman.gpu.node_info import Card, Machine
+from sifman.gpu.requirements import Kernels, Needs
 from sifman.gpu.tables import Version, dotted, reaches, tables, version
 
 Level = Literal["ok", "unknown", "warn", "fail"]

@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 from sifman.base.contents import Found
 from sifman.base.settings import Settings
 from sifman.launch.binds import Mount
-from sifman.launch.filesystem import CACHE_VARIABLES
+from sifman.launch.container_image import Target
 from sifman.launch.host import within
 from sifman.launch.locales import usable_locale
-from sifman.launch.target import Target
+from sifman.launch.mount_plan import CACHE_VARIABLES
 from sifman.launch.variables import SEARCH_PATHS, Setting, Variables, is_ruled_by_user
 
 

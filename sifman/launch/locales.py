@@ -6,7 +6,7 @@ import re
 import struct
 
 from sifman.base.contents import Found
-from sifman.launch.target import Target
+from sifman.launch.container_image import Target
 
 _FOLDER = "/usr/lib/locale"
 _ARCHIVE = f"{_FOLDER}/locale-archive"

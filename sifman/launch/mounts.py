@@ -10,9 +10,9 @@ from typing import NamedTuple
 from sifman.base.contents import Found
 from sifman.base.frozen import frozen
 from sifman.launch.binds import Mount, can_express
+from sifman.launch.container_image import Target
 from sifman.launch.host import Host, within
 from sifman.launch.runtime import Runtime
-from sifman.launch.target import Target
 
 _KERNEL = ("/dev", "/proc", "/sys")
 _SYSTEM = ("/bin", "/boot", "/etc", "/lib", "/lib32", "/lib64", "/libx32", "/sbin", "/usr", "/.singularity.d")

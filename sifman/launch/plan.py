@@ -7,20 +7,20 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from sifman.base.contents import Found
-from sifman.base.documents import Document
 from sifman.base.errors import SifmanError
 from sifman.base.frozen import field, frozen
+from sifman.base.json_object import Document
 from sifman.base.settings import Settings
 from sifman.base.text import is_utf8
 from sifman.launch import literal
 from sifman.launch.adapting import adapt_to_image, relative_search_paths
 from sifman.launch.binds import BIND_VARIABLES, Mount, binds_from_variables
-from sifman.launch.filesystem import Needs, View, plan_view
+from sifman.launch.container_image import Target
 from sifman.launch.host import Host
+from sifman.launch.mount_plan import Needs, View, plan_view
 from sifman.launch.runtime import Runtime
 from sifman.launch.runtime_options import read_runtime_options
 from sifman.launch.scripts import with_interpreter
-from sifman.launch.target import Target
 from sifman.launch.variables import Setting, Variables, choose_variables
 
 _SHELL = ("/bin/sh", "-c", "if [ -x /bin/bash ]; then exec /bin/bash --norc; fi; exec /bin/sh")

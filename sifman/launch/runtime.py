@@ -9,12 +9,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from sifman.base.documents import Document
 from sifman.base.errors import SifmanError
 from sifman.base.files import write_json
 from sifman.base.folders import cache_folder
 from sifman.base.frozen import field, frozen, replace
 from sifman.base.hashing import small_sha256
+from sifman.base.json_object import Document
 from sifman.base.programs import ask
 from sifman.base.text import excerpt
 

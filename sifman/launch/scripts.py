@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from sifman.base.contents import Found
 from sifman.base.errors import SifmanError, explained
-from sifman.launch.target import Target
+from sifman.launch.container_image import Target
 
 _PYTHONS = ("python3", "python")
 _BY_SUFFIX = {

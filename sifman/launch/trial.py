@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from sifman.base.frozen import frozen
-from sifman.base.presence import processes
+from sifman.base.process_id import processes
 from sifman.base.programs import Answer, ask
 from sifman.launch.plan import Plan
 

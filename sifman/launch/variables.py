@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 
 from sifman.base.frozen import field, frozen, mutable
 from sifman.base.settings import Settings
-from sifman.launch.target import Target
+from sifman.launch.container_image import Target
 
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 INJECTORS = ("APPTAINERENV_", "SINGULARITYENV_")

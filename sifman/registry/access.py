@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import TypeVar
 
-from sifman.base import notes
+from sifman.base import log
 from sifman.base.errors import OfflineError, SifmanError, StoreError, UnfitError
 from sifman.base.reference import Reference
 from sifman.base.settings import Settings
@@ -43,5 +43,5 @@ def with_repository(
                     raise
                 failures.append(error)
                 if following:
-                    notes.warning("%s failed (%s); asking %s", place.host, error, following.host)
+                    log.warning("%s failed (%s); asking %s", place.host, error, following.host)
     raise failures[0 if listing else -1]

@@ -20,8 +20,8 @@ from typing import IO, Any, BinaryIO
 import zstandard
 
 from sifman.base import limits
-from sifman.base.documents import Document
 from sifman.base.errors import NotFoundError, SifmanError, explained
+from sifman.base.json_object import Document
 from sifman.base.oci import digest_of, short_digest
 from sifman.base.reference import Archive, parse_reference
 from sifman.base.text import excerpt, in_units, listed

@@ -9,12 +9,12 @@ import subprocess
 from pathlib import Path
 from typing import Literal
 
-from sifman.base.claims import changing
-from sifman.base.documents import Document
 from sifman.base.errors import SifmanError, explained
 from sifman.base.files import write_json
 from sifman.base.folders import config_folder
 from sifman.base.frozen import field, frozen
+from sifman.base.json_object import Document
+from sifman.base.leases import changing
 from sifman.base.reference import DOCKER_HUB, canonical_host
 from sifman.base.text import excerpt, is_utf8
 from sifman.base.textfile import read_text

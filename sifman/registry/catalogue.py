@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 
-from sifman.base import notes
-from sifman.base.documents import Document
+from sifman.base import log
 from sifman.base.errors import SifmanError
 from sifman.base.frozen import frozen
+from sifman.base.json_object import Document
 from sifman.base.reference import Reference, parse_reference
 from sifman.base.text import excerpt, nearest
 from sifman.base.textfile import read_text
@@ -80,7 +80,7 @@ def _entry(name: str, entry: Document) -> Entry:
         problem = f"{entry.what} has no field '{excerpt(key)}'; the nearest is '{match}'"
         if "repository" not in entry.fields:
             raise SifmanError(problem)
-        notes.warn_once(f"{problem}; it is ignored")
+        log.warn_once(f"{problem}; it is ignored")
     repository, tags = entry.get("repository", str), entry.get("tags", str, "latest")
     try:
         repository = parse_reference(f"{repository}:{tags}", patterns=True).repository

@@ -12,12 +12,13 @@ from urllib.parse import urljoin
 import requests
 
 from sifman.base import limits
-from sifman.base.documents import Document
 from sifman.base.errors import CorruptBlobError, NotFoundError, SifmanError
+from sifman.base.json_object import Document
 from sifman.base.oci import digest_of, short_digest
 from sifman.base.reference import DIGEST
 from sifman.base.text import listed
 from sifman.registry import tags as ordering
+from sifman.registry.auth_session import Session
 from sifman.registry.authfile import Credential
 from sifman.registry.credentials import logins
 from sifman.registry.faults import TRIES, Fault, Retries
@@ -25,7 +26,6 @@ from sifman.registry.manifests import obsolete_schema
 from sifman.registry.mirrors import Endpoint
 from sifman.registry.ranges import NoRangesError, Splitter
 from sifman.registry.replies import failure, note_few_pulls
-from sifman.registry.session import Session
 from sifman.registry.transport import Transport, host_of
 
 _TYPES = (

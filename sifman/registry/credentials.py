@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from sifman.base import notes
+from sifman.base import log
 from sifman.base.errors import SifmanError
 from sifman.base.folders import config_folder
 from sifman.base.reference import DOCKER_HUB, NGC, canonical_host
@@ -35,7 +35,7 @@ def logins(host: str, path: str, *, mirror: bool = False) -> Iterator[Credential
                 if os.path.isfile(file) and (found := read(file)):
                     yield found
             except SifmanError as error:
-                notes.warning("skipped a login: %s", error)
+                log.warning("skipped a login: %s", error)
         yield None
         # These variables name no host. They mean "the registry that I pull from", but only if it insists.
         if not mirror and host != NGC:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from email.utils import mktime_tz, parsedate_tz
 from typing import TypeVar
 
-from sifman.base import notes
+from sifman.base import log
 from sifman.base.errors import SifmanError
 from sifman.base.text import lasting
 
@@ -61,7 +61,7 @@ class Retries:
         backoff = FIRST_WAIT * 2 ** (self._failures - 1) * random.uniform(1, 1.25) if self._failures else 0
         wait = max(backoff, fault.wait or 0)
         if wait or not self._noted:
-            notes.warning("%s; %s%s", fault, next_step, f" in {lasting(wait)}" if wait >= 1 else "")
+            log.warning("%s; %s%s", fault, next_step, f" in {lasting(wait)}" if wait >= 1 else "")
         self._noted = True
         if self._closed.wait(wait):
             raise fault

@@ -9,8 +9,8 @@ from datetime import datetime
 from typing import Protocol
 
 from sifman.base import limits
-from sifman.base.documents import Document
 from sifman.base.errors import NotFoundError, PlatformError, SifmanError
+from sifman.base.json_object import Document
 from sifman.base.oci import Config, Layer, SifSource, Source
 from sifman.base.platform import Platform
 from sifman.base.reference import DIGEST

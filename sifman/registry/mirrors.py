@@ -6,10 +6,10 @@ import glob
 import os
 from pathlib import Path
 
-from sifman.base.documents import Document
 from sifman.base.errors import SifmanError
 from sifman.base.folders import config_folder
 from sifman.base.frozen import frozen, replace
+from sifman.base.json_object import Document
 from sifman.base.reference import Reference, canonical_host
 from sifman.base.settings import Settings, parse_toml
 from sifman.base.textfile import read_text

@@ -7,9 +7,9 @@ from urllib.parse import urlsplit
 
 import requests
 
-from sifman.base import limits, notes
-from sifman.base.documents import Document
+from sifman.base import limits, log
 from sifman.base.errors import SifmanError
+from sifman.base.json_object import Document
 from sifman.base.reference import canonical_host
 from sifman.base.text import excerpt, lasting
 from sifman.registry.faults import TRIES, Fault, retry_after
@@ -46,7 +46,7 @@ def _remedy(response: requests.Response) -> str | None:
 def note_few_pulls(response: requests.Response) -> None:
     left = _pulls(response, "remaining")
     if left is not None and 0 < left < _FEW_PULLS:
-        notes.warning("pulls left at %s: %d%s", host_of(response.url), left, _allowance(response))
+        log.warning("pulls left at %s: %d%s", host_of(response.url), left, _allowance(response))
 
 
 def _pulls(response: requests.Response, which: str) -> int | None:

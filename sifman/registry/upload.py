@@ -15,11 +15,11 @@ import requests
 from sifman.base.errors import SifmanError
 from sifman.base.oci import Progress, digest_of, no_progress
 from sifman.base.reference import Reference
+from sifman.registry.auth_session import RefusedError, Session
 from sifman.registry.credentials import logins
 from sifman.registry.faults import Retries
 from sifman.registry.manifests import SIF_CONFIG, SIF_LAYER
 from sifman.registry.replies import failure
-from sifman.registry.session import RefusedError, Session
 from sifman.registry.transport import Transport
 
 _MANIFEST = "application/vnd.oci.image.manifest.v1+json"

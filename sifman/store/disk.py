@@ -11,11 +11,11 @@ from io import FileIO
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sifman.base import claims, notes
+from sifman.base import leases, log
 from sifman.base.client_cache import confirming_absence, refresh
-from sifman.base.documents import Document
 from sifman.base.errors import SifmanError, StoreError, explained
 from sifman.base.files import set_mode, write_json
+from sifman.base.json_object import Document
 from sifman.store.layout import CLAIMS, FOLDERS, FORMAT, MARKER, TMP
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ class Disk:
         except (OSError, SifmanError) as error:
             cause = f"cannot read {path}: {error.strerror}" if isinstance(error, OSError) else str(error)
             if name not in self.damaged:
-                notes.warning("ignored a damaged record: %s", cause)
+                log.warning("ignored a damaged record: %s", cause)
             self.damaged[name] = cause
         return None
 
@@ -93,8 +93,8 @@ class Disk:
         """Return the store's claim of this key. All versions of sifman that share a store use the same keys."""
         with suppress(OSError):
             self.create()
-        seconds = seconds or claims.SHORT_WORK_SECONDS
-        return claims.claim(self.claim_folder(key), work, drafts=self.tmp, seconds=seconds, until=until)
+        seconds = seconds or leases.SHORT_WORK_SECONDS
+        return leases.claim(self.claim_folder(key), work, drafts=self.tmp, seconds=seconds, until=until)
 
     @contextmanager
     def changing(self, name: str, key: str, work: str) -> Iterator[None]:

@@ -6,9 +6,9 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from sifman.base.documents import Document
 from sifman.base.frozen import asdict, field, frozen
-from sifman.base.presence import user_name
+from sifman.base.json_object import Document
+from sifman.base.process_id import user_name
 from sifman.base.reference import DIGEST
 
 DEFAULT_GRACE = 14 * 86400

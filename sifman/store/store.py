@@ -10,14 +10,14 @@ from io import FileIO
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple
 
-from sifman.base import claims, client_cache, notes
-from sifman.base.documents import Document
+from sifman.base import client_cache, leases, log
 from sifman.base.errors import SifmanError, StoreError, explained
 from sifman.base.files import discard_tree, flush_folder, replacing, set_mode, sha256_of, write_json
 from sifman.base.frozen import field, frozen, replace
 from sifman.base.hashing import small_sha256
+from sifman.base.json_object import Document
 from sifman.base.oci import short_digest
-from sifman.base.presence import private_name
+from sifman.base.process_id import private_name
 from sifman.base.text import in_units
 from sifman.store import layout
 from sifman.store.disk import ELSEWHERE, Disk
@@ -109,7 +109,7 @@ class Store:
         image = self.listed(digest)
         if image and (damage := self.damage(image)):
             if image.path.parent.exists() and str(image.path) not in self.disk.damaged:
-                notes.warning("%s %s", image.path, damage)
+                log.warning("%s %s", image.path, damage)
                 self.disk.damaged[str(image.path)] = damage
             return None
         return image
@@ -226,10 +226,10 @@ class Store:
     def sparing(self, digest: str) -> AbstractContextManager[None]:
         """Meanwhile a clean-up leaves the image alone, even one that is stored only now."""
         work = f"pulling {short_digest(digest)} again"
-        return self.disk.claimed(f"sparing-{folder_of(digest)}", work, seconds=claims.LONG_WORK_SECONDS)
+        return self.disk.claimed(f"sparing-{folder_of(digest)}", work, seconds=leases.LONG_WORK_SECONDS)
 
     def is_spared(self, digest: str) -> bool:
-        return claims.is_claimed(self.disk.claim_folder(f"sparing-{folder_of(digest)}"))
+        return leases.is_claimed(self.disk.claim_folder(f"sparing-{folder_of(digest)}"))
 
     def remove_image(self, digest: str) -> None:
         # One rename and no new folder, so that it works on a full disk.
@@ -245,7 +245,7 @@ class Store:
 
     def await_removal(self, digest: str) -> None:
         """Wait for anybody who is removing the image, or deciding whether to."""
-        claims.await_release(
+        leases.await_release(
             self.disk.claim_folder(f"removing-{folder_of(digest)}"), f"removing {short_digest(digest)}"
         )
 
@@ -269,7 +269,7 @@ class Store:
             if (found := marker.fields.get("format")) == FORMAT:
                 return Rules.read(marker)
         except SifmanError as error:
-            notes.warning("%s; sifman store init %s writes it again", error, self.root)
+            log.warning("%s; sifman store init %s writes it again", error, self.root)
             return Rules(site=True)  # the most cautious ones
         raise StoreError(
             f"the store {self.root} has format {found}, and this sifman knows only format {FORMAT}",

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from sifman.base import notes
+from sifman.base import log
 from sifman.base.errors import SifmanError, StoreError
 from sifman.base.folders import personal_folder
 from sifman.base.frozen import frozen
@@ -43,7 +43,7 @@ class Stores:
             try:
                 self.sites.append(Store(root, site=True))
             except SifmanError as error:
-                notes.warning("skipped a site store: %s", error)
+                log.warning("skipped a site store: %s", error)
         self.common = [self.writable, *self.sites] if is_reachable else self.sites
         """Those whose images all who use the writable store can read."""
 

@@ -10,11 +10,11 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from sifman.base import claims
+from sifman.base import leases
 from sifman.base.client_cache import modified_ns
 from sifman.base.errors import StoreError
 from sifman.base.files import private_opener, remove_tree, size_of_files
-from sifman.base.presence import is_alive, is_private_name, private_name
+from sifman.base.process_id import is_alive, is_private_name, private_name
 from sifman.store.disk import Disk
 from sifman.store.layout import CLAIMS, TMP
 
@@ -32,7 +32,7 @@ def workspace(disk: Disk, reusable: Collection[str] = (), *, private: bool = Fal
         disk.create()
         try:
             disk.new_folder(folder, 0o700 if private else None)
-            with claims.heartbeat(folder):
+            with leases.heartbeat(folder):
                 _gather(disk, folder, reusable)
                 for leftover in leftovers(disk, kept=False):
                     discard(leftover)
@@ -72,7 +72,7 @@ def abandoned(writers: Mapping[Path, str]) -> list[Path]:
             elif abs(time.time() - entry.lstat().st_mtime) > _FOREIGN_SECONDS:
                 doubtful[entry] = modified_ns(entry)
     if doubtful:  # their age may be only the difference between two clocks
-        time.sleep(_BEATS_TO_WATCH * claims.BEAT_SECONDS)
+        time.sleep(_BEATS_TO_WATCH * leases.BEAT_SECONDS)
     return dead + [entry for entry, beat in doubtful.items() if modified_ns(entry) == beat]
 
 

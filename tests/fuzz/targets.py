@@ -11,7 +11,6 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 import sifman
-from sifman import aliasing, removing, verifying
 from sifman.base import limits, project
 from sifman.base.oci import digest_of
 from sifman.base.platform import Platform
@@ -21,32 +20,33 @@ from sifman.base.textfile import read_text
 from sifman.build.conda import read_environment
 from sifman.build.definition import plan_definition
 from sifman.build.recipes import find_recipe
-from sifman.fitting import Subject, needs_of
+from sifman.container.compatibility import Subject, needs_of
+from sifman.container.service.profiles import read_profile
 from sifman.gpu import smi
-from sifman.gpu.machine import Card, Machine, select
-from sifman.gpu.needs import Needs
+from sifman.gpu.node_info import Card, Machine, select
+from sifman.gpu.requirements import Needs
 from sifman.gpu.verdict import judge
-from sifman.image.reading import open_image
-from sifman.image.scaffold import Scaffold
-from sifman.image.tree import Tree
+from sifman.images import aliases, remove, verify
+from sifman.images.resolve import Scene, meaning_of
 from sifman.launch.envfile import read_env_file
-from sifman.naming import Scene, meaning_of
 from sifman.registry import catalogue
 from sifman.registry.authfile import from_authfile
 from sifman.registry.challenge import parse_challenge
 from sifman.registry.manifests import resolve
 from sifman.registry.mirrors import endpoints
-from sifman.service.profiles import read_profile
-from tests.building.test_conda import ENVIRONMENT
-from tests.building.test_dockerfile import read as read_dockerfile
-from tests.building.test_recipes import DEFINITION, PASTED
+from sifman.sif.reader import open_image
+from sifman.sif.singularity_metadata import Scaffold
+from sifman.sif.tree import Tree
+from tests.build.test_conda import ENVIRONMENT
+from tests.build.test_dockerfile import read as read_dockerfile
+from tests.build.test_recipes import DEFINITION, PASTED
+from tests.container.test_services import PROFILE
 from tests.fuzz.mutation import overwritten, spliced, with_other_values
 from tests.gpu.test_smi import LISTING, QUERY
 from tests.lab.driver import ngc_pytorch
 from tests.lab.images import Image, Layer, file, folder, hard_link, layer, symlink, tar
 from tests.lab.tools import CHECKOUT
 from tests.lab.trees import make_sif
-from tests.test_services import PROFILE
 
 _STORE = CHECKOUT / "tests/store/format-1"
 _RECORDS = sorted(path.relative_to(_STORE) for path in _STORE.rglob("*.json"))
@@ -110,12 +110,12 @@ def records(data):
     (store / _RECORDS[number]).unlink()
     (store / _RECORDS[number]).write_bytes(data[2:])
     for name in ("nvcr.io/fixture/image:latest", "ml/production", "imported/mine"):
-        for look in (sifman.info, aliasing.history):
+        for look in (sifman.info, aliases.history):
             with suppress(sifman.SifmanError):
                 look(name, platform="amd64")
     sifman.ls()
-    list(verifying.verify((), platform=None, repair=False, progress=print))
-    removing.gc(unused_for=0)
+    list(verify.verify((), platform=None, repair=False, progress=print))
+    remove.gc(unused_for=0)
 
 
 def configuration(data):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from sifman import SifmanError
 from sifman.base.programs import Answer
 from sifman.gpu import local, smi
-from sifman.gpu.machine import select
+from sifman.gpu.node_info import select
 
 QUERY = """\
 13:4: not a valid test operator: (

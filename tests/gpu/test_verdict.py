@@ -4,12 +4,12 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from sifman.base.documents import Document
+from sifman.base.json_object import Document
 from sifman.base.oci import Config
 from sifman.base.reference import parse_reference
 from sifman.base.settings import Settings
-from sifman.fitting import Subject, needs_of
-from sifman.gpu.machine import Card, Machine, parse_card
+from sifman.container.compatibility import Subject, needs_of
+from sifman.gpu.node_info import Card, Machine, parse_card
 from sifman.gpu.tables import tables, version
 from sifman.gpu.verdict import judge
 from tests.lab.driver import ngc_pytorch

@@ -19,9 +19,9 @@ import sys
 from pathlib import Path
 
 import sifman
-from sifman import verifying
 from sifman.cli import main as cli
-from sifman.naming import Scene
+from sifman.images import verify
+from sifman.images.resolve import Scene
 from sifman.registry import connections
 
 WRITES = {"os.rename", "os.mkdir", "os.rmdir", "os.remove", "os.chmod", "os.link", "os.symlink", "os.utime"}
@@ -60,7 +60,7 @@ def state():
 
 
 def damage():
-    reports = verifying.verify((), platform=None, repair=False, progress=print)
+    reports = verify.verify((), platform=None, repair=False, progress=print)
     return {report.digest for report in reports if report.status != "ok"}
 
 

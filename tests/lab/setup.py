@@ -17,8 +17,8 @@ from pathlib import Path
 import rattler
 import requests
 
-from sifman.installing import CONSTRAINTS
-from sifman.launch import conda
+from sifman.base import rattler as conda
+from sifman.container.install_runtime import CONSTRAINTS
 from tests.lab.tools import (
     APPTAINER,
     CHANNEL,

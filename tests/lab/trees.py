@@ -11,11 +11,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from sifman.base.documents import Document
+from sifman.base.json_object import Document
 from sifman.base.oci import Config, Layer, Source
 from sifman.base.platform import Platform
-from sifman.image import sif
-from sifman.image.convert import convert
+from sifman.sif import sif_format
+from sifman.sif.convert import convert
 from tests.lab.file_systems import private_mounts
 from tests.lab.images import MTIME, digest
 from tests.lab.tools import need
@@ -42,7 +42,7 @@ def make_sif(image, target, chunk=50_000):
 
 def partition_offset(path):
     with open(path, "rb") as file:
-        return sif.read_header(file).root.offset
+        return sif_format.read_header(file).root.offset
 
 
 def unsquash(path):
@@ -111,4 +111,4 @@ def contents(root):
 
 def mark_in(sif):
     with tempfile.TemporaryDirectory() as folder:
-        return contents(unsquash(Path(shutil.copy(sif, folder))))["which"]
+        return contents(unsquash(Path(shutil.copy(sif_format, folder))))["which"]

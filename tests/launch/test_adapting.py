@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from sifman.base.contents import START_BYTES
-from sifman.image.reading import open_image
+from sifman.sif.reader import open_image
 from tests.lab import software
 from tests.lab.images import Image, file, folder, layer
 from tests.lab.tools import need

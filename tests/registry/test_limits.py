@@ -7,8 +7,9 @@ import resource
 import pytest
 
 import sifman as api
-from sifman import SifmanError, browsing
+from sifman import SifmanError
 from sifman.base import limits
+from sifman.images import search
 from tests.lab.front import Reply
 from tests.lab.images import Image, Index, file, layer, marked
 
@@ -56,7 +57,7 @@ def test_endless_tag_pages_end(front, monkeypatch, limit, cause):
     front.tamper = endless
     monkeypatch.setattr(limits, limit, 5)
     with pytest.raises(SifmanError, match=cause):
-        browsing.tags("nvcr.io/a/b")
+        search.tags("nvcr.io/a/b")
 
 
 @pytest.mark.parametrize(

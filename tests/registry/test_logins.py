@@ -11,7 +11,7 @@ import pytest
 
 import sifman as api
 from sifman import NotFoundError, SifmanError
-from sifman.registry import session
+from sifman.registry import auth_session
 from tests.lab.front import LOGINS, Reply
 from tests.lab.guarded import PASSWORD, USER, guarded
 from tests.lab.images import marked
@@ -180,7 +180,7 @@ def test_a_token_service_without_tls_is_refused(front, monkeypatch):
 
 def test_a_registry_without_tls_gets_no_login(registry, tmp_path, home, monkeypatch):
     registry.push("test/guarded:1", marked("guarded"))
-    monkeypatch.setattr(session, "is_confidential", lambda url: url.startswith("https:"))  # as if not on loopback
+    monkeypatch.setattr(auth_session, "is_confidential", lambda url: url.startswith("https:"))  # as if not on loopback
     with guarded(tmp_path, registry.storage, tls=False, auth="htpasswd") as host:
         write(home / ".docker/config.json", {"auths": {host: entry(USER, PASSWORD)}})
         with pytest.raises(NotFoundError, match="a login is never sent without TLS"):

@@ -6,9 +6,10 @@ import ssl
 import pytest
 
 import sifman as api
-from sifman import SifmanError, browsing
+from sifman import SifmanError
 from sifman.base.reference import parse_reference
 from sifman.base.settings import Settings
+from sifman.images import search
 from sifman.registry.mirrors import endpoints
 from tests.lab.front import LOGINS, Reply
 from tests.lab.images import Image, file, layer, marked
@@ -86,7 +87,7 @@ def test_offline_serves_what_is_stored_and_asks_nobody(front, monkeypatch):
         api.pull("nvcr.io/a/offline:2")
     assert "on a login node" in raised.value.hint
     with pytest.raises(SifmanError, match="offline is on"):
-        browsing.tags("nvcr.io/a/offline")
+        search.tags("nvcr.io/a/offline")
     assert front.requests == []
 
 
@@ -122,9 +123,9 @@ def test_the_registry_takes_over_from_a_mirror_that_fails(front, mirrored, caplo
 
 def test_tags_come_from_the_registry_unless_it_is_out_of_reach(front, mirrored):
     front.push("nvcr.io/a/mirrored:2", mirrored)
-    assert [item.tag for item in browsing.tags("nvcr.io/a/mirrored")] == ["2", "1"]
+    assert [item.tag for item in search.tags("nvcr.io/a/mirrored")] == ["2", "1"]
     front.blocked = {"nvcr.io"}
-    assert [item.tag for item in browsing.tags("nvcr.io/a/mirrored")] == ["1"]
+    assert [item.tag for item in search.tags("nvcr.io/a/mirrored")] == ["1"]
 
 
 CONF = """

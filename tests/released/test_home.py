@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from sifman.base.presence import private_name
+from sifman.base.process_id import private_name
 from tests.lab import fixed_paths
 from tests.lab.modules import shell_with
 from tests.lab.people import wait_for

@@ -11,11 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import sifman as api
-from sifman import SifmanError, removing
+from sifman import SifmanError
 from sifman.base.amounts import parse_period, parse_size
-from sifman.locating import locate
-from sifman.naming import Scene, meaning_of
-from sifman.obtaining import obtain
+from sifman.images import remove as removing
+from sifman.images.local import locate
+from sifman.images.pull import obtain
+from sifman.images.resolve import Scene, meaning_of
 from sifman.store import cleanup
 from sifman.store.disk import Disk
 from sifman.store.store import Store

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import sifman as api
-from sifman import aliasing, locking, updating
+from sifman.images import aliases, lock, update
 from tests.lab.images import Image, file, layer, marked
 from tests.lab.tools import CHECKOUT
 from tests.lab.trees import make_sif
@@ -42,12 +42,12 @@ def crash(sifman, registry, front, tmp_path, monkeypatch):
     names = {tag: registry.push(f"test/crash:{tag}", marked(tag)) for tag in ("moved", "updated", "locked")}
     names["new"] = registry.push("test/crash:new", Image([layer(file("a")), layer(file("b"))]))
     api.pull(names["moved"])
-    aliasing.set_alias("ml/production", names["updated"], **options)
+    aliases.set_alias("ml/production", names["updated"], **options)
     (start / "sifman.toml").write_text(f'[images]\na = "{names["locked"]}"')
-    locking.lock()
+    lock.lock()
     for tag in ("moved", "updated", "locked"):
         registry.push(f"test/crash:{tag}", marked(f"{tag} again"))
-    updating.update(names["updated"], check=False, **options)
+    update.update(names["updated"], check=False, **options)
     make_sif(marked("imported"), tmp_path / "x.sif")
 
     def run(fault, command):

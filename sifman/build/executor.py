@@ -1,0 +1,223 @@
+"""What every kind of build works with: a scratch folder, containers to run steps in, and their output."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from sifman.base.errors import SifmanError, explained
+from sifman.base.frozen import field, frozen, mutable, replace
+from sifman.base.oci import Config
+from sifman.base.process_id import user_name
+from sifman.base.programs import ask, which
+from sifman.base.text import excerpt, in_units
+from sifman.build.keys import Fingerprint
+from sifman.container.prepare import Options, prepare, staged
+from sifman.images.pinning import Pin
+from sifman.images.resolve import Scene
+from sifman.launch.binds import BIND_VARIABLES
+from sifman.launch.discovery import find_runtime
+from sifman.launch.mount_method import find_access
+from sifman.launch.plan import Plan, Request
+from sifman.launch.runtime import Runtime
+from sifman.launch.trial import ask_container
+from sifman.launch.variables import INJECTORS, SEARCH_PATHS, is_registry_login
+from sifman.sif.assembly import read_parts
+from sifman.sif.derive import Changes
+from sifman.sif.singularity_metadata import forced_env_script
+
+_SECONDS = 300
+_SHOW_ENV = "echo; echo @sifman; cat /proc/self/environ"
+
+
+@frozen
+class Product:
+    changes: Changes
+    config: Config
+    converted: bool
+    """Whether `config` says all about how the image starts."""
+
+
+@frozen
+class Build:
+    """A recipe that has been read and found sound. Nothing has run yet."""
+
+    fingerprint: Fingerprint
+    bases: Sequence[Pin]
+    run: Callable[[Workshop], Product]
+
+
+Bases = Callable[[str], Pin]
+"""Gets the image that a recipe starts from."""
+
+
+class StepError(SifmanError):
+    def __init__(self, step: str, status: int, tail: Sequence[str]) -> None:
+        super().__init__(
+            f"{step} failed with status {status}" + "".join(f": {excerpt(line, 200)}" for line in tail[-1:])
+        )
+        self.status, self.tail = status, tail
+
+
+@mutable
+class Workshop:
+    scene: Scene
+    scratch: Path
+    echo: Callable[[str], None]
+    _roots: dict[str, tuple[list[str], list[str]]] = field(default_factory=dict)
+
+    @cached_property
+    def runtime(self) -> Runtime:
+        return find_runtime(self.scene.settings)
+
+    def folder(self, name: str) -> Path:
+        (self.scratch / name).mkdir()
+        return self.scratch / name
+
+    def require_space(self, size: int) -> None:
+        if size > (free := shutil.disk_usage(self.scratch).free):
+            raise SifmanError(
+                f"the build needs about {in_units(size)} of scratch, but {self.scratch.parent} has {in_units(free)}",
+                "set TMPDIR or stage_dir to a local disk with room",
+            )
+
+    def call(self, step: str, argv: Sequence[str], env: Mapping[str, str], cwd: Path | None = None) -> None:
+        tail: deque[str] = deque(maxlen=200)
+        pipe = subprocess.PIPE
+        with explained(f"start {argv[0]}"):
+            process = subprocess.Popen(
+                argv, env=env, cwd=cwd, stdin=subprocess.DEVNULL, stdout=pipe, stderr=subprocess.STDOUT, umask=0o022
+            )
+        with process:
+            try:
+                for raw in process.stdout or ():
+                    line = re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", os.fsdecode(raw)).rstrip().rpartition("\r")[2]
+                    self.echo(line.expandtabs())
+                    tail.extend(filter(None, [line.strip()]))
+                process.wait()
+            finally:
+                process.terminate()
+        if process.returncode:
+            raise StepError(step, process.returncode, list(tail))
+
+    def run_in(self, base: Pin, step: str, request: Request) -> None:
+        """As `sifman run` would: read-only, as the user, with their files and their pip settings."""
+        plan = self._plan(base, request)
+        self.call(step, plan.argv, plan.environment(os.environ))
+
+    def ask_in(self, base: Pin, request: Request) -> str:
+        return ask_container(self._plan(base, request), _SECONDS).out
+
+    def environment_in(self, base: Pin, request: Request, before: str = "") -> dict[str, str]:
+        """What a program would find, after some lines of shell."""
+        shell = "bash" if before and base.target.which("bash") else "/bin/sh"
+        shown = self.ask_in(base, replace(request, command=[shell, "-c", f"{before}\n{_SHOW_ENV}"], clean_env=True))
+        if "\n@sifman\n" not in shown:
+            raise SifmanError(f"cannot read the variables of {base.name}: it has no /bin/sh or no cat")
+        pairs = (item.partition("=") for item in shown.rpartition("\n@sifman\n")[2].split("\0") if item)
+        return {
+            name: value.removesuffix("/.singularity.d/libs").rstrip(":") if name == "LD_LIBRARY_PATH" else value
+            for name, _, value in pairs
+        }
+
+    def unpacked(self, base: Pin, name: str) -> Path:
+        """A copy that may be changed."""
+        path = base.target.path
+        if path.is_dir():
+            with explained(f"copy {path}"):
+                return Path(shutil.copytree(path, self.scratch / name, symlinks=True))
+        return staged(base, self.runtime, self.folder(name))
+
+    def over(self, base: Pin, changes: Changes, env: Mapping[str, str]) -> Product:
+        """The base with more files and variables. Its stored runs serve as they are, if sifman made them."""
+        converted = base.target.converted
+        under = read_parts(base.target.path) if base.stored and base.stored.record.is_own_make else None
+        scripts = dict(changes.scripts) if converted or not env else {**changes.scripts, **forced_env_script(env)}
+        config = (base.target.config or Config()).changed(env=env)
+        return Product(replace(changes, under=under or self.unpacked(base, "base"), scripts=scripts), config, converted)
+
+    def as_root(self, verb: str, trial: Path | None) -> list[str]:
+        """The start of a command line in which the user counts as root. `trial` is an image to try the ways on."""
+        if str(trial) not in self._roots:
+            ways = self._ways_to_root()
+            working = (way for way in ways if not trial or len(ways) == 1 or self._works(way, trial))
+            self._roots[str(trial)] = next(working, ways[0])
+        before, flags = self._roots[str(trial)]
+        flags = flags if verb == "exec" or os.geteuid() != 0 else []
+        return [*before, self.runtime.program, "--quiet", verb, *flags, *self._native_mode(verb)]
+
+    def _native_mode(self, verb: str) -> list[str]:
+        """Return the flag that turns off SingularityCE's OCI mode: 4.0 has one for starts, and 4.1 for builds too."""
+        has_mode = self.runtime.has_oci_mode and (verb != "build" or self.runtime.version >= (4, 1))
+        return ["--no-oci"] if has_mode else []
+
+    def root_environment(self) -> dict[str, str]:
+        """The user's mounts and variables for the runtime are not part of a recipe."""
+        environ = {**os.environ, **self.runtime.environment}
+        unwanted = (*INJECTORS, *BIND_VARIABLES, "APPTAINER_MOUNT", "SINGULARITY_MOUNT", "LD_PRELOAD")
+        kept = {
+            name: value
+            for name, value in environ.items()
+            if not name.startswith(unwanted) and not is_registry_login(name)
+        }
+        return {**kept, f"{self.runtime.prefix}_TMPDIR": str(self.scratch), "USER_PATH": environ.get("PATH", "")}
+
+    def reclaim(self, root: Path) -> None:
+        """With a range of user ids, a step can leave files that the user cannot read or remove."""
+        if os.geteuid() != 0 and _has_id_range(self.runtime) and root.exists():
+            mine = "find / -xdev ! -user 0 -exec chown -h 0:0 {} +"
+            ask(
+                [*self.as_root("exec", root), "--writable", "--contain", str(root), "/bin/sh", "-c", mine],
+                _SECONDS,
+                env=self.root_environment(),
+            )
+
+    def _ways_to_root(self) -> list[tuple[list[str], list[str]]]:
+        if os.geteuid() == 0:
+            return [([], list(find_access(self.runtime).flags))]
+        ranged = _has_id_range(self.runtime)
+        if self.runtime.product != "apptainer":
+            return [([], ["--fakeroot"]) if ranged else (["unshare", "--map-root-user", "--mount"], [])]
+        flags = ["--fakeroot"] if ranged else ["--fakeroot", "--ignore-subuid"]
+        # The host's fakeroot library, which package managers need, loads only in an image with a similar libc.
+        return [([], flags), ([], [*flags, "--ignore-fakeroot-command"])]
+
+    def _works(self, way: tuple[list[str], list[str]], trial: Path) -> bool:
+        unsquash = ["--unsquash"] if trial.is_file() and find_access(self.runtime).obstacle else []
+        argv = [
+            *way[0],
+            self.runtime.program,
+            "exec",
+            *way[1],
+            *unsquash,
+            *self._native_mode("exec"),
+            "--contain",
+            str(trial),
+            "/bin/sh",
+            "-c",
+            "true",
+        ]
+        return ask(argv, _SECONDS, env=self.root_environment()).status == 0
+
+    def _plan(self, base: Pin, request: Request) -> Plan:
+        # A package that pip found in the project's folder would be missing from the image.
+        settings = replace(self.scene.settings, drop_env=(*self.scene.settings.drop_env, *self._search_paths()))
+        scene = replace(self.scene, settings=settings)
+        return prepare(base.image, request, Options(gpu=False, check=False), scene=scene, use="found").plan
+
+    def _search_paths(self) -> list[str]:
+        return [name for name in SEARCH_PATHS if name not in self.scene.settings.keep_env]
+
+
+def _has_id_range(runtime: Runtime) -> bool:
+    with suppress(OSError):
+        owners = re.findall(r"(?m)^([^:\n]+):", Path("/etc/subuid").read_text(errors="replace"))
+        return bool({user_name(), str(os.getuid())} & set(owners) and (runtime.is_setuid or which("newuidmap")))
+    return False

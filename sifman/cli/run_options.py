@@ -1,0 +1,58 @@
+"""The options of every verb that starts a container."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+from sifman.cli.exec import forget_coerced_locale
+from sifman.cli.options import together
+from sifman.container.prepare import Options
+from sifman.launch.binds import parse_bind
+from sifman.launch.envfile import parse_assignment, read_env_file
+from sifman.launch.plan import Request
+
+bind = click.option("-B", "--bind", "binds", metavar="SRC[:DST[:ro]]", multiple=True, help="Mount one more path.")
+env = click.option("--env", metavar="NAME[=VALUE]", multiple=True, help="Set a variable, or pass on your own.")
+gpu = click.option("--gpu/--no-gpu", default=None, help="Override whether the container gets the GPUs.")
+runtime_arg = click.option(
+    "--runtime-arg", "runtime_args", metavar="ARG", multiple=True, help="Pass ARG to the runtime."
+)
+launch_options = together(
+    bind,
+    env,
+    click.option("--env-file", "env_files", metavar="FILE", multiple=True, help="Set the NAME=VALUE lines of FILE."),
+    click.option("--clean-env", is_flag=True, help="Pass on only the job's variables."),
+    gpu,
+    click.option(
+        "--cuda-compat/--no-cuda-compat", "compat", default=None, help="Force or forbid forward compatibility."
+    ),
+    click.option("--stage", is_flag=True, help="Run from a copy unpacked on the node's local disk."),
+    runtime_arg,
+)
+entrypoint = click.option("--entrypoint", is_flag=True, help="Go through the image's entrypoint.")
+check = click.option("--check/--no-check", default=None, help="Whether to refuse an image that is certain to fail.")
+
+
+def read(
+    *,
+    binds: tuple[str, ...],
+    env: tuple[str, ...],
+    env_files: tuple[str, ...] = (),
+    gpu: bool | None = None,
+    compat: bool | None = None,
+    stage: bool = False,
+    check: bool | None = None,
+    **request: Any,
+) -> tuple[Request, Options]:
+    forget_coerced_locale()
+    values: dict[str, str] = {}
+    for file in env_files:
+        values |= read_env_file(Path(file), os.environ)
+    for assignment in env:
+        values |= parse_assignment(assignment, os.environ)
+    mounts = [mount for bind in binds for mount in parse_bind(bind)]
+    return Request(**request, binds=mounts, env=values), Options(gpu, compat, check, stage)

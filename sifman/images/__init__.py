@@ -1,0 +1,1 @@
+"""Images by name: resolving, pulling, updating, holding, removing and verifying them."""

@@ -1,0 +1,146 @@
+"""From a registry or an archive into a store. Imported only on a miss: the network libraries are slow to load."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from sifman.base import log
+from sifman.base.errors import CorruptBlobError, NotFoundError, SifmanError
+from sifman.base.frozen import frozen
+from sifman.base.leases import LONG_WORK_SECONDS
+from sifman.base.oci import Progress, SifSource, Source
+from sifman.base.reference import Archive, Reference
+from sifman.base.text import in_units
+from sifman.container.compatibility import Subject, Vet, warn_if_unfit
+from sifman.images.ingest import add_converted, add_file, share
+from sifman.images.resolve import Scene, known_digest, stamp_of
+from sifman.registry.access import require_online, with_repository
+from sifman.registry.archive import open_archive
+from sifman.registry.client import Repository
+from sifman.registry.manifests import Images, resolve
+from sifman.store.layout import hashed
+from sifman.store.store import Store, StoredImage
+from sifman.store.workspaces import workspace
+
+
+@frozen
+class Order:
+    name: str
+    """The image's name as messages show it."""
+    scene: Scene
+    progress: Progress
+    share: bool = False
+    repair: Store | None = None
+    """The store whose copy is damaged, although it may pass the cheap check."""
+    vet: Vet = warn_if_unfit
+
+
+@frozen
+class Fetched:
+    image: StoredImage
+    resolved: str
+    needs_login: bool
+    home: Store
+    """Where its name belongs. The image may be in a site's store."""
+
+
+def fetch(source: Reference | Archive, order: Order) -> Fetched:
+    """Get the image that `source` has now, unless a store has that already. No name changes."""
+    if isinstance(source, Archive):
+        return _from_archive(source, order)
+    require_online(order.scene.settings, f"{order.name} is not in the store")
+    return with_repository(source, order.scene.settings, lambda repository: _from_registry(repository, source, order))
+
+
+def _from_registry(repository: Repository, reference: Reference, order: Order) -> Fetched:
+    top = repository.digest(reference.version)
+    needs_login = not repository.is_public(top)
+    stores = order.scene.stores
+    private = needs_login and not order.share
+    home = order.repair or (stores.private if private else stores.writable)
+
+    def download() -> StoredImage:
+        source = resolve(repository, order.name, top, order.scene.platform)
+        if found := _present(source.digest, order, private):
+            return found
+        if private and home is not stores.writable:
+            log.info("%s needs a login, so it goes to your own store; --share would share it", order.name)
+        return _add(repository, source, source.origin, home, order, private)
+
+    return Fetched(_once(top, home, order, private, lambda: _mending(download)), top, needs_login, home)
+
+
+def _mending(download: Callable[[], StoredImage]) -> StoredImage:
+    """Fetch each corrupt blob once more. The layers that were finished are kept from one try to the next."""
+    corrupt = set()
+    while True:
+        try:
+            return download()
+        except CorruptBlobError as error:
+            if error.digest in corrupt:
+                raise
+            corrupt.add(error.digest)
+            log.warning("%s; fetching it once more", error)
+
+
+def _from_archive(archive: Archive, order: Order) -> Fetched:
+    stamp, home = stamp_of(archive), order.repair or order.scene.stores.writable
+    if not stamp:
+        raise NotFoundError(f"{archive.path} does not exist, or is closed to you")
+
+    def read() -> StoredImage:
+        with workspace(home.disk) as work, open_archive(archive, work) as images:
+            source = resolve(images, order.name, images.top, order.scene.platform)
+            try:
+                return _present(source.digest, order, False) or _add(images, source, str(archive), home, order, False)
+            except CorruptBlobError as error:
+                raise SifmanError(f"{archive.path}: {error}", "copy or write the archive again") from error
+
+    return Fetched(_once(stamp, home, order, False, read), stamp, False, home)
+
+
+def _once(top: str, home: Store, order: Order, private: bool, get: Callable[[], StoredImage]) -> StoredImage:
+    """Of many who want an image at the same time, one gets it and the others wait."""
+    platform = str(order.scene.platform)
+
+    def present() -> StoredImage | None:
+        digest = known_digest(top, order.scene)
+        return _present(digest, order, private) if digest else None
+
+    key = f"pulling-{hashed(top, platform)}"
+    with home.disk.claimed(key, f"pulling {order.name}", seconds=LONG_WORK_SECONDS, until=present):
+        if found := present():
+            return found
+        image = get()
+        if image.store not in order.scene.stores.sites:
+            image.store.note_index(top, platform, image.record.digest)
+        return image
+
+
+def _present(digest: str, order: Order, private: bool) -> StoredImage | None:
+    stores = order.scene.stores
+    image = None if order.repair else stores.image(digest)
+    if image and not private and (image.record.private or image.store not in stores.common):
+        return share(image, stores.writable)
+    return image
+
+
+def _add(
+    images: Images, source: Source | SifSource, origin: str, home: Store, order: Order, private: bool
+) -> StoredImage:
+    progress, platform = order.progress, order.scene.platform
+    if isinstance(source, SifSource):
+        log.info("pulling %s: a SIF of %s", order.name, in_units(source.size))
+        chunks = images.blob(source.blob, source.size)
+        return add_file(home, chunks, source.size, origin, platform, progress, digest=source.digest, private=private)
+    order.vet(Subject.of_source(source, order.name), order.scene)
+    return add_converted(
+        home,
+        source,
+        order.name,
+        origin,
+        lambda layer: images.blob(layer.digest, layer.size),
+        order.scene,
+        progress,
+        private=private,
+    )

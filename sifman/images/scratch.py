@@ -1,0 +1,52 @@
+"""The scratch folders of builds, named after their process so that a killed build's can be told and removed."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from sifman.base.errors import explained
+from sifman.base.leases import heartbeat
+from sifman.base.process_id import private_name
+from sifman.images.resolve import Scene
+from sifman.launch import sandbox
+from sifman.launch.host import Host
+from sifman.store import workspaces
+
+_PREFIX = "sifman-build-"
+
+
+@contextmanager
+def build_scratch(scene: Scene) -> Iterator[Path]:
+    """Yield a private folder: in `stage_dir`, else on the node's disk, else in the store."""
+    place = scene.settings.stage_dir or sandbox.choose_place(None, os.environ, Host(), asked=False)
+    place = place or scene.stores.writable.disk.tmp
+    with explained(f"build in {place}", when_unusable="set TMPDIR or stage_dir to a local disk with room"):
+        place.mkdir(parents=True, exist_ok=True)
+        for leftover in _abandoned_in([place]):
+            workspaces.discard(leftover)
+        scratch = place / private_name(_PREFIX)
+        scratch.mkdir(0o700)
+        try:
+            with heartbeat(scratch):
+                yield scratch
+        finally:
+            workspaces.discard(scratch)
+
+
+def abandoned_scratch(scene: Scene) -> list[Path]:
+    """Return the folders that this user's killed builds left, wherever a build on this node would put one."""
+    local = [*sandbox.places(scene.settings.stage_dir, os.environ), *sandbox.places(None, os.environ)]
+    return _abandoned_in([*local, scene.stores.writable.disk.tmp])
+
+
+def _abandoned_in(places: list[Path]) -> list[Path]:
+    writers = {}
+    for place in {os.path.realpath(place) for place in places}:
+        with suppress(OSError):
+            for folder in Path(place).glob(f"{_PREFIX}*"):
+                if not folder.is_symlink() and folder.stat().st_uid == os.getuid():
+                    writers[folder] = folder.name.removeprefix(_PREFIX)
+    return workspaces.abandoned(writers)

@@ -1,0 +1,1 @@
+"""Slurm and HTCondor: writing, submitting and watching batch jobs."""

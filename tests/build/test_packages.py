@@ -1,0 +1,73 @@
+"""`build --from`, with the image's real pip."""
+
+import json
+import random
+import shutil
+
+import pytest
+
+from sifman.sif.assembly import read_parts
+from tests.lab.images import file
+from tests.lab.software import SITE_PACKAGES
+
+pytestmark = pytest.mark.slow
+
+SHOW = "import importlib.metadata as m, importlib.util as u, base, tool; "
+SHOW += "print(base.WHO, m.version('tool'), tool.V, u.find_spec('tool.gone'), u.find_spec('tool.plugins'))"
+
+
+@pytest.fixture
+def base(with_pip, wheel, sifman):
+    own = wheel("base", "1", {"base.py": "WHO = 'vendor'"})
+    old = wheel("tool", "1", {"tool/__init__.py": "V = 1", "tool/gone.py": "", "tool/plugins/a.py": ""})
+    wheel("base", "2", {"base.py": "WHO = 'index'"})
+    wheel("tool", "2", {"tool/__init__.py": "V = 2\ndef main(): print('ran')"}, ["base"], "tool = tool:main")
+    sifman.env |= {"PIP_NO_INDEX": "1"}
+    shutil.copytree(wheel.folder, sifman.home / "wheels")
+    sifman.env["PIP_FIND_LINKS"] = sifman.home / "wheels"
+    files = (file(f"{SITE_PACKAGES}/{path}", text) for path, text in {**own, **old}.items())
+    return with_pip(*files, Env=["CUDA_VERSION=12.2.0"])
+
+
+def test_packages_go_into_one_new_layer_and_replace_only_what_they_must(sifman, base, home):
+    sifman.write(home / "requirements.txt", "tool>=2\n")
+    path = sifman("build", "--from", base, "requirements.txt", "--name", "mine").stdout.strip()
+    assert sifman("run", "mine", "python", "-c", SHOW).stdout == "vendor 2 2 None None\n"
+    assert sifman("run", "mine", "tool").stdout == "ran\n"
+    old, new = (read_parts(home / name).runs for name in (sifman("path", base).stdout.strip(), path))
+    assert [run.sha256 for run in old[:-1]] == [run.sha256 for run in new[: len(old) - 1]]
+    assert (
+        json.loads(sifman("check", "mine", "--driver", "535.104.05", "--gpu", "A100", "--json").stdout)["verdict"]
+        == "ok"
+    )
+
+    sifman.write(home / "requirements.txt", "\ufeff# mine\r\n\r\ntool>=2   # newer\r\n")
+    again = sifman("build", "--from", base, "requirements.txt", "--name", "mine")
+    assert (again.stdout.strip(), "unchanged" in again.stderr) == (path, True)
+
+    failed = sifman("build", "--from", base, "--pip", "nothing", "--name", "mine", status=1).stderr
+    assert "pip install failed with status 1: ERROR: No matching distribution found for nothing" in failed
+    assert sifman("path", "mine").stdout.strip() == path
+    assert not list(home.parent.glob("sifman-build-*"))
+
+
+@pytest.mark.huge
+def test_a_file_from_elsewhere_serves_as_a_base_too(sifman, base):
+    sifman("pull", "-o", "theirs.sif", base)
+    sifman("build", "--from", "theirs.sif", "--pip", "tool==2", "--name", "mine")
+    assert sifman("run", "mine", "python", "-c", SHOW).stdout == "vendor 2 2 None None\n"
+
+
+def test_damage_in_the_base_does_not_spread(sifman, with_pip, home):
+    base = with_pip(file("noise", random.Random(0).randbytes(500_000)))
+    path = home / sifman("pull", base).stdout.strip()
+    path.chmod(0o644)
+    with open(path, "r+b") as data:
+        data.seek(read_parts(path).runs[3].offset + 1000)
+        data.write(b"damage")
+    assert "is damaged" in sifman("build", "--from", base, "--pip", "pip", "--name", "mine", status=1).stderr
+
+
+def test_an_image_without_pip_is_named(sifman, python_image, image):
+    assert "has no pip" in sifman("build", "--from", python_image, "--pip", "x", "--name", "a", status=1).stderr
+    assert "has no Python" in sifman("build", "--from", image, "--pip", "x", "--name", "a", status=1).stderr

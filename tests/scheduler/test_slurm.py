@@ -1,0 +1,236 @@
+"""Against a real Slurm: `gpu` has two nodes with A100s, `old` a GeForce with driver 470, `cpu` no GPU."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from sifman import SifmanError
+from sifman.scheduler import job as jobs
+from sifman.scheduler import slurm
+from tests.lab.driver import uuid
+from tests.lab.images import file
+from tests.lab.people import wait_for
+
+pytestmark = pytest.mark.xdist_group("slurm")
+
+# The handler starts a program from the image, and reads a file that nothing has read before.
+TRAINING = """\
+trap 'trap "" TERM USR1; sleep 1; cat /weights > checkpoint; exit 0' TERM USR1
+echo > ready
+for step in $(seq 600); do sleep 0.1; done
+"""
+MEETING = """\
+import os, socket, time
+rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+me = "{RANK} {LOCAL_RANK} {SLURMD_NODENAME}".format(**os.environ)
+if rank == 0:
+    with socket.create_server(address) as server:
+        print(sorted([me, *(server.accept()[0].recv(99).decode() for _ in range(size - 1))]))
+while rank:
+    try:
+        socket.create_connection(address).sendall(me.encode())
+        break
+    except ConnectionRefusedError:
+        time.sleep(0.1)
+"""
+
+
+@pytest.fixture
+def user(user, cluster):
+    user.env |= cluster
+    yield user
+    user.call("scancel", "--quiet", "--user", user.account.pw_name)
+    wait_for(lambda: not user.call("squeue", "-h").stdout)
+
+
+def finished(user, *arguments, **options):
+    """The log."""
+    return Path(user("submit", "--wait", *arguments, **options).stdout.split("\n")[1]).read_text()
+
+
+def holds(user):
+    return [hold for image in json.loads(user("ls", "--json").stdout) for hold in image["holds"]]
+
+
+def test_a_job_gets_its_resources_and_its_words_and_returns_its_status(user, image, odd_words):
+    folder = user.folder(user.home / "it's 100%j $HOME")
+    show = 'printf "<%s>" "$@" "$A" "$SLURM_JOB_NAME"; echo $CUDA_VISIBLE_DEVICES $SLURM_CPUS_PER_TASK; exit 7'
+    flags = ["--gpus", "2", "--cpus", "2", "--memory", "1GB", "--disk", "1GB", "--time", "5m", "-p", "gpu"]
+    flags += [
+        "--set",
+        f"error={user.home}/errors",
+        "--name",
+        """a "b" it's #$x\\""",
+        "--set",
+        "comment=x y",
+        "--env",
+        "A=$(id)\n",
+    ]
+    words = [*odd_words, "line\n#SBATCH --hold"]
+    log = finished(user, *flags, image, "sh", "-c", show, "sh", *words, cwd=folder, status=7)
+    assert log == ("".join(f"<{word}>" for word in (*words, "$(id)\n", flags[-5])) + "0,1 2\n")
+    assert not holds(user)
+
+
+def test_the_printed_script_can_be_submitted_by_hand(user, image):
+    name = """a "b" it's #$x\\"""
+    env = {"TOKEN": "s3cret", "NGC_API_KEY": "s3cret"}
+    command = [image, "sh", "-c", 'echo "$SLURM_JOB_NAME" $SIFMAN_TASK_ID $TOKEN']
+    script = user("submit", "--dry-run", "--name", name, "--array", "4", "--env", "TOKEN", *command, env=env).stdout
+    assert "s3cret" not in script
+    assert "@sha256:" in script
+    assert not user.call("squeue", "-h").stdout
+    user.call("sbatch", "--wait", "-p", "cpu", user.write(user.home / "job.sh", script), env=env)
+    assert next(user.home.glob("sifman-*_4.log")).read_text() == f"{name} 4 s3cret\n"
+
+
+def test_an_array_returns_its_highest_status(user, image):
+    done = user("submit", "--wait", "-p", "cpu", "--array", "1-3", image, "sh", "-c", "exit $SIFMAN_TASK_ID", status=3)
+    assert len(list(user.home.glob(Path(done.stdout.split("\n")[1]).name))) == 3
+
+
+def test_the_image_is_held_until_the_job_has_ended(user, image):
+    job = user("submit", "--set", "hold", image, "true").stdout.split()[0]
+    assert holds(user) == [f"job {job} (sifman1)"]
+    assert f"held by job {job}" in user("rm", image, status=1).stderr
+    user.call("scancel", job)
+    user("rm", image)
+    assert "invalid partition" in user("submit", "-p", "nowhere", image, "true", status=1).stderr.lower()
+    assert not holds(user)
+
+
+@pytest.mark.parametrize("how", [[], ["--signal=USR1"], ["--batch", "--signal=USR1"], ["--batch", "--signal=TERM"]])
+def test_signals_reach_the_program_which_writes_its_checkpoint(user, publish, how):
+    image = publish(file("weights", "trained"), file("train", TRAINING))
+    job = user("submit", image, "sh", "/train").stdout.split()[0]
+    wait_for((user.home / "ready").exists)
+    user.call("scancel", *how, job)
+    wait_for(lambda: not user.call("squeue", "-h").stdout)
+    assert (user.home / "checkpoint").read_text() == "trained"
+
+
+def test_the_ranks_of_two_nodes_find_each_other(user, python_image):
+    user.write(user.home / "meet.py", MEETING)
+    log = finished(user, "--nodes", "2", "--tasks", "4", "--gpus", "1", "--stage", python_image, "meet.py")
+    assert "['0 0 n1', '1 1 n1', '2 0 n2', '3 1 n2']" in log
+    assert log.count("unpacking") == 1
+
+
+def test_a_real_mpi_program_runs_on_two_nodes(user, mpi_image):
+    log = finished(user, "--nodes", "2", "--gpus", "1", "--mpi", "pmi2", mpi_image, "ranks")
+    assert sorted(log.splitlines()) == ["rank 0 of 2, sum 1", "rank 1 of 2, sum 1"]
+
+
+def test_an_interactive_job_sees_exactly_its_two_gpus(user, python_image):
+    user("pull", python_image)
+    sifman = user.program[0]
+    lines = f"{sifman} gpus {python_image}; {sifman} run {python_image} sh -c 'echo =$CUDA_VISIBLE_DEVICES='; exit\n"
+    screen = user.call("script", "-qec", "srun --gres=gpu:2 --pty bash", "/dev/null", input=lines.encode()).stdout
+    assert [uuid(card) in screen for card in range(4)] == [True, True, False, False]
+    assert "=0,1=" in screen
+
+
+def test_after_a_survey_the_login_node_judges_for_each_partition(user, front):
+    from tests.gpu.test_check import RELEASES, release
+
+    for name in RELEASES:
+        front.push(f"nvcr.io/survey/pytorch:{name}-py3", release(name))
+    newest = "nvcr.io/survey/pytorch:25.09-py3"
+    assert "has not been surveyed" in user("check", "--for-partition", "old", newest, status=1).stderr
+    assert "srun --partition=old --gres=gpu:1" in user("survey", "--dry-run").stderr
+    assert "470.57.02" in user("survey").stdout
+    found = json.loads(user("check", "--json", newest).stdout)
+    verdicts = {name: item["verdict"] for name, item in found["partitions"].items()}
+    assert (found["verdict"], verdicts) == ("warn", {"gpu": "ok", "old": "fail", "cpu": "warn"})
+    user("check", "--for-partition", "old", newest, status=1)
+    assert user("tags", "nvcr.io/survey/pytorch", "--fits", "--for-partition", "old").stdout.count(" fail ") == 3
+    assert "22.12-py3 is" in user("pull", "--fits", "--for-partition", "old", "nvcr.io/survey/pytorch:*").stderr
+    front.reset()
+    assert "cannot run in the partition old" in user("submit", "-p", "old", "--gpus", "1", newest, status=1).stderr
+    assert not front.downloads(release("25.09").layers[1].digest)
+    assert "will not run in the partition old" in user("pull", newest).stderr
+    user("submit", "--gpus", "1", "--min-capability", "9.0", newest, "true", status=1)
+    assert finished(user, "--gpus", "1", newest, "cat", "/release") == "25.09"
+
+
+def test_a_survey_does_not_wait_for_a_full_partition(user):
+    user.call("sbatch", "-p", "cpu", "--exclusive", "--wrap", "sleep 100")
+    wait_for(lambda: user.call("squeue", "-h", "-t", "running").stdout)
+    done = user("survey", "-p", "cpu,old", "--timeout", "2", status=1)
+    assert "cpu is not surveyed: its job did not start in 2 seconds" in done.stderr
+    assert [item["name"] for item in json.loads(user("survey", "--show", "--json").stdout)] == ["old"]
+    assert "sifman-survey" not in user.call("squeue", "-h", "-t", "pending", "-o", "%j").stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--name", "a\nb"], "line break"),
+        (["--set", "comment=a\n#SBATCH --hold"], "line break"),
+        (["--time", "soon"], "is not a time"),
+        (["--memory", "lots"], "is not a size"),
+        (["--gpus", "many"], "is not a number"),
+        (["--array", "5-1"], "is not a list of tasks"),
+        (["--input", "data"], "is for HTCondor"),
+    ],
+)
+def test_what_a_script_cannot_hold_is_refused_by_name(sifman, image, flags, words):
+    assert words in sifman("submit", "--dry-run", *flags, image, "true", status=1).stderr
+
+
+def test_times_and_sizes_as_people_type_them():
+    times = {"30": 1800, "30:00": 1800, "1:30:00": 5400, "1-0": 86400, "1-12:30": 131400, "2h": 7200, "90m": 5400}
+    assert {text: jobs.seconds(text) for text in times} == times
+    sizes = {"500": 500, "4GB": 4096, "4 G": 4096, "1.5gib": 1536}
+    assert {text: jobs.megabytes("", text) for text in sizes} == sizes
+
+
+def test_cancelling_an_arrays_last_task_leaves_the_others_running(user, image):
+    script = "touch ready-$SIFMAN_TASK_ID; until [ -e go ]; do sleep 0.1; done; touch done-$SIFMAN_TASK_ID"
+    job = user("submit", "--array", "1-3", image, "sh", "-c", script).stdout.split()[0]
+    wait_for(lambda: len(list(user.home.glob("ready-*"))) == 3)
+    user.call("scancel", f"{job}_3")
+    wait_for(lambda: f"{job}_3" not in user.call("squeue", "-h").stdout)
+    user.write(user.home / "go", "")
+    wait_for(lambda: not user.call("squeue", "-h").stdout)
+    assert sorted(path.name for path in user.home.glob("done-*")) == ["done-1", "done-2"]
+
+
+def test_a_signal_for_the_last_tasks_script_reaches_that_task_alone(user, image):
+    script = "trap 'touch got-$SIFMAN_TASK_ID' USR1; touch ready-$SIFMAN_TASK_ID; until [ -e go ]; do sleep 0.1; done"
+    job = user("submit", "--array", "1-2", image, "sh", "-c", script).stdout.split()[0]
+    wait_for(lambda: len(list(user.home.glob("ready-*"))) == 2)
+    user.call("scancel", "--batch", "--signal=USR1", f"{job}_2")
+    wait_for((user.home / "got-2").exists)
+    user.write(user.home / "go", "")
+    wait_for(lambda: not user.call("squeue", "-h").stdout)
+    assert [path.name for path in user.home.glob("got-*")] == ["got-2"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--set", "exclusive"]], ids=["", "exclusive"])
+@pytest.mark.parametrize("outer", ["salloc -n 2 --gres=gpu:1", "srun -n 1 -c 2 --gres=gpu:1"])
+def test_a_job_submitted_inside_another_is_its_own(user, image, outer, flags):
+    user("pull", image)
+    show = "echo once $SLURM_JOB_PARTITION $SLURM_NTASKS $CUDA_VISIBLE_DEVICES$SLURM_GPUS_ON_NODE >> runs"
+    user.call(*outer.split(), *user.program, "submit", "--wait", "-p", "cpu", *flags, image, "sh", "-c", show)
+    assert (user.home / "runs").read_text() == "once cpu 1\n"
+
+
+def test_only_the_outer_jobs_own_variables_are_left_behind():
+    mine = {"SLURM_CONF": "/c", "SBATCH_ACCOUNT": "a", "PMIX_MCA_gds": "hash", "SEED": "1"}
+    outer = {"SLURM_JOB_ID": "7", "SRUN_CPUS_PER_TASK": "2", "PMI_RANK": "0", "RANK": "0", "TMPDIR": "/local/job-7"}
+    assert slurm.outside_job(mine | outer) == mine
+    assert slurm.outside_job(mine | outer | {"TMPDIR": "/scratch/77"}) == mine | {"TMPDIR": "/scratch/77"}
+    assert slurm.outside_job({"SLURM_MPI_TYPE": "pmix"}) == {"SLURM_MPI_TYPE": "pmix"}
+
+
+def test_waiting_for_a_silent_controller_says_so_and_ends(tmp_path, monkeypatch, caplog):
+    (tmp_path / "scontrol").write_text("#!/bin/sh\necho Unable to contact slurm controller >&2; exit 1")
+    (tmp_path / "scontrol").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(slurm, "SILENCE_SECONDS", 0)
+    with pytest.raises(SifmanError, match="job 7 may still run"):
+        slurm.wait(jobs.Submitted("slurm", "7", "log"))
+    assert "still waiting for job 7" in caplog.text

@@ -1,0 +1,107 @@
+import gzip
+import random
+import subprocess
+import sys
+import threading
+import zlib
+
+import pytest
+import zstandard
+
+from sifman import SifmanError
+from sifman.base import limits
+from sifman.sif.compression import deflate
+from tests.lab.images import Image, Layer, file, layer, tar
+from tests.lab.tools import CHECKOUT
+from tests.lab.trees import contents, make_sif, unsquash
+
+ARCHIVE = tar(file("a", "1" * 3000), file("b", "2"))
+SKIPPABLE = b"\x50\x2a\x4d\x18\x03\0\0\0abc"
+FORMATS = {
+    "plain tar": bytes,
+    "gzip": gzip.compress,
+    "gzip in several members": lambda data: b"".join(map(gzip.compress, (data[:700], b"", data[700:]))),
+    "gzip padded with zeros": lambda data: gzip.compress(data) + bytes(999),
+    "zstd": zstandard.compress,
+    "zstd in several frames": lambda data: zstandard.compress(data[:700]) + SKIPPABLE + zstandard.compress(data[700:]),
+    "zstd after a skippable frame": lambda data: SKIPPABLE + zstandard.compress(data),
+}
+
+
+@pytest.mark.parametrize("chunk", [1, 50_000])
+@pytest.mark.parametrize("compress", FORMATS.values(), ids=FORMATS)
+def test_every_layer_format_converts(tmp_path, compress, chunk):
+    sif = make_sif(Image([Layer.of(ARCHIVE, compress)]), tmp_path / "x.sif", chunk)
+    assert contents(unsquash(sif)) == {"a": "1" * 3000, "b": "2"}
+
+
+def test_empty_layers_convert(tmp_path):
+    layers = [layer(), Layer.of(b""), layer(file("a", "1")), Layer.of(b"", bytes), Layer.of(bytes(1024))]
+    assert contents(unsquash(make_sif(Image(layers), tmp_path / "x.sif"))) == {"a": "1"}
+
+
+def test_an_image_without_layers_converts(tmp_path):
+    assert (unsquash(make_sif(Image([]), tmp_path / "x.sif")) / ".singularity.d/runscript").is_file()
+
+
+def test_a_layer_that_occurs_twice_applies_twice_and_is_stored_once(tmp_path):
+    twice = layer(file("a", "1"), file("var/big", random.Random(0).randbytes(1_000_000)))
+    sif = make_sif(Image([twice, layer(file("a", "2"), file("b", "2")), twice]), tmp_path / "x.sif")
+    assert contents(unsquash(sif)) == {"a": "1", "b": "2"}
+    assert sif.stat().st_size < 1_100_000
+
+
+@pytest.mark.parametrize(
+    ("damaged", "cause"),
+    [
+        (Layer.of(ARCHIVE, lambda data: gzip.compress(data)[:-30]), "does not decompress"),
+        (Layer.of(ARCHIVE, lambda data: gzip.compress(data)[:-8] + bytes(8)), "does not decompress"),
+        (Layer.of(ARCHIVE, lambda data: zstandard.compress(data)[:6] + b"\xff" * 99), "does not decompress"),
+        (Layer.of(ARCHIVE[:2000]), "cut short"),
+        (Layer(gzip.compress(ARCHIVE), layer().diff_id), "does not match the digest in the image's configuration"),
+    ],
+)
+def test_a_damaged_layer_is_named(tmp_path, damaged, cause):
+    with pytest.raises(SifmanError, match=f"layer [0-9a-f]{{12}} is damaged: .*{cause}"):
+        make_sif(Image([layer(file("good")), damaged]), tmp_path / "x.sif")
+
+
+def test_a_sparse_file_past_the_size_limit_is_refused_at_once(tmp_path):
+    bomb = file("a", pax_headers={"GNU.sparse.size": str(2**50), "GNU.sparse.map": "0,0"})
+    with pytest.raises(SifmanError, match=r"unpacks to over the limit of 1\.1 TB"):
+        make_sif(Image([layer(bomb)]), tmp_path / "x.sif")
+
+
+def test_the_limit_on_entries_counts_all_layers(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "ENTRIES", 3)
+    with pytest.raises(SifmanError, match="limit of 3 files"):
+        make_sif(Image([layer(file("a"), file("b")), layer(file("c"), file("d"))]), tmp_path / "x.sif")
+
+
+def test_deflate_gives_the_same_bytes_in_every_thread():
+    # With a plain ISA-L call, about one of these in 1,000 differs between two threads.
+    rng = random.Random(0)
+    heads = [rng.randbytes(12) for _ in range(8000)]
+    blocks = [head + b"a" * 100 + head[2:] + b"b" * 50 + head + b"c" * 900 for head in heads]
+    results = []
+    threads = [threading.Thread(target=lambda: results.append(list(map(deflate, blocks)))) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    expected = list(map(deflate, blocks))
+    for thread in threads:
+        thread.join()
+    assert results == [expected] * 3
+    assert list(map(zlib.decompress, expected)) == blocks
+
+
+def test_zlib_stands_in_where_isal_has_no_build(tmp_path):
+    program = f"""
+import sys, pathlib
+sys.modules["isal"] = None
+from tests.lab.images import *
+from tests.lab.trees import make_sif
+make_sif(Image([layer(file("a", "1" * 300_000))]), pathlib.Path({str(tmp_path / "x.sif")!r}))
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=CHECKOUT, check=True)
+    assert b'"deflate": "zlib-2"' in (tmp_path / "x.sif").read_bytes()
+    assert contents(unsquash(tmp_path / "x.sif")) == {"a": "1" * 300_000}
