@@ -5,7 +5,7 @@ import os
 from benchmarks.measure import bare_exec, empty_home, installed_sifman, measure, median_seconds
 from sifman.base.frozen import replace
 from sifman.base.oci import digest_of
-from sifman.store.records import Pointer
+from sifman.store.records import HistoryEntry
 from sifman.store.store import Store
 from sifman.store.workspaces import workspace
 from tests.lab import software
@@ -24,7 +24,7 @@ def fill(store, digest):
         with workspace(store.disk) as work:
             os.link(first.path, work / "draft.sif")
             store.add(work / "draft.sif", record)
-        store.point(f"nvcr.io/bench/image{number}:1", record.platform, Pointer(record.digest, record.digest))
+        store.point(f"nvcr.io/bench/image{number}:1", record.platform, HistoryEntry(record.digest, record.digest))
         store.mark_use(record.digest, "found")
 
 

@@ -14,19 +14,19 @@ START_BYTES = 128 << 10
 _MOST_FOLDERS = 1000
 
 
-class Found(Enum):
+class PathKind(Enum):
     NOTHING = auto()
     EMPTY_FOLDER = auto()
     FOLDER = auto()
     FILE = auto()
 
 
-class Contents(ABC, Generic[Handle]):
-    def find(self, path: str) -> Found:
+class ImageContents(ABC, Generic[Handle]):
+    def find(self, path: str) -> PathKind:
         """What an absolute path leads to, with links followed inside the image."""
         with self._reading():
             item = self._follow(path)
-            return Found.NOTHING if item is None else self._describe(item)
+            return PathKind.NOTHING if item is None else self._describe(item)
 
     def names_in(self, folder: str) -> list[str]:
         """Return the names in a folder, or none if there is no such folder."""
@@ -41,7 +41,7 @@ class Contents(ABC, Generic[Handle]):
             for count, item in enumerate(pending):
                 if item is None:
                     continue
-                if count == _MOST_FOLDERS or self._link(item) or self._describe(item) is Found.FILE:
+                if count == _MOST_FOLDERS or self._link(item) or self._describe(item) is PathKind.FILE:
                     return True
                 pending += (self._child(item, name) for name in self._names(item)[:_MOST_FOLDERS])
             return False
@@ -75,4 +75,4 @@ class Contents(ABC, Generic[Handle]):
     def _link(self, item: Handle) -> str | None: ...
 
     @abstractmethod
-    def _describe(self, item: Handle) -> Found: ...
+    def _describe(self, item: Handle) -> PathKind: ...

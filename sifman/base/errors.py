@@ -26,7 +26,7 @@ class PlatformError(NotFoundError):
     """The image exists, but not for this platform."""
 
 
-class UnfitError(SifmanError):
+class IncompatibleError(SifmanError):
     """The image is certain to fail on the node, wherever it comes from."""
 
 
@@ -49,7 +49,7 @@ class StoreError(SifmanError):
 
 
 @contextmanager
-def explained(
+def wrap_os_error(
     action: str, *, when_unusable: str | None = None, kind: type[SifmanError] = SifmanError
 ) -> Iterator[None]:
     """Turn an OSError into "cannot ACTION: cause", with a hint if the place is full or closed to us."""

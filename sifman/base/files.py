@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from sifman.base.process_id import private_name
+from sifman.base.process_id import owner_token
 
 if TYPE_CHECKING:
     from hashlib import _Hash
@@ -63,7 +63,7 @@ def replacing(target: Path, *, via: Path | None = None, mode: int = 0o666, exact
 
     The umask applies to `mode`, unless it is to be `exact`.
     """
-    draft = (via or target.parent) / private_name(".sifman-")
+    draft = (via or target.parent) / owner_token(".sifman-")
     try:
         with open(draft, "x+b", opener=lambda path, flags: os.open(path, flags, mode)) as file:
             if exact:

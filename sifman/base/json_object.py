@@ -11,7 +11,7 @@ T = TypeVar("T")
 _KINDS = {str: "text", int: "a whole number", list: "a list", dict: "an object", bool: "true or false"}
 
 
-class Document:
+class JsonObject:
     """A JSON object. `what` names it in errors."""
 
     def __init__(self, fields: object, what: str) -> None:
@@ -21,7 +21,7 @@ class Document:
         self.what = what
 
     @classmethod
-    def parse(cls, data: bytes, what: str) -> Document:
+    def parse(cls, data: bytes, what: str) -> JsonObject:
         try:
             return cls(json.loads(data), what)
         except (ValueError, RecursionError) as error:
@@ -41,11 +41,11 @@ class Document:
             raise self.invalid(key, _KINDS[kind])
         return value
 
-    def child(self, key: str) -> Document:
-        return Document(self.get(key, dict, {}), self.what)
+    def child(self, key: str) -> JsonObject:
+        return JsonObject(self.get(key, dict, {}), self.what)
 
-    def children(self, key: str) -> list[Document]:
-        return [Document(item, self.what) for item in self._items(key, dict, "a list of objects")]
+    def children(self, key: str) -> list[JsonObject]:
+        return [JsonObject(item, self.what) for item in self._items(key, dict, "a list of objects")]
 
     def texts(self, key: str) -> tuple[str, ...]:
         return tuple(self._items(key, str, "a list of texts"))

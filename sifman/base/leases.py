@@ -20,7 +20,7 @@ from sifman.base import log
 from sifman.base.client_cache import modified_ns, refresh
 from sifman.base.files import discard_tree, set_mode
 from sifman.base.hashing import small_sha256
-from sifman.base.process_id import is_alive, private_name, user_name
+from sifman.base.process_id import is_alive, owner_token, user_name
 from sifman.base.text import excerpt
 from sifman.base.waiting import Wait
 
@@ -55,14 +55,14 @@ def heartbeat(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def claim(
+def lease(
     folder: Path, work: str, *, drafts: Path, seconds: float, until: Callable[[], object] = lambda: None
 ) -> Iterator[None]:
     """Wait for our turn, or until `until` gives something true, but for `seconds` at most.
 
     `work` ends the note "waiting for X, who is ...". The claim is prepared in `drafts`, on the same file system.
     """
-    name = private_name()
+    name = owner_token()
     draft, watch = drafts / f".sifman-{name}", _Watch(folder, work, seconds)
     refusals = 0
     try:
@@ -90,12 +90,12 @@ def claim(
 def changing(path: Path, *, seconds: float = SHORT_WORK_SECONDS) -> Iterator[None]:
     """Take turns with others who read `path`, change it and write it back. The claim lies hidden beside it."""
     folder = path.with_name(f".sifman-claim-{small_sha256(path.name)[:16]}")
-    with claim(folder, f"changing {path}", drafts=path.parent, seconds=seconds):
+    with lease(folder, f"changing {path}", drafts=path.parent, seconds=seconds):
         refresh(path)
         yield
 
 
-def is_claimed(folder: Path) -> bool:
+def is_leased(folder: Path) -> bool:
     """Return at once whether anybody has the claim. One from another node counts until it is cleared as a leftover."""
     with suppress(OSError):
         return not _Watch(folder, "", 0).is_free()

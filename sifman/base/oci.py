@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from sifman.base.frozen import field, frozen
-from sifman.base.json_object import Document
+from sifman.base.json_object import JsonObject
 from sifman.base.platform import Platform
 
 Progress = Callable[[int, int], object]
@@ -61,10 +61,10 @@ class Config:
     def changed(self, env: Mapping[str, str] | None = None, **fields: Any) -> Config:
         """With more variables, and with other fields under their names in the JSON."""
         variables = [f"{name}={value}" for name, value in {**self.env, **(env or {})}.items()]
-        return Config.read(Document({**self.fields, **fields, "Env": variables}, "the new configuration"))
+        return Config.read(JsonObject({**self.fields, **fields, "Env": variables}, "the new configuration"))
 
     @classmethod
-    def read(cls, document: Document) -> Config:
+    def read(cls, document: JsonObject) -> Config:
         labels = document.child("Labels").fields
         pairs = (entry.partition("=") for entry in document.texts("Env"))
         return cls(
@@ -78,7 +78,7 @@ class Config:
 
 
 @frozen
-class Source:
+class OciImage:
     """One platform's image, ready to be converted."""
 
     origin: str
@@ -95,7 +95,7 @@ class Source:
 
 
 @frozen
-class SifSource:
+class SifArtifact:
     """A finished SIF that a registry holds as the one layer of a manifest."""
 
     origin: str
@@ -107,7 +107,7 @@ class SifSource:
     architecture: str | None = None
 
 
-def _command(document: Document, key: str) -> tuple[str, ...]:
+def _command(document: JsonObject, key: str) -> tuple[str, ...]:
     # Docker also takes a lone string for a list of one, and [""] to switch a command off.
     value = document.fields.get(key)
     words = (value,) if isinstance(value, str) else document.texts(key)

@@ -14,13 +14,13 @@ from sifman.base.hashing import small_sha256
 _NAME = r"(?:\.sifman-)?([0-9a-f]{12})-([0-9]{1,9})-([0-9]+)-[0-9a-f]{12}"
 
 
-def private_name(prefix: str = "", *, pid: int | None = None) -> str:
+def owner_token(prefix: str = "", *, pid: int | None = None) -> str:
     """Return a unique name that tells which process made it: PREFIX, then MACHINE-PID-START-RANDOM."""
     pid = pid or os.getpid()
     return f"{prefix}{_machine()}-{pid}-{_status(pid)[1] or 0}-{os.urandom(6).hex()}"
 
 
-def is_private_name(name: str) -> bool:
+def is_owner_token(name: str) -> bool:
     return re.fullmatch(_NAME, name) is not None
 
 

@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
-from sifman.base.errors import explained
+from sifman.base.errors import wrap_os_error
 
 if TYPE_CHECKING:
     from threading import Event
 
 
-class Answer(NamedTuple):
+class CommandResult(NamedTuple):
     status: int | None
     """None if the time ran out."""
     out: str
@@ -34,18 +34,18 @@ def which(name: str, path: str | None = None) -> str | None:
     return next((file for file in files if os.access(file, os.X_OK) and not os.path.isdir(file)), None)
 
 
-def ask(
+def run_command(
     argv: Sequence[str],
     seconds: float,
     *,
     env: Mapping[str, str] | None = None,
     input: bytes = b"",
     stop: Event | None = None,
-) -> Answer:
+) -> CommandResult:
     """A process that is stuck in a driver does not even die of SIGKILL, so nothing here waits for it or its pipes."""
     import subprocess
 
-    with explained(f"start {argv[0]}"), _spool() as stdin, _spool() as out, _spool() as err:
+    with wrap_os_error(f"start {argv[0]}"), _spool() as stdin, _spool() as out, _spool() as err:
         stdin.write(input)
         stdin.seek(0)
         process = subprocess.Popen(argv, env=env, stdin=stdin, stdout=out, stderr=err)
@@ -61,7 +61,7 @@ def ask(
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(1)
         texts = (os.fsdecode(os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0)) for file in (out, err))
-        return Answer(status, *texts)
+        return CommandResult(status, *texts)
 
 
 def _spool() -> BinaryIO:

@@ -9,15 +9,15 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from sifman.base import log
-from sifman.base.errors import SifmanError, explained
+from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.files import write_json
 from sifman.base.folders import current_folder
 from sifman.base.frozen import frozen
-from sifman.base.json_object import Document
+from sifman.base.json_object import JsonObject
 from sifman.base.platform import Platform
 from sifman.base.reference import DIGEST, Reference, parse_reference
 from sifman.base.settings import line_of, parse_toml
-from sifman.base.text import excerpt, listed
+from sifman.base.text import excerpt, format_list
 from sifman.base.textfile import read_text
 
 PROJECT_FILE = "sifman.toml"
@@ -38,7 +38,9 @@ class Locked:
         ranks = ((Platform.read(offered).rank_for(platform), digest) for offered, digest in self.digests.items())
         best = min(((rank, digest) for rank, digest in ranks if rank), default=(None, self.digests.get("any")))[1]
         if not best:
-            raise SifmanError(f"the project's {name} is locked for {listed(list(self.digests))}, not for {platform}")
+            raise SifmanError(
+                f"the project's {name} is locked for {format_list(list(self.digests))}, not for {platform}"
+            )
         return self.reference.at(best)
 
 
@@ -55,7 +57,7 @@ class Project:
         if not os.path.lexists(self.lock_file) or not _is_trusted(self.lock_file):
             return {}
         try:
-            lock = Document.parse(read_text(self.lock_file).encode(), str(self.lock_file))
+            lock = JsonObject.parse(read_text(self.lock_file).encode(), str(self.lock_file))
             if (found := lock.get("format", int)) == _FORMAT:
                 return {name: _locked(lock.child("images").child(name)) for name in lock.get("images", dict)}
         except SifmanError as error:
@@ -69,7 +71,7 @@ class Project:
             name: {"image": item.image, "reference": str(item.reference), "digests": dict(sorted(item.digests.items()))}
             for name, item in sorted(entries.items())
         }
-        with explained(f"write {self.lock_file}"):  # whoever can read the project must be able to read this
+        with wrap_os_error(f"write {self.lock_file}"):  # whoever can read the project must be able to read this
             write_json(self.lock_file, {"format": _FORMAT, "images": images}, mode=self.file.stat().st_mode & 0o664)
 
 
@@ -124,7 +126,7 @@ def _read(file: Path) -> Project:
     return Project(file, images)
 
 
-def _locked(entry: Document) -> Locked:
+def _locked(entry: JsonObject) -> Locked:
     digests = {platform: entry.child("digests").get(platform, str) for platform in entry.get("digests", dict)}
     if not digests or not all(map(DIGEST.fullmatch, digests.values())):
         raise entry.invalid("digests", "a digest for each platform")

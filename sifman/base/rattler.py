@@ -15,13 +15,13 @@ from typing import Any
 
 from sifman.base.errors import SifmanError
 from sifman.base.frozen import frozen
-from sifman.base.text import excerpt, listed
+from sifman.base.text import excerpt, format_list
 
 _TOOLKITS = ("cuda-version", "cudatoolkit")
 
 
 @frozen
-class Machine:
+class SolverTarget:
     """Where the packages will run, if that is not here."""
 
     glibc: str
@@ -43,7 +43,7 @@ def install(
     channels: Sequence[str],
     cache: Path,
     constraints: Sequence[str] = (),
-    inside: tuple[str, Machine] | None = None,
+    inside: tuple[str, SolverTarget] | None = None,
     solved: Callable[[Sequence[Package]], object] = lambda packages: None,
 ) -> list[Package]:
     """Solve and install. The prefix, or the one `inside` an image, is written into the programs.
@@ -100,7 +100,7 @@ def install(
         cause = _without_login(" ".join(str(error).split()))
         unsolvable = "Solver" in type(error).__name__ or "Spec" in type(error).__name__
         raise SifmanError(
-            f"cannot install {listed(specs, 4)} from {_without_login(listed(channels))}: {excerpt(cause, 600)}",
+            f"cannot install {format_list(specs, 4)} from {_without_login(format_list(channels))}: {excerpt(cause, 600)}",
             None
             if unsolvable
             else "a machine with internet access, or --channel with your site's mirror of conda-forge",

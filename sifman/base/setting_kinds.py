@@ -15,7 +15,7 @@ _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
 _TRUTHS = {**dict.fromkeys(("1", "true", "yes", "on"), True), **dict.fromkeys(("0", "false", "no", "off"), False)}
 
 
-class Kind(ABC):
+class SettingKind(ABC):
     adds_up = False
     """Whether a stronger source extends a weaker one's value, rather than replacing it."""
 
@@ -31,12 +31,12 @@ class Kind(ABC):
         """
 
 
-class Text(Kind):
+class Text(SettingKind):
     def check(self, value: object, base: Path | None) -> object:
         return _text(value) or None
 
 
-class Choice(Kind):
+class Choice(SettingKind):
     def __init__(self, *choices: str) -> None:
         self._choices = choices
 
@@ -46,7 +46,7 @@ class Choice(Kind):
         return str(value).strip().lower()
 
 
-class Flag(Kind):
+class Flag(SettingKind):
     def from_text(self, text: str) -> object:
         return _TRUTHS.get(text.strip().lower(), text)
 
@@ -56,7 +56,7 @@ class Flag(Kind):
         return truth
 
 
-class Count(Kind):
+class Count(SettingKind):
     def __init__(self, unit: str) -> None:
         self._unit = unit
 
@@ -70,7 +70,7 @@ class Count(Kind):
         return count
 
 
-class Hosts(Kind):
+class Hosts(SettingKind):
     adds_up = True
 
     def from_text(self, text: str) -> object:
@@ -97,7 +97,7 @@ class Mirrors(Hosts):
         return rules
 
 
-class Folder(Kind):
+class Folder(SettingKind):
     def check(self, value: object, base: Path | None) -> object:
         text = _text(value)
         if text and (name := _unset_variable(text, base)):
@@ -110,7 +110,7 @@ class Program(Folder):
         return str(super().check(value, base)) if "/" in _text(value) else _text(value) or None
 
 
-class Folders(Kind):
+class Folders(SettingKind):
     def from_text(self, text: str) -> object:
         return [part for part in text.split(":") if part]
 
@@ -119,7 +119,7 @@ class Folders(Kind):
         return tuple(_path(text, base) for text in _texts(value) if not _unset_variable(text, base))
 
 
-class Patterns(Kind):
+class Patterns(SettingKind):
     adds_up = True
 
     def from_text(self, text: str) -> object:

@@ -20,17 +20,17 @@ from sifman.base.setting_kinds import (
     Folder,
     Folders,
     Hosts,
-    Kind,
     Mirrors,
     Patterns,
     Program,
+    SettingKind,
     Text,
 )
 from sifman.base.text import excerpt, nearest
 from sifman.base.textfile import read_text
 
 
-def _setting(kind: Kind, about: str, **default: Any) -> Any:
+def _setting(kind: SettingKind, about: str, **default: Any) -> Any:
     return field(metadata={"kind": kind, "about": about}, **default)
 
 
@@ -97,10 +97,10 @@ def assignments() -> dict[str, Assignment]:
     return found
 
 
-def kind_of(key: str, where: str = "") -> Kind:
+def kind_of(key: str, where: str = "") -> SettingKind:
     if key not in KEYS:
         raise SifmanError(where + _unknown(key))
-    kind: Kind = KEYS[key].metadata["kind"]
+    kind: SettingKind = KEYS[key].metadata["kind"]
     return kind
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import tomlkit
 
-from sifman.base.errors import SifmanError, explained
+from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.files import replacing
 from sifman.base.frozen import frozen
 from sifman.base.leases import changing
@@ -77,7 +77,7 @@ def _edit(site: bool, key: str, value: object) -> Path:
         raise SifmanError(f"cannot write {file}: it is not a regular file")
     if not os.path.exists(file):
         kind_of(key)
-    with explained(f"write {file}"):
+    with wrap_os_error(f"write {file}"):
         file.parent.mkdir(parents=True, exist_ok=True)
         with changing(file):
             text = _edited(file, key, value)

@@ -18,7 +18,7 @@ def excerpt(text: str | bytes, length: int = 120) -> str:
     return printable(text[:length]) + ("..." if len(text) > length else "")
 
 
-def listed(items: Sequence[str], most: int = 8) -> str:
+def format_list(items: Sequence[str], most: int = 8) -> str:
     more = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(items[:most]) + more
 
@@ -29,7 +29,7 @@ def nearest(word: str, candidates: Iterable[str], most: int, *, cutoff: float = 
     return get_close_matches(word, list(candidates), most, cutoff)
 
 
-def in_units(size: float) -> str:
+def format_size(size: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if size < 999.5:
             return f"{size:.0f} {unit}" if unit == "B" or size >= 99.95 else f"{size:.1f} {unit}"
@@ -37,17 +37,17 @@ def in_units(size: float) -> str:
     return f"{size:.1f} TB"
 
 
-def lasting(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     units = ((86400, "day"), (3600, "hour"), (60, "minute"))
     length, unit = next((item for item in units if seconds >= item[0]), (1, "second"))
-    return counted(int(seconds // length), unit)
+    return format_count(int(seconds // length), unit)
 
 
-def ago(seconds: float) -> str:
-    return f"{lasting(seconds)} ago" if seconds >= 60 else "just now"
+def format_age(seconds: float) -> str:
+    return f"{format_duration(seconds)} ago" if seconds >= 60 else "just now"
 
 
-def counted(count: int, noun: str) -> str:
+def format_count(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 

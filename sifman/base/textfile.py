@@ -5,19 +5,19 @@ from __future__ import annotations
 import codecs
 from pathlib import Path
 
-from sifman.base.errors import SifmanError, explained
+from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.limits import TEXT_FILE_BYTES
-from sifman.base.text import in_units
+from sifman.base.text import format_size
 
 _MARKS = ((codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
 
 
 def read_text(file: Path) -> str:
-    with explained(f"read {file}"), open(file, "rb") as stream:
+    with wrap_os_error(f"read {file}"), open(file, "rb") as stream:
         data = stream.read(TEXT_FILE_BYTES + 1)
     if len(data) > TEXT_FILE_BYTES:
         raise SifmanError(
-            f"{file} is over the limit of {in_units(TEXT_FILE_BYTES)} for a text file",
+            f"{file} is over the limit of {format_size(TEXT_FILE_BYTES)} for a text file",
             "check that it is the right file",
         )
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")

@@ -12,24 +12,24 @@ from sifman.base import log
 from sifman.base.errors import SifmanError
 from sifman.base.frozen import field, frozen, mutable, replace
 from sifman.base.leases import LONG_WORK_SECONDS
-from sifman.base.oci import Progress, Source
-from sifman.base.text import listed
+from sifman.base.oci import OciImage, Progress
+from sifman.base.text import format_list
 from sifman.build import conda
 from sifman.build.definition import plan_definition
 from sifman.build.docker import plan_dockerfile
-from sifman.build.executor import Build, Workshop
+from sifman.build.executor import BuildExecutor, BuildPlan
 from sifman.build.keys import build_key, first_release_key
 from sifman.build.pip import plan_pip
 from sifman.build.recipes import Recipe, find_recipe, shipped
-from sifman.container.check import Where, gpu_nodes, machines
+from sifman.container.check import NodeSelector, gpu_nodes, machines
 from sifman.gpu.tables import dotted, tables, version
 from sifman.images.aliases import point_alias, require_alias_name
 from sifman.images.ingest import add_built
 from sifman.images.listing import Image, describe
 from sifman.images.pinning import Pin, pin
-from sifman.images.resolve import Scene, local_path, of_alias
+from sifman.images.resolve import Session, local_path, of_alias
 from sifman.images.scratch import build_scratch
-from sifman.launch.plan import Request
+from sifman.launch.plan import ExecRequest
 from sifman.registry import catalogue
 from sifman.store.layout import hashed
 from sifman.store.store import StoredImage
@@ -39,41 +39,41 @@ _OF_THE_RUN = ("APPTAINER", "SINGULARITY", "SLURM", "PYTHONUSERBASE", "LD_PRELOA
 
 
 @frozen
-class Order:
+class BuildOptions:
     recipe: str | None = None
     name: str | None = None
     base: str | None = None
     packages: Sequence[str] = ()
     arguments: Mapping[str, str] = field(default_factory=dict)
     context: str | None = None
-    where: Where = field(default_factory=Where)
+    where: NodeSelector = field(default_factory=NodeSelector)
     channel: str | None = None
     force: bool = False
     share: bool = False
 
 
-def build(order: Order, progress: Progress, echo: Callable[[str], None]) -> Image:
-    session = _Session(Scene.load(), progress, echo)
-    image, name = session.build(order, 0)
-    if unused := [name for name in order.arguments if name not in session.used]:
-        log.warning("the recipe has no argument %s", listed(unused))
+def build(order: BuildOptions, progress: Progress, echo: Callable[[str], None]) -> Image:
+    builder = _Builder(Session.load(), progress, echo)
+    image, name = builder.build(order, 0)
+    if unused := [name for name in order.arguments if name not in builder.used]:
+        log.warning("the recipe has no argument %s", format_list(unused))
     return describe(image, name)
 
 
 @mutable
-class _Session:
-    scene: Scene
+class _Builder:
+    session: Session
     progress: Progress
     echo: Callable[[str], None]
     used: set[str] = field(default_factory=set)
 
-    def build(self, order: Order, depth: int) -> tuple[StoredImage, str]:
+    def build(self, order: BuildOptions, depth: int) -> tuple[StoredImage, str]:
         if depth > _DEEPEST:
             raise SifmanError(f"{order.recipe} builds on itself")
         recipe = find_recipe(order.recipe) if order.recipe else None
         name = require_alias_name(order.name or _default_name(recipe))
         planned = self._plan(recipe, order, name, depth)
-        stores, platform = self.scene.stores, str(self.scene.platform)
+        stores, platform = self.session.stores, str(self.session.platform)
         private = any(base.stored and base.stored.record.private for base in planned.bases) and not order.share
         if private and stores.private is not stores.writable:
             raise SifmanError(
@@ -84,31 +84,31 @@ class _Session:
         keys = () if order.force else (key, first_release_key(planned.fingerprint, identities, private=private))
 
         def cached() -> StoredImage | None:
-            digests = filter(None, (stores.writable.in_index(known, platform) for known in keys))
+            digests = filter(None, (stores.writable.indexed_digest(known, platform) for known in keys))
             return next(filter(None, (stores.image(digest, "found") for digest in digests)), None)
 
         disk = stores.writable.disk
-        with disk.claimed(f"building-{hashed(key)}", f"building {name}", seconds=LONG_WORK_SECONDS, until=cached):
+        with disk.lease(f"building-{hashed(key)}", f"building {name}", seconds=LONG_WORK_SECONDS, until=cached):
             if image := cached():
                 log.info("%s is unchanged, and so is its base; --force builds it again", name)
             else:
                 image = self._run(planned, name, private)
-                stores.writable.note_index(key, platform, image.record.digest)
-        point_alias(name, image, "", self.scene, "build")
+                stores.writable.record_index(key, platform, image.record.digest)
+        point_alias(name, image, "", self.session, "build")
         return image, name
 
-    def _plan(self, recipe: Recipe | None, order: Order, name: str, depth: int) -> Build:
+    def _plan(self, recipe: Recipe | None, order: BuildOptions, name: str, depth: int) -> BuildPlan:
         def base(image: str) -> Pin:
             """A recipe's file, any IMAGE, or a shipped recipe whose name means nothing else yet."""
             beside = recipe.file.parent / image if recipe else Path(image)
             is_file = image.endswith(".def") or "dockerfile" in os.path.basename(image).lower()
-            is_shipped = image in shipped() and image not in catalogue.load(self.scene.settings.catalogues)
-            if (is_file and beside.is_file()) or (is_shipped and not of_alias(image, self.scene)):
-                inner = Order(str(beside) if is_file else image, arguments=order.arguments, share=order.share)
+            is_shipped = image in shipped() and image not in catalogue.load(self.session.settings.catalogues)
+            if (is_file and beside.is_file()) or (is_shipped and not of_alias(image, self.session)):
+                inner = BuildOptions(str(beside) if is_file else image, arguments=order.arguments, share=order.share)
                 image = self.build(replace(inner, where=order.where, channel=order.channel), depth + 1)[1]
-            elif image == name and not local_path(image) and not of_alias(image, self.scene):
+            elif image == name and not local_path(image) and not of_alias(image, self.session):
                 log.warning("%s will mean the built image from now on, also in this recipe's next build", name)
-            return pin(image, self.scene, self.progress, share=order.share, vet=lambda subject, scene: None)
+            return pin(image, self.session, self.progress, share=order.share, vet=lambda facts, session: None)
 
         kind = recipe.kind if recipe else "pip"
         if order.packages and kind != "pip":
@@ -125,7 +125,7 @@ class _Session:
                 environment,
                 base(order.base or conda.DEFAULT_BASE),
                 cuda,
-                order.channel or self.scene.settings.conda_channel,
+                order.channel or self.session.settings.conda_channel,
             )
         if order.base:
             raise SifmanError(
@@ -138,8 +138,8 @@ class _Session:
 
     def _environment_of(self, base: Pin) -> dict[str, str]:
         """Of an image whose scripts sifman does not know. What the runtime and the caller add is left out."""
-        with self._workshop() as workshop:
-            found = workshop.environment_in(base, Request(env={"PYTHONUSERBASE": os.devnull}))
+        with self._workshop() as executor:
+            found = executor.environment_in(base, ExecRequest(env={"PYTHONUSERBASE": os.devnull}))
         own = {"HOME", "PWD", "OLDPWD", "SHLVL", "_", "PS1", "TERM", "LANG"}
         mine = {name for name, value in os.environ.items() if found.get(name) == value and name != "PATH"}
         return {
@@ -148,26 +148,26 @@ class _Session:
             if value and name not in own | mine and not name.startswith(_OF_THE_RUN)
         }
 
-    def _run(self, planned: Build, name: str, private: bool) -> StoredImage:
+    def _run(self, planned: BuildPlan, name: str, private: bool) -> StoredImage:
         last = planned.bases[-1] if planned.bases else None
-        store, began = self.scene.stores.writable, time.monotonic()
+        store, began = self.session.stores.writable, time.monotonic()
         if last and last.target.path.is_file():
             size = last.target.path.stat().st_size
             store.require_space(f"building {name}", peak=size, final=size)
-        with self._workshop() as workshop:
-            product = planned.run(workshop)
+        with self._workshop() as executor:
+            product = planned.run(executor)
             origin, digest = (
                 (last.stored.record.origin, last.stored.record.digest) if last and last.stored else ("", "")
             )
-            source = Source(origin or "scratch", digest, self.scene.platform, int(time.time()), product.config, ())
-            image = add_built(self.scene, source, product.changes, converted=product.converted, private=private)
+            source = OciImage(origin or "scratch", digest, self.session.platform, int(time.time()), product.config, ())
+            image = add_built(self.session, source, product.changes, converted=product.converted, private=private)
         log.info("built %s in %.1f s", name, time.monotonic() - began)
         return image
 
     @contextmanager
-    def _workshop(self) -> Iterator[Workshop]:
-        with build_scratch(self.scene) as scratch:
-            yield Workshop(self.scene, scratch, self.echo)
+    def _workshop(self) -> Iterator[BuildExecutor]:
+        with build_scratch(self.session) as scratch:
+            yield BuildExecutor(self.session, scratch, self.echo)
 
 
 def _default_name(recipe: Recipe | None) -> str:
@@ -176,9 +176,9 @@ def _default_name(recipe: Recipe | None) -> str:
     return (recipe.kind == "conda" and conda.read_environment(recipe).name) or recipe.default_name
 
 
-def _cuda_for(where: Where) -> str | None:
+def _cuda_for(where: NodeSelector) -> str | None:
     """The newest that all the nodes meant can run."""
-    if where == Where() and not any(machine.driver for machine in machines(where).values()):
+    if where == NodeSelector() and not any(machine.driver for machine in machines(where).values()):
         return None
     newest = [version(node.cuda or "") or tables().cuda_of(node.driver or "") for node in gpu_nodes(where)]
     return dotted(min(newest)) or None

@@ -12,18 +12,18 @@ from typing import Any
 import yaml
 
 from sifman.base import log, rattler
-from sifman.base.contents import Found
+from sifman.base.contents import PathKind
 from sifman.base.errors import SifmanError
 from sifman.base.frozen import frozen
-from sifman.base.text import counted, excerpt, nearest
-from sifman.build.executor import Build, Product, Workshop
+from sifman.base.text import excerpt, format_count, nearest
+from sifman.build.executor import BuildExecutor, BuildPlan, BuildResult
 from sifman.build.pip import PIP_ENV, WORK, requirement_lines, with_local_files
 from sifman.build.recipes import Recipe
 from sifman.gpu.tables import dotted, version
 from sifman.images.pinning import Pin
-from sifman.launch.binds import Mount
+from sifman.launch.binds import Bind
 from sifman.launch.envfile import require_name
-from sifman.launch.plan import Request
+from sifman.launch.plan import ExecRequest
 from sifman.sif.derive import Changes
 
 DEFAULT_BASE = "docker.io/library/debian:12-slim"
@@ -86,9 +86,9 @@ def read_environment(recipe: Recipe) -> Environment:
     return Environment(name if isinstance(name, str) else None, channels, specs + ["pip"] * bool(pip), pip, variables)
 
 
-def plan_conda(recipe: Recipe, environment: Environment, base: Pin, cuda: str | None, mirror: str | None) -> Build:
+def plan_conda(recipe: Recipe, environment: Environment, base: Pin, cuda: str | None, mirror: str | None) -> BuildPlan:
     """`cuda` is the newest version that the GPU nodes' driver runs."""
-    if base.target.find(PREFIX) is Found.FOLDER:
+    if base.target.find(PREFIX) is PathKind.FOLDER:
         raise SifmanError(f"{base.name} has a conda environment from sifman already", "--from, with that image's base")
     if "defaults" in environment.channels:
         log.warning("left out the channel 'defaults', which has licence terms; to use it, write its address")
@@ -103,34 +103,34 @@ def plan_conda(recipe: Recipe, environment: Environment, base: Pin, cuda: str | 
     ]
     nested = [inner for line in lines if re.match("-[rc] ", line) for inner in requirement_lines(Path(line[3:]))]
 
-    def run(workshop: Workshop) -> Product:
-        work, prefix = workshop.folder("work"), workshop.folder("environment")
-        found = re.search(r"(?m)^ldd .* ([0-9]+\.[0-9]+)$", workshop.ask_in(base, Request(["ldd", "--version"])))
-        machine = rattler.Machine(found[1] if found else _OLDEST_GLIBC, cuda)
+    def run(executor: BuildExecutor) -> BuildResult:
+        work, prefix = executor.folder("work"), executor.folder("environment")
+        found = re.search(r"(?m)^ldd .* ([0-9]+\.[0-9]+)$", executor.ask_in(base, ExecRequest(["ldd", "--version"])))
+        machine = rattler.SolverTarget(found[1] if found else _OLDEST_GLIBC, cuda)
         log.info("solving for %s", f"CUDA {cuda}" if cuda else "no GPU; --driver or --for-partition names one")
 
         def announce(packages: Sequence[rattler.Package]) -> None:
-            workshop.require_space(4 * sum(item.size for item in packages))
-            log.info("installing %s", counted(len(packages), "conda package"))
+            executor.require_space(4 * sum(item.size for item in packages))
+            log.info("installing %s", format_count(len(packages), "conda package"))
 
         packages = rattler.install(
             specs, prefix, channels=channels, cache=work / "cache", inside=(PREFIX, machine), solved=announce
         )
-        binds = [Mount(str(prefix), PREFIX, "the build"), Mount(str(work), WORK, "the build")]
-        request = Request(binds=binds, env={**PIP_ENV, "TMPDIR": WORK, "PREFIX": PREFIX})
+        binds = [Bind(str(prefix), PREFIX, "the build"), Bind(str(work), WORK, "the build")]
+        request = ExecRequest(binds=binds, env={**PIP_ENV, "TMPDIR": WORK, "PREFIX": PREFIX})
         (work / "requirements.txt").write_text("".join(f"{line}\n" for line in lines))
         shell = "bash" if base.target.which("bash") else "/bin/sh"
         for step, script in _steps(prefix, packages, folder if lines else None):
-            workshop.run_in(
+            executor.run_in(
                 base,
                 step,
-                Request([shell, "-c", _ACTIVATE + script, "sifman", str(folder)], binds=binds, env=request.env),
+                ExecRequest([shell, "-c", _ACTIVATE + script, "sifman", str(folder)], binds=binds, env=request.env),
             )
         frozen = (work / "frozen").read_text().splitlines() if lines else []
         record = ["@EXPLICIT", *(item.address for item in packages), *(f"# pip: {line}" for line in frozen)]
         (prefix / "packages.txt").write_text("\n".join([*record, ""]))
-        env = {**_activation(workshop, base, Request(binds=binds)), **_cuda_of(packages), **environment.variables}
-        return workshop.over(base, Changes(prefix, PREFIX), env)
+        env = {**_activation(executor, base, ExecRequest(binds=binds)), **_cuda_of(packages), **environment.variables}
+        return executor.over(base, Changes(prefix, PREFIX), env)
 
     fingerprint = {
         "kind": "conda",
@@ -140,7 +140,7 @@ def plan_conda(recipe: Recipe, environment: Environment, base: Pin, cuda: str | 
         "variables": dict(environment.variables),
         "cuda": cuda,
     }
-    return Build(fingerprint, [base], run)
+    return BuildPlan(fingerprint, [base], run)
 
 
 def _steps(prefix: Path, packages: Sequence[rattler.Package], folder: Path | None) -> list[tuple[str, str]]:
@@ -157,9 +157,9 @@ def _steps(prefix: Path, packages: Sequence[rattler.Package], folder: Path | Non
     return steps
 
 
-def _activation(workshop: Workshop, base: Pin, request: Request) -> dict[str, str]:
+def _activation(executor: BuildExecutor, base: Pin, request: ExecRequest) -> dict[str, str]:
     """The activation scripts run once, here, and their result becomes part of the image's configuration."""
-    before, after = (workshop.environment_in(base, request, script) for script in (":", _ACTIVATE))
+    before, after = (executor.environment_in(base, request, script) for script in (":", _ACTIVATE))
     env = {name: value for name, value in after.items() if before.get(name) != value and name != "_"}
     own = before.get("PYTHONUSERBASE", os.devnull)
     return {**env, "PATH": ":".join(item for item in after["PATH"].split(":") if not item.startswith(own))}

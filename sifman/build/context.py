@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from sifman.base.errors import SifmanError, explained
+from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.files import sha256_of
 from sifman.base.frozen import frozen
 from sifman.base.links import follow
@@ -67,7 +67,7 @@ class Context:
 
     def fingerprint(self, path: str) -> str:
         digest = hashlib.sha256()
-        with explained(f"read {self.root / path}"):
+        with wrap_os_error(f"read {self.root / path}"):
             for below, file in self.walk(path):
                 status, content = file.lstat(), ""
                 if stat.S_ISREG(status.st_mode):

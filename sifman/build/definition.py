@@ -14,11 +14,11 @@ from sifman.base.errors import SifmanError
 from sifman.base.oci import Config, no_progress
 from sifman.base.text import excerpt
 from sifman.build.context import fingerprint_of
-from sifman.build.executor import Bases, Build, Product, StepError, Workshop
+from sifman.build.executor import Bases, BuildExecutor, BuildPlan, BuildResult, StepError
 from sifman.build.recipes import Recipe
 from sifman.images.pinning import Pin, pin
-from sifman.launch.binds import Mount, bind_flags
-from sifman.launch.plan import Request
+from sifman.launch.binds import Bind, bind_flags
+from sifman.launch.plan import ExecRequest
 from sifman.sif.derive import Changes
 
 _SECTION = re.compile(
@@ -30,7 +30,7 @@ _UNPACKED = 3
 """About how much larger an image is once unpacked."""
 
 
-def plan_definition(recipe: Recipe, arguments: Mapping[str, str], bases: Bases, used: set[str]) -> Build:
+def plan_definition(recipe: Recipe, arguments: Mapping[str, str], bases: Bases, used: set[str]) -> BuildPlan:
     text = _with_arguments(recipe, arguments, used)
     starts = [found.start() for found in re.finditer(r"(?im)^[ \t]*bootstrap[ \t]*:", text)]
     if not starts:
@@ -39,45 +39,45 @@ def plan_definition(recipe: Recipe, arguments: Mapping[str, str], bases: Bases, 
     last, pins = stages[-1][1], [base for _, base in stages if base]
     text = "".join(stage for stage, _ in stages)
 
-    def run(workshop: Workshop) -> Product:
-        workshop.require_space(_UNPACKED * sum(base.target.path.stat().st_size for base in pins))
-        file, root = workshop.scratch / "recipe.def", workshop.scratch / "root"
+    def run(executor: BuildExecutor) -> BuildResult:
+        executor.require_space(_UNPACKED * sum(base.target.path.stat().st_size for base in pins))
+        file, root = executor.scratch / "recipe.def", executor.scratch / "root"
         file.write_bytes(os.fsencode(text))
-        start = workshop.as_root("build", last.target.path if last else None)
-        start += _own_temporary_folders(workshop)
+        start = executor.as_root("build", last.target.path if last else None)
+        start += _own_temporary_folders(executor)
         try:
-            workshop.call(f"{recipe.file}", [*start, "--sandbox", str(root), str(file)], workshop.root_environment())
+            executor.call(f"{recipe.file}", [*start, "--sandbox", str(root), str(file)], executor.root_environment())
         except StepError as error:
             traced = [line for line in error.tail if line.startswith("+ ")]
             step = f"'{excerpt(traced[-1][2:])}' in {recipe.file}" if traced else str(recipe.file)
             raise StepError(step, error.status, error.tail) from error
         finally:
-            workshop.reclaim(root)
+            executor.reclaim(root)
         config = last.target.config or Config() if last else Config()
         names = re.findall(r"\b([A-Za-z_]\w*)=", "".join(_sections(stages[-1][0], "environment")))
         if names and (root / "bin/sh").is_symlink() | (root / "bin/sh").exists():
-            built = pin(str(root), workshop.scene, no_progress)
-            final = workshop.environment_in(built, Request(env={"PYTHONUSERBASE": os.devnull}))
+            built = pin(str(root), executor.session, no_progress)
+            final = executor.environment_in(built, ExecRequest(env={"PYTHONUSERBASE": os.devnull}))
             config = config.changed(env={name: final[name] for name in names if name in final})
-        return Product(Changes(root, definition=recipe.text), config, converted=False)
+        return BuildResult(Changes(root, definition=recipe.text), config, converted=False)
 
     lines = [line.rstrip() for line in text.split("\n") if line.strip()]
-    return Build({"kind": "definition", "lines": lines, "files": _copied_files(text)}, pins, run)
+    return BuildPlan({"kind": "definition", "lines": lines, "files": _copied_files(text)}, pins, run)
 
 
-def _own_temporary_folders(workshop: Workshop) -> list[str]:
+def _own_temporary_folders(executor: BuildExecutor) -> list[str]:
     """Return the flags that give %post a /tmp and a /var/tmp of its own.
 
     The runtime would mount the host's, and many recipes end in `rm -rf /tmp/*`.
     """
-    if not workshop.runtime.since(singularity=(3, 8)):
-        log.warning("with %s, %%post sees this node's /tmp, and can delete your files there", workshop.runtime)
+    if not executor.runtime.since(singularity=(3, 8)):
+        log.warning("with %s, %%post sees this node's /tmp, and can delete your files there", executor.runtime)
         return []
     flags = []
     for name, inside in (("tmp", "/tmp"), ("var-tmp", "/var/tmp")):
-        folder = workshop.folder(name)
+        folder = executor.folder(name)
         folder.chmod(0o1777)  # a package manager downloads as another user
-        flags += bind_flags(Mount(str(folder), inside, "the build"), workshop.runtime)
+        flags += bind_flags(Bind(str(folder), inside, "the build"), executor.runtime)
     return flags
 
 

@@ -9,13 +9,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from sifman.base import log
-from sifman.base.errors import SifmanError, explained
+from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.oci import Config
 from sifman.build.context import Context, inside, make_folder
 from sifman.build.dockerfile import instructions
-from sifman.build.executor import Bases, Build, Product, Workshop
+from sifman.build.executor import Bases, BuildExecutor, BuildPlan, BuildResult
 from sifman.build.recipes import Recipe
-from sifman.build.stages import Copy, Reader, Run, Stage, Step, matched
+from sifman.build.stages import CopyStep, Reader, RunStep, Stage, Step, matched
 from sifman.images.pinning import Pin
 from sifman.launch.variables import NAME
 from sifman.sif.derive import Changes
@@ -29,7 +29,7 @@ def plan_dockerfile(
     bases: Bases,
     used: set[str],
     environment_of: Callable[[Pin], Mapping[str, str]],
-) -> Build:
+) -> BuildPlan:
     def base(image: str) -> tuple[Pin, Config]:
         pinned = bases(image)
         config = pinned.target.config or Config()
@@ -41,18 +41,18 @@ def plan_dockerfile(
         raise SifmanError(f"{recipe.file} has no FROM")
     last = stages[-1]
 
-    def run(workshop: Workshop) -> Product:
-        root = _Builder(workshop, context, stages).root_of(len(stages) - 1)
+    def run(executor: BuildExecutor) -> BuildResult:
+        root = _Builder(executor, context, stages).root_of(len(stages) - 1)
         if not last.base or last.base.target.converted:
-            return Product(Changes(root), last.config, converted=True)
+            return BuildResult(Changes(root), last.config, converted=True)
         old = last.base.target.config or Config()
         scripts = forced_env_script(last.config.env)
         if (old.entrypoint, old.cmd) != (last.config.entrypoint, last.config.cmd):
             scripts["/.singularity.d/runscript"] = runscript(last.config)
-        return Product(Changes(root, scripts=scripts), last.config, converted=False)
+        return BuildResult(Changes(root, scripts=scripts), last.config, converted=False)
 
     fingerprint = {"kind": "dockerfile", "stages": [_stage_fingerprint(stage) for stage in stages]}
-    return Build(fingerprint, [stage.base for stage in stages if stage.base], run)
+    return BuildPlan(fingerprint, [stage.base for stage in stages if stage.base], run)
 
 
 def _stage_fingerprint(stage: Stage) -> dict[str, object]:
@@ -74,7 +74,7 @@ def _stage_fingerprint(stage: Stage) -> dict[str, object]:
 
 
 def _step_fingerprint(step: Step) -> dict[str, object]:
-    if isinstance(step, Run):
+    if isinstance(step, RunStep):
         return {"run": list(step.command), "env": dict(step.env), "folder": step.folder}
     return {
         "copy": list(step.sources),
@@ -86,8 +86,8 @@ def _step_fingerprint(step: Step) -> dict[str, object]:
 
 
 class _Builder:
-    def __init__(self, workshop: Workshop, context: Context, stages: Sequence[Stage]) -> None:
-        self._workshop, self._context, self._stages = workshop, context, stages
+    def __init__(self, executor: BuildExecutor, context: Context, stages: Sequence[Stage]) -> None:
+        self._workshop, self._context, self._stages = executor, context, stages
         self._roots: dict[int, Path] = {}
 
     def root_of(self, number: int) -> Path:
@@ -96,7 +96,7 @@ class _Builder:
             root = self._start(self._stages[number], f"stage-{number}")
             for step in self._stages[number].steps:
                 log.info("%s", step.instruction)
-                if isinstance(step, Run):
+                if isinstance(step, RunStep):
                     self._run(step, root)
                 else:
                     self._copy(step, root)
@@ -105,20 +105,20 @@ class _Builder:
 
     def _start(self, stage: Stage, name: str) -> Path:
         if stage.parent is not None:
-            with explained("copy an earlier stage"):
+            with wrap_os_error("copy an earlier stage"):
                 return Path(shutil.copytree(self.root_of(stage.parent), self._workshop.scratch / name, symlinks=True))
         return self._workshop.unpacked(stage.base, name) if stage.base else self._workshop.folder(name)
 
-    def _copy(self, step: Copy, root: Path) -> None:
+    def _copy(self, step: CopyStep, root: Path) -> None:
         context = self._context if step.stage is None else Context(self.root_of(step.stage))
-        with explained(f"build {step.instruction}"):
+        with wrap_os_error(f"build {step.instruction}"):
             if not step.sources:
                 make_folder(root, step.destination)
             context.copy(matched(step, context), root, step.destination, step.mode)
 
-    def _run(self, step: Run, root: Path) -> None:
-        workshop = self._workshop
-        with explained(f"build {step.instruction}"):
+    def _run(self, step: RunStep, root: Path) -> None:
+        executor = self._workshop
+        with wrap_os_error(f"build {step.instruction}"):
             for folder in ("/proc", "/sys", "/dev", "/root", "/etc", "/var/tmp", "/tmp", step.folder):
                 make_folder(root, folder)
             # The runtime cannot make mount points in a writable tree, and the image's own /etc/hosts is empty.
@@ -140,11 +140,11 @@ class _Builder:
         flags = ["--writable", "--cleanenv", "--no-home", "--pwd", "/", "--bind", "/etc/hosts"]
         flags += [
             "--no-mount",
-            "tmp,cwd,hostfs" + ",bind-paths" * workshop.runtime.since(singularity=(3, 11), apptainer=(1, 2)),
+            "tmp,cwd,hostfs" + ",bind-paths" * executor.runtime.since(singularity=(3, 11), apptainer=(1, 2)),
         ]
         try:
-            argv = [*workshop.as_root("exec", root), *flags, str(root), "/bin/sh", "/tmp/.sifman-step"]
-            workshop.call(str(step.instruction), argv, workshop.root_environment(), workshop.scratch)
+            argv = [*executor.as_root("exec", root), *flags, str(root), "/bin/sh", "/tmp/.sifman-step"]
+            executor.call(str(step.instruction), argv, executor.root_environment(), executor.scratch)
         finally:
-            workshop.reclaim(root)
+            executor.reclaim(root)
             file.unlink(missing_ok=True)

@@ -12,22 +12,22 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from sifman.base.errors import SifmanError, explained
+from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.frozen import field, frozen, mutable, replace
 from sifman.base.oci import Config
 from sifman.base.process_id import user_name
-from sifman.base.programs import ask, which
-from sifman.base.text import excerpt, in_units
+from sifman.base.programs import run_command, which
+from sifman.base.text import excerpt, format_size
 from sifman.build.keys import Fingerprint
-from sifman.container.prepare import Options, prepare, staged
+from sifman.container.prepare import ExecOptions, ensure_sandbox, prepare
 from sifman.images.pinning import Pin
-from sifman.images.resolve import Scene
+from sifman.images.resolve import Session
 from sifman.launch.binds import BIND_VARIABLES
 from sifman.launch.discovery import find_runtime
-from sifman.launch.mount_method import find_access
-from sifman.launch.plan import Plan, Request
+from sifman.launch.mount_method import find_mount_method
+from sifman.launch.plan import ExecRequest, Plan
 from sifman.launch.runtime import Runtime
-from sifman.launch.trial import ask_container
+from sifman.launch.trial import run_in_container
 from sifman.launch.variables import INJECTORS, SEARCH_PATHS, is_registry_login
 from sifman.sif.assembly import read_parts
 from sifman.sif.derive import Changes
@@ -38,7 +38,7 @@ _SHOW_ENV = "echo; echo @sifman; cat /proc/self/environ"
 
 
 @frozen
-class Product:
+class BuildResult:
     changes: Changes
     config: Config
     converted: bool
@@ -46,12 +46,12 @@ class Product:
 
 
 @frozen
-class Build:
+class BuildPlan:
     """A recipe that has been read and found sound. Nothing has run yet."""
 
     fingerprint: Fingerprint
     bases: Sequence[Pin]
-    run: Callable[[Workshop], Product]
+    run: Callable[[BuildExecutor], BuildResult]
 
 
 Bases = Callable[[str], Pin]
@@ -67,15 +67,15 @@ class StepError(SifmanError):
 
 
 @mutable
-class Workshop:
-    scene: Scene
+class BuildExecutor:
+    session: Session
     scratch: Path
     echo: Callable[[str], None]
     _roots: dict[str, tuple[list[str], list[str]]] = field(default_factory=dict)
 
     @cached_property
     def runtime(self) -> Runtime:
-        return find_runtime(self.scene.settings)
+        return find_runtime(self.session.settings)
 
     def folder(self, name: str) -> Path:
         (self.scratch / name).mkdir()
@@ -84,14 +84,14 @@ class Workshop:
     def require_space(self, size: int) -> None:
         if size > (free := shutil.disk_usage(self.scratch).free):
             raise SifmanError(
-                f"the build needs about {in_units(size)} of scratch, but {self.scratch.parent} has {in_units(free)}",
+                f"the build needs about {format_size(size)} of scratch, but {self.scratch.parent} has {format_size(free)}",
                 "set TMPDIR or stage_dir to a local disk with room",
             )
 
     def call(self, step: str, argv: Sequence[str], env: Mapping[str, str], cwd: Path | None = None) -> None:
         tail: deque[str] = deque(maxlen=200)
         pipe = subprocess.PIPE
-        with explained(f"start {argv[0]}"):
+        with wrap_os_error(f"start {argv[0]}"):
             process = subprocess.Popen(
                 argv, env=env, cwd=cwd, stdin=subprocess.DEVNULL, stdout=pipe, stderr=subprocess.STDOUT, umask=0o022
             )
@@ -107,15 +107,15 @@ class Workshop:
         if process.returncode:
             raise StepError(step, process.returncode, list(tail))
 
-    def run_in(self, base: Pin, step: str, request: Request) -> None:
+    def run_in(self, base: Pin, step: str, request: ExecRequest) -> None:
         """As `sifman run` would: read-only, as the user, with their files and their pip settings."""
         plan = self._plan(base, request)
         self.call(step, plan.argv, plan.environment(os.environ))
 
-    def ask_in(self, base: Pin, request: Request) -> str:
-        return ask_container(self._plan(base, request), _SECONDS).out
+    def ask_in(self, base: Pin, request: ExecRequest) -> str:
+        return run_in_container(self._plan(base, request), _SECONDS).out
 
-    def environment_in(self, base: Pin, request: Request, before: str = "") -> dict[str, str]:
+    def environment_in(self, base: Pin, request: ExecRequest, before: str = "") -> dict[str, str]:
         """What a program would find, after some lines of shell."""
         shell = "bash" if before and base.target.which("bash") else "/bin/sh"
         shown = self.ask_in(base, replace(request, command=[shell, "-c", f"{before}\n{_SHOW_ENV}"], clean_env=True))
@@ -131,17 +131,19 @@ class Workshop:
         """A copy that may be changed."""
         path = base.target.path
         if path.is_dir():
-            with explained(f"copy {path}"):
+            with wrap_os_error(f"copy {path}"):
                 return Path(shutil.copytree(path, self.scratch / name, symlinks=True))
-        return staged(base, self.runtime, self.folder(name))
+        return ensure_sandbox(base, self.runtime, self.folder(name))
 
-    def over(self, base: Pin, changes: Changes, env: Mapping[str, str]) -> Product:
+    def over(self, base: Pin, changes: Changes, env: Mapping[str, str]) -> BuildResult:
         """The base with more files and variables. Its stored runs serve as they are, if sifman made them."""
         converted = base.target.converted
-        under = read_parts(base.target.path) if base.stored and base.stored.record.is_own_make else None
+        under = read_parts(base.target.path) if base.stored and base.stored.record.is_written_by_sifman else None
         scripts = dict(changes.scripts) if converted or not env else {**changes.scripts, **forced_env_script(env)}
         config = (base.target.config or Config()).changed(env=env)
-        return Product(replace(changes, under=under or self.unpacked(base, "base"), scripts=scripts), config, converted)
+        return BuildResult(
+            replace(changes, under=under or self.unpacked(base, "base"), scripts=scripts), config, converted
+        )
 
     def as_root(self, verb: str, trial: Path | None) -> list[str]:
         """The start of a command line in which the user counts as root. `trial` is an image to try the ways on."""
@@ -173,7 +175,7 @@ class Workshop:
         """With a range of user ids, a step can leave files that the user cannot read or remove."""
         if os.geteuid() != 0 and _has_id_range(self.runtime) and root.exists():
             mine = "find / -xdev ! -user 0 -exec chown -h 0:0 {} +"
-            ask(
+            run_command(
                 [*self.as_root("exec", root), "--writable", "--contain", str(root), "/bin/sh", "-c", mine],
                 _SECONDS,
                 env=self.root_environment(),
@@ -181,7 +183,7 @@ class Workshop:
 
     def _ways_to_root(self) -> list[tuple[list[str], list[str]]]:
         if os.geteuid() == 0:
-            return [([], list(find_access(self.runtime).flags))]
+            return [([], list(find_mount_method(self.runtime).flags))]
         ranged = _has_id_range(self.runtime)
         if self.runtime.product != "apptainer":
             return [([], ["--fakeroot"]) if ranged else (["unshare", "--map-root-user", "--mount"], [])]
@@ -190,7 +192,7 @@ class Workshop:
         return [([], flags), ([], [*flags, "--ignore-fakeroot-command"])]
 
     def _works(self, way: tuple[list[str], list[str]], trial: Path) -> bool:
-        unsquash = ["--unsquash"] if trial.is_file() and find_access(self.runtime).obstacle else []
+        unsquash = ["--unsquash"] if trial.is_file() and find_mount_method(self.runtime).why_not_mountable else []
         argv = [
             *way[0],
             self.runtime.program,
@@ -204,16 +206,16 @@ class Workshop:
             "-c",
             "true",
         ]
-        return ask(argv, _SECONDS, env=self.root_environment()).status == 0
+        return run_command(argv, _SECONDS, env=self.root_environment()).status == 0
 
-    def _plan(self, base: Pin, request: Request) -> Plan:
+    def _plan(self, base: Pin, request: ExecRequest) -> Plan:
         # A package that pip found in the project's folder would be missing from the image.
-        settings = replace(self.scene.settings, drop_env=(*self.scene.settings.drop_env, *self._search_paths()))
-        scene = replace(self.scene, settings=settings)
-        return prepare(base.image, request, Options(gpu=False, check=False), scene=scene, use="found").plan
+        settings = replace(self.session.settings, drop_env=(*self.session.settings.drop_env, *self._search_paths()))
+        session = replace(self.session, settings=settings)
+        return prepare(base.image, request, ExecOptions(gpu=False, check=False), session=session, use="found").plan
 
     def _search_paths(self) -> list[str]:
-        return [name for name in SEARCH_PATHS if name not in self.scene.settings.keep_env]
+        return [name for name in SEARCH_PATHS if name not in self.session.settings.keep_env]
 
 
 def _has_id_range(runtime: Runtime) -> bool:

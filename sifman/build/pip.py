@@ -13,10 +13,10 @@ from sifman.base.errors import SifmanError
 from sifman.base.textfile import read_text
 from sifman.build import pip_driver
 from sifman.build.context import fingerprint_of
-from sifman.build.executor import Build, Product, StepError, Workshop
+from sifman.build.executor import BuildExecutor, BuildPlan, BuildResult, StepError
 from sifman.images.pinning import Pin
-from sifman.launch.binds import Mount
-from sifman.launch.plan import Request
+from sifman.launch.binds import Bind
+from sifman.launch.plan import ExecRequest
 from sifman.sif.derive import Changes
 
 WORK = "/.sifman/build"
@@ -30,7 +30,7 @@ PIP_ENV = {
 }
 
 
-def plan_pip(base: Pin, file: Path | None, packages: Sequence[str]) -> Build:
+def plan_pip(base: Pin, file: Path | None, packages: Sequence[str]) -> BuildPlan:
     python = base.target.which("python", "python3") if base.target.contents else "python3"
     if not python:
         raise SifmanError(f"{base.name} has no Python on its PATH to install packages for")
@@ -39,25 +39,25 @@ def plan_pip(base: Pin, file: Path | None, packages: Sequence[str]) -> Build:
         raise SifmanError("an editable install (-e) would point outside the image", "leave out the -e")
     arguments = [*(["-r", str(file)] if file else []), *packages]
 
-    def run(workshop: Workshop) -> Product:
-        work = workshop.folder("pip")
+    def run(executor: BuildExecutor) -> BuildResult:
+        work = executor.folder("pip")
         shutil.copy(pip_driver.__file__, work / "driver.py")
         for name in ("root", "tmp"):
             (work / name).mkdir()
         command = [python, f"{WORK}/driver.py", f"{WORK}/root", f"{WORK}/removed.json", *arguments]
-        request = Request(
-            command, binds=[Mount(str(work), WORK, "the build")], env={**PIP_ENV, "TMPDIR": f"{WORK}/tmp"}
+        request = ExecRequest(
+            command, binds=[Bind(str(work), WORK, "the build")], env={**PIP_ENV, "TMPDIR": f"{WORK}/tmp"}
         )
         try:
-            workshop.run_in(base, "pip install", request)
+            executor.run_in(base, "pip install", request)
         except StepError as error:
             if "No module named" in str(error) and "pip" in error.tail[-1]:
                 raise SifmanError(f"the {python} of {base.name} has no pip", "a Dockerfile that installs it") from error
             raise
         removed = json.loads((work / "removed.json").read_bytes())
-        return workshop.over(base, Changes(work / "root", removed=removed), {})
+        return executor.over(base, Changes(work / "root", removed=removed), {})
 
-    return Build({"kind": "pip", "requirements": list(with_local_files(lines, Path.cwd()))}, [base], run)
+    return BuildPlan({"kind": "pip", "requirements": list(with_local_files(lines, Path.cwd()))}, [base], run)
 
 
 def requirement_lines(file: Path, seen: tuple[Path, ...] = ()) -> Iterator[str]:

@@ -11,7 +11,7 @@ from sifman.base import log
 from sifman.base.errors import NotFoundError, SifmanError
 from sifman.base.folders import RECIPES
 from sifman.base.frozen import frozen
-from sifman.base.text import excerpt, listed
+from sifman.base.text import excerpt, format_list
 from sifman.base.textfile import read_text
 
 Kind = Literal["pip", "conda", "definition", "dockerfile"]
@@ -42,7 +42,7 @@ def find_recipe(text: str) -> Recipe:
     file = file or (_in_folder(RECIPES / text.lower()) if text.lower() in shipped() else None)
     if not file:
         problem = "holds no Dockerfile, Apptainer.def or environment.yml" if path.is_dir() else "is no file"
-        raise NotFoundError(f"{excerpt(text)} {problem}, nor one of sifman's recipes: {listed(shipped())}")
+        raise NotFoundError(f"{excerpt(text)} {problem}, nor one of sifman's recipes: {format_list(shipped())}")
     content = read_text(file)
     kind = _kind(file, content)
     if "\N{NO-BREAK SPACE}" in content and kind != "pip":

@@ -23,7 +23,7 @@ _ARCHIVE = re.compile(r"\.(tar(\.\w+)?|t[gbx]z2?)$")
 
 
 @frozen
-class Run:
+class RunStep:
     instruction: Instruction = field(repr=False)
     command: Sequence[str]
     env: Mapping[str, str]
@@ -31,7 +31,7 @@ class Run:
 
 
 @frozen
-class Copy:
+class CopyStep:
     instruction: Instruction = field(repr=False)
     sources: Sequence[str]
     destination: str
@@ -41,7 +41,7 @@ class Copy:
     fingerprints: Sequence[str] = ()
 
 
-Step = Union[Run, Copy]
+Step = Union[RunStep, CopyStep]
 
 
 @mutable
@@ -148,7 +148,7 @@ class Reader:
                 f"this would run as the user {excerpt(stage.user)}, and a build without root has only one",
                 "USER root before it; a SIF always runs as whoever starts it",
             )
-        stage.steps.append(Run(one, self._command(one, stage), self._variables, stage.config.working_dir or "/"))
+        stage.steps.append(RunStep(one, self._command(one, stage), self._variables, stage.config.working_dir or "/"))
 
     def _copy(self, one: Instruction, stage: Stage) -> None:
         words = [one.word(word, self._variables) for word in one.json_words or split(one.text)]
@@ -168,7 +168,7 @@ class Reader:
             raise one.refusal(
                 f"sifman cannot fetch or unpack {excerpt(odd[0])} for ADD", "COPY it, and unpack it in a RUN"
             )
-        step = Copy(one, sources, destination, int(mode, 8) if mode else None)
+        step = CopyStep(one, sources, destination, int(mode, 8) if mode else None)
         if "from" in one.flags:
             stage.steps.append(replace(step, stage=self._source_stage(one.word(one.flags["from"], self._globals), one)))
         else:
@@ -198,7 +198,7 @@ class Reader:
 
     def _workdir(self, one: Instruction, stage: Stage) -> None:
         stage.config = stage.config.changed(WorkingDir=self._absolute(one.word(one.text, self._variables), stage))
-        stage.steps.append(Copy(one, (), stage.config.working_dir))
+        stage.steps.append(CopyStep(one, (), stage.config.working_dir))
 
     def _cmd(self, one: Instruction, stage: Stage) -> None:
         stage.config, self._has_cmd = stage.config.changed(Cmd=self._command(one, stage)), True
@@ -223,7 +223,7 @@ class Reader:
     def _volume(self, one: Instruction, stage: Stage) -> None:
         paths = [one.word(word, self._variables) for word in one.json_words or split(one.text)]
         self._extend(stage, "Volumes", paths)
-        stage.steps += [Copy(one, (), path) for path in paths]
+        stage.steps += [CopyStep(one, (), path) for path in paths]
 
     def _stopsignal(self, one: Instruction, stage: Stage) -> None:
         stage.config = stage.config.changed(StopSignal=one.word(one.text, self._variables))
@@ -251,7 +251,7 @@ class Reader:
         return {one.word(key, self._variables): one.word(value, self._variables) for key, value in pairs}
 
 
-def matched(step: Copy, context: Context) -> list[str]:
+def matched(step: CopyStep, context: Context) -> list[str]:
     paths = []
     for source in step.sources:
         found = context.matches(source)

@@ -37,14 +37,14 @@ def build(arguments: tuple[str, ...], driver: str | None, partition: str | None,
       sifman build environment.yml --name tf_gpu --for-partition gpu
     """
     from sifman.build import build as building
-    from sifman.container.check import Where
+    from sifman.container.check import NodeSelector
 
     if not order["recipe"] and not order["packages"]:
         raise click.UsageError("give a RECIPE, or --from IMAGE and --pip PACKAGE")
     values = {
         key: value for item in arguments for key, value in parse_assignment(item, os.environ, "--build-arg").items()
     }
-    wanted = building.Order(**order, arguments=values, where=Where(driver, partition=partition))
+    wanted = building.BuildOptions(**order, arguments=values, where=NodeSelector(driver, partition=partition))
     output.show_path(building.build(wanted, output.progress, lambda line: output.say(line, "  ")).path)
 
 

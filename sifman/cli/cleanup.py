@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from sifman.base.oci import short_digest
-from sifman.base.text import counted, in_units
+from sifman.base.text import format_count, format_size
 from sifman.cli import options, output
 from sifman.images import holds, remove
 
@@ -23,7 +23,7 @@ def rm(images: tuple[str, ...], platform: str | None, force: bool) -> None:
       sifman rm ubuntu:24.04
     """
     for image, removal in remove.remove_each(images, platform=platform, force=force):
-        outcome = f"freed {in_units(removal.freed)}" if removal.digests else "no image went with it"
+        outcome = f"freed {format_size(removal.freed)}" if removal.digests else "no image went with it"
         output.say(f"removed {', '.join(removal.names) or image}; {outcome}")
 
 
@@ -50,14 +50,16 @@ def gc(unused_for: int | None, max_size: int | None, dry_run: bool, force: bool,
         output.show_table(
             (
                 "kept" if item.reason else "would remove" if dry_run else "removed",
-                *(", ".join(item.names) or "(no name)", short_digest(item.digest), in_units(item.size)),
+                *(", ".join(item.names) or "(no name)", short_digest(item.digest), format_size(item.size)),
                 item.reason or "",
             )
             for item in (*done.removed, *(done.kept if explain else ()))
         )
-    leftovers = f" ({in_units(done.leftovers)} left by stopped writers)" if done.leftovers else ""
-    rest = f"left: {counted(len(done.kept), 'image')}, {in_units(size)}" + ", which is over --max-size" * too_large
-    output.say(f"{'would free' if dry_run else 'freed'} {in_units(done.freed)}{leftovers}; {rest}")
+    leftovers = f" ({format_size(done.leftovers)} left by stopped writers)" if done.leftovers else ""
+    rest = (
+        f"left: {format_count(len(done.kept), 'image')}, {format_size(size)}" + ", which is over --max-size" * too_large
+    )
+    output.say(f"{'would free' if dry_run else 'freed'} {format_size(done.freed)}{leftovers}; {rest}")
 
 
 @click.command()

@@ -8,28 +8,28 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from sifman.base.errors import explained
+from sifman.base.errors import wrap_os_error
 from sifman.cli import output
-from sifman.container.prepare import Options, prepare
-from sifman.images.resolve import Scene
-from sifman.launch.plan import Plan, Request
+from sifman.container.prepare import ExecOptions, prepare
+from sifman.images.resolve import Session
+from sifman.launch.plan import ExecRequest, Plan
 
 
 def run_plainly(image: str, *words: str) -> NoReturn:
     """`sifman run` without options."""
     image, command = split_command(image, words)
-    start(image, Request(command), Options())
+    start(image, ExecRequest(command), ExecOptions())
 
 
-def start(image: str, request: Request, options: Options, scene: Scene | None = None) -> NoReturn:
+def start(image: str, request: ExecRequest, options: ExecOptions, session: Session | None = None) -> NoReturn:
     forget_coerced_locale()
-    become(prepare(image, request, options, scene=scene, progress=output.progress).plan)
+    exec_runtime(prepare(image, request, options, session=session, progress=output.progress).plan)
 
 
-def become(plan: Plan) -> NoReturn:
+def exec_runtime(plan: Plan) -> NoReturn:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would pass that on
         signal.signal(number, signal.SIG_DFL)
-    with explained(f"start {plan.runtime.program}"):
+    with wrap_os_error(f"start {plan.runtime.program}"):
         os.execve(plan.argv[0], list(plan.argv), plan.environment(os.environ))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from sifman.base.errors import SifmanError
-from sifman.base.text import in_units, listed
+from sifman.base.text import format_list, format_size
 from sifman.cli import options, output
 from sifman.cluster import workflow_links
 from sifman.images import import_sif
@@ -34,10 +34,10 @@ def import_(files: tuple[str, ...], name: str | None, platform: str | None) -> i
             output.fail(str(error), error.hint)
             failed.append(file)
             continue
-        output.say(f"{file} ({in_units(image.size)}) is {image.name}")
+        output.say(f"{file} ({format_size(image.size)}) is {image.name}")
         output.show_path(image.path)
     if len(files) > 1:
-        left_out = f"; not imported: {listed(failed, 20)}" if failed else ""
+        left_out = f"; not imported: {format_list(failed, 20)}" if failed else ""
         output.say(f"imported {len(files) - len(failed)} of {len(files)} files{left_out}")
     return 1 if failed else 0
 

@@ -29,7 +29,7 @@ def tags(repository: str, match: tuple[str, ...], fits: bool, last: int | None, 
     if fits or options.describes_node(node):
         from sifman.container import check
 
-        judged = list(check.recent_tags(repository, match, check.Where(**node), last or check.RECENT))
+        judged = list(check.recent_tags(repository, match, check.NodeSelector(**node), last or check.RECENT))
         found: list[object] = [{**vars(item), **verdict_fields(verdict)} for item, verdict in judged]
         rows: list[tuple[str, ...]] = [
             (item.tag, verdict.level, "stored" * item.stored, verdict.reasons[0].text) for item, verdict in judged

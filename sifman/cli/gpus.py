@@ -6,10 +6,10 @@ from typing import Any
 
 import click
 
-from sifman.base.text import counted
+from sifman.base.text import format_count
 from sifman.cli import options, output, run_options
-from sifman.gpu.report import Report
-from sifman.gpu.verdict import Verdict
+from sifman.gpu.report import DeviceReport
+from sifman.gpu.verdict import CheckResult
 
 
 @click.command()
@@ -58,7 +58,7 @@ def check(image: str, as_json: bool, **node: Any) -> int:
     """
     from sifman.container import check as checking
 
-    verdicts = checking.check(image, checking.Where(**node))
+    verdicts = checking.check(image, checking.NodeSelector(**node))
     verdict = checking.overall(verdicts)
     if as_json:
         partitions = {label: verdict_fields(item) for label, item in verdicts.items() if label not in checking.NODES}
@@ -72,20 +72,20 @@ def check(image: str, as_json: bool, **node: Any) -> int:
     return int(verdict.level == "fail")
 
 
-def verdict_fields(verdict: Verdict) -> dict[str, object]:
+def verdict_fields(verdict: CheckResult) -> dict[str, object]:
     return {"verdict": verdict.level, "reasons": [reason.text for reason in verdict.reasons]}
 
 
-def _show(report: Report) -> None:
+def _show(report: DeviceReport) -> None:
     facts = [("Driver", report.driver), ("CUDA", report.cuda and f"up to {report.cuda}"), ("Library", report.library)]
     for number, gpu in enumerate(report.gpus):
         size = f"{gpu.memory >> 20} MiB" if gpu.memory else None
         parts = (size, gpu.capability and f"capability {gpu.capability}")
-        cores = counted(gpu.multiprocessors, "multiprocessor") if gpu.multiprocessors else None
+        cores = format_count(gpu.multiprocessors, "multiprocessor") if gpu.multiprocessors else None
         kernel = {True: "a kernel ran and gave the right result", False: "the kernel failed", None: None}[gpu.kernel]
         facts += [(f"GPU {number}", gpu.name or "(no name)"), ("", ", ".join(filter(None, (*parts, cores))))]
         facts += [("", ", ".join(filter(None, (gpu.uuid, gpu.pci_bus_id and f"PCI {gpu.pci_bus_id}")))), ("", kernel)]
     for item in report.frameworks:
-        seen = "failed" if item.gpus is None else f"sees {counted(item.gpus, 'GPU')}"
+        seen = "failed" if item.gpus is None else f"sees {format_count(item.gpus, 'GPU')}"
         facts.append((item.name, f"{item.version or ''} {seen}".strip()))
     output.show_table((title, text) for title, text in facts if text)

@@ -10,12 +10,12 @@ from typing import Any
 import click
 
 from sifman.base.frozen import fields
-from sifman.base.text import ago, counted, lasting
+from sifman.base.text import format_age, format_count, format_duration
 from sifman.cli import exec, options, output, run_options
 from sifman.cluster import submit as submitting
 from sifman.cluster import survey as surveying
 from sifman.container.partitions import Partition, labelled, surveyed
-from sifman.images.resolve import Scene
+from sifman.images.resolve import Session
 from sifman.scheduler.job import Job
 
 _scheduler = click.option(
@@ -66,7 +66,7 @@ def submit(
     job = Job(**{item.name: flags.pop(item.name) for item in fields(Job)})
     image, command = exec.split_command(image, command)
     passed = [item for item in flags["env"] if "=" not in item]
-    launching = submitting.Launching(*run_options.read(**flags, command=command), list(_words(flags)), passed)
+    launching = submitting.JobLaunch(*run_options.read(**flags, command=command), list(_words(flags)), passed)
     drafted = submitting.draft(image, job, launching, scheduler, output.progress)
     if dry_run:
         output.show_line(drafted.text.rstrip("\n"))
@@ -107,7 +107,7 @@ def survey(
     """
     missing = 0
     if show:
-        found = surveyed(Scene.load().stores)
+        found = surveyed(Session.load().stores)
     elif (scheduler or surveying.scheduler_here()) == "htcondor":
         output.say("HTCondor needs no job: the machine ads are read")
         found = [] if dry_run else surveying.survey_pool()
@@ -116,7 +116,9 @@ def survey(
         extra = [item if item.startswith("-") else f"--{item}" for item in directives]
         visits = surveying.plan_visits(names, account, extra, timeout)
         verb = "would submit" if dry_run else "submitting"
-        output.say(f"{verb} {counted(len(visits), 'job')} of a few seconds, to wait at most {lasting(timeout)}:")
+        output.say(
+            f"{verb} {format_count(len(visits), 'job')} of a few seconds, to wait at most {format_duration(timeout)}:"
+        )
         for visit in visits:
             output.say(surveying.describe(visit), "  ")
         found = [] if dry_run else surveying.survey_slurm(visits, timeout)
@@ -135,7 +137,7 @@ def _show(found: Sequence[Partition], as_json: bool) -> None:
                 ", ".join(card.name or str(card) for card in item.machine.cards) or "-",
                 item.machine.driver or "-",
                 " ".join(filter(None, (item.machine.cpu_vendor, item.machine.architecture))),
-                ago(time.time() - item.time),
+                format_age(time.time() - item.time),
             )
             for label, item in labelled(found).items()
         ]

@@ -8,7 +8,7 @@ import time
 import click
 
 from sifman.base.oci import short_digest
-from sifman.base.text import ago, in_units
+from sifman.base.text import format_age, format_size
 from sifman.cli import options, output
 from sifman.images import listing
 
@@ -33,9 +33,9 @@ def ls(as_json: bool) -> None:
                 image.name or "(no name)",
                 short_digest(image.digest),
                 image.platform.removeprefix("linux/"),
-                in_units(image.size),
+                format_size(image.size),
                 image.cuda or "-",
-                ago(time.time() - image.last_used.timestamp()),
+                format_age(time.time() - image.last_used.timestamp()),
                 image.owner + " (private)" * image.private,
                 ", ".join(image.holds) or "-",
                 str(image.store) if several else "",
@@ -65,7 +65,7 @@ def info(image: str, platform: str | None, as_json: bool) -> None:
         "Digest": [found.digest],
         "Platform": [found.platform],
         "Path": [str(found.path)],
-        "Size": [in_units(found.size)],
+        "Size": [format_size(found.size)],
         "CUDA": [found.cuda or ""],
         "Created": [f"{found.created:%Y-%m-%d %H:%M} UTC"] if found.created else [],
         "Pulled": [f"{found.pulled:%Y-%m-%d %H:%M} UTC by {found.owner}"],

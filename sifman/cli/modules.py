@@ -10,7 +10,7 @@ import click
 from sifman.base.errors import SifmanError
 from sifman.cli import options, output, run_options
 from sifman.cluster import kernels, module_records, modules
-from sifman.launch.plan import Extras
+from sifman.launch.plan import WrapperDefaults
 
 _extras = options.together(run_options.bind, run_options.env, run_options.entrypoint)
 _modules_dir = click.option("--dir", "folder", metavar="DIR", help="The folder for `module use`.")
@@ -126,6 +126,6 @@ def remove_kernel(name: str, folder: str | None) -> None:
     output.say(f"removed {kernels.remove_kernel(name, folder).folder}")
 
 
-def _read(binds: tuple[str, ...], env: tuple[str, ...], entrypoint: bool) -> Extras:
+def _read(binds: tuple[str, ...], env: tuple[str, ...], entrypoint: bool) -> WrapperDefaults:
     request, _ = run_options.read(binds=binds, env=env)
-    return Extras(request.binds, request.env, entrypoint)
+    return WrapperDefaults(request.binds, request.env, entrypoint)

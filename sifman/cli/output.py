@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 from sifman.base import log
 from sifman.base.errors import SifmanError
-from sifman.base.text import in_units, printable
+from sifman.base.text import format_size, printable
 
 _LOG_SECONDS = 15
 
@@ -56,7 +56,7 @@ class _Progress:
             self._reported = now
             rate = done / (now - self._began)
             minutes, seconds = divmod(round((total - done) / rate), 60)
-            say(f"{100 * done // total}% of {in_units(total)}, {in_units(rate)}/s, {minutes}:{seconds:02} left")
+            say(f"{100 * done // total}% of {format_size(total)}, {format_size(rate)}/s, {minutes}:{seconds:02} left")
 
 
 progress = _Progress()

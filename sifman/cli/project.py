@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from sifman.base.oci import short_digest
-from sifman.base.text import counted
+from sifman.base.text import format_count
 from sifman.cli import options, output
 from sifman.images import lock as locking
 
@@ -46,7 +46,7 @@ def sync(platform: str | None, share: bool, release: bool) -> None:
       sifman sync && sifman run train python train.py
     """
     if release:
-        output.say(f"released {counted(locking.release(platform=platform), 'image')}")
+        output.say(f"released {format_count(locking.release(platform=platform), 'image')}")
         return
     for path in locking.sync(platform=platform, share=share, progress=output.progress):
         output.show_path(path)

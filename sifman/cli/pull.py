@@ -38,5 +38,5 @@ def pull(images: tuple[str, ...], copy: str | None, share: bool, fits: bool, **n
         if fits:
             from sifman.container import check
 
-            image, platform = check.newest_fit(image, check.Where(**node))
+            image, platform = check.newest_fit(image, check.NodeSelector(**node))
         output.show_path(api.pull(image, platform=platform, output=copy, progress=output.progress, share=share).path)

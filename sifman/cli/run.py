@@ -54,7 +54,7 @@ def _start(image: str, *, dry_run: bool, **flags: Any) -> None:
     if dry_run:
         _explain(launch)
     else:
-        exec.become(launch.plan)
+        exec.exec_runtime(launch.plan)
 
 
 def _explain(launch: Launch) -> None:

@@ -10,10 +10,10 @@ import click
 
 from sifman.cli.exec import forget_coerced_locale
 from sifman.cli.options import together
-from sifman.container.prepare import Options
+from sifman.container.prepare import ExecOptions
 from sifman.launch.binds import parse_bind
 from sifman.launch.envfile import parse_assignment, read_env_file
-from sifman.launch.plan import Request
+from sifman.launch.plan import ExecRequest
 
 bind = click.option("-B", "--bind", "binds", metavar="SRC[:DST[:ro]]", multiple=True, help="Mount one more path.")
 env = click.option("--env", metavar="NAME[=VALUE]", multiple=True, help="Set a variable, or pass on your own.")
@@ -47,7 +47,7 @@ def read(
     stage: bool = False,
     check: bool | None = None,
     **request: Any,
-) -> tuple[Request, Options]:
+) -> tuple[ExecRequest, ExecOptions]:
     forget_coerced_locale()
     values: dict[str, str] = {}
     for file in env_files:
@@ -55,4 +55,4 @@ def read(
     for assignment in env:
         values |= parse_assignment(assignment, os.environ)
     mounts = [mount for bind in binds for mount in parse_bind(bind)]
-    return Request(**request, binds=mounts, env=values), Options(gpu, compat, check, stage)
+    return ExecRequest(**request, binds=mounts, env=values), ExecOptions(gpu, compat, check, stage)

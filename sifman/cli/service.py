@@ -10,7 +10,7 @@ import click
 
 from sifman.base.frozen import replace
 from sifman.cli import exec, options, output, run_options
-from sifman.container.prepare import Options
+from sifman.container.prepare import ExecOptions
 from sifman.container.service import records, services
 from sifman.container.service.profiles import Profile, read_profile
 from sifman.launch.envfile import parse_assignment
@@ -76,7 +76,7 @@ def start(
         wanted, command=command or wanted.command, binds=[*wanted.binds, *binds], env={**wanted.env, **values}
     )
     try:
-        started = services.start(name, wanted, Options(check=check), runtime_args, output.progress)
+        started = services.start(name, wanted, ExecOptions(check=check), runtime_args, output.progress)
     except services.StartError as error:
         for line in error.log:
             output.say(line, "  ")
@@ -118,7 +118,7 @@ def ls(as_json: bool) -> None:
 def exec_(name: str, command: tuple[str, ...]) -> None:
     """Run a command in a service, or a shell, after its activation script."""
     exec.forget_coerced_locale()
-    exec.become(services.exec_plan(name, exec.split_command(name, command)[1]))
+    exec.exec_runtime(services.exec_plan(name, exec.split_command(name, command)[1]))
 
 
 @service.command()

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from sifman.base.text import in_units, lasting
+from sifman.base.text import format_duration, format_size
 from sifman.cli import options, output
 from sifman.images import store_setup
 
@@ -52,7 +52,7 @@ def _show(summaries: Sequence[store_setup.Summary]) -> None:
     rows = [
         (
             *(str(item.path), item.kind + ("" if item.writable else ", read-only"), str(item.images)),
-            *(in_units(item.size), in_units(item.quota) if item.quota else "-", lasting(item.grace)),
+            *(format_size(item.size), format_size(item.quota) if item.quota else "-", format_duration(item.grace)),
         )
         for item in summaries
     ]

@@ -13,13 +13,13 @@ from typing import NoReturn
 
 from sifman.base.errors import SifmanError
 from sifman.base.frozen import replace
-from sifman.base.json_object import Document
+from sifman.base.json_object import JsonObject
 from sifman.base.platform import host_platform
 from sifman.base.settings import load_settings
 from sifman.cli import exec, process
-from sifman.container.prepare import Options
-from sifman.images.resolve import Scene
-from sifman.launch.plan import Extras, Request
+from sifman.container.prepare import ExecOptions
+from sifman.images.resolve import Session
+from sifman.launch.plan import ExecRequest, WrapperDefaults
 from sifman.store.stores import Stores
 
 
@@ -28,15 +28,15 @@ def main() -> NoReturn:
 
 
 def _start() -> NoReturn:
-    spec, words = Document.parse(os.fsencode(sys.argv[1]), "the wrapper"), sys.argv[2:]
+    spec, words = JsonObject.parse(os.fsencode(sys.argv[1]), "the wrapper"), sys.argv[2:]
     if spec.get("format", int) != 1:
         raise SifmanError("this wrapper is from a newer sifman", "sifman module refresh")
-    extras, is_shell = Extras.read(spec), spec.get("shell", bool, False)
+    extras, is_shell = WrapperDefaults.read(spec), spec.get("shell", bool, False)
     command = ["/bin/sh", *words] if is_shell and words else words
-    request = Request(command, is_shell and not words, extras.entrypoint, extras.binds, extras.env)
+    request = ExecRequest(command, is_shell and not words, extras.entrypoint, extras.binds, extras.env)
     settings = load_settings()
     if store := spec.get("store", str, ""):
         settings = replace(settings, site_stores=(*settings.site_stores, Path(store)))
-    scene = Scene(settings, Stores(settings), host_platform())
-    options = Options(spare_runtime=spec.get("runtime", str, "") or None)
-    exec.start(spec.get("image", str), request, options, scene)
+    session = Session(settings, Stores(settings), host_platform())
+    options = ExecOptions(spare_runtime=spec.get("runtime", str, "") or None)
+    exec.start(spec.get("image", str), request, options, session)

@@ -10,7 +10,7 @@ from pathlib import Path
 import sifman
 from sifman.base.errors import SifmanError
 from sifman.base.frozen import frozen
-from sifman.base.programs import ask
+from sifman.base.programs import run_command
 
 _SECONDS = 60
 _TRIAL = "import click, requests, sifman; print(ascii(sifman.__file__))"
@@ -46,7 +46,7 @@ def interpreter() -> Interpreter:
     for start in (python, with_libraries):
         for extra in ((), folders):
             code = f"import sys; sys.path[:0] = {list(extra)!a}; {_TRIAL}"
-            answer = ask([*start, "-c", code], _SECONDS, env={})
+            answer = run_command([*start, "-c", code], _SECONDS, env={})
             if answer.out.strip() == ascii(sifman.__file__):
                 return Interpreter(start, extra)
     raise SifmanError(

@@ -7,23 +7,23 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from sifman.base.errors import NotFoundError, SifmanError, explained
+from sifman.base.errors import NotFoundError, SifmanError, wrap_os_error
 from sifman.base.files import write_json
 from sifman.base.folders import personal_folder
 from sifman.base.frozen import frozen
-from sifman.base.json_object import Document
+from sifman.base.json_object import JsonObject
 from sifman.base.leases import changing
 from sifman.base.oci import Progress
 from sifman.base.text import excerpt
 from sifman.cluster import generated
 from sifman.cluster.wrappers import wrapper
-from sifman.container.prepare import Options, prepare
+from sifman.container.prepare import ExecOptions, prepare
 from sifman.gpu.tables import Version, version
 from sifman.images.holds import release_all
 from sifman.images.pinning import Pin, pin, short_name
-from sifman.images.resolve import Scene
-from sifman.launch.plan import Extras, Request
-from sifman.launch.trial import ask_container
+from sifman.images.resolve import Session
+from sifman.launch.plan import ExecRequest, WrapperDefaults
+from sifman.launch.trial import run_in_container
 
 _SPEC, _START = "kernel.json", "start"
 _SECONDS = 300
@@ -40,12 +40,12 @@ class Kernel:
 
 
 def add_kernel(
-    image: str, *, name: str | None, title: str | None, folder: str | None, extras: Extras, progress: Progress
+    image: str, *, name: str | None, title: str | None, folder: str | None, extras: WrapperDefaults, progress: Progress
 ) -> Kernel:
     if name is not None and not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,200}", name):
         raise SifmanError(f"'{excerpt(name)}' cannot be a kernel's name: use letters, digits, '_', '.' and '-'")
-    scene = Scene.load()
-    pinned = pin(image, scene, progress)
+    session = Session.load()
+    pinned = pin(image, session, progress)
     python = pinned.target.which("python3", "python") or "python3"
     ipykernel = _ipykernel(pinned, python, extras)
     top, name = _kernels_folder(folder), (name or "-".join(short_name(pinned))).lower()
@@ -58,17 +58,17 @@ def add_kernel(
         "interrupt_mode": "message" if ipykernel >= _INTERRUPTS_BY_MESSAGE else "signal",
         "metadata": {"sifman": {"image": kernel.image, "pinned": kernel.pinned}},
     }
-    with explained(f"write {kernel.folder}"):
+    with wrap_os_error(f"write {kernel.folder}"):
         top.mkdir(parents=True, exist_ok=True)
-    with changing(kernel.folder), explained(f"write {kernel.folder}"):
+    with changing(kernel.folder), wrap_os_error(f"write {kernel.folder}"):
         if os.path.lexists(kernel.folder / _SPEC) and not _read(kernel.folder):
             raise SifmanError(f"{kernel.folder} is a kernel that sifman did not write", "--name, for another name")
         generated.require_ours_or_free(kernel.folder / _START)
         generated.make_folders(top, kernel.folder)
-        pinned.hold(scene, progress, _holder(kernel), f"kernel {name}")
-        generated.write(kernel.folder / _START, wrapper(pinned, extras, scene.settings, [python]), executable=True)
+        pinned.hold(session, progress, _holder(kernel), f"kernel {name}")
+        generated.write(kernel.folder / _START, wrapper(pinned, extras, session.settings, [python]), executable=True)
         write_json(kernel.folder / _SPEC, spec, mode=kernel.folder.stat().st_mode & 0o664)
-        release_all(scene, _holder(kernel), but=pinned.digests)
+        release_all(session, _holder(kernel), but=pinned.digests)
     return kernel
 
 
@@ -80,19 +80,19 @@ def remove_kernel(name: str, folder: str | None) -> Kernel:
     kernel = next((item for item in kernels(folder) if item.name == name.lower()), None)
     if not kernel:
         raise NotFoundError(f"sifman has made no kernel {excerpt(name)}", "sifman kernel ls")
-    with changing(kernel.folder), explained(f"remove {kernel.folder}"):
+    with changing(kernel.folder), wrap_os_error(f"remove {kernel.folder}"):
         generated.require_ours_or_free(kernel.folder / _START)
         for file in (_SPEC, _START):
             (kernel.folder / file).unlink(missing_ok=True)
         generated.remove_empty(kernel.folder.parent, kernel.folder)
-        release_all(Scene.load(), _holder(kernel))
+        release_all(Session.load(), _holder(kernel))
     return kernel
 
 
-def _ipykernel(pinned: Pin, python: str, extras: Extras) -> Version:
-    request = Request([python, "-c", _ASK], entrypoint=extras.entrypoint, binds=extras.binds, env=extras.env)
-    plan = prepare(pinned.image, request, Options(gpu=False, check=False), use="found").plan
-    answer = ask_container(plan, _SECONDS)
+def _ipykernel(pinned: Pin, python: str, extras: WrapperDefaults) -> Version:
+    request = ExecRequest([python, "-c", _ASK], entrypoint=extras.entrypoint, binds=extras.binds, env=extras.env)
+    plan = prepare(pinned.image, request, ExecOptions(gpu=False, check=False), use="found").plan
+    answer = run_in_container(plan, _SECONDS)
     if found := re.search(r"(?m)^@sifman (\S+)", answer.out):
         return version(found[1])
     if "No module named" in answer.err:
@@ -114,6 +114,6 @@ def _holder(kernel: Kernel) -> str:
 
 def _read(folder: Path) -> Kernel | None:
     with suppress(OSError, SifmanError):
-        ours = Document.parse((folder / _SPEC).read_bytes(), _SPEC).child("metadata").child("sifman")
+        ours = JsonObject.parse((folder / _SPEC).read_bytes(), _SPEC).child("metadata").child("sifman")
         return Kernel(folder.name, ours.get("image", str), ours.get("pinned", str), folder)
     return None

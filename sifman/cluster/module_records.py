@@ -14,15 +14,15 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from sifman.base import client_cache, leases, log
-from sifman.base.errors import NotFoundError, SifmanError, explained
+from sifman.base.errors import NotFoundError, SifmanError, wrap_os_error
 from sifman.base.files import write_json
 from sifman.base.folders import WRAPPERS, personal_folder
 from sifman.base.frozen import asdict, frozen
-from sifman.base.json_object import Document
+from sifman.base.json_object import JsonObject
 from sifman.base.settings import Settings
 from sifman.base.text import excerpt, nearest
-from sifman.images.resolve import Scene
-from sifman.launch.plan import Extras
+from sifman.images.resolve import Session
+from sifman.launch.plan import WrapperDefaults
 from sifman.store.layout import hashed
 
 _FORMAT = 1
@@ -38,7 +38,7 @@ class Module:
     pinned: str
     commands: Sequence[str]
     syntax: str
-    extras: Extras
+    extras: WrapperDefaults
 
     @property
     def file(self) -> Path:
@@ -67,7 +67,7 @@ class Module:
 
 def modules(folder: str | None = None) -> list[Module]:
     """In one folder, or in all that this user has added to or has on MODULEPATH."""
-    places = [Path(os.path.abspath(folder))] if folder else _known_folders(Scene.load().settings)
+    places = [Path(os.path.abspath(folder))] if folder else _known_folders(Session.load().settings)
     return [module for place in places for module in _modules_in(place)]
 
 
@@ -112,12 +112,12 @@ def _modules_in(folder: Path) -> Iterator[Module]:
 
 
 def _read_file(file: Path, folder: Path) -> Module:
-    with explained(f"read {file}"):
-        record = Document.parse(file.read_bytes(), str(file))
+    with wrap_os_error(f"read {file}"):
+        record = JsonObject.parse(file.read_bytes(), str(file))
     if record.get("format", int) != _FORMAT:
         raise SifmanError(f"{record.what} is from a newer sifman")
     name, image, pinned, syntax = (record.get(key, str) for key in ("name", "image", "pinned", "syntax"))
-    extras = Extras.read(record.child("extras"))
+    extras = WrapperDefaults.read(record.child("extras"))
     return Module(require_name(name), folder, image, pinned, record.texts("commands"), syntax, extras)
 
 

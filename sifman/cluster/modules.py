@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from sifman.base import log
-from sifman.base.contents import Found
-from sifman.base.errors import SifmanError, explained
+from sifman.base.contents import PathKind
+from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.folders import user_packages_of
 from sifman.base.frozen import replace
 from sifman.base.oci import Progress
 from sifman.base.settings import Settings
-from sifman.base.text import excerpt, listed, printable
+from sifman.base.text import excerpt, format_list, printable
 from sifman.cluster import generated
 from sifman.cluster.audience import closed_to_readers_of
 from sifman.cluster.interpreter import own_files
@@ -23,8 +23,8 @@ from sifman.cluster.modulefiles import Modulefile
 from sifman.cluster.wrappers import wrapper
 from sifman.images.holds import release_all
 from sifman.images.pinning import Pin, pin, short_name
-from sifman.images.resolve import Scene
-from sifman.launch.plan import Extras
+from sifman.images.resolve import Session
+from sifman.launch.plan import WrapperDefaults
 from sifman.registry import catalogue
 
 
@@ -35,34 +35,34 @@ def add_module(
     folder: str | None,
     commands: Sequence[str],
     syntax: str,
-    extras: Extras,
+    extras: WrapperDefaults,
     share: bool,
     progress: Progress,
 ) -> Module:
-    scene = Scene.load()
-    place = Path(os.path.abspath(folder)) if folder else scene.settings.module_dir
+    session = Session.load()
+    place = Path(os.path.abspath(folder)) if folder else session.settings.module_dir
     if found := re.search(r"[:\\]|\]=*\]", printable(str(place))):
         what = "a backslash or a control code" if found[0] == "\\" else f"'{found[0]}'"
         raise SifmanError(f"a module cannot put {place} on PATH: it has {what}", "another --dir")
     if name is not None:
         require_name(name := name.strip().strip("/"))
-    pinned = pin(image, scene, progress, share=share)
+    pinned = pin(image, session, progress, share=share)
     family, version = short_name(pinned)
     name = require_name(name if name and "/" in name else f"{name or family}/{version}")
-    chosen = _commands(pinned, commands, scene.settings, extras)
+    chosen = _commands(pinned, commands, session.settings, extras)
     module = Module(name, place, pinned.name, pinned.image, chosen, syntax, extras)
-    with explained(f"write the module {module.file}"):
+    with wrap_os_error(f"write the module {module.file}"):
         place.mkdir(parents=True, exist_ok=True)
     with module.changing():
-        return _write(module, pinned, scene, progress)
+        return _write(module, pinned, session, progress)
 
 
 def remove_module(name: str, folder: str | None) -> Module:
     found = named(name, folder)
     if len(found) > 1:
-        places = listed([str(item.file) for item in found])
+        places = format_list([str(item.file) for item in found])
         raise SifmanError(f"{name} fits several modules: {places}", "NAME/VERSION, and --dir")
-    with found[0].changing(), explained(f"remove {found[0].file}"):
+    with found[0].changing(), wrap_os_error(f"remove {found[0].file}"):
         module = reread(found[0])
         generated.require_ours_or_free(module.file)
         for file in filter(generated.is_ours, module.files):
@@ -71,7 +71,7 @@ def remove_module(name: str, folder: str | None) -> Module:
         module.record.unlink()
         for emptied in (module.file.parent, module.own / "bin"):
             generated.remove_empty(module.folder, emptied)
-        release_all(Scene.load(), module.holder)
+        release_all(Session.load(), module.holder)
     return module
 
 
@@ -79,31 +79,31 @@ def refresh_modules(
     names: Sequence[str], folder: str | None, *, keep_image: bool, progress: Progress
 ) -> Iterator[tuple[Module, Module | SifmanError]]:
     """Each module before and after. One that fails does not stop the others."""
-    scene = Scene.load()
+    session = Session.load()
     chosen = [module for name in names for module in named(name, folder)]
     for module in chosen or [item for item in modules(folder) if folder or os.access(item.own, os.W_OK)]:
         try:
             with module.changing():
-                refreshed = _refresh(reread(module), scene, progress, keep_image=keep_image)
+                refreshed = _refresh(reread(module), session, progress, keep_image=keep_image)
             yield module, refreshed
         except SifmanError as error:
             yield module, error
 
 
-def _refresh(module: Module, scene: Scene, progress: Progress, *, keep_image: bool) -> Module:
-    pinned = pin(module.pinned if keep_image else module.image, scene, progress)
-    pinned = replace(pinned, subject=replace(pinned.subject, name=module.image))
-    commands = _commands(pinned, module.commands, scene.settings, module.extras) if module.commands else []
-    return _write(replace(module, pinned=pinned.image, commands=commands), pinned, scene, progress)
+def _refresh(module: Module, session: Session, progress: Progress, *, keep_image: bool) -> Module:
+    pinned = pin(module.pinned if keep_image else module.image, session, progress)
+    pinned = replace(pinned, facts=replace(pinned.facts, name=module.image))
+    commands = _commands(pinned, module.commands, session.settings, module.extras) if module.commands else []
+    return _write(replace(module, pinned=pinned.image, commands=commands), pinned, session, progress)
 
 
-def _commands(pinned: Pin, asked: Sequence[str], settings: Settings, extras: Extras) -> list[str]:
+def _commands(pinned: Pin, asked: Sequence[str], settings: Settings, extras: WrapperDefaults) -> list[str]:
     """Never all that the image has: its mpirun or ssh would shadow the site's."""
-    target, reference = pinned.target, pinned.subject.reference
+    target, reference = pinned.target, pinned.facts.reference
 
     def is_missing(command: str) -> bool:
         known = target.contents and target.config and not extras.entrypoint
-        found = target.find(command) is Found.FILE if "/" in command else target.which(command)
+        found = target.find(command) is PathKind.FILE if "/" in command else target.which(command)
         return bool(known and target.converted and not found and not _is_user_program(pinned, command))
 
     commands = list(dict.fromkeys(word.strip() for item in asked for word in item.split(",") if word.strip()))
@@ -113,7 +113,7 @@ def _commands(pinned: Pin, asked: Sequence[str], settings: Settings, extras: Ext
         if is_missing(command):
             raise SifmanError(f"{pinned.name} has no command {command}", "--entrypoint, if that puts it on PATH")
     if len({os.path.basename(command) for command in commands}) < len(commands):
-        raise SifmanError(f"two of these commands have the same name: {listed(commands)}")
+        raise SifmanError(f"two of these commands have the same name: {format_list(commands)}")
     if not commands and reference:
         entries = catalogue.load(settings.catalogues).values()
         suggested = (word for entry in entries if entry.repository == reference.repository for word in entry.commands)
@@ -127,10 +127,10 @@ def _is_user_program(pinned: Pin, command: str) -> bool:
     return (user_packages_of(pinned.target.key) / "bin" / command).exists()
 
 
-def _write(module: Module, pinned: Pin, scene: Scene, progress: Progress) -> Module:
+def _write(module: Module, pinned: Pin, session: Session, progress: Progress) -> Module:
     """The module file comes last, so that a module that loads is whole."""
     family = module.name.rpartition("/")[0]
-    stem, settings, extras = os.path.basename(family), scene.settings, module.extras
+    stem, settings, extras = os.path.basename(family), session.settings, module.extras
     scripts = {os.path.basename(command): wrapper(pinned, extras, settings, [command]) for command in module.commands}
     scripts[f"{stem}-exec"] = wrapper(pinned, extras, settings)
     scripts[f"{stem}-shell"] = wrapper(pinned, extras, settings, shell=True)
@@ -143,11 +143,11 @@ def _write(module: Module, pinned: Pin, scene: Scene, progress: Progress) -> Mod
     if module.syntax == "tcl" and re.search(r"[$\[\]{}]", str(module.folder)):
         log.warning("Lmod can use %s, but Environment Modules cannot: it has $ or brackets", module.folder)
     generated.require_ours_or_free(tcl, lua, *(folder / command for command in scripts))
-    with explained(f"write the module {module.file}"):
+    with wrap_os_error(f"write the module {module.file}"):
         for place in (folder, module.file.parent):
             generated.make_folders(module.folder, place)
         save(module)
-        pinned.hold(scene, progress, module.holder, f"module {module.name}")
+        pinned.hold(session, progress, module.holder, f"module {module.name}")
         for command, script in scripts.items():
             generated.write(folder / command, script, executable=True)
         for file in module.files:
@@ -156,7 +156,7 @@ def _write(module: Module, pinned: Pin, scene: Scene, progress: Progress) -> Mod
             else:
                 file.unlink(missing_ok=True)
         _remove_wrappers(module, but=list(scripts))
-    release_all(scene, module.holder, but=pinned.digests)
+    release_all(session, module.holder, but=pinned.digests)
     for what, path in (("the image", pinned.target.path), *(("sifman or its Python", file) for file in own_files())):
         if closed := closed_to_readers_of(module.file, path):
             log.warning("others can read this module but not %s: %s is closed to them", what, closed)

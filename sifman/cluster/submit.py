@@ -8,33 +8,33 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sifman.base import log
-from sifman.base.contents import Found
-from sifman.base.errors import SifmanError, UnfitError, explained
+from sifman.base.contents import PathKind
+from sifman.base.errors import IncompatibleError, SifmanError, wrap_os_error
 from sifman.base.files import replacing
 from sifman.base.frozen import frozen, replace
 from sifman.base.oci import Progress
 from sifman.base.platform import Platform
-from sifman.base.process_id import private_name
+from sifman.base.process_id import owner_token
 from sifman.base.programs import which
-from sifman.base.text import excerpt, listed, printable
+from sifman.base.text import excerpt, format_list, printable
 from sifman.cluster.interpreter import interpreter
-from sifman.container.compatibility import Subject, needs_of
+from sifman.container.compatibility import ImageFacts, requirements_of
 from sifman.container.partitions import surveyed
-from sifman.container.prepare import Options
-from sifman.gpu.node_info import Machine, parse_capability
-from sifman.gpu.requirements import Needs
+from sifman.container.prepare import ExecOptions
+from sifman.gpu.node_info import NodeInfo, parse_capability
+from sifman.gpu.requirements import Requirements
 from sifman.gpu.tables import version
-from sifman.gpu.verdict import judge
+from sifman.gpu.verdict import check_compatibility
 from sifman.images.holds import release_all
-from sifman.images.job_holds import hold_for_job, release_ended
+from sifman.images.job_holds import hold_for_job, release_ended_jobs
 from sifman.images.pinning import Pin, pin, short_name
-from sifman.images.resolve import Scene
-from sifman.launch.container_image import Target
+from sifman.images.resolve import Session
+from sifman.launch.container_image import ContainerImage
 from sifman.launch.discovery import find_runtime
 from sifman.launch.host import Host
-from sifman.launch.mount_method import find_access
-from sifman.launch.plan import Request, command_of
-from sifman.launch.signal_shim import EXPOSED, shield
+from sifman.launch.mount_method import find_mount_method
+from sifman.launch.plan import ExecRequest, command_of
+from sifman.launch.signal_shim import EXPOSED, fuse_signal_shim
 from sifman.launch.variables import is_registry_login
 from sifman.scheduler import htcondor, slurm
 from sifman.scheduler.job import Job, Submitted
@@ -45,11 +45,11 @@ _TITLES = {"slurm": "Slurm", "htcondor": "HTCondor"}
 
 
 @frozen
-class Launching:
+class JobLaunch:
     """How the container is to start."""
 
-    request: Request
-    options: Options
+    request: ExecRequest
+    options: ExecOptions
     flags: Sequence[str]
     """The same as words for `sifman run`."""
     passed: Sequence[str]
@@ -57,16 +57,16 @@ class Launching:
 
 
 @frozen
-class Draft:
+class JobScript:
     scheduler: str
     job: Job
     text: str
     pinned: Pin
-    scene: Scene
+    session: Session
     passed: Sequence[str]
 
 
-def draft(image: str, job: Job, launching: Launching, scheduler: str | None, progress: Progress) -> Draft:
+def draft(image: str, job: Job, launching: JobLaunch, scheduler: str | None, progress: Progress) -> JobScript:
     scheduler = scheduler or ("htcondor" if which("condor_submit") and not which("sbatch") else "slurm")
     (other,) = set(_ONLY) - {scheduler}
     if foreign := [name for name in _ONLY[other] if getattr(job, name) not in (None, ())]:
@@ -75,111 +75,113 @@ def draft(image: str, job: Job, launching: Launching, scheduler: str | None, pro
     least = job.min_capability and parse_capability(job.min_capability)
     if job.min_capability and not least:
         raise SifmanError(f"--min-capability: '{excerpt(job.min_capability)}' is not a capability such as 8.0")
-    scene = Scene.load()
+    session = Session.load()
     gpus = slurm.wants_gpus(job) if scheduler == "slurm" else htcondor.wants_gpus(job)
-    nodes = _nodes(job, scheduler, scene, gpus=gpus)
+    nodes = _nodes(job, scheduler, session, gpus=gpus)
     if len(architectures := {machine.architecture for machines in nodes.values() for machine in machines}) == 1:
-        scene = replace(scene, platform=Platform(architectures.pop()))
+        session = replace(session, platform=Platform(architectures.pop()))
 
-    def needs(subject: Subject) -> Needs:
-        found = needs_of(subject, scene.settings)
+    def needs(facts: ImageFacts) -> Requirements:
+        found = requirements_of(facts, session.settings)
         found = replace(found, min_capability=max(found.min_capability, version(least or "")))
         no_compat = scheduler == "htcondor" or launching.options.compat is False
         return replace(found, has_compat=False) if no_compat else found
 
-    def vet(subject: Subject, scene: Scene) -> None:
-        if scene.settings.check if launching.options.check is None else launching.options.check:
-            _require_fit(
-                subject, needs(subject) if gpus else replace(needs(subject), cuda=(), min_capability=()), nodes
-            )
+    def vet(facts: ImageFacts, session: Session) -> None:
+        if session.settings.check if launching.options.check is None else launching.options.check:
+            _require_fit(facts, needs(facts) if gpus else replace(needs(facts), cuda=(), min_capability=()), nodes)
 
     is_remote = scheduler == "htcondor" and image.startswith("/cvmfs/") and not os.path.exists(image)
-    pinned = Pin(Target(Path(image), ""), Subject(image)) if is_remote else pin(image, scene, progress, vet=vet)
-    vet(pinned.subject, scene)
-    if not gpus and needs(pinned.subject).cuda:
+    pinned = (
+        Pin(ContainerImage(Path(image), ""), ImageFacts(image)) if is_remote else pin(image, session, progress, vet=vet)
+    )
+    vet(pinned.facts, session)
+    if not gpus and needs(pinned.facts).cuda:
         log.warning("%s is built for CUDA, and this job asks for no GPU; --gpus 1 asks for one", pinned.name)
     if least and scheduler == "slurm" and not nodes:
         log.warning("Slurm cannot choose by capability, and no survey says what the partition has")
     job = replace(job, name=job.name or short_name(pinned)[0])
     about = printable(f"Written by sifman for {pinned.name}")
     if scheduler == "htcondor":
-        text = htcondor.submit_file(job, about, _payload(job, pinned, launching, needs(pinned.subject)))
+        text = htcondor.submit_file(job, about, _payload(job, pinned, launching, needs(pinned.facts)))
     else:
         run = [*interpreter().command_line(), "run", *launching.flags, pinned.image, "--", *launching.request.command]
-        stores = {"SIFMAN_STORE": str(scene.stores.writable.root)}
-        if pinned.stored and pinned.stored.store in scene.stores.sites:
+        stores = {"SIFMAN_STORE": str(session.stores.writable.root)}
+        if pinned.stored and pinned.stored.store in session.stores.sites:
             stores["SIFMAN_SITE_STORES"] = str(pinned.stored.store.root)
         text = slurm.script(job, about, run, stores)
-        if not launching.options.stage and not pinned.target.path.is_dir() and _loses_image_on_signal(scene):
+        if not launching.options.stage and not pinned.target.path.is_dir() and _loses_image_on_signal(session):
             log.warning("with this runtime, %s; --stage protects a program that writes a checkpoint then", EXPOSED)
-    return Draft(scheduler, job, text, pinned, scene, launching.passed)
+    return JobScript(scheduler, job, text, pinned, session, launching.passed)
 
 
-def submit(drafted: Draft, progress: Progress) -> Submitted:
-    scene, holder = drafted.scene, f"job {private_name()}"
-    release_ended(scene.stores)
-    stored = drafted.pinned.hold(scene, progress, holder, "a new job")
+def submit(drafted: JobScript, progress: Progress) -> Submitted:
+    session, holder = drafted.session, f"job {owner_token()}"
+    release_ended_jobs(session.stores)
+    stored = drafted.pinned.hold(session, progress, holder, "a new job")
     environ = slurm.outside_job(os.environ) | {name: os.environ[name] for name in drafted.passed}
     # The scheduler keeps a job's environment in its own files.
     environ = {name: value for name, value in environ.items() if not is_registry_login(name)}
     try:
         job = (slurm.submit if drafted.scheduler == "slurm" else htcondor.submit)(drafted.text, drafted.job, environ)
     except SifmanError:
-        release_all(scene, holder)
+        release_all(session, holder)
         raise
-    if stored and stored.store not in scene.stores.sites:
+    if stored and stored.store not in session.stores.sites:
         hold_for_job(stored, holder, job.scheduler, job.id)
     return job
 
 
-def wait(drafted: Draft, job: Submitted) -> int:
+def wait(drafted: JobScript, job: Submitted) -> int:
     status = slurm.wait(job) if job.scheduler == "slurm" else htcondor.wait(job, drafted.text)
-    release_ended(drafted.scene.stores, ended=job.id)
+    release_ended_jobs(drafted.session.stores, ended=job.id)
     return status
 
 
-def _loses_image_on_signal(scene: Scene) -> bool:
+def _loses_image_on_signal(session: Session) -> bool:
     """Return whether a signal would end the FUSE helper. The job's nodes are taken to have this node's runtime."""
     try:
-        runtime = find_runtime(scene.settings)
+        runtime = find_runtime(session.settings)
     except SifmanError:
         return False
-    helper = find_access(runtime).fuse_helper
-    return bool(helper and shield(runtime, helper, os.environ) is None)
+    helper = find_mount_method(runtime).fuse_helper
+    return bool(helper and fuse_signal_shim(runtime, helper, os.environ) is None)
 
 
-def _nodes(job: Job, scheduler: str, scene: Scene, *, gpus: bool) -> dict[str, list[Machine]]:
+def _nodes(job: Job, scheduler: str, session: Session, *, gpus: bool) -> dict[str, list[NodeInfo]]:
     """The kinds of node in each place that the job may go to, as far as they are surveyed."""
     known = [
-        item for item in surveyed(scene.stores) if item.scheduler == scheduler and (item.machine.driver or not gpus)
+        item for item in surveyed(session.stores) if item.scheduler == scheduler and (item.machine.driver or not gpus)
     ]
     if scheduler == "htcondor":
         return {"this pool": [item.machine for item in known]} if known else {}
     names = slurm.partitions_of(job)
     gpu_type = re.sub(r"^gpu:|:?[0-9]+$", "", (job.gpus or "").strip())
-    nodes: dict[str, list[Machine]] = {}
+    nodes: dict[str, list[NodeInfo]] = {}
     for item in known:
         if (item.name in names or (item.is_default and not names)) and gpu_type in ("", item.gpu_type):
             nodes.setdefault(f"the partition {item.name}", []).append(item.machine)
     return nodes
 
 
-def _require_fit(subject: Subject, needs: Needs, nodes: dict[str, list[Machine]]) -> None:
+def _require_fit(facts: ImageFacts, needs: Requirements, nodes: dict[str, list[NodeInfo]]) -> None:
     for place, machines in nodes.items():
-        verdicts = [judge(needs, machine) for machine in machines]
+        verdicts = [check_compatibility(needs, machine) for machine in machines]
         if all(verdict.level == "fail" for verdict in verdicts):
-            raise UnfitError(
-                f"{subject.name} cannot run in {place}: {verdicts[0].reasons[0].text}",
-                f"sifman check {subject.name}, for all partitions; --no-check submits it all the same",
+            raise IncompatibleError(
+                f"{facts.name} cannot run in {place}: {verdicts[0].reasons[0].text}",
+                f"sifman check {facts.name}, for all partitions; --no-check submits it all the same",
             )
 
 
-def _payload(job: Job, pinned: Pin, launching: Launching, needs: Needs) -> htcondor.Payload:
+def _payload(job: Job, pinned: Pin, launching: JobLaunch, needs: Requirements) -> htcondor.Payload:
     request, options, target = launching.request, launching.options, pinned.target
     given = {"--bind": request.binds, "--runtime-arg": request.runtime_args, "--stage": options.stage}
     if unusable := [flag for flag, value in {**given, "--cuda-compat": options.compat}.items() if value]:
-        raise SifmanError(f"HTCondor starts the container itself, so {listed(unusable)} cannot apply", "--input FILE")
-    env = next((path for path in ("/usr/bin/env", "/bin/env") if target.find(path) in (Found.FILE, None)), None)
+        raise SifmanError(
+            f"HTCondor starts the container itself, so {format_list(unusable)} cannot apply", "--input FILE"
+        )
+    env = next((path for path in ("/usr/bin/env", "/bin/env") if target.find(path) in (PathKind.FILE, None)), None)
     if not env:
         raise SifmanError(f"{pinned.name} has no /usr/bin/env to start the command with")
     verb, command = command_of(request, target, Host())
@@ -189,7 +191,7 @@ def _payload(job: Job, pinned: Pin, launching: Launching, needs: Needs) -> htcon
     for number, word in enumerate(command):
         start, equals, file = word.partition("=") if word.startswith("-") else ("", "", word)
         is_own = word in request.command and os.path.isfile(file) and not (number == 0 and target.which(file))
-        if is_own and target.find(file) is not Found.FILE and not file.startswith(("/cvmfs/", "/usr/", "/bin/")):
+        if is_own and target.find(file) is not PathKind.FILE and not file.startswith(("/cvmfs/", "/usr/", "/bin/")):
             # The job's folder gets a relative path as it is, and any other file under its last name.
             inside = not os.path.isabs(file) and not os.path.normpath(file).startswith("..")
             inputs.append(os.path.normpath(file) if inside else os.path.abspath(file))
@@ -208,6 +210,6 @@ def _without_hidden_files(pinned: Pin) -> Path:
     copy = Path(f"sifman-{target.key}.sif").absolute()
     if not copy.exists():
         log.info("writing %s for the transfer; remove it once the job has ended", copy)
-        with explained(f"write {copy}"), replacing(copy, mode=0o600) as file:
+        with wrap_os_error(f"write {copy}"), replacing(copy, mode=0o600) as file:
             export(target.path, file)
     return copy

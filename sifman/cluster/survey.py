@@ -15,16 +15,16 @@ from sifman.base import log
 from sifman.base.errors import SifmanError
 from sifman.base.frozen import frozen, replace
 from sifman.base.platform import Platform
-from sifman.base.programs import ask, which
-from sifman.base.text import excerpt, lasting, listed
+from sifman.base.programs import run_command, which
+from sifman.base.text import excerpt, format_duration, format_list
 from sifman.base.threads import Pool
 from sifman.container.partitions import Partition, record
 from sifman.gpu import smi
 from sifman.gpu.local import parse_cpuinfo, parse_kernel_version
-from sifman.gpu.node_info import CPU_VENDORS, Card, Machine
+from sifman.gpu.node_info import CPU_VENDORS, GpuDevice, NodeInfo
 from sifman.gpu.tables import tables, version
 from sifman.images.job_holds import call, slurm_cluster
-from sifman.images.resolve import Scene
+from sifman.images.resolve import Session
 from sifman.scheduler.slurm import outside_job
 
 # Plain shell, because a partition may have another processor than sifman's Python was built for.
@@ -68,7 +68,7 @@ def plan_visits(partitions: Sequence[str], account: str | None, extra: Sequence[
             kinds.setdefault((name.rstrip("*"), name.endswith("*")), set()).update(types or [None])
     names = [name for name, _ in kinds]
     if unknown := [name for name in partitions if name not in names]:
-        raise SifmanError(f"Slurm has no partition {excerpt(unknown[0])}; it has {listed(names, 20)}")
+        raise SifmanError(f"Slurm has no partition {excerpt(unknown[0])}; it has {format_list(names, 20)}")
     common = ["--job-name=sifman-survey", "--nodes=1", "--ntasks=1", "--time=2", f"--immediate={patience}"]
     common += [*[f"--account={account}"] * bool(account), *extra]
     visits = []
@@ -81,17 +81,21 @@ def plan_visits(partitions: Sequence[str], account: str | None, extra: Sequence[
 
 def survey_slurm(visits: Sequence[Visit], patience: int) -> list[Partition]:
     """All at once. Each answer is recorded as it comes, and a partition that gives none keeps its old record."""
-    cluster, stores, stop = slurm_cluster() or "", Scene.load().stores, Event()
+    cluster, stores, stop = slurm_cluster() or "", Session.load().stores, Event()
     environ = outside_job(os.environ)  # or srun would start a step of that job
 
     def visit(one: Visit) -> Partition | None:
         argv = [*one.command, "--chdir=/", "/bin/sh", "-c", _LOOK]
-        answer = ask(argv, patience + _RUN_SECONDS, env=environ, stop=stop)
+        answer = run_command(argv, patience + _RUN_SECONDS, env=environ, stop=stop)
         parts = answer.out.split("@sifman\n")[1:]
         if len(parts) < 6:
             if not stop.is_set():
                 waited = "Unable to allocate resources: Requested nodes are busy" in answer.err or answer.status is None
-                cause = f"its job did not start in {lasting(patience)}" if waited else excerpt(answer.complaint, 200)
+                cause = (
+                    f"its job did not start in {format_duration(patience)}"
+                    if waited
+                    else excerpt(answer.complaint, 200)
+                )
                 log.warning("%s is not surveyed: %s", one.partition, cause)
             return None
         found = Partition(one.partition, "slurm", cluster, _machine(parts, one), int(time.time()), one.gpu_type or "")
@@ -119,16 +123,16 @@ def survey_pool() -> list[Partition]:
     found = [Partition(_pool_name(machine), "htcondor", "", machine, now) for machine in machines]
     if not found:
         raise SifmanError("the pool shows no machine")
-    record(Scene.load().stores.writable, found, whole=True)
+    record(Session.load().stores.writable, found, whole=True)
     return sorted(found, key=lambda item: item.name)
 
 
-def _machine(parts: Sequence[str], visit: Visit) -> Machine:
+def _machine(parts: Sequence[str], visit: Visit) -> NodeInfo:
     architecture, cpuinfo, kernel, query, banner = parts[:5]
     found = smi.parse(query, banner=banner)
     # A job that got no GPU is shown none, so only Slurm's word makes it a node without.
     driver = found.driver or parse_kernel_version(kernel) or ("" if visit.gpu_type is None else None)
-    cards = tuple(dict.fromkeys(Card(card.name, card.capability, memory=card.memory) for card in found.cards))
+    cards = tuple(dict.fromkeys(GpuDevice(card.name, card.capability, memory=card.memory) for card in found.cards))
     machine = parse_cpuinfo(Platform.of(architecture.strip()).architecture, cpuinfo)
     return replace(machine, driver=driver, cards=cards, cuda=found.cuda)
 
@@ -141,10 +145,10 @@ def _ads(*arguments: str) -> list[Mapping[str, Any]]:
         raise SifmanError(f"condor_status -json gave no list of ads: {excerpt(answer)}") from error
 
 
-def _machines_of(ad: Mapping[str, Any]) -> Iterator[Machine]:
+def _machines_of(ad: Mapping[str, Any]) -> Iterator[NodeInfo]:
     """Since 9.8 each GPU has an ad of its own inside the machine's. What all have in common may stand outside."""
     vendor = CPU_VENDORS.get(_FAMILIES.get(ad.get("cpufamily", 0), ""))
-    bare = Machine(Platform.of(str(ad.get("arch", ""))).architecture, "", cpu_vendor=vendor)
+    bare = NodeInfo(Platform.of(str(ad.get("arch", ""))).architecture, "", cpu_vendor=vendor)
     common = {re.sub("^(gpus_|cuda)", "", key): value for key, value in ad.items() if key.startswith(("gpus_", "cuda"))}
     nested = [
         {key.lower(): item for key, item in value.items()} for value in common.values() if isinstance(value, dict)
@@ -154,12 +158,12 @@ def _machines_of(ad: Mapping[str, Any]) -> Iterator[Machine]:
         cuda = str(gpu.get("driverversion", ""))
         older = [own for toolkit, own in tables().drivers.items() if toolkit <= version(cuda)]
         driver = str(gpu.get("nvidiadriver", "")) or (older[-1].partition(".")[0] if older else None)
-        card = Card(str(gpu.get("devicename", "")), str(gpu["capability"]))
+        card = GpuDevice(str(gpu.get("devicename", "")), str(gpu["capability"]))
         yield replace(bare, driver=driver, cards=(card,), cuda=cuda or None)
     if not gpus:
         yield bare
 
 
-def _pool_name(machine: Machine) -> str:
+def _pool_name(machine: NodeInfo) -> str:
     name = re.sub(r"(?i)^(nvidia|tesla) ", "", machine.cards[0].name or "gpu") if machine.cards else "cpu"
     return re.sub(r"[^a-z0-9.]+", "-", name.lower()).strip("-")

@@ -9,14 +9,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from sifman.base import log
-from sifman.base.errors import SifmanError, explained
+from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.leases import LONG_WORK_SECONDS, changing
 from sifman.base.oci import Progress
 from sifman.base.pasted import tidy
-from sifman.base.process_id import private_name
-from sifman.images.holds import obtain_held, release_all
-from sifman.images.pull import settled
-from sifman.images.resolve import Scene, meaning_of
+from sifman.base.process_id import owner_token
+from sifman.images.holds import pull_and_hold, release_all
+from sifman.images.pull import expand_tag_pattern
+from sifman.images.resolve import Session, meaning_of
 from sifman.store.layout import SIF, digest_in
 
 FILE_NAMES: dict[str, Callable[[str], str]] = {
@@ -27,25 +27,25 @@ FILE_NAMES: dict[str, Callable[[str], str]] = {
 
 def link(tool: str, folder: str, image: str, *, platform: str | None, progress: Progress) -> Path:
     """The link holds its image, because those tools do not tell the store when they use it."""
-    scene, image = Scene.load(platform), tidy(image)
+    session, image = Session.load(platform), tidy(image)
     if tool == "snakemake" and "://" not in image:
         log.warning("Snakemake goes by the text in the Snakefile, which is probably docker://%s", image)
     path = Path(os.path.abspath(folder), FILE_NAMES[tool](image))
-    meaning = settled(meaning_of(image, scene), scene)
-    with explained(f"write {path}"):
+    meaning = expand_tag_pattern(meaning_of(image, session), session)
+    with wrap_os_error(f"write {path}"):
         if os.path.lexists(path) and not _is_ours(path):
             raise SifmanError(f"{path} is there already, and is not a link into a store", "remove it, if it may go")
         path.parent.mkdir(parents=True, exist_ok=True)
         holder = f"link {os.path.realpath(path.parent)}/{path.name}"
         with changing(path, seconds=LONG_WORK_SECONDS):
-            found = obtain_held(meaning, scene, progress, holder, f"{tool} link in {path.parent}")
-            draft = path.with_name(private_name(".sifman-"))
+            found = pull_and_hold(meaning, session, progress, holder, f"{tool} link in {path.parent}")
+            draft = path.with_name(owner_token(".sifman-"))
             try:
                 draft.symlink_to(found.path)
                 draft.replace(path)
             finally:
                 draft.unlink(missing_ok=True)
-            release_all(scene, holder, but=frozenset([found.record.digest]))
+            release_all(session, holder, but=frozenset([found.record.digest]))
     return path
 
 

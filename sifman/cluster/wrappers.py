@@ -15,7 +15,7 @@ from sifman.base.text import printable
 from sifman.cluster.interpreter import interpreter
 from sifman.images.pinning import Pin
 from sifman.launch.discovery import find_runtime
-from sifman.launch.plan import Extras
+from sifman.launch.plan import WrapperDefaults
 
 FORMAT = 1
 _SCRIPT = """\
@@ -37,7 +37,7 @@ exec {start} \\
 
 
 def wrapper(
-    pinned: Pin, extras: Extras, settings: Settings, command: Sequence[str] = (), *, shell: bool = False
+    pinned: Pin, extras: WrapperDefaults, settings: Settings, command: Sequence[str] = (), *, shell: bool = False
 ) -> str:
     spec = {"format": FORMAT, "image": pinned.image, "shell": shell, **asdict(extras)}
     if pinned.stored:

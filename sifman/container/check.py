@@ -12,21 +12,21 @@ from sifman.base.errors import NotFoundError, PlatformError, SifmanError
 from sifman.base.frozen import frozen, replace
 from sifman.base.platform import Platform, parse_platform
 from sifman.base.reference import Archive, Reference
-from sifman.base.text import ago, excerpt, listed
-from sifman.container.compatibility import Subject, needs_of
+from sifman.base.text import excerpt, format_age, format_list
+from sifman.container.compatibility import ImageFacts, requirements_of
 from sifman.container.partitions import labelled, surveyed
-from sifman.gpu.local import this_machine
-from sifman.gpu.node_info import CPU_VENDORS, Machine, parse_card, parse_driver
-from sifman.gpu.verdict import Reason, Verdict, judge, softened
-from sifman.images.pull import settled
-from sifman.images.resolve import Meaning, Scene, local_path, meaning_of, not_stored, of_reference, reference_for
+from sifman.gpu.local import this_node
+from sifman.gpu.node_info import CPU_VENDORS, NodeInfo, parse_driver, parse_gpu
+from sifman.gpu.verdict import CheckResult, Reason, check_compatibility, softened
+from sifman.images.pull import expand_tag_pattern
+from sifman.images.resolve import Meaning, Session, local_path, meaning_of, not_stored, of_reference, reference_for
 from sifman.images.search import Tag, matches, tags
 from sifman.registry.access import with_repository
 from sifman.registry.archive import open_archive
 from sifman.registry.auth_session import RefusedError
 from sifman.registry.client import Repository
-from sifman.registry.faults import Fault
-from sifman.registry.manifests import Images, resolve
+from sifman.registry.faults import RetryableError
+from sifman.registry.manifests import ImageSource, resolve_platform
 from sifman.sif.reader import open_image
 from sifman.store.workspaces import workspace
 
@@ -36,7 +36,7 @@ NODES = HERE, DESCRIBED = "this node", "that node"
 
 
 @frozen
-class Where:
+class NodeSelector:
     """The node to judge for. With nothing set, this one; or the surveyed ones, if this one has no GPU."""
 
     driver: str | None = None
@@ -46,7 +46,7 @@ class Where:
     platform: str | None = None
 
 
-def machines(where: Where) -> Mapping[str, Machine]:
+def machines(where: NodeSelector) -> Mapping[str, NodeInfo]:
     """By what to call each."""
     if where.partition is not None:
         if where.driver or where.gpu or where.cpu:
@@ -55,97 +55,97 @@ def machines(where: Where) -> Mapping[str, Machine]:
     architecture = parse_platform(where.platform).architecture
     vendor = where.cpu and CPU_VENDORS[where.cpu]
     driver = None if where.driver is None else parse_driver(where.driver)
-    cards = () if where.gpu is None else (parse_card(where.gpu),)
+    cards = () if where.gpu is None else (parse_gpu(where.gpu),)
     if driver and cards:
-        return {DESCRIBED: Machine(architecture, driver, cards, cpu_vendor=vendor)}
-    here = this_machine(os.environ, quick=False)
-    if not here.driver and where == Where() and (known := _partitions(None)):
+        return {DESCRIBED: NodeInfo(architecture, driver, cards, cpu_vendor=vendor)}
+    here = this_node(os.environ, quick=False)
+    if not here.driver and where == NodeSelector() and (known := _partitions(None)):
         return known
     if architecture != here.architecture or ((driver or cards) and not here.driver):
-        here = Machine(architecture)
+        here = NodeInfo(architecture)
     # A login node without GPUs says nothing about those of the other nodes.
     here = replace(here, driver=driver or here.driver or None, cards=cards or here.cards)
     here = replace(here, cuda=None) if driver else here
     return {HERE: replace(here, cpu_vendor=vendor, cpu_flags=None) if vendor else here}
 
 
-def _partitions(name: str | None) -> dict[str, Machine]:
-    known = labelled(surveyed(Scene.load().stores))
+def _partitions(name: str | None) -> dict[str, NodeInfo]:
+    known = labelled(surveyed(Session.load().stores))
     chosen = {label: item for label, item in known.items() if name in (None, item.name, label)}
     if name is not None and not chosen:
-        others = f"; surveyed are {listed(list(known), 20)}" if known else ""
+        others = f"; surveyed are {format_list(list(known), 20)}" if known else ""
         raise NotFoundError(f"the partition {excerpt(name)} has not been surveyed{others}", f"sifman survey -p {name}")
     if chosen and (age := time.time() - min(item.time for item in chosen.values())) > _STALE_SECONDS:
-        log.warning("the survey is from %s, and drivers change; sifman survey renews it", ago(age))
+        log.warning("the survey is from %s, and drivers change; sifman survey renews it", format_age(age))
     return {label: item.machine for label, item in chosen.items()}
 
 
-def overall(verdicts: Mapping[str, Verdict]) -> Verdict:
+def overall(verdicts: Mapping[str, CheckResult]) -> CheckResult:
     """It fails only if it fails everywhere."""
     if len(verdicts) == 1:
         return next(iter(verdicts.values()))
     somewhere = any(verdict.level != "fail" for verdict in verdicts.values())
     reasons = (replace(item, text=f"{label}: {item.text}") for label, one in verdicts.items() for item in one.reasons)
-    return Verdict.of(softened(reason) if somewhere else reason for reason in reasons)
+    return CheckResult.of(softened(reason) if somewhere else reason for reason in reasons)
 
 
-def check(image: str, where: Where) -> Mapping[str, Verdict]:
+def check(image: str, where: NodeSelector) -> Mapping[str, CheckResult]:
     """No layer is downloaded, and for a stored image no request is made."""
-    nodes, scene = machines(where), Scene.load(where.platform)
-    subjects: dict[str, Subject | PlatformError] = {}
+    nodes, session = machines(where), Session.load(where.platform)
+    subjects: dict[str, ImageFacts | PlatformError] = {}
     for architecture in {machine.architecture for machine in nodes.values()}:
         try:
-            subjects[architecture] = subject_of(image, _for(scene, architecture))
+            subjects[architecture] = subject_of(image, _for(session, architecture))
         except PlatformError as error:
             subjects[architecture] = error
-    return {label: _verdict(subjects[machine.architecture], [machine], scene) for label, machine in nodes.items()}
+    return {label: _verdict(subjects[machine.architecture], [machine], session) for label, machine in nodes.items()}
 
 
-def subject_of(image: str, scene: Scene) -> Subject:
+def subject_of(image: str, session: Session) -> ImageFacts:
     if path := local_path(image):
-        return Subject.of_file(open_image(path), image)
-    meaning = settled(meaning_of(image, scene), scene)
-    if found := _stored(meaning, scene):
+        return ImageFacts.of_file(open_image(path), image)
+    meaning = expand_tag_pattern(meaning_of(image, session), session)
+    if found := _stored(meaning, session):
         return found
     source, name = meaning.source, meaning.name
     if not source or not name:
-        raise not_stored(meaning, scene)
+        raise not_stored(meaning, session)
     if isinstance(source, Archive):
-        with workspace(scene.stores.writable.disk) as work, open_archive(source, work) as images:
-            return _remote(images, name, images.top, scene)
+        with workspace(session.stores.writable.disk) as work, open_archive(source, work) as images:
+            return _remote(images, name, images.top, session)
     wanted = meaning.digest or source.version
-    return with_repository(source, scene.settings, lambda repository: _remote(repository, name, wanted, scene))
+    return with_repository(source, session.settings, lambda repository: _remote(repository, name, wanted, session))
 
 
 def recent_tags(
-    repository: str, match: Sequence[str], where: Where, most: int = RECENT
-) -> Iterator[tuple[Tag, Verdict]]:
+    repository: str, match: Sequence[str], where: NodeSelector, most: int = RECENT
+) -> Iterator[tuple[Tag, CheckResult]]:
     nodes = gpu_nodes(where)
-    scene = _for(Scene.load(where.platform), nodes[0].architecture)
-    found = tags(repository, match, platform=str(scene.platform))
-    reference = reference_for(repository, scene.settings)
+    session = _for(Session.load(where.platform), nodes[0].architecture)
+    found = tags(repository, match, platform=str(session.platform))
+    reference = reference_for(repository, session.settings)
 
-    def judge_all(session: Repository) -> list[Verdict]:
-        return [_judge_tag(reference.tagged(item.tag), session, nodes, scene) for item in found[:most]]
+    def judge_all(repository_client: Repository) -> list[CheckResult]:
+        return [_judge_tag(reference.tagged(item.tag), repository_client, nodes, session) for item in found[:most]]
 
     if len(found) > most:
         log.info("these are the newest %d of %d tags; --match or --last shows others", most, len(found))
-    return zip(found, with_repository(reference, scene.settings, judge_all))
+    return zip(found, with_repository(reference, session.settings, judge_all))
 
 
-def newest_fit(pattern: str, where: Where) -> tuple[str, str]:
+def newest_fit(pattern: str, where: NodeSelector) -> tuple[str, str]:
     """Its name and its platform. Newer tags are taken to need no older driver or GPU, so that halving finds it."""
     nodes = gpu_nodes(where)
-    scene = _for(Scene.load(where.platform), nodes[0].architecture)
-    reference = reference_for(pattern, scene.settings)
+    session = _for(Session.load(where.platform), nodes[0].architecture)
+    reference = reference_for(pattern, session.settings)
     if reference.tag == "latest" and not pattern.strip().endswith(":latest"):
         reference = reference.tagged("*")
-    candidates = matches(reference, scene) if reference.is_pattern else [reference]
+    candidates = matches(reference, session) if reference.is_pattern else [reference]
 
-    def search(session: Repository) -> tuple[int, Verdict]:
-        return _halve(len(candidates), lambda number: _judge_tag(candidates[number], session, nodes, scene))
+    def search(repository_client: Repository) -> tuple[int, CheckResult]:
+        return _halve(len(candidates), lambda number: _judge_tag(candidates[number], repository_client, nodes, session))
 
-    number, verdict = with_repository(reference, scene.settings, search)
+    number, verdict = with_repository(reference, session.settings, search)
     if not verdict.runs:
         doubt = next(reason.text for reason in verdict.reasons if reason.doubt)
         raise NotFoundError(
@@ -153,10 +153,10 @@ def newest_fit(pattern: str, where: Where) -> tuple[str, str]:
             f"sifman tags {reference.repository} --fits",
         )
     log.info("%s is the newest that fits: %s", candidates[number], verdict.reasons[0].text)
-    return str(candidates[number]), str(scene.platform)
+    return str(candidates[number]), str(session.platform)
 
 
-def _halve(count: int, ask: Callable[[int], Verdict]) -> tuple[int, Verdict]:
+def _halve(count: int, ask: Callable[[int], CheckResult]) -> tuple[int, CheckResult]:
     """The first that runs; failing that, the one that comes nearest."""
     verdict = functools.cache(ask)
     low, high = (1, count) if verdict(0).too_new else (0, 0)
@@ -168,11 +168,13 @@ def _halve(count: int, ask: Callable[[int], Verdict]) -> tuple[int, Verdict]:
     return best, verdict(best)
 
 
-def _for(scene: Scene, architecture: str) -> Scene:
-    return scene if scene.platform.architecture == architecture else replace(scene, platform=Platform(architecture))
+def _for(session: Session, architecture: str) -> Session:
+    return (
+        session if session.platform.architecture == architecture else replace(session, platform=Platform(architecture))
+    )
 
 
-def gpu_nodes(where: Where) -> list[Machine]:
+def gpu_nodes(where: NodeSelector) -> list[NodeInfo]:
     """The kinds of node on all of which the image must run."""
     found = {label: machine for label, machine in machines(where).items() if machine.driver}
     if not found:
@@ -182,34 +184,38 @@ def gpu_nodes(where: Where) -> list[Machine]:
             "--driver 535.104.05 --gpu A100; or sifman survey, and --for-partition",
         )
     if not where.partition and len({(item.driver, item.cards) for item in found.values()}) > 1:
-        raise SifmanError(f"the partitions differ: {listed(list(found), 20)}", "--for-partition NAME")
+        raise SifmanError(f"the partitions differ: {format_list(list(found), 20)}", "--for-partition NAME")
     return [item for item in found.values() if item.architecture == next(iter(found.values())).architecture]
 
 
-def _stored(meaning: Meaning, scene: Scene) -> Subject | None:
-    image = scene.stores.image(meaning.digest) if meaning.digest else None
-    return Subject.of_stored(image, meaning) if image else None
+def _stored(meaning: Meaning, session: Session) -> ImageFacts | None:
+    image = session.stores.image(meaning.digest) if meaning.digest else None
+    return ImageFacts.of_stored(image, meaning) if image else None
 
 
-def _remote(images: Images, name: str, version: str, scene: Scene) -> Subject:
-    return Subject.of_source(resolve(images, name, version, scene.platform), name)
+def _remote(images: ImageSource, name: str, version: str, session: Session) -> ImageFacts:
+    return ImageFacts.of_source(resolve_platform(images, name, version, session.platform), name)
 
 
-def _verdict(subject: Subject | PlatformError, nodes: Sequence[Machine], scene: Scene) -> Verdict:
-    if isinstance(subject, PlatformError):
-        return Verdict([Reason("fail", str(subject), "other")])
-    needs = needs_of(subject, scene.settings)
-    return Verdict.of(reason for machine in nodes for reason in judge(needs, machine).reasons)
+def _verdict(facts: ImageFacts | PlatformError, nodes: Sequence[NodeInfo], session: Session) -> CheckResult:
+    if isinstance(facts, PlatformError):
+        return CheckResult([Reason("fail", str(facts), "other")])
+    needs = requirements_of(facts, session.settings)
+    return CheckResult.of(reason for machine in nodes for reason in check_compatibility(needs, machine).reasons)
 
 
-def _judge_tag(reference: Reference, session: Repository, nodes: Sequence[Machine], scene: Scene) -> Verdict:
+def _judge_tag(
+    reference: Reference, repository_client: Repository, nodes: Sequence[NodeInfo], session: Session
+) -> CheckResult:
     """One odd tag does not spoil the list, but a registry that fails does."""
     try:
-        stored = _stored(of_reference(reference, scene), scene)
-        return _verdict(stored or _remote(session, str(reference), reference.version, scene), nodes, scene)
+        stored = _stored(of_reference(reference, session), session)
+        return _verdict(
+            stored or _remote(repository_client, str(reference), reference.version, session), nodes, session
+        )
     except PlatformError as error:
-        return _verdict(error, nodes, scene)
-    except (Fault, RefusedError):
+        return _verdict(error, nodes, session)
+    except (RetryableError, RefusedError):
         raise
     except SifmanError as error:
-        return Verdict([Reason("unknown", str(error), "other")])
+        return CheckResult([Reason("unknown", str(error), "other")])

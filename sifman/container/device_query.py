@@ -11,45 +11,47 @@ from sifman.base import log
 from sifman.base.errors import SifmanError
 from sifman.base.frozen import replace
 from sifman.base.oci import Progress
-from sifman.base.programs import Answer, ask, which
+from sifman.base.programs import CommandResult, run_command, which
 from sifman.base.settings import load_settings
-from sifman.base.text import counted, excerpt
-from sifman.container.prepare import Launch, Options, prepare
+from sifman.base.text import excerpt, format_count
+from sifman.container.prepare import ExecOptions, Launch, prepare
 from sifman.gpu import local, probe, smi
 from sifman.gpu.grant import VISIBLE, has_driver, is_granted, scheduler_of
 from sifman.gpu.node_info import listed_devices, select
 from sifman.gpu.report import (
     FRAMEWORKS,
-    Gpu,
+    DeviceReport,
     Problem,
-    Report,
+    QueriedGpu,
     add_devices,
     add_framework,
     findings,
     installed_frameworks,
 )
-from sifman.launch.plan import Request
-from sifman.launch.trial import ask_container
+from sifman.launch.plan import ExecRequest
+from sifman.launch.trial import run_in_container
 
 QUERY_SECONDS = 120
 FRAMEWORK_SECONDS = 600
 """A first import from a shared file system, and a PTX compilation, can each take minutes."""
 _PYTHONS = ("python", "python3", "python2")
 
-_Start = Callable[[Sequence[str], float, bytes], Answer]
+_Start = Callable[[Sequence[str], float, bytes], CommandResult]
 
 
-def query_host() -> Report:
+def query_host() -> DeviceReport:
     _require_grant()
-    answer = _probe(lambda argv, seconds, script: ask(argv, seconds, input=script), [sys.executable, "-I"], "devices")
+    answer = _probe(
+        lambda argv, seconds, script: run_command(argv, seconds, input=script), [sys.executable, "-I"], "devices"
+    )
     if not has_driver(os.environ) and not findings(answer, "device"):
         raise _no_gpu()
-    report = Report()
+    report = DeviceReport()
     add_devices(report, answer)
     return _completed(report, os.environ.get(VISIBLE))
 
 
-def query_image(image: str, request: Request, options: Options, progress: Progress) -> Report:
+def query_image(image: str, request: ExecRequest, options: ExecOptions, progress: Progress) -> DeviceReport:
     if not has_driver(os.environ):
         raise _no_gpu()
     if not options.gpu:
@@ -57,7 +59,7 @@ def query_image(image: str, request: Request, options: Options, progress: Progre
     launch = prepare(image, replace(request, command=["true"]), replace(options, check=False), progress=progress)
     if not launch.gpus.wanted:
         raise SifmanError(f"the container gets no GPU: {launch.gpus.reason}", "--gpu")
-    start, report = _starter(launch, request), Report()
+    start, report = _starter(launch, request), DeviceReport()
     target = launch.target
     pythons = [name for name in _PYTHONS if request.entrypoint or not target.converted or target.which(name)]
     visible = request.env.get(VISIBLE, os.environ.get(VISIBLE))
@@ -71,19 +73,19 @@ def query_image(image: str, request: Request, options: Options, progress: Progre
     return _completed(report, visible)
 
 
-def _starter(launch: Launch, request: Request) -> _Start:
-    def start(argv: Sequence[str], seconds: float, script: bytes) -> Answer:
-        return ask_container(launch.plan_for(replace(request, command=argv)), seconds, script)
+def _starter(launch: Launch, request: ExecRequest) -> _Start:
+    def start(argv: Sequence[str], seconds: float, script: bytes) -> CommandResult:
+        return run_in_container(launch.plan_for(replace(request, command=argv)), seconds, script)
 
     return start
 
 
-def _probe(start: _Start, python: Sequence[str], task: str) -> Answer:
+def _probe(start: _Start, python: Sequence[str], task: str) -> CommandResult:
     seconds = FRAMEWORK_SECONDS if task in FRAMEWORKS else QUERY_SECONDS
     return start([*python, "-", task], seconds, Path(probe.__file__).read_bytes())
 
 
-def _query_with_python(report: Report, start: _Start, pythons: Sequence[str]) -> bool:
+def _query_with_python(report: DeviceReport, start: _Start, pythons: Sequence[str]) -> bool:
     """An old image may have a Python 2 for its system, and its framework under another name."""
     queried = False
     for python in pythons:
@@ -102,8 +104,8 @@ def _query_with_python(report: Report, start: _Start, pythons: Sequence[str]) ->
     return queried
 
 
-def _query_with_smi(report: Report, start: _Start, visible: str | None) -> None:
-    def ask_inside(arguments: Sequence[str]) -> Answer:
+def _query_with_smi(report: DeviceReport, start: _Start, visible: str | None) -> None:
+    def ask_inside(arguments: Sequence[str]) -> CommandResult:
         answer = start(["nvidia-smi", *arguments], smi.SECONDS + 20, b"")
         if answer.status in (126, 127, 255):
             raise SifmanError(
@@ -114,11 +116,11 @@ def _query_with_smi(report: Report, start: _Start, visible: str | None) -> None:
 
     found = smi.inventory(ask_inside)
     report.driver, report.cuda = found.driver, found.cuda
-    report.gpus = [Gpu.of(card) for card in select(found.cards, visible)]
+    report.gpus = [QueriedGpu.of(card) for card in select(found.cards, visible)]
     report.unchecked.append("whether libcuda loads and a kernel runs, because the image has no Python with ctypes")
 
 
-def _completed(report: Report, visible: str | None) -> Report:
+def _completed(report: DeviceReport, visible: str | None) -> DeviceReport:
     report.driver = report.driver or local.from_kernel().driver
     if not report.driver and (program := which("nvidia-smi")):
         try:
@@ -132,7 +134,7 @@ def _completed(report: Report, visible: str | None) -> Report:
     elif len(report.gpus) < max(len(granted), 1) and not report.problems:
         named = f", and {VISIBLE} is '{excerpt(visible)}'" if visible is not None else ""
         report.problems.append(
-            Problem(f"found {counted(len(report.gpus), 'GPU')}{named}", f"check {VISIBLE} against nvidia-smi -L")
+            Problem(f"found {format_count(len(report.gpus), 'GPU')}{named}", f"check {VISIBLE} against nvidia-smi -L")
         )
     return report
 

@@ -11,20 +11,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from sifman.base.errors import SifmanError, explained
+from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.frozen import frozen
 from sifman.base.programs import which
 from sifman.base.settings import Settings, assignments, load_settings
-from sifman.base.text import counted, excerpt, in_units, listed
-from sifman.container.prepare import Options, prepare
+from sifman.base.text import excerpt, format_count, format_list, format_size
+from sifman.container.prepare import ExecOptions, prepare
 from sifman.gpu.grant import SHORTFALL, choose_gpus, has_driver, scheduler_of
-from sifman.gpu.local import shortfall, this_machine
+from sifman.gpu.local import shortfall, this_node
 from sifman.images.local import key_of
 from sifman.launch import sandbox, trial
 from sifman.launch.discovery import find_runtime, is_own_helper_faulty, module_command
 from sifman.launch.host import Host
-from sifman.launch.mount_method import Access, find_access, require_namespaces
-from sifman.launch.plan import Request
+from sifman.launch.mount_method import MountMethod, find_mount_method, require_namespaces
+from sifman.launch.plan import ExecRequest
 from sifman.launch.signal_shim import EXPOSED
 from sifman.sif.probe import write_probe_image
 from sifman.store.store import Store
@@ -50,14 +50,14 @@ def diagnose() -> Iterator[Finding]:
         yield _failure("settings", error, "mend that line")
         return
     origins = sorted({item.origin for item in assignments().values()})
-    yield Finding("settings", "ok", f"from {listed(origins)}" if origins else "all defaults")
+    yield Finding("settings", "ok", f"from {format_list(origins)}" if origins else "all defaults")
     yield from _containers(settings)
     yield _store(settings.store)
     yield from map(_site_store, settings.site_stores)
     yield _driver(settings)
     schedulers = [name for program, name in _SCHEDULERS.items() if which(program)]
     job = scheduler_of(os.environ)
-    yield Finding("scheduler", "ok", f"inside a job of {job}" if job else listed(schedulers) or "none found")
+    yield Finding("scheduler", "ok", f"inside a job of {job}" if job else format_list(schedulers) or "none found")
     yield Finding("modules", "ok", module_command() or "no module system found")
 
 
@@ -72,7 +72,7 @@ def _containers(settings: Settings) -> Iterator[Finding]:
         yield _failure("runtime", error, "sifman runtime install")
         return
     yield Finding("runtime", "ok", f"{runtime}{', setuid,' if runtime.is_setuid else ''} at {runtime.program}")
-    access = find_access(runtime)
+    access = find_mount_method(runtime)
     try:
         if access.needs_namespace:
             require_namespaces()
@@ -90,34 +90,34 @@ def _containers(settings: Settings) -> Iterator[Finding]:
     yield from _container(outcome)
 
 
-def _hanging_helper(access: Access) -> Finding:
+def _hanging_helper(access: MountMethod) -> Finding:
     helper = access.fuse_helper or "the FUSE helper"
     remedy = "sifman runtime install" if is_own_helper_faulty(helper) else _ANOTHER_HELPER
     detail = f"{helper} hangs: stat of a file in the image got no answer in {trial.STAT_SECONDS} seconds"
     return Finding("fuse", "fail", detail, remedy)
 
 
-def _fuse(access: Access, settings: Settings) -> Finding:
-    if not access.obstacle:
+def _fuse(access: MountMethod, settings: Settings) -> Finding:
+    if not access.why_not_mountable:
         return Finding("fuse", "ok", access.fuse_helper or "not needed: the kernel mounts images")
     place = sandbox.choose_place(settings.stage_dir, os.environ, Host(), asked=False)
     return Finding(
         "fuse",
         "warn",
-        access.obstacle + (f", so sifman unpacks each image once, in {place}" if place else ""),
+        access.why_not_mountable + (f", so sifman unpacks each image once, in {place}" if place else ""),
         "set stage_dir to a local disk; or ask your administrator for Apptainer 1.1+ and /dev/fuse at mode 666",
     )
 
 
 def _try_container(settings: Settings) -> trial.Trial:
-    with explained("make a test image"), tempfile.TemporaryDirectory(prefix="sifman-doctor-") as folder:
+    with wrap_os_error("make a test image"), tempfile.TemporaryDirectory(prefix="sifman-doctor-") as folder:
         image = Path(folder, "probe.sif")
         write_probe_image(image)
         try:
-            return trial.try_plan(prepare(image, Request(trial.COMMAND), Options(gpu=False)).plan)
+            return trial.try_plan(prepare(image, ExecRequest(trial.COMMAND), ExecOptions(gpu=False)).plan)
         finally:
             for place in sandbox.places(settings.stage_dir, os.environ):
-                list(sandbox.clean(place, key_of(image)))
+                list(sandbox.remove_sandboxes(place, key_of(image)))
 
 
 def _container(outcome: trial.Trial) -> Iterator[Finding]:
@@ -147,7 +147,7 @@ def _store(root: Path) -> Finding:
         return _failure("store", error, elsewhere)
     existing = next(folder for folder in (root / "tmp", root, *root.parents) if os.path.isdir(folder))
     free = shutil.disk_usage(existing).free
-    detail = f"{root}: {counted(count, 'image')}, {in_units(free)} free"
+    detail = f"{root}: {format_count(count, 'image')}, {format_size(free)} free"
     if not os.access(existing, os.W_OK):
         return Finding("store", "warn" if count else "fail", f"{detail}, but {existing} is not writable", elsewhere)
     with suppress(OSError):
@@ -163,7 +163,7 @@ def _site_store(root: Path) -> Finding:
     if not os.path.isdir(root):
         return Finding("site store", "warn", f"{root} is not there on this node", remedy)
     try:
-        return Finding("site store", "ok", f"{root}: {counted(len(Store(root).digests()), 'image')}")
+        return Finding("site store", "ok", f"{root}: {format_count(len(Store(root).digests()), 'image')}")
     except SifmanError as error:
         return Finding("site store", "warn", str(error), remedy)
 
@@ -172,7 +172,7 @@ def _driver(settings: Settings) -> Finding:
     driver = has_driver(os.environ)
     choice = choose_gpus(None, settings.gpu, driver, os.environ)
     detail = "an NVIDIA driver" if driver else "no NVIDIA driver on this node, so containers get no GPU"
-    if driver and (machine := this_machine(os.environ, quick=False)).driver:
+    if driver and (machine := this_node(os.environ, quick=False)).driver:
         detail = ", ".join([f"NVIDIA driver {machine.driver}", *dict.fromkeys(card.name for card in machine.cards)])
     if choice.wanted and (fault := shortfall(os.environ)):
         return Finding("driver", "warn", str(fault).removeprefix(f"{SHORTFALL}: "), fault.hint)

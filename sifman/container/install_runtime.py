@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 
 from sifman.base import log, rattler
-from sifman.base.errors import explained
+from sifman.base.errors import wrap_os_error
 from sifman.base.files import remove_tree
-from sifman.base.process_id import private_name
+from sifman.base.process_id import owner_token
 from sifman.launch.discovery import is_own_helper_faulty, own_runtime
 from sifman.launch.runtime import Runtime, identify
 
@@ -22,10 +22,10 @@ def install_runtime(*, channel: str = "conda-forge", force: bool = False) -> Run
     current = own_runtime()
     program = current / "bin/apptainer"
     if force or not os.path.exists(program) or is_own_helper_faulty():
-        prefix = current.with_name(private_name())
+        prefix = current.with_name(owner_token())
         cache, link = prefix.with_suffix(".cache"), prefix.with_suffix(".link")
         log.info("installing Apptainer from %s into %s", channel, current.parent)
-        with explained(f"install into {current.parent}", when_unusable="set XDG_DATA_HOME to a folder with room"):
+        with wrap_os_error(f"install into {current.parent}", when_unusable="set XDG_DATA_HOME to a folder with room"):
             prefix.mkdir(parents=True)
             try:
                 rattler.install(PACKAGES, prefix, channels=[channel], cache=cache, constraints=CONSTRAINTS)

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from sifman.base.frozen import asdict, frozen
-from sifman.base.json_object import Document
-from sifman.gpu.node_info import Machine
+from sifman.base.json_object import JsonObject
+from sifman.gpu.node_info import NodeInfo
 from sifman.images.job_holds import slurm_cluster
 from sifman.store.layout import SURVEY
 from sifman.store.store import Store
@@ -21,7 +21,7 @@ class Partition:
     name: str
     scheduler: str
     cluster: str
-    machine: Machine
+    machine: NodeInfo
     time: int
     gpu_type: str = ""
     is_default: bool = False
@@ -31,10 +31,10 @@ class Partition:
         return self.scheduler, self.cluster, self.name, self.gpu_type
 
     @classmethod
-    def read(cls, item: Document) -> Partition:
+    def read(cls, item: JsonObject) -> Partition:
         name, scheduler, cluster = (item.get(key, str) for key in ("name", "scheduler", "cluster"))
         rest = item.get("time", int), item.get("gpu_type", str, ""), item.get("is_default", bool, False)
-        return cls(name, scheduler, cluster, Machine.read(item.child("machine")), *rest)
+        return cls(name, scheduler, cluster, NodeInfo.read(item.child("machine")), *rest)
 
 
 def surveyed(stores: Stores) -> list[Partition]:

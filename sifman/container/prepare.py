@@ -15,28 +15,28 @@ from sifman.base.frozen import frozen, replace
 from sifman.base.oci import Progress
 from sifman.base.platform import host_platform
 from sifman.base.settings import Settings
-from sifman.container.compatibility import Gate, Subject
+from sifman.container.compatibility import Gate, ImageFacts
 from sifman.gpu.grant import VISIBLE, GpuChoice, choose_gpus, has_driver, is_granted, require_within_grant, scheduler_of
 from sifman.gpu.node_info import listed_devices
 from sifman.gpu.requirements import COMPAT_FOLDERS, compat_folder
-from sifman.gpu.verdict import Verdict
-from sifman.images.local import Located, locate
-from sifman.images.resolve import Scene
-from sifman.launch.container_image import Target
+from sifman.gpu.verdict import CheckResult
+from sifman.images.local import LocalImage, open_local
+from sifman.images.resolve import Session
+from sifman.launch.container_image import ContainerImage
 from sifman.launch.discovery import find_runtime, is_own_helper_faulty
 from sifman.launch.host import Host
-from sifman.launch.mount_method import Access, find_access, find_helper, require_namespaces
-from sifman.launch.plan import Node, Plan, Request, plan_launch
+from sifman.launch.mount_method import MountMethod, find_helper, find_mount_method, require_namespaces
+from sifman.launch.plan import ExecRequest, HostSetup, Plan, plan_launch
 from sifman.launch.runtime import Runtime
 from sifman.launch.runtime_options import read_runtime_options
-from sifman.launch.signal_shim import shield
+from sifman.launch.signal_shim import fuse_signal_shim
 from sifman.store.store import Use
 
 _GPU_VARIABLES = ("APPTAINER_NV", "SINGULARITY_NV")
 
 
 @frozen
-class Options:
+class ExecOptions:
     """How to start, beside the request itself. None leaves it to sifman and the settings."""
 
     gpu: bool | None = None
@@ -50,29 +50,29 @@ class Options:
 class Launch:
     plan: Plan
     gpus: GpuChoice
-    verdict: Verdict
-    target: Target
-    plan_for: Callable[[Request], Plan]
+    verdict: CheckResult
+    target: ContainerImage
+    plan_for: Callable[[ExecRequest], Plan]
     """Another start of the same image on this node."""
 
 
 def prepare(
     image: str | os.PathLike[str],
-    request: Request,
-    options: Options,
+    request: ExecRequest,
+    options: ExecOptions,
     *,
-    scene: Scene | None = None,
+    session: Session | None = None,
     use: Use = "started",
     progress: Progress | None = None,
 ) -> Launch:
-    scene = scene or Scene.load()
-    settings = scene.settings
+    session = session or Session.load()
+    settings = session.settings
     environ = dict(os.environ)
     # All that can fail quickly comes before a download of minutes.
     current_folder()
     runtime = find_runtime(settings, options.spare_runtime)
     told = read_runtime_options(runtime, request.runtime_args, {**environ, **runtime.environment})
-    access = find_access(runtime, user_namespace=told.wants_user_namespace)
+    access = find_mount_method(runtime, user_namespace=told.wants_user_namespace)
     if access.needs_namespace:
         require_namespaces()
     if VISIBLE in request.env:
@@ -82,17 +82,17 @@ def prepare(
     uses_gpus = gpus.wanted and has_driver(environ) and listed_devices({**environ, **request.env}.get(VISIBLE, "0"))
     gate = Gate(bool(uses_gpus), settings.check if options.check is None else options.check, options.compat)
 
-    located = locate(image, scene, progress, use=use, vet=gate.admit)
-    built_for, here = located.subject.architecture, host_platform().architecture
+    located = open_local(image, session, progress, use=use, vet=gate.admit)
+    built_for, here = located.facts.architecture, host_platform().architecture
     if built_for not in (None, here) and not _emulates_other_processors():
         raise SifmanError(f"{os.fspath(image)} is built for {built_for}, and this node is {here}")
-    verdict = gate.admit(located.subject, scene)
-    libraries = _compat_libraries(located.subject, verdict, options.compat)
+    verdict = gate.admit(located.facts, session)
+    libraries = _compat_libraries(located.facts, verdict, options.compat)
     host = Host()
     target = _usable(located, runtime, access, settings, host, asked=options.stage)
     runtime_environ = dict(runtime.environment)
     if access.fuse_helper:
-        runtime_environ |= shield(runtime, access.fuse_helper, {**environ, **runtime_environ}) or {}
+        runtime_environ |= fuse_signal_shim(runtime, access.fuse_helper, {**environ, **runtime_environ}) or {}
         if not target.path.is_dir() and is_own_helper_faulty(access.fuse_helper):
             log.warning("this runtime's FUSE helper hangs on new kernels; sifman runtime install replaces it")
     user_packages = user_packages_of(target.key)
@@ -104,7 +104,7 @@ def prepare(
         runtime_environ |= {name: "0" for name in _GPU_VARIABLES if name in {**environ, **runtime_environ}}
     if runtime.has_oci_mode and not told.wants_oci_mode:
         flags.append("--no-oci")
-    node = Node(runtime, flags, environ, runtime_environ, host, gpus.wanted, user_packages, libraries)
+    node = HostSetup(runtime, flags, environ, runtime_environ, host, gpus.wanted, user_packages, libraries)
     plan_for = partial(plan_launch, target=target, node=node, settings=settings)
     plan = plan_for(request)
     doubts = [item.text for item in verdict.reasons if item.level == "warn" and item.doubt and not item.compat]
@@ -113,7 +113,7 @@ def prepare(
     return Launch(plan, gpus, verdict, target, plan_for)
 
 
-def staged(located: Located, runtime: Runtime, place: Path | None, why: str = "") -> Path:
+def ensure_sandbox(located: LocalImage, runtime: Runtime, place: Path | None, why: str = "") -> Path:
     from sifman.launch import sandbox
 
     target = located.target
@@ -126,7 +126,7 @@ def staged(located: Located, runtime: Runtime, place: Path | None, why: str = ""
     unsquashfs = find_helper(runtime, "unsquashfs")
     if not unsquashfs:
         raise SifmanError("staging needs unsquashfs, which is not installed", "sifman runtime install, which brings it")
-    return sandbox.stage(target.path, located.squashfs_offset, target.key, place, unsquashfs, why)
+    return sandbox.unpack_sandbox(target.path, located.squashfs_offset, target.key, place, unsquashfs, why)
 
 
 def _gpus(flag: bool | None, settings: Settings, environ: Mapping[str, str]) -> GpuChoice:
@@ -141,32 +141,34 @@ def _gpus(flag: bool | None, settings: Settings, environ: Mapping[str, str]) -> 
     return replace(gpus, note=f"{fault}; try: {fault.hint}") if fault else gpus
 
 
-def _compat_libraries(subject: Subject, verdict: Verdict, flag: bool | None) -> str | None:
+def _compat_libraries(facts: ImageFacts, verdict: CheckResult, flag: bool | None) -> str | None:
     """NGC's images switch them on by making a link at start-up, which a read-only SIF does not allow."""
     if flag is False or not (flag or verdict.needs_compat):
         return None
-    folders = compat_folder(subject.contents) if subject.contents else ":".join(COMPAT_FOLDERS)
+    folders = compat_folder(facts.contents) if facts.contents else ":".join(COMPAT_FOLDERS)
     if not folders:
-        raise SifmanError(f"{subject.name} has no forward-compatibility libraries", "leave out --cuda-compat")
+        raise SifmanError(f"{facts.name} has no forward-compatibility libraries", "leave out --cuda-compat")
     if not flag:
         log.warning("switched on %s: %s", folders, next(item.text for item in verdict.reasons if item.compat))
     return folders
 
 
 def _usable(
-    located: Located, runtime: Runtime, access: Access, settings: Settings, host: Host, *, asked: bool
-) -> Target:
-    if not asked and (not access.obstacle or located.squashfs_offset is None):
+    located: LocalImage, runtime: Runtime, access: MountMethod, settings: Settings, host: Host, *, asked: bool
+) -> ContainerImage:
+    if not asked and (not access.why_not_mountable or located.squashfs_offset is None):
         return located.target
     from sifman.launch.sandbox import choose_place
 
     place = choose_place(settings.stage_dir, os.environ, host, asked=asked)
     if place is None and not asked:
         raise SifmanError(
-            f"the image must be unpacked, because {access.obstacle}; but the temporary folders here are in memory",
+            f"the image must be unpacked, because {access.why_not_mountable}; but the temporary folders here are in memory",
             "sifman config set stage_dir FOLDER, on a disk; or --stage, to use memory all the same",
         )
-    return replace(located.target, path=staged(located, runtime, place, "" if asked else access.obstacle or ""))
+    return replace(
+        located.target, path=ensure_sandbox(located, runtime, place, "" if asked else access.why_not_mountable or "")
+    )
 
 
 def _emulates_other_processors() -> bool:

@@ -7,11 +7,11 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sifman.base.errors import SifmanError, explained
-from sifman.container.prepare import Options, prepare
+from sifman.base.errors import SifmanError, wrap_os_error
+from sifman.container.prepare import ExecOptions, prepare
 from sifman.launch.binds import parse_bind
 from sifman.launch.envfile import require_name
-from sifman.launch.plan import Request
+from sifman.launch.plan import ExecRequest
 
 
 def run(
@@ -42,7 +42,7 @@ def run(
     words = [os.fspath(word) for word in command]
     if any("\0" in word for word in (os.fspath(image), *words, *binds, *runtime_args, *(env or {}).values())):
         raise SifmanError("an argument or a variable cannot hold a NUL character")
-    request = Request(
+    request = ExecRequest(
         command=words,
         entrypoint=entrypoint,
         binds=[mount for bind in binds for mount in parse_bind(bind)],
@@ -52,8 +52,8 @@ def run(
     )
     for name in request.env:
         require_name(name)
-    launch = prepare(image, request, Options(gpu, cuda_compat, check, stage))
-    with explained(f"start {launch.plan.runtime.program}"):
+    launch = prepare(image, request, ExecOptions(gpu, cuda_compat, check, stage))
+    with wrap_os_error(f"start {launch.plan.runtime.program}"):
         return subprocess.run(
             launch.plan.argv,
             env=launch.plan.environment(os.environ),

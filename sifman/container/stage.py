@@ -7,21 +7,21 @@ from pathlib import Path
 
 from sifman.base.oci import Progress, short_digest
 from sifman.base.settings import load_settings
-from sifman.container.prepare import staged
+from sifman.container.prepare import ensure_sandbox
 from sifman.images.listing import info
-from sifman.images.local import key_of, locate
-from sifman.images.resolve import Scene, local_path
+from sifman.images.local import key_of, open_local
+from sifman.images.resolve import Session, local_path
 from sifman.launch import sandbox
 from sifman.launch.discovery import find_runtime
 from sifman.launch.host import Host
 
 
 def stage(image: str, progress: Progress | None = None) -> Path:
-    scene = Scene.load()
-    settings = scene.settings
+    session = Session.load()
+    settings = session.settings
     runtime = find_runtime(settings)
     place = sandbox.choose_place(settings.stage_dir, os.environ, Host(), asked=True)
-    return staged(locate(image, scene, progress), runtime, place)
+    return ensure_sandbox(open_local(image, session, progress), runtime, place)
 
 
 def clean_stages(image: str | None = None) -> list[tuple[Path, bool]]:
@@ -31,4 +31,4 @@ def clean_stages(image: str | None = None) -> list[tuple[Path, bool]]:
         path = local_path(image)
         key = key_of(path) if path else short_digest(info(image).digest)
     places = [*sandbox.places(load_settings().stage_dir, os.environ), *sandbox.places(None, os.environ)]
-    return [result for place in dict.fromkeys(places) for result in sandbox.clean(place, key)]
+    return [result for place in dict.fromkeys(places) for result in sandbox.remove_sandboxes(place, key)]

@@ -13,17 +13,17 @@ from sifman.base.errors import SifmanError
 from sifman.base.files import write_json
 from sifman.base.folders import cache_folder
 from sifman.base.frozen import asdict, replace
-from sifman.base.json_object import Document
+from sifman.base.json_object import JsonObject
 from sifman.base.platform import host_platform
-from sifman.base.programs import ask, which
+from sifman.base.programs import run_command, which
 from sifman.gpu import smi
 from sifman.gpu.grant import ANOTHER_NODE, KERNEL_DRIVER, SHORTFALL, VISIBLE
-from sifman.gpu.node_info import Card, Machine, listed_devices, select
+from sifman.gpu.node_info import GpuDevice, NodeInfo, listed_devices, select
 
 _UVM = "/dev/nvidia-uvm"
 
 
-def this_machine(environ: Mapping[str, str], *, quick: bool) -> Machine:
+def this_node(environ: Mapping[str, str], *, quick: bool) -> NodeInfo:
     """With the cards that this process may get. If `quick`, nvidia-smi runs at most once for each boot."""
     found = from_kernel()
     program = which("nvidia-smi", environ.get("PATH"))
@@ -36,7 +36,7 @@ def this_machine(environ: Mapping[str, str], *, quick: bool) -> Machine:
 def shortfall(environ: Mapping[str, str]) -> SifmanError | None:
     """Why a container would get fewer GPUs than the job was granted, although the node has a driver."""
     if ldconfig := which("ldconfig", f"{environ.get('PATH', '')}:/sbin:/usr/sbin"):
-        known = ask([ldconfig, "-p"], smi.SECONDS)
+        known = run_command([ldconfig, "-p"], smi.SECONDS)
         if known.status == 0 and "libcuda.so" not in known.out:
             return SifmanError(f"{SHORTFALL}: --nv looks for libcuda in ldconfig -p, which lacks it", ANOTHER_NODE)
     found = from_kernel()
@@ -50,15 +50,15 @@ def shortfall(environ: Mapping[str, str]) -> SifmanError | None:
     return None
 
 
-def processor() -> Machine:
+def processor() -> NodeInfo:
     with suppress(OSError), open("/proc/cpuinfo", errors="replace") as file:
         return parse_cpuinfo(host_platform().architecture, file.read(1 << 14))
-    return Machine(host_platform().architecture)
+    return NodeInfo(host_platform().architecture)
 
 
-def parse_cpuinfo(architecture: str, text: str) -> Machine:
+def parse_cpuinfo(architecture: str, text: str) -> NodeInfo:
     vendor, flags = (re.search(rf"(?m)^(?:{key})\s*: *(.*)$", text) for key in ("vendor_id", "flags|Features"))
-    return Machine(architecture, cpu_vendor=vendor and vendor[1], cpu_flags=flags and tuple(flags[1].split()))
+    return NodeInfo(architecture, cpu_vendor=vendor and vendor[1], cpu_flags=flags and tuple(flags[1].split()))
 
 
 def from_kernel() -> smi.Inventory:
@@ -68,7 +68,9 @@ def from_kernel() -> smi.Inventory:
         for file in sorted(KERNEL_DRIVER.glob("gpus/*/information")):
             fields = dict(re.findall(r"(?m)^([\w ]+):\s*(.*?)\s*$", file.read_text(errors="replace")))
             uuid = fields.get("GPU UUID", "?")
-            cards.append(Card(fields.get("Model", ""), uuid=None if "?" in uuid else uuid, pci_bus_id=file.parent.name))
+            cards.append(
+                GpuDevice(fields.get("Model", ""), uuid=None if "?" in uuid else uuid, pci_bus_id=file.parent.name)
+            )
     return smi.Inventory(driver, tuple(cards))
 
 
@@ -78,10 +80,10 @@ def parse_kernel_version(text: str) -> str | None:
 
 
 def ask_smi(program: str) -> smi.Inventory:
-    return smi.inventory(lambda arguments: ask([program, *arguments], smi.SECONDS))
+    return smi.inventory(lambda arguments: run_command([program, *arguments], smi.SECONDS))
 
 
-def _candidates(cards: tuple[Card, ...], environ: Mapping[str, str]) -> tuple[Card, ...]:
+def _candidates(cards: tuple[GpuDevice, ...], environ: Mapping[str, str]) -> tuple[GpuDevice, ...]:
     """Numbers count the fastest card first unless the order is set, so then any card may be meant."""
     visible = environ.get(VISIBLE, "")
     if any(map(str.isdigit, listed_devices(visible))) and environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
@@ -103,10 +105,10 @@ def _ask_and_remember(program: str, otherwise: smi.Inventory) -> smi.Inventory:
 
 def _remembered(program: str) -> smi.Inventory | None:
     with suppress(OSError, SifmanError):
-        known = Document.parse(_cache().read_bytes(), "the cache")
+        known = JsonObject.parse(_cache().read_bytes(), "the cache")
         if known.get("key", str) == _key(program):
             driver, cuda = (known.get(key, str, "") or None for key in ("driver", "cuda"))
-            return smi.Inventory(driver, tuple(map(Card.read, known.children("cards"))), cuda)
+            return smi.Inventory(driver, tuple(map(GpuDevice.read, known.children("cards"))), cuda)
     return None
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from sifman.base.errors import SifmanError
 from sifman.base.frozen import frozen
-from sifman.base.json_object import Document
+from sifman.base.json_object import JsonObject
 from sifman.base.text import excerpt
 from sifman.gpu.tables import Version, dotted, tables, version
 
@@ -15,18 +15,18 @@ CPU_VENDORS = {"intel": "GenuineIntel", "amd": "AuthenticAMD"}
 
 
 @frozen
-class Card:
+class GpuDevice:
     name: str
     capability: str | None = None
     uuid: str | None = None
     memory: int | None = None
     """The size of the card's memory, in bytes."""
     pci_bus_id: str | None = None
-    slices: tuple[Card, ...] = ()
+    slices: tuple[GpuDevice, ...] = ()
     """The MIG devices into which the card is divided, if it is."""
 
     @classmethod
-    def read(cls, document: Document) -> Card:
+    def read(cls, document: JsonObject) -> GpuDevice:
         capability, uuid, bus = (document.get(key, str, "") or None for key in ("capability", "uuid", "pci_bus_id"))
         slices = tuple(map(cls.read, document.children("slices")))
         return cls(document.get("name", str), capability, uuid, document.get("memory", int, 0) or None, bus, slices)
@@ -50,23 +50,23 @@ class Card:
 
 
 @frozen
-class Machine:
+class NodeInfo:
     architecture: str
     driver: str | None = None
     """None if it is not known; empty if there is none."""
-    cards: tuple[Card, ...] = ()
+    cards: tuple[GpuDevice, ...] = ()
     cuda: str | None = None
     """The newest CUDA that the driver says it supports."""
     cpu_vendor: str | None = None
     cpu_flags: tuple[str, ...] | None = None
 
     @classmethod
-    def read(cls, document: Document) -> Machine:
+    def read(cls, document: JsonObject) -> NodeInfo:
         driver, cuda, vendor = (
             None if document.fields.get(key) is None else document.get(key, str)
             for key in ("driver", "cuda", "cpu_vendor")
         )
-        cards = tuple(map(Card.read, document.children("cards")))
+        cards = tuple(map(GpuDevice.read, document.children("cards")))
         return cls(document.get("architecture", str), driver, cards, cuda, vendor, document.texts("cpu_flags") or None)
 
 
@@ -83,12 +83,12 @@ def parse_capability(text: str) -> str | None:
     return found and (f"{int(found[1])}.{found[2]}" if found[1] else f"{found[3]}.0")
 
 
-def parse_card(text: str) -> Card:
+def parse_gpu(text: str) -> GpuDevice:
     """A model that the tables lack is no error: it may be newer than they are."""
     if not text.strip():
         raise SifmanError("--gpu is empty", "a model such as A100, or a capability such as 8.0")
     capability = parse_capability(text)
-    return Card("", capability) if capability else Card(excerpt(text.strip(), 60))
+    return GpuDevice("", capability) if capability else GpuDevice(excerpt(text.strip(), 60))
 
 
 def listed_devices(visible: str) -> list[str]:
@@ -101,11 +101,11 @@ def listed_devices(visible: str) -> list[str]:
     return items
 
 
-def select(cards: Sequence[Card], visible: str | None) -> list[Card]:
+def select(cards: Sequence[GpuDevice], visible: str | None) -> list[GpuDevice]:
     """The devices that CUDA_VISIBLE_DEVICES leaves, with numbers counted in the order of `cards`."""
     if visible is None:
         return [device for card in cards for device in card.slices or [card]]
-    chosen: list[Card] = []
+    chosen: list[GpuDevice] = []
     for item in listed_devices(visible):
         if item.isdigit():
             fitting = list(cards[int(item) :][:1])

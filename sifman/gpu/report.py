@@ -8,10 +8,10 @@ from contextlib import suppress
 from typing import Any
 
 from sifman.base.frozen import field, fields, frozen, mutable, replace
-from sifman.base.programs import Answer
-from sifman.base.text import counted, excerpt
+from sifman.base.programs import CommandResult
+from sifman.base.text import excerpt, format_count
 from sifman.gpu.grant import ANOTHER_NODE
-from sifman.gpu.node_info import Card
+from sifman.gpu.node_info import GpuDevice
 from sifman.gpu.probe import MARK
 
 FRAMEWORKS = {"tensorflow": "TensorFlow", "torch": "PyTorch", "jax": "JAX"}
@@ -48,7 +48,7 @@ _IN_FRAMEWORKS = {
 
 
 @frozen
-class Gpu:
+class QueriedGpu:
     name: str | None = None
     uuid: str | None = None
     memory: int | None = None
@@ -59,7 +59,7 @@ class Gpu:
     """Whether a kernel gave the right result. None if none was tried."""
 
     @classmethod
-    def of(cls, card: Card) -> Gpu:
+    def of(cls, card: GpuDevice) -> QueriedGpu:
         return cls(card.name, card.uuid, card.memory, card.pci_bus_id, card.capability)
 
 
@@ -77,18 +77,18 @@ class Problem:
 
 
 @mutable
-class Report:
+class DeviceReport:
     driver: str | None = None
     cuda: str | None = None
     """The newest that the loaded libcuda supports."""
     library: str | None = None
-    gpus: list[Gpu] = field(default_factory=list)
+    gpus: list[QueriedGpu] = field(default_factory=list)
     frameworks: list[Framework] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
 
 
-def findings(answer: Answer, kind: str) -> list[dict[str, Any]]:
+def findings(answer: CommandResult, kind: str) -> list[dict[str, Any]]:
     """Only marked lines count: an image's start-up scripts and frameworks print into the same stream."""
     found = []
     for line in answer.out.splitlines():
@@ -98,11 +98,11 @@ def findings(answer: Answer, kind: str) -> list[dict[str, Any]]:
     return [item for item in found if item.get("kind") == kind]
 
 
-def installed_frameworks(answer: Answer) -> Sequence[str]:
+def installed_frameworks(answer: CommandResult) -> Sequence[str]:
     return [name for item in findings(answer, "finished") for name in FRAMEWORKS if name in item["frameworks"]]
 
 
-def add_devices(report: Report, answer: Answer) -> None:
+def add_devices(report: DeviceReport, answer: CommandResult) -> None:
     for item in findings(answer, "unloadable"):
         remedy = "tell your administrator: the driver's libcuda.so.1 must be in the loader's cache (ldconfig -p)"
         report.problems.append(Problem(f"cannot load libcuda: {excerpt(item['text'], 200)}", remedy))
@@ -110,7 +110,7 @@ def add_devices(report: Report, answer: Answer) -> None:
         report.library = item["path"]
         report.cuda = f"{item['cuda'] // 1000}.{item['cuda'] % 1000 // 10}" if item["cuda"] else None
     for item in findings(answer, "device"):
-        report.gpus.append(Gpu(**{key.name: item.get(key.name) for key in fields(Gpu)}))
+        report.gpus.append(QueriedGpu(**{key.name: item.get(key.name) for key in fields(QueriedGpu)}))
     for item in findings(answer, "kernel"):
         report.gpus[item["index"]] = replace(report.gpus[item["index"]], kernel=item["right"])
         if not item["right"]:
@@ -123,7 +123,7 @@ def add_devices(report: Report, answer: Answer) -> None:
         report.problems.append(Problem(f"the device query {_end_of(answer)}", ANOTHER_NODE))
 
 
-def add_framework(report: Report, module: str, answer: Answer) -> None:
+def add_framework(report: DeviceReport, module: str, answer: CommandResult) -> None:
     name = FRAMEWORKS[module]
     seen = next(iter(findings(answer, "framework")), {})
     report.frameworks.append(Framework(name, seen.get("version") or None, seen.get("gpus")))
@@ -138,7 +138,7 @@ def add_framework(report: Report, module: str, answer: Answer) -> None:
     elif not sums:
         problem = _end_of(answer)
     elif seen["gpus"] < len(report.gpus):
-        problem = f"sees {seen['gpus']} of the {counted(len(report.gpus), 'GPU')}"
+        problem = f"sees {seen['gpus']} of the {format_count(len(report.gpus), 'GPU')}"
     elif sums[0]["right"] is False:
         problem = "gave a wrong result on a GPU"
     else:
@@ -156,5 +156,5 @@ def _cuda_problem(error: dict[str, Any], library: str) -> Problem:
     return Problem(f"{where} failed with error {error['status']}: {cause}", remedy)
 
 
-def _end_of(answer: Answer) -> str:
+def _end_of(answer: CommandResult) -> str:
     return "hangs" if answer.status is None else f"ended early: {excerpt(answer.complaint, 200)}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from sifman.base.contents import Contents, Found
+from sifman.base.contents import ImageContents, PathKind
 from sifman.base.frozen import frozen
 from sifman.base.oci import Config
 from sifman.gpu.tables import Version, dotted, tables, version
@@ -26,7 +26,7 @@ class Kernels:
 
 
 @frozen
-class Needs:
+class Requirements:
     architecture: str | None = None
     cuda: Version = ()
     hint: str | None = None
@@ -43,7 +43,9 @@ class Needs:
     cpu_flags: tuple[str, ...] = ()
 
 
-def read_needs(config: Config, architecture: str | None, tag: str = "", contents: Contents[Any] | None = None) -> Needs:
+def read_requirements(
+    config: Config, architecture: str | None, tag: str = "", contents: ImageContents[Any] | None = None
+) -> Requirements:
     env = config.env
     cuda, hint = (version(config.cuda), None) if config.cuda else _hinted(config, tag, contents)
     has_compat: bool | None = None
@@ -57,10 +59,10 @@ def read_needs(config: Config, architecture: str | None, tag: str = "", contents
     kernels = Kernels(tuple(targets), "NVIDIA_PYTORCH_VERSION" in env) if targets else None
     own_driver = env.get("CUDA_DRIVER_VERSION", "").strip()
     usable = own_driver and re.fullmatch(r"[0-9]{3,4}(\.[0-9]{1,4}){1,2}", own_driver)
-    return Needs(architecture, cuda, hint, own_driver if usable else None, has_compat, kernels)
+    return Requirements(architecture, cuda, hint, own_driver if usable else None, has_compat, kernels)
 
 
-def telling_variables(config: Config | None) -> list[str]:
+def requirement_variables(config: Config | None) -> list[str]:
     """Those that a verdict rests on. The others may hold anything."""
     telling = re.compile(
         rf"CUDA_VERSION|TORCH_CUDA_ARCH_LIST|NVIDIA_(REQUIRE_CUDA|\w+_VERSION)|{'|'.join(_COMPAT_SIGNS)}"
@@ -68,8 +70,8 @@ def telling_variables(config: Config | None) -> list[str]:
     return [f"{name}={value}" for name, value in (config.env if config else {}).items() if telling.fullmatch(name)]
 
 
-def compat_folder(contents: Contents[Any]) -> str | None:
-    return next((folder for folder in COMPAT_FOLDERS if contents.find(f"{folder}/libcuda.so.1") is Found.FILE), None)
+def compat_folder(contents: ImageContents[Any]) -> str | None:
+    return next((folder for folder in COMPAT_FOLDERS if contents.find(f"{folder}/libcuda.so.1") is PathKind.FILE), None)
 
 
 def ngc_release(config: Config) -> tuple[str, str] | None:
@@ -80,14 +82,14 @@ def ngc_release(config: Config) -> tuple[str, str] | None:
     return None
 
 
-def _hinted(config: Config, tag: str, contents: Contents[Any] | None) -> tuple[Version, str | None]:
+def _hinted(config: Config, tag: str, contents: ImageContents[Any] | None) -> tuple[Version, str | None]:
     required = re.search(r"(?i)\bcuda>=([0-9.]+)", config.env.get("NVIDIA_REQUIRE_CUDA", ""))
     if required and (cuda := (*version(required[1]), 0)[:2]) != _STALE and len(cuda) == 2:
         return cuda, "its NVIDIA_REQUIRE_CUDA"
     if found := re.search(r"(?i)(?:^|[-_.])cuda-?([0-9]{1,2}\.[0-9]{1,2})", tag):
         return version(found[1]), "its tag"
-    if contents and contents.find("/usr/local/cuda") is Found.FOLDER:
+    if contents and contents.find("/usr/local/cuda") is PathKind.FOLDER:
         for cuda in reversed(list(tables().drivers)):
-            if contents.find(folder := f"/usr/local/cuda-{dotted(cuda)}") is Found.FOLDER:
+            if contents.find(folder := f"/usr/local/cuda-{dotted(cuda)}") is PathKind.FOLDER:
                 return cuda, f"its folder {folder}"
     return (), None

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 from sifman.base.errors import SifmanError
 from sifman.base.frozen import frozen, replace
-from sifman.base.programs import Answer
+from sifman.base.programs import CommandResult
 from sifman.base.text import excerpt
 from sifman.gpu.grant import ANOTHER_NODE
-from sifman.gpu.node_info import Card
+from sifman.gpu.node_info import GpuDevice
 
 SECONDS = 10
 FIELDS = "uuid,pci.bus_id,driver_version,memory.total,name"
@@ -26,14 +26,14 @@ _NOTHING_FOUND = 6
 _NUMBER = r"[0-9]{1,9}(?:\.[0-9]{1,9})+"
 _ROW = rf"(?:([^,]*), *)?([^,]*), *([^,]*), *({_NUMBER}), *([^,]*), *(.+)"
 
-Ask = Callable[[Sequence[str]], Answer]
+Ask = Callable[[Sequence[str]], CommandResult]
 """Runs nvidia-smi with these arguments."""
 
 
 @frozen
 class Inventory:
     driver: str | None = None
-    cards: tuple[Card, ...] = ()
+    cards: tuple[GpuDevice, ...] = ()
     cuda: str | None = None
 
 
@@ -61,7 +61,7 @@ def parse(query: str, listing: str = "", banner: str = "") -> Inventory:
     for capability, uuid, bus, _, memory, name in (map(_value, row.groups()) for row in rows):
         size = int(memory) << 20 if memory and re.fullmatch("[0-9]{1,9}", memory) else None
         known = capability if capability and re.fullmatch(_NUMBER, capability) else None
-        card = Card(name or "an unnamed GPU", known, uuid, size, bus)
+        card = GpuDevice(name or "an unnamed GPU", known, uuid, size, bus)
         parts = (
             replace(card, name=f"{card.name} MIG {profile}", uuid=identifier, memory=_memory_of(profile))
             for profile, identifier in slices.get(uuid or "", ())

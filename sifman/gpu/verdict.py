@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 from sifman.base.frozen import frozen, replace
-from sifman.base.text import listed
-from sifman.gpu.node_info import Card, Machine
-from sifman.gpu.requirements import Kernels, Needs
+from sifman.base.text import format_list
+from sifman.gpu.node_info import GpuDevice, NodeInfo
+from sifman.gpu.requirements import Kernels, Requirements
 from sifman.gpu.tables import Version, dotted, reaches, tables, version
 
 Level = Literal["ok", "unknown", "warn", "fail"]
@@ -26,12 +26,12 @@ class Reason:
 
 
 @frozen
-class Verdict:
+class CheckResult:
     reasons: Sequence[Reason]
     """The reasons for the verdict, with the most serious one first."""
 
     @classmethod
-    def of(cls, reasons: Iterable[Reason]) -> Verdict:
+    def of(cls, reasons: Iterable[Reason]) -> CheckResult:
         return cls(sorted(dict.fromkeys(reasons), key=lambda reason: -LEVELS.index(reason.level)))
 
     @property
@@ -51,26 +51,26 @@ class Verdict:
         return any(reason.compat for reason in self.reasons)
 
 
-def judge(needs: Needs, machine: Machine) -> Verdict:
-    return Verdict.of([*_processor(needs, machine), *_gpus(needs, machine)])
+def check_compatibility(needs: Requirements, machine: NodeInfo) -> CheckResult:
+    return CheckResult.of([*_processor(needs, machine), *_gpus(needs, machine)])
 
 
-def capability_range(needs: Needs) -> tuple[Version, Version]:
+def capability_range(needs: Requirements) -> tuple[Version, Version]:
     """The oldest GPU that runs it, and the first that is too new for it. Either is empty if nothing is certain."""
     if not needs.cuda or needs.hint:
         return needs.min_capability, ()
     known = list(tables().capabilities)
-    serving = [item for item in known if not any(reason.doubt for reason in _card(needs, Card("", dotted(item))))]
+    serving = [item for item in known if not any(reason.doubt for reason in _card(needs, GpuDevice("", dotted(item))))]
     if not serving:
         return needs.min_capability, ()
     return serving[0], next((item for item in known if item > serving[-1]), ())
 
 
-def _processor(needs: Needs, machine: Machine) -> Iterator[Reason]:
+def _processor(needs: Requirements, machine: NodeInfo) -> Iterator[Reason]:
     if needs.architecture not in (None, machine.architecture):
         yield Reason("fail", f"it is built for {needs.architecture}, and the node is {machine.architecture}", "other")
     if needs.cpu_vendors:
-        only = f"it runs only on CPUs of {listed(needs.cpu_vendors)}"
+        only = f"it runs only on CPUs of {format_list(needs.cpu_vendors)}"
         if not machine.cpu_vendor:
             yield Reason("unknown", f"{only}, and the node's CPU is not known")
         elif machine.cpu_vendor in needs.cpu_vendors:
@@ -78,12 +78,12 @@ def _processor(needs: Needs, machine: Machine) -> Iterator[Reason]:
         else:
             yield Reason("fail", f"{only}, and the node's is {machine.cpu_vendor}", "other")
     if needs.cpu_flags and machine.cpu_flags is None:
-        yield Reason("unknown", f"it needs a CPU with {listed(needs.cpu_flags)}, and the node's is not known")
+        yield Reason("unknown", f"it needs a CPU with {format_list(needs.cpu_flags)}, and the node's is not known")
     elif lacking := [flag for flag in needs.cpu_flags if flag not in (machine.cpu_flags or ())]:
-        yield Reason("fail", f"it needs a CPU with {listed(lacking)}, which the node's lacks", "too new")
+        yield Reason("fail", f"it needs a CPU with {format_list(lacking)}, which the node's lacks", "too new")
 
 
-def _gpus(needs: Needs, machine: Machine) -> Iterator[Reason]:
+def _gpus(needs: Requirements, machine: NodeInfo) -> Iterator[Reason]:
     if not needs.cuda:
         if needs.cpu_only:
             yield Reason("ok", "it is built for the CPU, and uses no GPU")
@@ -108,7 +108,7 @@ def softened(reason: Reason) -> Reason:
     return replace(reason, level="warn") if reason.level == "fail" else reason
 
 
-def _driver(needs: Needs, machine: Machine) -> Reason:
+def _driver(needs: Requirements, machine: NodeInfo) -> Reason:
     cuda, driver, known = needs.cuda, machine.driver, tables()
     name = f"CUDA {dotted(cuda)}"
     own = next((floor for toolkit, floor in known.drivers.items() if toolkit >= cuda), None)
@@ -131,7 +131,7 @@ def _driver(needs: Needs, machine: Machine) -> Reason:
     return _forward(needs, driver, machine.cards, f"{name} needs driver {least} or newer, and the node has {driver}")
 
 
-def _forward(needs: Needs, driver: str, cards: Sequence[Card], shortfall: str) -> Reason:
+def _forward(needs: Requirements, driver: str, cards: Sequence[GpuDevice], shortfall: str) -> Reason:
     cuda, branch = needs.cuda, version(driver)[0]
     packages = {toolkit: branches for toolkit, branches in tables().forward.items() if toolkit[0] == cuda[0]}
     ever = [accepted for branches in packages.values() for accepted in branches]
@@ -155,7 +155,7 @@ def _forward(needs: Needs, driver: str, cards: Sequence[Card], shortfall: str) -
     return Reason("warn", f"{shortfall}; it runs with its forward-compatibility libraries", compat=True)
 
 
-def _card(needs: Needs, card: Card) -> Iterator[Reason]:
+def _card(needs: Requirements, card: GpuDevice) -> Iterator[Reason]:
     capability = card.generation
     if not capability:
         yield Reason("unknown", f"the compute capability of {card} is not in sifman's tables")
@@ -169,11 +169,11 @@ def _card(needs: Needs, card: Card) -> Iterator[Reason]:
         yield from _framework(needs.kernels, card)
 
 
-def _too_old(needs: Needs, card: Card) -> Reason:
+def _too_old(needs: Requirements, card: GpuDevice) -> Reason:
     return Reason("fail", f"it needs capability {dotted(needs.min_capability)} or newer, not {card}", "too new")
 
 
-def _toolkit(cuda: Version, card: Card) -> Reason:
+def _toolkit(cuda: Version, card: GpuDevice) -> Reason:
     name, capability, known = f"CUDA {dotted(cuda)}", card.generation, tables()
     last = known.capabilities.get(capability, ((), None))[1]
     if (last and cuda > last) or capability < min(known.capabilities):
@@ -192,7 +192,7 @@ def _toolkit(cuda: Version, card: Card) -> Reason:
     return Reason("warn", f"{name} is older than {card}: only PTX code runs, and its libraries may fail", "other")
 
 
-def _framework(kernels: Kernels, card: Card) -> Iterator[Reason]:
+def _framework(kernels: Kernels, card: GpuDevice) -> Iterator[Reason]:
     capability = card.generation
     compiled = [(version(target), target) for target in kernels.targets]
     if any(

@@ -11,23 +11,23 @@ from pathlib import Path
 
 from sifman.base import log
 from sifman.base.cpus import usable_cpus
-from sifman.base.errors import NotFoundError, SifmanError, explained
+from sifman.base.errors import NotFoundError, SifmanError, wrap_os_error
 from sifman.base.files import append_range, flush, size_of_files
 from sifman.base.frozen import replace
-from sifman.base.oci import Config, Progress, Source, digest_of
+from sifman.base.oci import Config, OciImage, Progress, digest_of
 from sifman.base.platform import Platform
 from sifman.base.settings import Settings
-from sifman.base.text import counted, in_units
-from sifman.images.resolve import Scene
-from sifman.images.reuse import stored_runs
+from sifman.base.text import format_count, format_size
+from sifman.images.resolve import Session
+from sifman.images.reuse import stored_segments
 from sifman.sif.compression import DEFLATE, SMALL
 from sifman.sif.convert import convert, space_needed
 from sifman.sif.derive import Changes, derive
 from sifman.sif.layers import LayerReader
 from sifman.sif.reader import open_image
-from sifman.sif.resume import sealed_names
+from sifman.sif.resume import resume_file_names
 from sifman.sif.segments import Packing
-from sifman.sif.writer import DamagedRunError
+from sifman.sif.writer import DamagedSegmentError
 from sifman.store.records import BUILT, ImageRecord
 from sifman.store.store import Store, StoredImage, sample_of
 from sifman.store.workspaces import workspace
@@ -35,26 +35,26 @@ from sifman.store.workspaces import workspace
 
 def add_converted(
     store: Store,
-    source: Source,
+    source: OciImage,
     name: str,
     origin: str,
     read: LayerReader,
-    scene: Scene,
+    session: Session,
     progress: Progress,
     *,
     private: bool,
 ) -> StoredImage:
     began = time.monotonic()
-    layers, packing = source.unique_layers, packing_for(scene.settings)
+    layers, packing = source.unique_layers, packing_for(session.settings)
     unusable: set[Path] = set()
-    with workspace(store.disk, sealed_names(layers), private=private) as work:
+    with workspace(store.disk, resume_file_names(layers), private=private) as work:
         while True:
-            reused = stored_runs(source, scene.stores, packing.deflate, private=private, but=unusable)
+            reused = stored_segments(source, session.stores, packing.deflate, private=private, but=unusable)
             kept = list(work.glob("*.run"))
             final, peak = space_needed(source, reused)
             store.require_space(f"pulling {name}", peak=max(peak - size_of_files(kept), final), final=final)
             new = [layer for layer in layers if layer.digest not in reused]
-            download = f"{in_units(sum(layer.size for layer in new))} in {counted(len(new), 'layer')}"
+            download = f"{format_size(sum(layer.size for layer in new))} in {format_count(len(new), 'layer')}"
             resumed = f", {len(kept)} of them kept from an earlier pull" if kept else ""
             stored = f"; {len(reused)} more from stored images" if reused else ""
             log.info("pulling %s for %s: %s%s%s", name, source.platform, download, resumed, stored)
@@ -62,7 +62,7 @@ def add_converted(
             try:
                 checksums = convert(source, read, draft, progress, replace(packing, reused=reused))
                 break
-            except DamagedRunError as error:
+            except DamagedSegmentError as error:
                 log.warning("%s, so nothing is taken from it", error)
                 unusable.add(error.file)
                 draft.unlink()
@@ -73,7 +73,7 @@ def add_converted(
         digests = [layer.digest for layer in layers]
         record = ImageRecord(*facts, converted=True, cuda=source.config.cuda, private=private, layers=digests)
         image = store.add(draft, record)
-    log.info("stored a SIF of %s in %.1f s", in_units(record.size), time.monotonic() - began)
+    log.info("stored a SIF of %s in %.1f s", format_size(record.size), time.monotonic() - began)
     return image
 
 
@@ -81,12 +81,12 @@ def packing_for(settings: Settings) -> Packing:
     return Packing(usable_cpus(settings.jobs), SMALL if settings.compression == "small" else DEFLATE)
 
 
-def add_built(scene: Scene, source: Source, changes: Changes, *, converted: bool, private: bool) -> StoredImage:
+def add_built(session: Session, source: OciImage, changes: Changes, *, converted: bool, private: bool) -> StoredImage:
     """The hash of its checksums identifies it, which spares reading the file again."""
-    store = scene.stores.writable
+    store = session.stores.writable
     with workspace(store.disk, private=private) as work:
         with open(work / "draft.sif", "x+b") as output:
-            checksums = derive(output, source, changes, work, packing_for(scene.settings), scaffold=converted)
+            checksums = derive(output, source, changes, work, packing_for(session.settings), scaffold=converted)
             store.require_space("the new image", peak=0, final=sum(size for size, _ in checksums))
             flush(output)
             sample = sample_of(output)
@@ -131,7 +131,7 @@ def add_file(
 
 
 def file_chunks(path: Path) -> Iterator[bytes]:
-    with explained(f"read {path}"), open(path, "rb") as file:
+    with wrap_os_error(f"read {path}"), open(path, "rb") as file:
         while chunk := file.read(1 << 20):
             yield chunk
 

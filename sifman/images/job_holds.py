@@ -13,7 +13,7 @@ from contextlib import suppress
 
 from sifman.base.errors import SifmanError
 from sifman.base.process_id import user_name
-from sifman.base.programs import ask, which
+from sifman.base.programs import run_command, which
 from sifman.base.text import excerpt
 from sifman.store.store import StoredImage
 from sifman.store.stores import Stores
@@ -27,7 +27,7 @@ def call(
 ) -> str:
     if not which(argv[0]):
         raise SifmanError(f"there is no {argv[0]} on PATH", "a login node of the cluster, or --scheduler")
-    answer = ask(argv, seconds, env=env, input=input)
+    answer = run_command(argv, seconds, env=env, input=input)
     if answer.status != 0:
         said = " ".join(re.sub(rf"(?m)^{argv[0]}: (error: )?", "", answer.err).split()) or answer.complaint
         raise SifmanError(f"{argv[0]} failed: {excerpt(said, 400)}")
@@ -46,7 +46,7 @@ def hold_for_job(image: StoredImage, holder: str, scheduler: str, number: str) -
     image.store.holds.add(image.record.digest, holder, f"job {number}", f"{scheduler} {_queue(scheduler)} {number}")
 
 
-def release_ended(stores: Stores, ended: str | None = None) -> None:
+def release_ended_jobs(stores: Stores, ended: str | None = None) -> None:
     """Whatever cannot be found out, as on another cluster that shares the store, leaves a hold in place."""
     listings: dict[str, set[str] | None] = {}
     for store in (store for store in stores.all if store not in stores.sites):

@@ -8,8 +8,8 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from sifman.base.oci import Config
-from sifman.images.job_holds import release_ended
-from sifman.images.resolve import Meaning, Scene, meaning_of, not_stored
+from sifman.images.job_holds import release_ended_jobs
+from sifman.images.resolve import Meaning, Session, meaning_of, not_stored
 from sifman.sif.reader import open_image
 from sifman.store.records import Hold
 from sifman.store.store import StoredImage, Use
@@ -50,13 +50,13 @@ class ImageInfo(Image):
 
 def ls() -> list[Image]:
     """The stored images: one entry for each name and platform, then those without a name."""
-    stores = Scene.load().stores
-    release_ended(stores)
+    stores = Session.load().stores
+    release_ended_jobs(stores)
     images: dict[str, StoredImage] = {}
     holds: dict[str, list[Hold]] = {}
     for store in stores.all:
         for digest in store.digests():
-            if digest not in images and (image := store.listed(digest)):
+            if digest not in images and (image := store.recorded_image(digest)):
                 images[digest] = image
         for digest, files in store.holds.all().items():
             holds.setdefault(digest, []).extend(files.values())
@@ -73,15 +73,15 @@ def ls() -> list[Image]:
 
 def path(image: str, *, platform: str | None = None) -> Path:
     """Where the SIF of a stored image is."""
-    return require_stored(image, Scene.load(platform), "found")[0].path
+    return require_stored(image, Session.load(platform), "found")[0].path
 
 
 def info(image: str, *, platform: str | None = None) -> ImageInfo:
     """All that the store knows of an image."""
-    scene = Scene.load(platform)
-    found, meaning = require_stored(image, scene)
+    session = Session.load(platform)
+    found, meaning = require_stored(image, session)
     config = open_image(found.path).config or Config()
-    records = (named.record for named in (*scene.stores.names(), *scene.stores.aliases()))
+    records = (named.record for named in (*session.stores.names(), *session.stores.aliases()))
     return ImageInfo(
         **vars(describe(found, meaning.name)),
         names=tuple(sorted({item.name for item in records if item.current.digest == found.record.digest})),
@@ -112,11 +112,11 @@ def describe(image: StoredImage, name: str | None, holds: Iterable[Hold] | None 
     )
 
 
-def require_stored(image: str, scene: Scene, use: Use | None = None) -> tuple[StoredImage, Meaning]:
-    meaning = meaning_of(image, scene)
-    if meaning.digest and (found := scene.stores.image(meaning.digest, use)):
+def require_stored(image: str, session: Session, use: Use | None = None) -> tuple[StoredImage, Meaning]:
+    meaning = meaning_of(image, session)
+    if meaning.digest and (found := session.stores.image(meaning.digest, use)):
         return found, meaning
-    raise not_stored(meaning, scene)
+    raise not_stored(meaning, session)
 
 
 def moment(seconds: float) -> datetime:

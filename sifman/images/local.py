@@ -10,41 +10,41 @@ from sifman.base.errors import NotFoundError, SifmanError
 from sifman.base.frozen import frozen
 from sifman.base.hashing import small_sha256
 from sifman.base.oci import Progress, short_digest
-from sifman.container.compatibility import Subject, Vet, warn_if_unfit
-from sifman.images.pull import obtain, settled
-from sifman.images.resolve import Scene, local_path, meaning_of
-from sifman.launch.container_image import Target
+from sifman.container.compatibility import ImageFacts, Vet, warn_if_incompatible
+from sifman.images.pull import ensure_pulled, expand_tag_pattern
+from sifman.images.resolve import Session, local_path, meaning_of
+from sifman.launch.container_image import ContainerImage
 from sifman.sif.reader import open_image
 from sifman.store.store import StoredImage, Use
 
 
 @frozen
-class Located:
-    target: Target
-    subject: Subject
+class LocalImage:
+    target: ContainerImage
+    facts: ImageFacts
     squashfs_offset: int | None = None
     stored: StoredImage | None = None
 
 
-def locate(
+def open_local(
     image: str | os.PathLike[str],
-    scene: Scene,
+    session: Session,
     progress: Progress | None,
     *,
     use: Use = "found",
     share: bool = False,
-    vet: Vet = warn_if_unfit,
-) -> Located:
+    vet: Vet = warn_if_incompatible,
+) -> LocalImage:
     if path := local_path(image):
         key, opened = key_of(path), open_image(path)
-        target = Target(path, key, opened.contents, opened.config)
-        return Located(target, Subject.of_file(opened, os.fspath(image)), opened.squashfs_offset)
-    meaning = settled(meaning_of(os.fspath(image), scene), scene)
-    stored = obtain(meaning, scene, progress, use=use, share=share, vet=vet)
+        target = ContainerImage(path, key, opened.contents, opened.config)
+        return LocalImage(target, ImageFacts.of_file(opened, os.fspath(image)), opened.squashfs_offset)
+    meaning = expand_tag_pattern(meaning_of(os.fspath(image), session), session)
+    stored = ensure_pulled(meaning, session, progress, use=use, share=share, vet=vet)
     record, opened = stored.record, open_image(stored.path)
-    target = Target(stored.path, short_digest(record.digest), opened.contents, opened.config, record.converted)
-    subject = Subject.of_file(opened, meaning.name or record.digest, record.origin)
-    return Located(target, subject, opened.squashfs_offset, stored)
+    target = ContainerImage(stored.path, short_digest(record.digest), opened.contents, opened.config, record.converted)
+    facts = ImageFacts.of_file(opened, meaning.name or record.digest, record.origin)
+    return LocalImage(target, facts, opened.squashfs_offset, stored)
 
 
 def key_of(path: Path) -> str:

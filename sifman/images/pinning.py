@@ -9,19 +9,19 @@ from pathlib import Path
 from sifman.base.frozen import frozen
 from sifman.base.oci import Progress
 from sifman.base.reference import Reference
-from sifman.container.compatibility import Vet, warn_if_unfit
-from sifman.images.holds import obtain_held
-from sifman.images.local import Located, locate
-from sifman.images.resolve import Scene, local_path, meaning_of, parse_source
+from sifman.container.compatibility import Vet, warn_if_incompatible
+from sifman.images.holds import pull_and_hold
+from sifman.images.local import LocalImage, open_local
+from sifman.images.resolve import Session, local_path, meaning_of, parse_source
 from sifman.sif.assembly import has_hidden_files
 from sifman.store.store import StoredImage
 
 
 @frozen
-class Pin(Located):
+class Pin(LocalImage):
     @property
     def name(self) -> str:
-        return self.subject.name
+        return self.facts.name
 
     @property
     def image(self) -> str:
@@ -38,15 +38,19 @@ class Pin(Located):
     @property
     def has_hidden_files(self) -> bool:
         """What an upper layer deleted may be a secret, so such an image leaves the store only as a rewritten copy."""
-        return bool(self.stored and self.stored.record.is_own_make and has_hidden_files(self.target.path))
+        return bool(self.stored and self.stored.record.is_written_by_sifman and has_hidden_files(self.target.path))
 
-    def hold(self, scene: Scene, progress: Progress, holder: str, reason: str) -> StoredImage | None:
-        return self.stored and obtain_held(meaning_of(self.image, scene), scene, progress, holder, reason)
+    def hold(self, session: Session, progress: Progress, holder: str, reason: str) -> StoredImage | None:
+        return self.stored and pull_and_hold(meaning_of(self.image, session), session, progress, holder, reason)
 
 
-def pin(image: str, scene: Scene, progress: Progress, *, share: bool = False, vet: Vet = warn_if_unfit) -> Pin:
+def pin(
+    image: str, session: Session, progress: Progress, *, share: bool = False, vet: Vet = warn_if_incompatible
+) -> Pin:
     path = local_path(image)
-    return Pin(**vars(locate(Path(os.path.abspath(path)) if path else image, scene, progress, share=share, vet=vet)))
+    return Pin(
+        **vars(open_local(Path(os.path.abspath(path)) if path else image, session, progress, share=share, vet=vet))
+    )
 
 
 def short_name(pinned: Pin) -> tuple[str, str]:
@@ -56,7 +60,7 @@ def short_name(pinned: Pin) -> tuple[str, str]:
     elif "-archive:" in pinned.name:
         name, version = Path(pinned.name).name.partition(".")[0], ""
     else:
-        reference = pinned.subject.reference if pinned.name.startswith("sha256:") else None
+        reference = pinned.facts.reference if pinned.name.startswith("sha256:") else None
         last = (reference.path if reference else pinned.name).partition("@")[0].rpartition("/")[2]
         name, _, version = last.partition(":")
         version = "" if name == "sha256" else version

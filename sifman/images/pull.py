@@ -9,73 +9,75 @@ from sifman.base.errors import StoreError
 from sifman.base.frozen import replace
 from sifman.base.oci import Progress, no_progress
 from sifman.base.reference import Archive, Reference
-from sifman.container.compatibility import Vet, warn_if_unfit
-from sifman.images.resolve import Meaning, Scene, not_stored, of_reference
-from sifman.store.records import Pointer
+from sifman.container.compatibility import Vet, warn_if_incompatible
+from sifman.images.resolve import Meaning, Session, not_stored, of_reference
+from sifman.store.records import HistoryEntry
 from sifman.store.store import Store, StoredImage, Use
 
 
-def settled(meaning: Meaning, scene: Scene) -> Meaning:
+def expand_tag_pattern(meaning: Meaning, session: Session) -> Meaning:
     """With a pattern resolved."""
     if isinstance(meaning.source, Reference) and meaning.source.is_pattern:
         from sifman.images.search import newest_match
 
-        return of_reference(newest_match(meaning.source, scene), scene)
+        return of_reference(newest_match(meaning.source, session), session)
     return meaning
 
 
-def obtain(
+def ensure_pulled(
     meaning: Meaning,
-    scene: Scene,
+    session: Session,
     progress: Progress | None = None,
     *,
     use: Use = "found",
     share: bool = False,
-    vet: Vet = warn_if_unfit,
+    vet: Vet = warn_if_incompatible,
 ) -> StoredImage:
     """The image, with its use recorded. One that a clean-up takes at just that moment is fetched again, and spared."""
-    if found := _stored(meaning, scene, use, share):
+    if found := _stored(meaning, session, use, share):
         return found
     progress = progress or no_progress
-    store, digest = _fetch(meaning, scene, progress, use, share, vet)
+    store, digest = _fetch(meaning, session, progress, use, share, vet)
     meaning = replace(meaning, digest=digest)
-    if found := _stored(meaning, scene, use, share):
+    if found := _stored(meaning, session, use, share):
         return found
     with store.sparing(digest):
-        _, digest = _fetch(meaning, scene, progress, use, share, vet)
-        if found := _stored(replace(meaning, digest=digest), scene, use, share):
+        _, digest = _fetch(meaning, session, progress, use, share, vet)
+        if found := _stored(replace(meaning, digest=digest), session, use, share):
             return found
     raise StoreError(f"{meaning.name} was removed as soon as it was stored, twice")
 
 
-def is_shared(meaning: Meaning, scene: Scene) -> bool:
+def is_shared(meaning: Meaning, session: Session) -> bool:
     """Whether somebody has chosen to share this name, although it needs a login."""
-    named, stores = meaning.named, scene.stores
+    named, stores = meaning.named, session.stores
     if not named or not (named.is_alias or named.record.current.private):
         return False
     if stores.private is stores.writable:
-        image = stores.listed(named.record.current.digest)
+        image = stores.recorded_image(named.record.current.digest)
         return bool(image and not image.record.private)
     return named.store is stores.writable
 
 
-def _stored(meaning: Meaning, scene: Scene, use: Use, share: bool) -> StoredImage | None:
-    found = scene.stores.image(meaning.digest, use) if meaning.digest else None
+def _stored(meaning: Meaning, session: Session, use: Use, share: bool) -> StoredImage | None:
+    found = session.stores.image(meaning.digest, use) if meaning.digest else None
     if found and use == "found" and not meaning.named:
-        _name_by_digest(found, meaning, scene)
-    return _shared(found, meaning, scene) if found and share else found
+        _name_by_digest(found, meaning, session)
+    return _shared(found, meaning, session) if found and share else found
 
 
-def _fetch(meaning: Meaning, scene: Scene, progress: Progress, use: Use, share: bool, vet: Vet) -> tuple[Store, str]:
+def _fetch(
+    meaning: Meaning, session: Session, progress: Progress, use: Use, share: bool, vet: Vet
+) -> tuple[Store, str]:
     """Where the image went, and its digest."""
-    from sifman.images.download import Order, fetch
+    from sifman.images.download import PullOptions, fetch
 
-    source, name, platform = meaning.source, meaning.name, str(scene.platform)
+    source, name, platform = meaning.source, meaning.name, str(session.platform)
     if not source or not name:
-        raise not_stored(meaning, scene)
+        raise not_stored(meaning, session)
     # A repair follows no moved tag.
     source = source.at(meaning.digest) if meaning.digest and isinstance(source, Reference) else source
-    fetched = fetch(source, Order(name, scene, progress, share or is_shared(meaning, scene), vet=vet))
+    fetched = fetch(source, PullOptions(name, session, progress, share or is_shared(meaning, session), vet=vet))
     digest, names = fetched.image.record.digest, fetched.home.names
     fetched.image.store.mark_use(digest, use)
     if meaning.named and meaning.named.is_alias:
@@ -86,7 +88,7 @@ def _fetch(meaning: Meaning, scene: Scene, progress: Progress, use: Use, share: 
     try:
         with names.changing(name, platform):
             if isinstance(source, Archive) or not names.get(name, platform):
-                names.point(name, platform, Pointer(digest, fetched.resolved, private=fetched.needs_login))
+                names.point(name, platform, HistoryEntry(digest, fetched.resolved, private=fetched.needs_login))
     except StoreError as error:
         if fetched.image.store is fetched.home:
             raise
@@ -94,20 +96,20 @@ def _fetch(meaning: Meaning, scene: Scene, progress: Progress, use: Use, share: 
     return fetched.home, digest
 
 
-def _name_by_digest(image: StoredImage, meaning: Meaning, scene: Scene) -> None:
+def _name_by_digest(image: StoredImage, meaning: Meaning, session: Session) -> None:
     """A digest finds its image without a name. But ls and rm need one, which a killed pull may not have written."""
     store, source, digest = image.store, meaning.source, image.record.digest
-    if isinstance(source, Reference) and source.digest and store not in scene.stores.sites:
+    if isinstance(source, Reference) and source.digest and store not in session.stores.sites:
         with suppress(StoreError):
             if not any(record.current.digest == digest for record in store.names.all(source.repository)):
-                pointer = Pointer(digest, source.digest, private=image.record.private)
-                store.point(str(source), str(scene.platform), pointer)
+                pointer = HistoryEntry(digest, source.digest, private=image.record.private)
+                store.point(str(source), str(session.platform), pointer)
 
 
-def _shared(image: StoredImage, meaning: Meaning, scene: Scene) -> StoredImage:
+def _shared(image: StoredImage, meaning: Meaning, session: Session) -> StoredImage:
     from sifman.images.ingest import share
 
-    stores, named = scene.stores, meaning.named
+    stores, named = session.stores, meaning.named
     if image.store not in stores.sites:
         image = share(image, stores.writable)
     if named and named.store not in stores.common:

@@ -15,16 +15,16 @@ from sifman.base.pasted import tidy
 from sifman.base.platform import Platform, parse_platform
 from sifman.base.reference import Archive, Reference, parse_archive, parse_reference
 from sifman.base.settings import Settings, load_settings
-from sifman.base.text import excerpt, listed, nearest
+from sifman.base.text import excerpt, format_list, nearest
 from sifman.registry import catalogue, tags
-from sifman.store.stores import Named, Stores
+from sifman.store.stores import NameLookup, Stores
 
 _ALIAS = re.compile(r"(?!localhost/)(?![^/]*\.[^/]*/)([a-z0-9][\w.-]*(?:/[a-z0-9][\w.-]*)*)(:\w[\w.-]*)?", re.A | re.I)
 _ID = re.compile(r"(?:sha256:)?([0-9a-f]{12,64})")
 
 
 @frozen
-class Scene:
+class Session:
     """What a name is looked up in."""
 
     settings: Settings
@@ -32,7 +32,7 @@ class Scene:
     platform: Platform
 
     @classmethod
-    def load(cls, platform: str | None = None) -> Scene:
+    def load(cls, platform: str | None = None) -> Session:
         settings = load_settings()
         return cls(settings, Stores(settings), parse_platform(platform))
 
@@ -45,7 +45,7 @@ class Meaning:
     """Where it can be had. The tag is still a pattern if no stored image fits."""
     digest: str | None = None
     """What the stores say that it is, whether or not they still have that."""
-    named: Named | None = None
+    named: NameLookup | None = None
 
 
 def local_path(image: str | os.PathLike[str]) -> Path | None:
@@ -65,18 +65,20 @@ def alias_name(text: str) -> str | None:
     return found[1].lower() + (found[2] or "") if found and usable else None
 
 
-def meaning_of(image: str, scene: Scene, *, stored_match: bool = True) -> Meaning:
+def meaning_of(image: str, session: Session, *, stored_match: bool = True) -> Meaning:
     """With `stored_match`, a pattern means the newest stored image that fits it."""
     text = tidy(image)
     if archive := parse_archive(text):
-        return _of_archive(archive, scene)
+        return _of_archive(archive, session)
     if local_path(text):
         raise SifmanError(f"{text} is a file, not an image in a registry or the store", f"sifman import {text}")
-    if digest := _by_id(text, scene.stores):
+    if digest := _by_id(text, session.stores):
         return Meaning(None, digest=digest)
-    if pinned := _in_project(text, scene):
-        return of_reference(pinned, scene)
-    return of_alias(text, scene) or of_reference(reference_for(text, scene.settings), scene, stored_match=stored_match)
+    if pinned := _in_project(text, session):
+        return of_reference(pinned, session)
+    return of_alias(text, session) or of_reference(
+        reference_for(text, session.settings), session, stored_match=stored_match
+    )
 
 
 def reference_for(text: str, settings: Settings) -> Reference:
@@ -87,57 +89,57 @@ def reference_for(text: str, settings: Settings) -> Reference:
     return parse_reference(text, patterns=True)
 
 
-def of_reference(reference: Reference, scene: Scene, *, stored_match: bool = True) -> Meaning:
-    stores, platform = scene.stores, str(scene.platform)
+def of_reference(reference: Reference, session: Session, *, stored_match: bool = True) -> Meaning:
+    stores, platform = session.stores, str(session.platform)
     if reference.is_pattern:
-        matches = tags.matching(reference.version, stored_tags(reference, scene)) if stored_match else []
+        matches = tags.matching(reference.version, stored_tags(reference, session)) if stored_match else []
         if not matches:
             return Meaning(str(reference), reference)
         log.info("%s is the newest stored match for %s", reference.tagged(matches[0]), reference.version)
         reference = reference.tagged(matches[0])
     if named := stores.name(str(reference), platform):
         return Meaning(str(reference), reference, named.record.current.digest, named)
-    return Meaning(str(reference), reference, reference.digest and known_digest(reference.digest, scene))
+    return Meaning(str(reference), reference, reference.digest and known_digest(reference.digest, session))
 
 
-def known_digest(top: str, scene: Scene) -> str | None:
+def known_digest(top: str, session: Session) -> str | None:
     """The stored image that a manifest's or an index's digest leads to."""
-    image = scene.stores.listed(scene.stores.in_index(top, str(scene.platform)) or top)
-    return image.record.digest if image and Platform.read(image.record.platform).rank_for(scene.platform) else None
+    image = session.stores.recorded_image(session.stores.indexed_digest(top, str(session.platform)) or top)
+    return image.record.digest if image and Platform.read(image.record.platform).rank_for(session.platform) else None
 
 
-def stored_tags(reference: Reference, scene: Scene) -> list[str]:
-    records = (named.record for named in scene.stores.names(f"{reference.repository}:"))
-    return [record.name.rpartition(":")[2] for record in records if record.platform == str(scene.platform)]
+def stored_tags(reference: Reference, session: Session) -> list[str]:
+    records = (named.record for named in session.stores.names(f"{reference.repository}:"))
+    return [record.name.rpartition(":")[2] for record in records if record.platform == str(session.platform)]
 
 
-def of_alias(text: str, scene: Scene) -> Meaning | None:
-    name, stores = alias_name(text), scene.stores
+def of_alias(text: str, session: Session) -> Meaning | None:
+    name, stores = alias_name(text), session.stores
     if not name:
         return None
-    if named := stores.alias(name, str(scene.platform)):
+    if named := stores.alias(name, str(session.platform)):
         pointer = named.record.current
         return Meaning(name, parse_source(pointer.source), pointer.digest, named)
     if any(store.aliases.has(name) for store in stores.common):
         others = [item.record.platform for item in stores.aliases(name) if item.record.name == name]
-        problem = f"is set for {listed(others)}, not for {scene.platform}" if others else "cannot be read"
+        problem = f"is set for {format_list(others)}, not for {session.platform}" if others else "cannot be read"
         raise NotFoundError(f"the alias {name} {problem}", f"sifman alias set {name} IMAGE")
     namespace = name.partition("/")[0] + "/"
     if "/" in name and any(store.aliases.has_any(namespace) for store in stores.common):
         close = nearest(name, {item.record.name for item in stores.aliases(namespace)}, 3, cutoff=0)
         raise NotFoundError(
-            f"there is no alias {name}" + (f"; {namespace} has {listed(close)}" if close else ""),
+            f"there is no alias {name}" + (f"; {namespace} has {format_list(close)}" if close else ""),
             f"sifman alias ls; or docker.io/{name}, if you mean the image on Docker Hub",
         )
     return None
 
 
-def not_stored(meaning: Meaning, scene: Scene) -> NotFoundError:
+def not_stored(meaning: Meaning, session: Session) -> NotFoundError:
     name = meaning.name or f"the image {meaning.digest}"
-    records = (named.record for named in scene.stores.names(name))
-    if others := [item.platform for item in records if item.name == name and item.platform != str(scene.platform)]:
+    records = (named.record for named in session.stores.names(name))
+    if others := [item.platform for item in records if item.name == name and item.platform != str(session.platform)]:
         return NotFoundError(
-            f"{name} is stored for {listed(others)}, not for {scene.platform}", f"--platform {others[0]}"
+            f"{name} is stored for {format_list(others)}, not for {session.platform}", f"--platform {others[0]}"
         )
     hint = f"sifman ls, or sifman pull {name}" if meaning.source else "sifman verify --repair, or import the file again"
     return NotFoundError(f"{name} is not in the store", hint)
@@ -158,10 +160,10 @@ def stamp_of(archive: Archive) -> str | None:
     return None
 
 
-def _of_archive(archive: Archive, scene: Scene) -> Meaning:
-    named = scene.stores.name(str(archive), str(scene.platform))
+def _of_archive(archive: Archive, session: Session) -> Meaning:
+    named = session.stores.name(str(archive), str(session.platform))
     if stamp := stamp_of(archive):
-        digest = known_digest(stamp, scene)
+        digest = known_digest(stamp, session)
         return Meaning(
             str(archive), archive, digest if named and named.record.current.digest == digest else None, named
         )
@@ -181,7 +183,7 @@ def _by_id(text: str, stores: Stores) -> str | None:
     return matches.pop()
 
 
-def _in_project(name: str, scene: Scene) -> Reference | None:
+def _in_project(name: str, session: Session) -> Reference | None:
     found = project.find_project() if project.NAME.fullmatch(name) else None
     if not found or name not in found.images:
         return None
@@ -189,4 +191,4 @@ def _in_project(name: str, scene: Scene) -> Reference | None:
     if not locked or locked.image != found.images[name]:
         problem = f"pins {excerpt(locked.image)} for it" if locked else "does not pin it"
         raise SifmanError(f"{name} is {excerpt(found.images[name])}, but {found.lock_file} {problem}", "sifman lock")
-    return locked.pinned(name, scene.platform)
+    return locked.pinned(name, session.platform)

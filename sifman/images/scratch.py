@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from sifman.base.errors import explained
+from sifman.base.errors import wrap_os_error
 from sifman.base.leases import heartbeat
-from sifman.base.process_id import private_name
-from sifman.images.resolve import Scene
+from sifman.base.process_id import owner_token
+from sifman.images.resolve import Session
 from sifman.launch import sandbox
 from sifman.launch.host import Host
 from sifman.store import workspaces
@@ -19,15 +19,15 @@ _PREFIX = "sifman-build-"
 
 
 @contextmanager
-def build_scratch(scene: Scene) -> Iterator[Path]:
+def build_scratch(session: Session) -> Iterator[Path]:
     """Yield a private folder: in `stage_dir`, else on the node's disk, else in the store."""
-    place = scene.settings.stage_dir or sandbox.choose_place(None, os.environ, Host(), asked=False)
-    place = place or scene.stores.writable.disk.tmp
-    with explained(f"build in {place}", when_unusable="set TMPDIR or stage_dir to a local disk with room"):
+    place = session.settings.stage_dir or sandbox.choose_place(None, os.environ, Host(), asked=False)
+    place = place or session.stores.writable.disk.tmp
+    with wrap_os_error(f"build in {place}", when_unusable="set TMPDIR or stage_dir to a local disk with room"):
         place.mkdir(parents=True, exist_ok=True)
         for leftover in _abandoned_in([place]):
             workspaces.discard(leftover)
-        scratch = place / private_name(_PREFIX)
+        scratch = place / owner_token(_PREFIX)
         scratch.mkdir(0o700)
         try:
             with heartbeat(scratch):
@@ -36,10 +36,10 @@ def build_scratch(scene: Scene) -> Iterator[Path]:
             workspaces.discard(scratch)
 
 
-def abandoned_scratch(scene: Scene) -> list[Path]:
+def abandoned_scratch(session: Session) -> list[Path]:
     """Return the folders that this user's killed builds left, wherever a build on this node would put one."""
-    local = [*sandbox.places(scene.settings.stage_dir, os.environ), *sandbox.places(None, os.environ)]
-    return _abandoned_in([*local, scene.stores.writable.disk.tmp])
+    local = [*sandbox.places(session.settings.stage_dir, os.environ), *sandbox.places(None, os.environ)]
+    return _abandoned_in([*local, session.stores.writable.disk.tmp])
 
 
 def _abandoned_in(places: list[Path]) -> list[Path]:

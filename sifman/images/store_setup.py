@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from sifman.base import log
-from sifman.base.errors import SifmanError, explained
+from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.frozen import asdict, frozen, replace
-from sifman.base.text import counted, excerpt
-from sifman.images.resolve import Scene
+from sifman.base.text import excerpt, format_count
+from sifman.images.resolve import Session
 from sifman.store.layout import FOLDERS, FORMAT, IMAGES, MARKER, SIF, SURVEY, TMP, digest_in
 from sifman.store.store import Store
 
@@ -30,7 +30,7 @@ class Summary:
 
 
 def summaries() -> list[Summary]:
-    stores = Scene.load().stores
+    stores = Session.load().stores
     return [_summary(store, store not in stores.sites) for store in stores.all]
 
 
@@ -40,7 +40,7 @@ def init_store(
     """Make a store, or change one. What is not given stays as it is."""
     root = Path(os.path.abspath(folder))
     store, gid = Store(root), None if group is None else _group(group)
-    with explained(f"set up {root}"):
+    with wrap_os_error(f"set up {root}"):
         if root.exists() and not (root / MARKER).exists() and set(os.listdir(root)) - {*FOLDERS, "lost+found"}:
             raise SifmanError(f"{root} holds other files, whose access this would change", f"{root / 'sifman'}")
         missing = [path for path in root.parents if not path.exists()]
@@ -48,7 +48,7 @@ def init_store(
         if gid is not None or site:
             for parent in missing:
                 parent.chmod(parent.stat().st_mode | 0o055)
-            public = site or store.rules.site
+            public = site or store.config.site
             if gid is not None:
                 os.chown(root, -1, gid)
             writers = 0o2070 if gid is not None or store.disk.is_shared else 0
@@ -58,7 +58,7 @@ def init_store(
         _spread_permissions(store)
     changes: dict[str, Any] = {"site": site or None, "quota": quota, "grace": grace, "reuse": reuse}
     with store.disk.changing(MARKER, "rules", "changing the store's rules"):
-        rules = replace(Store(root).rules, **{key: value for key, value in changes.items() if value is not None})
+        rules = replace(Store(root).config, **{key: value for key, value in changes.items() if value is not None})
         store.disk.write(MARKER, {"format": FORMAT, **asdict(rules)})
     _note_closed_parents(root)
     return _summary(Store(root), writable=True)
@@ -81,7 +81,7 @@ def _spread_permissions(store: Store) -> None:
     paths = [root / name for name in (*FOLDERS, SURVEY)]
     paths += [path for name in FOLDERS if name != TMP for path in (root / name).iterdir()]
     for folder in (root / IMAGES).iterdir():
-        image = store.listed(digest_in(folder.name) or "")
+        image = store.recorded_image(digest_in(folder.name) or "")
         if image and not image.record.private:
             paths += folder.iterdir()
         else:
@@ -101,7 +101,9 @@ def _spread_permissions(store: Store) -> None:
             except PermissionError:
                 closed += 1
     if closed:
-        log.warning("%s of other users keep their permissions; their owners can run this too", counted(closed, "file"))
+        log.warning(
+            "%s of other users keep their permissions; their owners can run this too", format_count(closed, "file")
+        )
 
 
 def _note_closed_parents(root: Path) -> None:
@@ -115,6 +117,6 @@ def _note_closed_parents(root: Path) -> None:
 
 
 def _summary(store: Store, writable: bool) -> Summary:
-    kind = "site" if store.rules.site else "group" if store.disk.is_shared else "personal"
-    rules = store.rules
+    kind = "site" if store.config.site else "group" if store.disk.is_shared else "personal"
+    rules = store.config
     return Summary(store.root, kind, writable, len(store.digests()), store.size(), rules.quota or None, rules.grace)

@@ -13,32 +13,32 @@ from sifman.base.frozen import frozen, replace
 from sifman.base.oci import Progress, short_digest
 from sifman.base.platform import Platform
 from sifman.base.reference import Reference
-from sifman.images.download import Order, fetch
+from sifman.images.download import PullOptions, fetch
 from sifman.images.ingest import add_file, file_chunks
-from sifman.images.resolve import Scene, meaning_of, not_stored, parse_source
+from sifman.images.resolve import Session, meaning_of, not_stored, parse_source
 from sifman.store.layout import ALIASES, HOLDS, NAMES, RECORD
 from sifman.store.store import Store
-from sifman.store.stores import Named
+from sifman.store.stores import NameLookup
 
 
 @frozen
-class Report:
+class VerifyResult:
     name: str
     digest: str | None
     status: Literal["ok", "damaged", "repaired"]
     problem: str | None = None
 
 
-def verify(images: Sequence[str], *, platform: str | None, repair: bool, progress: Progress) -> Iterator[Report]:
+def verify(images: Sequence[str], *, platform: str | None, repair: bool, progress: Progress) -> Iterator[VerifyResult]:
     """The images named, or else all of the user's own stores."""
-    scene = Scene.load(platform)
-    stores = scene.stores
+    session = Session.load(platform)
+    stores = session.stores
     names = [*stores.names(), *stores.aliases()]
     wanted = []
     for image in images:
-        meaning = meaning_of(image, scene)
+        meaning = meaning_of(image, session)
         if not meaning.digest:
-            raise not_stored(meaning, scene)
+            raise not_stored(meaning, session)
         wanted.append(meaning.digest)
     own = [store for store in stores.all if store not in stores.sites]
     if not images:
@@ -58,7 +58,7 @@ def verify(images: Sequence[str], *, platform: str | None, repair: bool, progres
             report = _check(store, digest, mine)
         if repair and report.problem:
             try:
-                _repair(store, digest, mine, scene, progress)
+                _repair(store, digest, mine, session, progress)
                 report = replace(report, status="repaired")
             except SifmanError as error:
                 report = replace(report, problem=f"{report.problem}; no repair: {error}")
@@ -68,56 +68,56 @@ def verify(images: Sequence[str], *, platform: str | None, repair: bool, progres
         yield from _records(store, repair)
 
 
-def _still_points_at_it(named: Named) -> bool:
+def _still_points_at_it(named: NameLookup) -> bool:
     names = named.store.aliases if named.is_alias else named.store.names
     current = names.get(named.record.name, named.record.platform)
     return bool(current and current.current.digest == named.record.current.digest)
 
 
-def _records(store: Store, repair: bool) -> Iterator[Report]:
+def _records(store: Store, repair: bool) -> Iterator[VerifyResult]:
     """A pull writes a tag's name again. What an alias or a hold meant, only a person can know."""
     store.holds.all()
     for file, cause in sorted(store.disk.damaged.items()):
         folder = file.partition("/")[0]
         if folder == NAMES and repair:
             store.disk.remove(file)
-            yield Report(file, None, "repaired", f"{cause}; removed")
+            yield VerifyResult(file, None, "repaired", f"{cause}; removed")
         elif folder in (NAMES, ALIASES, HOLDS):
-            yield Report(file, None, "damaged", cause)
+            yield VerifyResult(file, None, "damaged", cause)
 
 
-def _check(store: Store, digest: str, names: Sequence[Named]) -> Report:
-    image = store.listed(digest)
+def _check(store: Store, digest: str, names: Sequence[NameLookup]) -> VerifyResult:
+    image = store.recorded_image(digest)
     if image:
         damage = store.damage(image, thorough=True)
         problem = damage and f"{image.path} {damage}"
     else:
         record = store.path(digest).with_name(RECORD)
         problem = f"{record} is damaged" if record.parent.exists() else "its image is not in the store"
-    return Report(names[0].record.name if names else "(no name)", digest, "damaged" if problem else "ok", problem)
+    return VerifyResult(names[0].record.name if names else "(no name)", digest, "damaged" if problem else "ok", problem)
 
 
-def _repair(store: Store, digest: str, names: Sequence[Named], scene: Scene, progress: Progress) -> None:
-    if store in scene.stores.sites:
+def _repair(store: Store, digest: str, names: Sequence[NameLookup], session: Session, progress: Progress) -> None:
+    if store in session.stores.sites:
         raise SifmanError("it is in a site's store; tell its administrator")
-    image = store.listed(digest)
+    image = store.recorded_image(digest)
     if not image and not names:
         store.remove_image(digest)  # nothing says what it was
         return
     origins = [image.record.origin] if image else []
     origins += [named.record.current.source if named.is_alias else named.record.name for named in names]
-    scene = replace(scene, platform=Platform.read(image.record.platform if image else names[0].record.platform))
-    private = image.record.private if image else store is scene.stores.private and names[0].record.current.private
+    session = replace(session, platform=Platform.read(image.record.platform if image else names[0].record.platform))
+    private = image.record.private if image else store is session.stores.private and names[0].record.current.private
 
     failure = SifmanError("it was built, or the file that it was imported from is gone; sifman rm removes it")
     for origin in dict.fromkeys(origins):
         try:
             if source := parse_source(origin):
                 source = source.at(digest) if isinstance(source, Reference) else source
-                found = fetch(source, Order(origin, scene, progress, not private, repair=store)).image
+                found = fetch(source, PullOptions(origin, session, progress, not private, repair=store)).image
             elif os.path.isabs(origin) and os.path.isfile(origin):
                 chunks = file_chunks(Path(origin))
-                found = add_file(store, chunks, os.path.getsize(origin), origin, scene.platform, progress)
+                found = add_file(store, chunks, os.path.getsize(origin), origin, session.platform, progress)
             else:
                 continue
             if found.record.digest == digest:

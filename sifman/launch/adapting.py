@@ -6,18 +6,18 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
-from sifman.base.contents import Found
+from sifman.base.contents import PathKind
 from sifman.base.settings import Settings
-from sifman.launch.binds import Mount
-from sifman.launch.container_image import Target
+from sifman.launch.binds import Bind
+from sifman.launch.container_image import ContainerImage
 from sifman.launch.host import within
 from sifman.launch.locales import usable_locale
 from sifman.launch.mount_plan import CACHE_VARIABLES
-from sifman.launch.variables import SEARCH_PATHS, Setting, Variables, is_ruled_by_user
+from sifman.launch.variables import SEARCH_PATHS, Variables, VariableValue, is_ruled_by_user
 
 
 def adapt_to_image(
-    chosen: Variables, environ: Mapping[str, str], target: Target, mounts: Sequence[Mount], settings: Settings
+    chosen: Variables, environ: Mapping[str, str], target: ContainerImage, mounts: Sequence[Bind], settings: Settings
 ) -> None:
     """Add to `chosen` the caches, locales and search paths that suit the image, unless the user has a rule for them."""
     for name, value in environ.items():
@@ -25,9 +25,11 @@ def adapt_to_image(
         if not (is_cache or is_locale) or name in chosen.injected or is_ruled_by_user(name, environ, settings):
             continue
         if is_cache and os.path.isabs(value) and _is_useless_cache(target.env.get(name), target, mounts):
-            chosen.injected[name] = Setting(value, f"the image's {target.env[name]} is read-only, and has no files")
+            chosen.injected[name] = VariableValue(
+                value, f"the image's {target.env[name]} is read-only, and has no files"
+            )
         elif is_locale and name not in target.env and (usable := usable_locale(value, target)) != value:
-            chosen.replaced[name] = Setting(usable, f"the image has no locale {value}")
+            chosen.replaced[name] = VariableValue(usable, f"the image has no locale {value}")
     for name, entries in relative_search_paths(environ, settings).items():
         if name not in chosen.injected:
             _keep_entries(chosen, name, entries, target)
@@ -44,15 +46,15 @@ def relative_search_paths(environ: Mapping[str, str], settings: Settings) -> dic
     return {name: relative for name, relative in entries.items() if relative}
 
 
-def _keep_entries(chosen: Variables, name: str, entries: Sequence[str], target: Target) -> None:
+def _keep_entries(chosen: Variables, name: str, entries: Sequence[str], target: ContainerImage) -> None:
     reason = "your relative entries, before the image's own"
-    if target.converted or target.find("/bin/sh") is Found.NOTHING:
-        chosen.injected[name] = Setting(":".join(filter(None, (*entries, target.env.get(name)))), reason)
+    if target.converted or target.find("/bin/sh") is PathKind.NOTHING:
+        chosen.injected[name] = VariableValue(":".join(filter(None, (*entries, target.env.get(name)))), reason)
     else:
-        chosen.prepended[name] = Setting(":".join(entries), reason)
+        chosen.prepended[name] = VariableValue(":".join(entries), reason)
 
 
-def _is_useless_cache(folder: str | None, target: Target, mounts: Sequence[Mount]) -> bool:
+def _is_useless_cache(folder: str | None, target: ContainerImage, mounts: Sequence[Bind]) -> bool:
     """Return whether the image's own folder can neither be written nor has anything, such as weights, to read."""
     if folder is None or not target.contents:
         return False

@@ -16,14 +16,14 @@ _OPTION = re.compile(r"r[ow]|(image-src|id)=.*")
 
 
 @frozen
-class Mount:
+class Bind:
     source: str
     destination: str
     reason: str
     options: tuple[str, ...] = ()
 
 
-def parse_bind(text: str, reason: str = "--bind") -> list[Mount]:
+def parse_bind(text: str, reason: str = "--bind") -> list[Bind]:
     """Read SRC[:DST[:ro]], or several joined by commas. What exists on disk tells a path from a separator."""
     if mount := _parse_one(text, reason):
         return [mount]
@@ -46,7 +46,7 @@ def parse_bind(text: str, reason: str = "--bind") -> list[Mount]:
     return mounts
 
 
-def binds_from_variables(environ: Mapping[str, str]) -> list[Mount]:
+def binds_from_variables(environ: Mapping[str, str]) -> list[Bind]:
     return [mount for name in BIND_VARIABLES if environ.get(name) for mount in parse_bind(environ[name], name)]
 
 
@@ -54,7 +54,7 @@ def can_express(path: str, runtime: Runtime) -> bool:
     return _is_plain(path) or (runtime.has_mount and is_utf8(path) and "\r" not in path)
 
 
-def bind_flags(mount: Mount, runtime: Runtime) -> list[str]:
+def bind_flags(mount: Bind, runtime: Runtime) -> list[str]:
     paths = (mount.source, mount.destination)
     if all(map(_is_plain, paths)):
         spec = [*paths, ",".join(mount.options)] if mount.options else dict.fromkeys(paths)
@@ -74,7 +74,7 @@ def _is_plain(path: str) -> bool:
     return is_utf8(path) and path == path.strip() and not re.search(r'[,:^"\\\n\r]', path)
 
 
-def _parse_one(text: str, reason: str) -> Mount | None:
+def _parse_one(text: str, reason: str) -> Bind | None:
     options: tuple[str, ...] = ()
     before, colon, last = text.rpartition(":")
     if colon and all(map(_OPTION.fullmatch, last.split(","))) and not os.path.exists(text):
@@ -86,5 +86,5 @@ def _parse_one(text: str, reason: str) -> Mount | None:
         if os.path.exists(source) and (",/" not in destination or ",/" in source):
             inside = os.path.normpath("/" + (destination or os.path.abspath(source)).lstrip("/"))
             outside = os.path.abspath(source) if ".." not in source.split("/") else os.path.realpath(source)
-            return Mount(outside, inside, reason, options)
+            return Bind(outside, inside, reason, options)
     return None

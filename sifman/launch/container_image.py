@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sifman.base.contents import Contents, Found
+from sifman.base.contents import ImageContents, PathKind
 from sifman.base.frozen import frozen
 from sifman.base.oci import Config
 
@@ -14,11 +14,11 @@ _STANDARD_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", 
 
 
 @frozen
-class Target:
+class ContainerImage:
     path: Path
     key: str
     """Tells this image from every other, and is fit for a file name."""
-    contents: Contents[Any] | None = None
+    contents: ImageContents[Any] | None = None
     config: Config | None = None
     converted: bool = False
     """Whether sifman made it, so that `config` says all that its runscript does."""
@@ -33,11 +33,13 @@ class Target:
         own = [folder.rstrip("/") for folder in self.env.get("PATH", "").split(":") if folder.startswith("/")]
         return list(dict.fromkeys([*filter(None, own), *_STANDARD_PATH]))
 
-    def find(self, path: str) -> Found | None:
+    def find(self, path: str) -> PathKind | None:
         """None if the contents are unknown."""
         return self.contents.find(path) if self.contents else None
 
     def which(self, *names: str) -> str | None:
         """The first of these programs in the first folder of PATH that has one."""
-        found = (name for folder in self.search_path for name in names if self.find(f"{folder}/{name}") is Found.FILE)
+        found = (
+            name for folder in self.search_path for name in names if self.find(f"{folder}/{name}") is PathKind.FILE
+        )
         return next(found, None)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sifman.base.errors import SifmanError
 from sifman.base.folders import personal_folder
-from sifman.base.programs import ask, which
+from sifman.base.programs import run_command, which
 from sifman.base.settings import Settings
 from sifman.launch.runtime import Runtime, identify
 
@@ -85,6 +85,6 @@ def _search(names: Sequence[str], changes: Mapping[str, str]) -> Runtime | None:
 def _load_module(module: str) -> dict[str, str]:
     """What loading the module would change in the environment. The user's shell stays as it is."""
     command = module_command()
-    answer = ask(["/bin/sh", "-c", _LOAD, command, module], 60) if command else None
+    answer = run_command(["/bin/sh", "-c", _LOAD, command, module], 60) if command else None
     pairs = (item.partition("=") for item in answer.out.split("\0") if item) if answer and answer.status == 0 else ()
     return {name: value for name, _, value in pairs if os.environ.get(name) != value and name not in _SHELL_STATE}

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 import struct
 
-from sifman.base.contents import Found
-from sifman.launch.container_image import Target
+from sifman.base.contents import PathKind
+from sifman.launch.container_image import ContainerImage
 
 _FOLDER = "/usr/lib/locale"
 _ARCHIVE = f"{_FOLDER}/locale-archive"
@@ -16,11 +16,11 @@ _ARCHIVE_MAGIC = 0xDE020109
 _FALLBACKS = ("C.UTF-8", "en_US.UTF-8")
 
 
-def usable_locale(wanted: str, target: Target) -> str:
+def usable_locale(wanted: str, target: ContainerImage) -> str:
     """Return `wanted` if the image has it or sifman cannot tell; else a UTF-8 locale that it has, or C."""
     if wanted in ("", "C", "POSIX") or not target.contents or {"LOCPATH", "LOCALE_ARCHIVE"} & set(target.env):
         return wanted
-    if all(target.find(path) is Found.NOTHING for path in (_FOLDER, "/etc/ld.so.cache")):
+    if all(target.find(path) is PathKind.NOTHING for path in (_FOLDER, "/etc/ld.so.cache")):
         return wanted  # not glibc, and musl takes any name
     installed = {_normal(name) for name in target.contents.names_in(_FOLDER)}
     if _normal(wanted) in installed:

@@ -26,16 +26,16 @@ _BINARY_PATH = "$PATH:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/b
 
 
 @frozen
-class Access:
+class MountMethod:
     flags: tuple[str, ...] = ()
     needs_namespace: bool = False
     fuse_helper: str | None = None
     """The program that will serve the image, if the kernel does not."""
-    obstacle: str | None = None
+    why_not_mountable: str | None = None
     """Why the runtime cannot mount a SIF here."""
 
 
-def find_access(runtime: Runtime, *, user_namespace: bool = False) -> Access:
+def find_mount_method(runtime: Runtime, *, user_namespace: bool = False) -> MountMethod:
     """Return how the runtime mounts an image here. A `user_namespace` that the user asks for replaces any privilege."""
     flags: tuple[str, ...] = ()
     if os.geteuid() == 0:
@@ -47,10 +47,10 @@ def find_access(runtime: Runtime, *, user_namespace: bool = False) -> Access:
             flags = ("--drop-caps", ",".join(f"CAP_{name}" for name in lacking)) if lacking else ()
             if _in_first_namespace():
                 has_loops = os.access("/dev/loop-control", os.W_OK)
-                return Access(flags, obstacle=None if has_loops else "this node offers no loop devices")
+                return MountMethod(flags, why_not_mountable=None if has_loops else "this node offers no loop devices")
     elif runtime.is_setuid and not user_namespace:
         uses_fuse = runtime.product == "apptainer" and runtime.version >= (1, 3)
-        return Access(fuse_helper=_fuse_helper(runtime) if uses_fuse else None)
+        return MountMethod(fuse_helper=_fuse_helper(runtime) if uses_fuse else None)
 
     needs_namespace = os.geteuid() != 0 or "--userns" in flags
     helper = _fuse_helper(runtime)
@@ -61,8 +61,8 @@ def find_access(runtime: Runtime, *, user_namespace: bool = False) -> Access:
     elif not helper:
         obstacle = "squashfuse is not installed"
     else:
-        return Access(flags, needs_namespace, helper)
-    return Access(flags, needs_namespace, obstacle=obstacle)
+        return MountMethod(flags, needs_namespace, helper)
+    return MountMethod(flags, needs_namespace, why_not_mountable=obstacle)
 
 
 def require_namespaces() -> None:

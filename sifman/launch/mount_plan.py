@@ -12,10 +12,10 @@ from sifman.base.errors import SifmanError
 from sifman.base.folders import current_folder
 from sifman.base.frozen import field, frozen, mutable
 from sifman.base.text import is_utf8
-from sifman.launch.binds import Mount, bind_flags, can_express, parse_bind
-from sifman.launch.container_image import Target
+from sifman.launch.binds import Bind, bind_flags, can_express, parse_bind
+from sifman.launch.container_image import ContainerImage
 from sifman.launch.host import Host, within
-from sifman.launch.mounts import MountPlanner, Wish
+from sifman.launch.mounts import BindRequest, MountPlanner
 from sifman.launch.runtime import Runtime
 from sifman.launch.runtime_options import RuntimeOptions
 
@@ -45,11 +45,11 @@ _EMBEDDED_PATH = r"""(?<![^\s=,:;'"(<>\[])/[^\s=,:;'"()<>|&\]/][^\s,:;'"()<>|&\]
 
 
 @mutable
-class View:
+class MountPlan:
     flags: list[str] = field(default_factory=list)
     folder: str = "/"
     """Where the program starts."""
-    mounts: list[Mount] = field(default_factory=list)
+    mounts: list[Bind] = field(default_factory=list)
     """Those of the runtime too, although they need no flag."""
     skipped: dict[str, str] = field(default_factory=dict)
     certificates: dict[str, str | None] = field(default_factory=dict)
@@ -58,9 +58,9 @@ class View:
 
 
 @frozen
-class Needs:
+class MountInputs:
     arguments: Sequence[str]
-    asked: Sequence[Mount]
+    asked: Sequence[Bind]
     site_mounts: Sequence[Path] | None
     user_packages: Path
     runtime_options: RuntimeOptions
@@ -74,8 +74,10 @@ def working_directory(environ: Mapping[str, str]) -> str:
     return logical if usable and os.path.realpath(logical) == real else real
 
 
-def plan_view(needs: Needs, host: Host, target: Target, runtime: Runtime, environ: Mapping[str, str]) -> View:
-    view, told = View(), needs.runtime_options
+def plan_mounts(
+    needs: MountInputs, host: Host, target: ContainerImage, runtime: Runtime, environ: Mapping[str, str]
+) -> MountPlan:
+    view, told = MountPlan(), needs.runtime_options
     site_wishes, site_binds = ([], []) if told.is_contained else _plan_site(view, needs.site_mounts, host)
     asked = list({mount.destination: mount for mount in (*site_binds, *needs.asked)}.values())
     planner = MountPlanner(host, target, runtime, asked if told.allows_binds else (), may_mount=told.allows_binds)
@@ -84,10 +86,14 @@ def plan_view(needs: Needs, host: Host, target: Target, runtime: Runtime, enviro
             view.notes.append(f"the mount at {mount.destination} ({mount.reason}) hides {hidden}")
 
     cwd = working_directory(environ)
-    wishes = [*site_wishes, Wish(cwd, "the working directory"), Wish(os.getcwd(), "the working directory")]
+    wishes = [
+        *site_wishes,
+        BindRequest(cwd, "the working directory"),
+        BindRequest(os.getcwd(), "the working directory"),
+    ]
     if not told.is_contained:
         if told.mounts_tmp:
-            view.mounts += [Mount(path, path, "the runtime mounts it") for path in ("/tmp", "/var/tmp")]
+            view.mounts += [Bind(path, path, "the runtime mounts it") for path in ("/tmp", "/var/tmp")]
         if told.leaves_home_to_us:
             wishes += _plan_home(view, host, planner, environ, may_choose=told.allows_binds)
         wishes += _wishes(needs, cwd, host, environ)
@@ -109,7 +115,7 @@ def plan_view(needs: Needs, host: Host, target: Target, runtime: Runtime, enviro
             view.notes.append(f"the program starts in {home}, and not in {cwd}: {why}")
             cwd = home
         elif can_express(real, runtime):
-            extra.append(Mount(real, f"{_OWN_FOLDER}/cwd", "the working directory"))
+            extra.append(Bind(real, f"{_OWN_FOLDER}/cwd", "the working directory"))
             view.notes.append(f"{cwd} is mounted as {_OWN_FOLDER}/cwd, because under its own name {why}")
             cwd = extra[-1].destination
         else:
@@ -128,18 +134,18 @@ def plan_view(needs: Needs, host: Host, target: Target, runtime: Runtime, enviro
     return view
 
 
-def _plan_site(view: View, site_mounts: Sequence[Path] | None, host: Host) -> tuple[list[Wish], list[Mount]]:
+def _plan_site(view: MountPlan, site_mounts: Sequence[Path] | None, host: Host) -> tuple[list[BindRequest], list[Bind]]:
     """Return the site's folders that keep their names inside, and its entries of the form SRC:DST[:ro]."""
     if site_mounts is None:
         host.probe(points := host.data_file_systems())
-        return [Wish(point, "a data file system") for point in points], []
+        return [BindRequest(point, "a data file system") for point in points], []
     entries, reason = list(map(str, site_mounts)), "in the setting site_mounts"
     host.probe([*entries, *(entry.partition(":")[0] for entry in entries)])
     wishes, binds = [], []
     for entry in entries:
         source = entry.partition(":")[0]
         if host.resolve(entry):
-            wishes.append(Wish(entry, reason))
+            wishes.append(BindRequest(entry, reason))
         elif host.resolve(source):
             try:
                 binds += parse_bind(entry, reason)
@@ -151,8 +157,8 @@ def _plan_site(view: View, site_mounts: Sequence[Path] | None, host: Host) -> tu
 
 
 def _plan_home(
-    view: View, host: Host, planner: MountPlanner, environ: Mapping[str, str], *, may_choose: bool
-) -> list[Wish]:
+    view: MountPlan, host: Host, planner: MountPlanner, environ: Mapping[str, str], *, may_choose: bool
+) -> list[BindRequest]:
     try:
         account = os.path.normpath(pwd.getpwuid(os.getuid()).pw_dir)
     except KeyError:
@@ -170,21 +176,21 @@ def _plan_home(
         return []
     if home == account or (is_utf8(home) and not re.search('[:,"\n]', home)):
         view.flags += [] if home == account else ["--home", home]
-        view.mounts.append(Mount(home, home, "home"))
-    return [Wish(home, "home"), Wish(real, "home")]
+        view.mounts.append(Bind(home, home, "home"))
+    return [BindRequest(home, "home"), BindRequest(real, "home")]
 
 
-def _wishes(needs: Needs, cwd: str, host: Host, environ: Mapping[str, str]) -> Iterator[Wish]:
+def _wishes(needs: MountInputs, cwd: str, host: Host, environ: Mapping[str, str]) -> Iterator[BindRequest]:
     for name, value in sorted(environ.items()):
         if _FOLDER_VARIABLES.fullmatch(name) and not name.startswith(_RUNTIMES_OWN) and os.path.isabs(value):
-            yield Wish(value, f"${name}")
-    yield Wish(str(needs.user_packages.parent), "pip install --user")
+            yield BindRequest(value, f"${name}")
+    yield BindRequest(str(needs.user_packages.parent), "pip install --user")
     for path in dict.fromkeys(path for argument in needs.arguments for path in _paths_in(argument, host)):
-        yield Wish(
+        yield BindRequest(
             path if path.startswith("/") else f"{cwd.rstrip('/')}/{path}", "named in the command", may_be_new=True
         )
     for name in host.links_in(".", _SCANNED_ENTRIES):
-        yield Wish(os.path.join(cwd, name), f"the link {name} in the working directory")
+        yield BindRequest(os.path.join(cwd, name), f"the link {name} in the working directory")
 
 
 def _paths_in(argument: str, host: Host) -> Iterator[str]:
@@ -201,17 +207,17 @@ def _paths_in(argument: str, host: Host) -> Iterator[str]:
 
 
 def _plan_certificates(
-    view: View, host: Host, planner: MountPlanner, runtime: Runtime, environ: Mapping[str, str], *, may_mount: bool
-) -> list[Mount]:
+    view: MountPlan, host: Host, planner: MountPlanner, runtime: Runtime, environ: Mapping[str, str], *, may_mount: bool
+) -> list[Bind]:
     """They usually lie in /etc, where the image has files of its own."""
-    mounts: dict[str, Mount] = {}
+    mounts: dict[str, Bind] = {}
     for name in CERTIFICATE_VARIABLES:
         value = environ.get(name)
         if not value or planner.reaches(os.path.abspath(value)):
             continue
         real = host.resolve(os.path.abspath(value))
         if may_mount and real and os.path.isfile(real) and os.access(real, os.R_OK) and can_express(real, runtime):
-            mount = mounts.setdefault(real, Mount(real, f"{_OWN_FOLDER}/{name}.pem", f"${name}", ("ro",)))
+            mount = mounts.setdefault(real, Bind(real, f"{_OWN_FOLDER}/{name}.pem", f"${name}", ("ro",)))
             view.certificates[name] = mount.destination
         else:
             view.certificates[name] = None

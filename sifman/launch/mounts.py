@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from sifman.base.contents import Found
+from sifman.base.contents import PathKind
 from sifman.base.frozen import frozen
-from sifman.launch.binds import Mount, can_express
-from sifman.launch.container_image import Target
+from sifman.launch.binds import Bind, can_express
+from sifman.launch.container_image import ContainerImage
 from sifman.launch.host import Host, within
 from sifman.launch.runtime import Runtime
 
@@ -26,7 +26,7 @@ _DEEPEST_SHORTCUT = 100
 
 
 @frozen
-class Wish:
+class BindRequest:
     """A path that should work inside."""
 
     path: str
@@ -35,14 +35,14 @@ class Wish:
     """Whether it may be an output, whose folder is then what counts."""
 
 
-class Place(NamedTuple):
+class PathPair(NamedTuple):
     inside: str
     outside: str
 
 
 class MountPlanner:
     def __init__(
-        self, host: Host, target: Target, runtime: Runtime, fixed: Sequence[Mount], *, may_mount: bool = True
+        self, host: Host, target: ContainerImage, runtime: Runtime, fixed: Sequence[Bind], *, may_mount: bool = True
     ) -> None:
         """`fixed` are the mounts that happen anyway: the runtime's own and those that the user asked for."""
         self._may_mount = may_mount
@@ -50,12 +50,12 @@ class MountPlanner:
         self._host = host
         self._target = target
         self._runtime = runtime
-        self._fixed = [*(Mount(path, path, "") for path in _KERNEL), *fixed]
-        self.inferred: list[Mount] = []
+        self._fixed = [*(Bind(path, path, "") for path in _KERNEL), *fixed]
+        self.inferred: list[Bind] = []
         self.skipped: dict[str, str] = {}
         """Paths that stay unmounted, with the reason."""
 
-    def grant(self, wishes: Sequence[Wish]) -> None:
+    def grant(self, wishes: Sequence[BindRequest]) -> None:
         # A new mount shows links that the container will follow, so go round until nothing changes.
         for _ in range(16):
             before = list(self.inferred)
@@ -67,7 +67,7 @@ class MountPlanner:
             if self.inferred == before:
                 return
 
-    def add(self, mount: Mount) -> None:
+    def add(self, mount: Bind) -> None:
         self._fixed.append(mount)
         self._mounted_folders.clear()
 
@@ -76,12 +76,12 @@ class MountPlanner:
 
     def hidden_by(self, destination: str) -> str | None:
         """What of the image a mount there would cover, as the end of a sentence."""
-        occupied = self._target.find(destination) in (Found.FILE, Found.FOLDER)
+        occupied = self._target.find(destination) in (PathKind.FILE, PathKind.FOLDER)
         return self.software_under(destination) or (f"the image's {destination}" if occupied else None)
 
     def software_under(self, destination: str) -> str | None:
         for folder in self._target.search_path:
-            if within(folder, destination) and self._target.find(folder) in (Found.FOLDER, None):
+            if within(folder, destination) and self._target.find(folder) in (PathKind.FOLDER, None):
                 return f"{folder}, which is on the image's PATH"
         return None
 
@@ -113,9 +113,9 @@ class MountPlanner:
         real = self._host.resolve(folder) if self._covering(os.path.normpath(folder)) else None
         return real if real != "/" and real and self.reaches(folder) else None
 
-    def _unmounted(self, path: str, may_be_new: bool) -> Iterator[Place]:
+    def _unmounted(self, path: str, may_be_new: bool) -> Iterator[PathPair]:
         """Follow a path as the container would, and yield what it needs that is not mounted yet."""
-        here = Place("/", "/")
+        here = PathPair("/", "/")
         pending = [name for name in reversed(path.split("/")) if name not in ("", ".")]
         for _ in range(4096):
             if not pending:
@@ -123,7 +123,7 @@ class MountPlanner:
             name = pending.pop()
             if name == "..":
                 yield from self._if_unmounted(here)
-                here = Place(os.path.dirname(here.inside), os.path.dirname(here.outside))
+                here = PathPair(os.path.dirname(here.inside), os.path.dirname(here.outside))
                 continue
             inside, outside = (os.path.join(folder, name) for folder in here)
             if any(mount.destination == inside != mount.source for mount in self._fixed):
@@ -132,10 +132,10 @@ class MountPlanner:
             if target and self._covering(here.inside):
                 if within(inside, "/proc"):
                     return
-                here = Place("/", "/") if target.startswith("/") else here
+                here = PathPair("/", "/") if target.startswith("/") else here
                 pending += [name for name in reversed(target.split("/")) if name not in ("", ".")]
             elif real := self._host.resolve(outside):
-                here = Place(inside, real)
+                here = PathPair(inside, real)
             elif target and may_be_new and not self._covering(here.inside):
                 break  # a link to an output that does not exist yet shows once its folder is mounted
             elif may_be_new and os.path.isdir(here.outside) and os.access(here.outside, os.W_OK):
@@ -144,11 +144,11 @@ class MountPlanner:
                 return
         yield from self._if_unmounted(here)
 
-    def _if_unmounted(self, place: Place) -> Iterator[Place]:
+    def _if_unmounted(self, place: PathPair) -> Iterator[PathPair]:
         if place.inside != "/" and not self._covering(place.inside):
             yield place
 
-    def _mount(self, place: Place, reason: str) -> None:
+    def _mount(self, place: PathPair, reason: str) -> None:
         if self._covering(place.inside):
             return
         refusals = {}
@@ -158,19 +158,19 @@ class MountPlanner:
                 self.inferred = [item for item in self.inferred if not within(item.destination, candidate.inside)]
                 same = self._host.resolve(candidate.inside) == candidate.outside
                 plain = same and can_express(candidate.inside, self._runtime)
-                self.inferred.append(Mount(candidate.inside if plain else candidate.outside, candidate.inside, reason))
+                self.inferred.append(Bind(candidate.inside if plain else candidate.outside, candidate.inside, reason))
                 self._mounted_folders.clear()
                 return
         refusal = refusals.get(place) or next(iter(refusals.values()), None)
         self.skipped[place.inside] = refusal or f"{self._runtime} cannot mount a path with these characters"
 
-    def _candidates(self, place: Place) -> Iterable[Place]:
+    def _candidates(self, place: PathPair) -> Iterable[PathPair]:
         """A file comes with its folder, because programs look beside it and replace it by renaming."""
         places = [place]
         if not os.path.isdir(place.outside) and (parent := self._parent(place)):
             places.insert(0, parent)
         for candidate in places:
-            above: Place | None = candidate
+            above: PathPair | None = candidate
             while above and not can_express(above.inside, self._runtime):
                 above = self._parent(above)
             if above:
@@ -182,14 +182,14 @@ class MountPlanner:
                 yield above
             above = self._parent(above)
 
-    def _parent(self, place: Place) -> Place | None:
+    def _parent(self, place: PathPair) -> PathPair | None:
         inside = os.path.dirname(place.inside)
         outside = os.path.dirname(place.outside)
         if self._host.resolve(place.inside) == place.outside:
             outside = self._host.resolve(inside) or outside
-        return None if inside == "/" else Place(inside, outside)
+        return None if inside == "/" else PathPair(inside, outside)
 
-    def _refusal(self, place: Place) -> str | None:
+    def _refusal(self, place: PathPair) -> str | None:
         inside = place.inside
         if not self._may_mount:
             return "the runtime's configuration allows no mounts of a user's choice"
@@ -199,7 +199,7 @@ class MountPlanner:
             return f"it would hide {hidden}"
         if self._target.contents is None and re.fullmatch(_USUAL_SOFTWARE, inside):
             return "images often keep files there, and sifman cannot look into this one"
-        if self._target.find(inside) is Found.EMPTY_FOLDER and not os.path.isdir(place.outside):
+        if self._target.find(inside) is PathKind.EMPTY_FOLDER and not os.path.isdir(place.outside):
             return "the image has a folder there"
         for mount in self._fixed:
             if within(mount.destination, inside) and not self._host.resolve(mount.destination):

@@ -6,22 +6,22 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from sifman.base.contents import Found
+from sifman.base.contents import PathKind
 from sifman.base.errors import SifmanError
 from sifman.base.frozen import field, frozen
-from sifman.base.json_object import Document
+from sifman.base.json_object import JsonObject
 from sifman.base.settings import Settings
 from sifman.base.text import is_utf8
 from sifman.launch import literal
 from sifman.launch.adapting import adapt_to_image, relative_search_paths
-from sifman.launch.binds import BIND_VARIABLES, Mount, binds_from_variables
-from sifman.launch.container_image import Target
+from sifman.launch.binds import BIND_VARIABLES, Bind, binds_from_variables
+from sifman.launch.container_image import ContainerImage
 from sifman.launch.host import Host
-from sifman.launch.mount_plan import Needs, View, plan_view
+from sifman.launch.mount_plan import MountInputs, MountPlan, plan_mounts
 from sifman.launch.runtime import Runtime
 from sifman.launch.runtime_options import read_runtime_options
 from sifman.launch.scripts import with_interpreter
-from sifman.launch.variables import Setting, Variables, choose_variables
+from sifman.launch.variables import Variables, VariableValue, choose_variables
 
 _SHELL = ("/bin/sh", "-c", "if [ -x /bin/bash ]; then exec /bin/bash --norc; fi; exec /bin/sh")
 
@@ -34,13 +34,13 @@ class Instance:
 
 
 @frozen
-class Request:
+class ExecRequest:
     """What the user asked for."""
 
     command: Sequence[str] = ()
     shell: bool = False
     entrypoint: bool = False
-    binds: Sequence[Mount] = ()
+    binds: Sequence[Bind] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     clean_env: bool = False
     runtime_args: Sequence[str] = ()
@@ -48,17 +48,17 @@ class Request:
 
 
 @frozen
-class Extras:
+class WrapperDefaults:
     """What a wrapper adds to every request."""
 
-    binds: Sequence[Mount] = ()
+    binds: Sequence[Bind] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     entrypoint: bool = False
 
     @classmethod
-    def read(cls, document: Document) -> Extras:
+    def read(cls, document: JsonObject) -> WrapperDefaults:
         binds = [
-            Mount(item.get("source", str), item.get("destination", str), item.get("reason", str), item.texts("options"))
+            Bind(item.get("source", str), item.get("destination", str), item.get("reason", str), item.texts("options"))
             for item in document.children("binds")
         ]
         env = document.child("env")
@@ -66,7 +66,7 @@ class Extras:
 
 
 @frozen
-class Node:
+class HostSetup:
     """What has been found out about, and prepared on, this node."""
 
     runtime: Runtime
@@ -88,7 +88,7 @@ class Plan:
     argv: Sequence[str]
     changes: Mapping[str, str | None]
     """To the caller's environment. None removes a variable."""
-    view: View
+    view: MountPlan
     variables: Variables
     notes: Sequence[str]
 
@@ -96,7 +96,7 @@ class Plan:
         return {name: value for name, value in {**environ, **self.changes}.items() if value is not None}
 
 
-def plan_launch(request: Request, target: Target, node: Node, settings: Settings) -> Plan:
+def plan_launch(request: ExecRequest, target: ContainerImage, node: HostSetup, settings: Settings) -> Plan:
     runtime = node.runtime
     environ = {**node.environ, **node.runtime_environ}
     told = read_runtime_options(runtime, request.runtime_args, environ)
@@ -104,13 +104,15 @@ def plan_launch(request: Request, target: Target, node: Node, settings: Settings
     asked = dict(request.env)
     home = {"HOME": asked.pop("HOME")} if "HOME" in asked else {}
 
-    defaults = {"PYTHONUSERBASE": Setting(str(node.user_packages), "keeps pip install --user apart for each image")}
+    defaults = {
+        "PYTHONUSERBASE": VariableValue(str(node.user_packages), "keeps pip install --user apart for each image")
+    }
     if "PYTHONUSERBASE" not in {**target.env, **asked}:
-        defaults["APPEND_PATH"] = Setting(str(node.user_packages / "bin"), "the programs of those packages")
+        defaults["APPEND_PATH"] = VariableValue(str(node.user_packages / "bin"), "the programs of those packages")
     if node.gpus:
-        defaults["TRITON_LIBCUDA_PATH"] = Setting("/.singularity.d/libs", "Triton looks for libcuda.so there")
+        defaults["TRITON_LIBCUDA_PATH"] = VariableValue("/.singularity.d/libs", "Triton looks for libcuda.so there")
 
-    needs = Needs(
+    needs = MountInputs(
         arguments=[
             *request.command,
             *(value for value in request.env.values() if value.startswith("/")),
@@ -121,12 +123,12 @@ def plan_launch(request: Request, target: Target, node: Node, settings: Settings
         user_packages=node.user_packages,
         runtime_options=told,
     )
-    view = plan_view(needs, node.host, target, runtime, {**environ, **home})
+    view = plan_mounts(needs, node.host, target, runtime, {**environ, **home})
     variables = choose_variables(environ, asked, defaults, view.certificates, target, settings, clean=clean)
     if not clean:
         adapt_to_image(variables, environ, target, view.mounts, settings)
     if node.libraries:
-        variables.prepended["LD_LIBRARY_PATH"] = Setting(node.libraries, "forward compatibility")
+        variables.prepended["LD_LIBRARY_PATH"] = VariableValue(node.libraries, "forward compatibility")
     variables.dropped |= {name: "merged into the mounts" for name in BIND_VARIABLES if name in environ}
 
     changes: dict[str, str | None] = {**node.runtime_environ, **dict.fromkeys(variables.dropped)}
@@ -141,7 +143,7 @@ def plan_launch(request: Request, target: Target, node: Node, settings: Settings
     verb, command = command_of(request, target, node.host)
     notes = [*view.notes, *_missing_program(request, command, target, node)]
     if encoded or variables.unset or variables.prepended or not all(map(is_utf8, command)):
-        if target.find("/bin/sh") is not Found.NOTHING:
+        if target.find("/bin/sh") is not PathKind.NOTHING:
             start = {"exec": (), "run": ("/.singularity.d/runscript",), "shell": _SHELL}[verb]
             prepended = {name: item.value for name, item in variables.prepended.items()}
             verb, command = "exec", literal.restoring([*start, *command], encoded, variables.unset, prepended)
@@ -174,7 +176,7 @@ def plan_launch(request: Request, target: Target, node: Node, settings: Settings
     return Plan(runtime, argv, changes, view, variables, notes)
 
 
-def command_of(request: Request, target: Target, host: Host) -> tuple[str, list[str]]:
+def command_of(request: ExecRequest, target: ContainerImage, host: Host) -> tuple[str, list[str]]:
     """The runtime's verb, and the words after the image."""
     if request.shell:
         return "shell", []
@@ -192,11 +194,13 @@ def command_of(request: Request, target: Target, host: Host) -> tuple[str, list[
     if config.entrypoint or not command:
         # Docker starts in the image's WORKDIR, and we start in the user's folder.
         in_workdir = os.path.normpath(os.path.join("/", config.working_dir, words[0]))
-        words[0] = in_workdir if "/" in words[0] and target.find(in_workdir) is Found.FILE else words[0]
+        words[0] = in_workdir if "/" in words[0] and target.find(in_workdir) is PathKind.FILE else words[0]
     return "exec", words
 
 
-def _missing_program(request: Request, command: Sequence[str], target: Target, node: Node) -> list[str]:
+def _missing_program(
+    request: ExecRequest, command: Sequence[str], target: ContainerImage, node: HostSetup
+) -> list[str]:
     """Only a note: the image's own start-up scripts may still put the program on PATH."""
     if not request.command or request.entrypoint or "PATH" in request.env or "/" in command[0]:
         return []

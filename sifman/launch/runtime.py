@@ -14,8 +14,8 @@ from sifman.base.files import write_json
 from sifman.base.folders import cache_folder
 from sifman.base.frozen import field, frozen, replace
 from sifman.base.hashing import small_sha256
-from sifman.base.json_object import Document
-from sifman.base.programs import ask
+from sifman.base.json_object import JsonObject
+from sifman.base.programs import run_command
 from sifman.base.text import excerpt
 
 _SECONDS = 60
@@ -121,7 +121,7 @@ def _answers(program: str, environ: Mapping[str, str]) -> dict[str, str]:
     key = f"{os.path.realpath(program)} {status.st_ino} {status.st_size} {status.st_mtime_ns}"
     cache = cache_folder() / "runtimes" / f"{small_sha256(key)[:32]}.json"
     with suppress(OSError, SifmanError):
-        known = Document.parse(cache.read_bytes(), str(cache))
+        known = JsonObject.parse(cache.read_bytes(), str(cache))
         return {name: known.get(name, str) for name in ("version", "buildcfg")}
 
     answers = {"version": _ask(program, "--version", environ)}
@@ -135,7 +135,7 @@ def _answers(program: str, environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def _ask(program: str, question: str, environ: Mapping[str, str]) -> str:
-    answer = ask([program, question], _SECONDS, env=environ)
+    answer = run_command([program, question], _SECONDS, env=environ)
     if answer.status is None:
         raise SifmanError(f"{program} {question} gave no answer in {_SECONDS} seconds")
     return (answer.out or answer.err).strip()

@@ -19,10 +19,10 @@ from pathlib import Path
 
 from sifman.base import log
 from sifman.base.cpus import usable_cpus
-from sifman.base.errors import SifmanError, explained
+from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.files import append_range, remove_tree
 from sifman.base.folders import private_folder
-from sifman.base.text import excerpt, in_units, lasting
+from sifman.base.text import excerpt, format_duration, format_size
 from sifman.base.waiting import Wait
 from sifman.launch.host import Host
 
@@ -49,9 +49,9 @@ def choose_place(stage_dir: Path | None, environ: Mapping[str, str], host: Host,
     return None
 
 
-def stage(image: Path, offset: int, key: str, place: Path, unsquashfs: str, why: str = "") -> Path:
+def unpack_sandbox(image: Path, offset: int, key: str, place: Path, unsquashfs: str, why: str = "") -> Path:
     """The unpacked tree. Of many processes that ask at once, one unpacks and the others wait for it."""
-    with explained(f"stage the image in {place}", when_unusable=_ELSEWHERE):
+    with wrap_os_error(f"stage the image in {place}", when_unusable=_ELSEWHERE):
         folder = private_folder(place) / "stages" / key
         if (folder / "ready").exists():
             return folder / "root"
@@ -62,9 +62,9 @@ def stage(image: Path, offset: int, key: str, place: Path, unsquashfs: str, why:
     return folder / "root"
 
 
-def clean(place: Path, key: str | None = None) -> Iterator[tuple[Path, bool]]:
+def remove_sandboxes(place: Path, key: str | None = None) -> Iterator[tuple[Path, bool]]:
     """Remove stages, or the one with this key. Yields each with whether it went: those in use stay."""
-    with explained(f"clean up in {place}"):
+    with wrap_os_error(f"clean up in {place}"):
         if not os.path.lexists(place / f"sifman-{os.getuid()}" / "stages"):
             return
         stages = private_folder(place) / "stages"
@@ -84,7 +84,9 @@ def _locked(folder: Path) -> Iterator[None]:
         wait, awaited = Wait(LOCK_SECONDS), f"another process of yours, which is unpacking or removing {folder}"
         while not _take(lock.fileno()):
             if not wait.pause(lambda: awaited):
-                raise SifmanError(f"waited {lasting(LOCK_SECONDS)} for {awaited}", f"fuser -v {shlex.quote(lock.name)}")
+                raise SifmanError(
+                    f"waited {format_duration(LOCK_SECONDS)} for {awaited}", f"fuser -v {shlex.quote(lock.name)}"
+                )
         yield
 
 
@@ -118,9 +120,10 @@ def _unpack(image: Path, offset: int, folder: Path, unsquashfs: str, why: str) -
         free = shutil.disk_usage(draft).free
         if size > free:
             raise SifmanError(
-                f"staging the image needs {in_units(size)}, but {folder.parent} has {in_units(free)} free", _ELSEWHERE
+                f"staging the image needs {format_size(size)}, but {folder.parent} has {format_size(free)} free",
+                _ELSEWHERE,
             )
-        log.info("unpacking %s into %s%s", in_units(size), folder, why and f", because {why}")
+        log.info("unpacking %s into %s%s", format_size(size), folder, why and f", because {why}")
         threads = str(usable_cpus())
         small = ["-processors", threads, "-data-queue", "32", "-frag-queue", "32"]
         _call(unsquashfs, "-no-progress", "-no-xattrs", *small, "-dest", str(draft / "root"), *source)

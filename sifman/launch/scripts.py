@@ -8,9 +8,9 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from sifman.base.contents import Found
-from sifman.base.errors import SifmanError, explained
-from sifman.launch.container_image import Target
+from sifman.base.contents import PathKind
+from sifman.base.errors import SifmanError, wrap_os_error
+from sifman.launch.container_image import ContainerImage
 
 _PYTHONS = ("python3", "python")
 _BY_SUFFIX = {
@@ -24,18 +24,18 @@ _BY_SUFFIX = {
 _SHELLS = ("sh", "bash", "dash", "ash", "ksh", "zsh", "csh", "tcsh")
 
 
-def with_interpreter(command: Sequence[str], target: Target, real: str | None) -> list[str]:
+def with_interpreter(command: Sequence[str], target: ContainerImage, real: str | None) -> list[str]:
     """The command to start. `real` is what its first word leads to on the host, if anything."""
     script = command[0]
     in_image = (
-        target.find(script) is Found.FILE if script.startswith("/") else "/" not in script and target.which(script)
+        target.find(script) is PathKind.FILE if script.startswith("/") else "/" not in script and target.which(script)
     )
     if in_image or not real or not os.path.isfile(real):
         return list(command)
     suffix = os.path.splitext(script)[1].lower()
     if target.contents is None and suffix not in _BY_SUFFIX and not script.startswith("."):
         return list(command)  # it may well be the image's own program
-    with explained(f"read {script}"), open(real, "rb") as file:
+    with wrap_os_error(f"read {script}"), open(real, "rb") as file:
         head = file.read(1 << 16)
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise SifmanError(f"{script} is saved as UTF-16, which interpreters cannot read", "save it as UTF-8")
@@ -52,7 +52,7 @@ def with_interpreter(command: Sequence[str], target: Target, real: str | None) -
     return [*interpreter, f"./{script}" if script.startswith("-") else script, *command[1:]]
 
 
-def _from_first_line(line: str, target: Target) -> list[str]:
+def _from_first_line(line: str, target: ContainerImage) -> list[str]:
     program, *rest = line.split(None, 1)
     if os.path.basename(program) == "env" and rest:
         try:
@@ -62,7 +62,7 @@ def _from_first_line(line: str, target: Target) -> list[str]:
         if program.startswith("-") or "=" in program:
             return ["env", program, *rest]
     name = os.path.basename(program)
-    if program.startswith("/") and target.find(program) is Found.FILE:
+    if program.startswith("/") and target.find(program) is PathKind.FILE:
         return [program, *rest]
     # Any other path is the host's, such as that of a conda environment.
     if re.fullmatch(r"python(3[.0-9]*)?", name) and target.contents and not target.which(name):
@@ -70,7 +70,7 @@ def _from_first_line(line: str, target: Target) -> list[str]:
     return [name, *rest]
 
 
-def _first_of(names: Sequence[str], target: Target) -> str:
+def _first_of(names: Sequence[str], target: ContainerImage) -> str:
     if names == _PYTHONS:  # the image's PATH knows which Python is meant
         return target.which(*names) or names[0]
     return next((name for name in names if target.which(name)), names[0])

@@ -25,7 +25,7 @@ _JOB_SIGNALS = "HUP INT QUIT TERM USR1 USR2 XCPU"
 _OVERLAY_HELPERS = ("fuse-overlayfs", "fuse2fs")
 
 
-def shield(runtime: Runtime, helper: str, environ: Mapping[str, str]) -> dict[str, str] | None:
+def fuse_signal_shim(runtime: Runtime, helper: str, environ: Mapping[str, str]) -> dict[str, str] | None:
     """Return the variables that lead the runtime to the shims, or None if nothing can.
 
     `helper` is the program that will serve the image.

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from sifman.base.frozen import frozen
 from sifman.base.process_id import processes
-from sifman.base.programs import Answer, ask
+from sifman.base.programs import CommandResult, run_command
 from sifman.launch.plan import Plan
 
 # stat asks for the birth time, which a faulty FUSE helper never answers.
@@ -30,8 +30,8 @@ class Trial:
     helper_hangs: bool = False
 
 
-def ask_container(plan: Plan, seconds: float, input: bytes = b"") -> Answer:
-    return ask(plan.argv, seconds, env=plan.environment(os.environ), input=input)
+def run_in_container(plan: Plan, seconds: float, input: bytes = b"") -> CommandResult:
+    return run_command(plan.argv, seconds, env=plan.environment(os.environ), input=input)
 
 
 def try_plan(plan: Plan) -> Trial:

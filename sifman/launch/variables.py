@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 
 from sifman.base.frozen import field, frozen, mutable
 from sifman.base.settings import Settings
-from sifman.launch.container_image import Target
+from sifman.launch.container_image import ContainerImage
 
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 INJECTORS = ("APPTAINERENV_", "SINGULARITYENV_")
@@ -47,7 +47,7 @@ _DROPPED = {
 
 
 @frozen
-class Setting:
+class VariableValue:
     value: str
     reason: str
 
@@ -56,13 +56,13 @@ class Setting:
 class Variables:
     dropped: dict[str, str] = field(default_factory=dict)
     """With the reason."""
-    injected: dict[str, Setting] = field(default_factory=dict)
+    injected: dict[str, VariableValue] = field(default_factory=dict)
     """Set over the image's values."""
     unset: list[str] = field(default_factory=list)
     """Taken away although the image sets them."""
-    replaced: dict[str, Setting] = field(default_factory=dict)
+    replaced: dict[str, VariableValue] = field(default_factory=dict)
     """Given another value on the host, so that the image's own value still wins."""
-    prepended: dict[str, Setting] = field(default_factory=dict)
+    prepended: dict[str, VariableValue] = field(default_factory=dict)
     """Search paths that get these entries before whatever the image's scripts give them."""
     dropped_entries: dict[str, str] = field(default_factory=dict)
     """The entries that a search path loses, with the reason."""
@@ -71,9 +71,9 @@ class Variables:
 def choose_variables(
     environ: Mapping[str, str],
     asked: Mapping[str, str],
-    defaults: Mapping[str, Setting],
+    defaults: Mapping[str, VariableValue],
     certificates: Mapping[str, str | None],
-    target: Target,
+    target: ContainerImage,
     settings: Settings,
     *,
     clean: bool,
@@ -85,12 +85,12 @@ def choose_variables(
         if name in certificates and (clean or name in target.env or certificates[name] is None):
             dropped = "its file is not in the container"
         elif name in certificates:
-            chosen.injected[name] = Setting(certificates[name] or "", "the host's certificates, mounted there")
+            chosen.injected[name] = VariableValue(certificates[name] or "", "the host's certificates, mounted there")
         elif kept and NAME.fullmatch(name):
             # The rest arrive by themselves, unless the image has scripts that sifman does not know.
             needed = clean or name in target.env or not target.converted or name == _VISIBLE
             if needed and (name == _VISIBLE or not _is_injected(name, environ)):
-                chosen.injected[name] = Setting(value, kept)
+                chosen.injected[name] = VariableValue(value, kept)
         if dropped:
             chosen.dropped[name] = dropped
 
@@ -98,7 +98,7 @@ def choose_variables(
         from_host = name in environ and name not in chosen.dropped and not clean
         if not (from_host or name in chosen.injected or name in target.env or _is_injected(name, environ)):
             chosen.injected[name] = default
-    chosen.injected |= {name: Setting(value, "asked for") for name, value in asked.items()}
+    chosen.injected |= {name: VariableValue(value, "asked for") for name, value in asked.items()}
     if _VISIBLE in target.env and _VISIBLE not in chosen.injected and not _is_injected(_VISIBLE, environ):
         chosen.unset.append(_VISIBLE)
     for name in chosen.injected:

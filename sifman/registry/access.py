@@ -7,7 +7,7 @@ from contextlib import closing
 from typing import TypeVar
 
 from sifman.base import log
-from sifman.base.errors import OfflineError, SifmanError, StoreError, UnfitError
+from sifman.base.errors import IncompatibleError, OfflineError, SifmanError, StoreError
 from sifman.base.reference import Reference
 from sifman.base.settings import Settings
 from sifman.registry.client import Repository
@@ -39,7 +39,9 @@ def with_repository(
                 return action(Repository(reference.repository, place, transport))
             except SifmanError as error:
                 unreachable = isinstance(error, UnreachableError)
-                if isinstance(error, (StoreError, UnfitError)) or (listing and not place.is_mirror and not unreachable):
+                if isinstance(error, (StoreError, IncompatibleError)) or (
+                    listing and not place.is_mirror and not unreachable
+                ):
                     raise
                 failures.append(error)
                 if following:

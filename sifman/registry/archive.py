@@ -20,11 +20,11 @@ from typing import IO, Any, BinaryIO
 import zstandard
 
 from sifman.base import limits
-from sifman.base.errors import NotFoundError, SifmanError, explained
-from sifman.base.json_object import Document
+from sifman.base.errors import NotFoundError, SifmanError, wrap_os_error
+from sifman.base.json_object import JsonObject
 from sifman.base.oci import digest_of, short_digest
 from sifman.base.reference import Archive, parse_reference
-from sifman.base.text import excerpt, in_units, listed
+from sifman.base.text import excerpt, format_list, format_size
 
 _MOST_MEMBERS = 100_000
 _NAMES = ("io.containerd.image.name", "org.opencontainers.image.ref.name")
@@ -79,7 +79,7 @@ class ArchivedRepository:
                 raise self._damaged(f"blob {short_digest(digest)} does not match its digest")
 
     def _oci_index(self) -> dict[str, Any]:
-        index = Document.parse(self._read("index.json", limits.MANIFEST_BYTES), f"index.json in {self._archive.path}")
+        index = JsonObject.parse(self._read("index.json", limits.MANIFEST_BYTES), f"index.json in {self._archive.path}")
         groups: dict[tuple[str, ...], list[Any]] = {}
         for entry in index.children("manifests"):
             names = tuple(filter(None, (entry.child("annotations").get(key, str, "") for key in _NAMES)))
@@ -88,7 +88,7 @@ class ArchivedRepository:
 
     def _docker_manifest(self) -> dict[str, Any]:
         what = f"manifest.json in {self._archive.path}"
-        images = Document.parse(b'{"images":%s}' % self._read("manifest.json", limits.MANIFEST_BYTES), what)
+        images = JsonObject.parse(b'{"images":%s}' % self._read("manifest.json", limits.MANIFEST_BYTES), what)
         entries = images.children("images")
         image = entries[self._choose([entry.texts("RepoTags") for entry in entries])]
         config = self._read(image.get("Config", str), limits.CONFIG_BYTES)
@@ -97,7 +97,7 @@ class ArchivedRepository:
             raise self._damaged("its configuration does not match its digest")
         self._made[digest] = config
         diff_ids = (
-            Document.parse(config, f"the configuration in {self._archive.path}").child("rootfs").texts("diff_ids")
+            JsonObject.parse(config, f"the configuration in {self._archive.path}").child("rootfs").texts("diff_ids")
         )
         paths = image.texts("Layers")
         if len(paths) != len(diff_ids):
@@ -122,7 +122,7 @@ class ArchivedRepository:
         known = [excerpt(names[0]) for names in images if names]
         problem = f"has no image {excerpt(wanted)}" if wanted else f"holds {len(images)} images"
         raise NotFoundError(
-            f"{path} {problem}" + (f"; it has {listed(known)}" if known else ""),
+            f"{path} {problem}" + (f"; it has {format_list(known)}" if known else ""),
             f"{self._archive.kind}:{path}:{known[0]}" if known else None,
         )
 
@@ -153,7 +153,7 @@ class ArchivedRepository:
         member = self._member(name)
         for done in range(0, member.size, 1 << 20):
             wanted = min(member.size - done, 1 << 20)
-            with explained(f"read {self._archive.path}"):
+            with wrap_os_error(f"read {self._archive.path}"):
                 chunk = os.pread(self._file.fileno(), wanted, member.offset_data + done)
             if len(chunk) < wanted:
                 raise SifmanError(f"{self._archive.path} is cut short")
@@ -161,7 +161,7 @@ class ArchivedRepository:
 
     def _read(self, name: str, limit: int) -> bytes:
         if self._member(name).size > limit:
-            raise SifmanError(f"{excerpt(name)} in {self._archive.path} is over the limit of {in_units(limit)}")
+            raise SifmanError(f"{excerpt(name)} in {self._archive.path} is over the limit of {format_size(limit)}")
         return b"".join(self._chunks(name))
 
     def _damaged(self, cause: str) -> SifmanError:
@@ -173,7 +173,7 @@ class _BoundedInfo(tarfile.TarInfo):
     def frombuf(cls, buf: Any, encoding: Any, errors: Any) -> Any:
         info = super().frombuf(buf, encoding, errors)
         if info.type in b"xgXLK" and info.size > limits.TAR_HEADER_BYTES:  # tarfile reads these whole
-            raise SifmanError(f"a tar header is over the limit of {in_units(limits.TAR_HEADER_BYTES)}")
+            raise SifmanError(f"a tar header is over the limit of {format_size(limits.TAR_HEADER_BYTES)}")
         return info
 
 
@@ -181,7 +181,7 @@ class _BoundedInfo(tarfile.TarInfo):
 def open_archive(archive: Archive, work: Path) -> Iterator[ArchivedRepository]:
     """A compressed archive cannot be read out of order, so it is first unpacked in `work`."""
     with ExitStack() as files:
-        with explained(f"read {archive.path}"):
+        with wrap_os_error(f"read {archive.path}"):
             if not archive.path.is_file():
                 raise NotFoundError(f"{archive.path} {'is not a file' if archive.path.exists() else 'does not exist'}")
             file: BinaryIO = files.enter_context(open(archive.path, "rb"))

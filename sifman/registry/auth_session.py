@@ -13,11 +13,11 @@ import requests
 
 from sifman.base import limits, log
 from sifman.base.errors import NotFoundError, SifmanError
-from sifman.base.json_object import Document
+from sifman.base.json_object import JsonObject
 from sifman.base.reference import DOCKER_HUB
 from sifman.registry.authfile import Credential
 from sifman.registry.challenge import Challenge, parse_challenge
-from sifman.registry.faults import Fault, NotTlsError, UnreachableError
+from sifman.registry.faults import NotTlsError, RetryableError, UnreachableError
 from sifman.registry.replies import failure
 from sifman.registry.transport import Transport, host_of, is_confidential, is_loopback, same_origin
 
@@ -28,7 +28,7 @@ class RefusedError(NotFoundError):
     """No login opened the repository. Registries say the same of one that does not exist."""
 
 
-class Session:
+class AuthSession:
     def __init__(
         self, transport: Transport, host: str, path: str, logins: Iterable[Credential | None], *, actions: str = "pull"
     ) -> None:
@@ -86,7 +86,7 @@ class Session:
                 self._transport.discard(response)
             if self._accepted:
                 message = f"{self._host} no longer accepts {login or 'anonymous requests'}"
-                raise Fault(message, f"sifman login {self._host}", tries=3)
+                raise RetryableError(message, f"sifman login {self._host}", tries=3)
             self._refused += filter(None, [self._untried.pop()])
         raise self._refusal()
 
@@ -136,7 +136,7 @@ class Session:
         if response.status_code != 200:
             raise failure(self._transport, response, "a token")
         what = f"the reply of the token service {host_of(url)}"
-        reply = Document.parse(self._transport.body(response, limits.REPLY_BYTES, what), what)
+        reply = JsonObject.parse(self._transport.body(response, limits.REPLY_BYTES, what), what)
         return reply.get("token", str, "") or reply.get("access_token", str)
 
     def _withhold(self) -> None:

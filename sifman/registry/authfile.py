@@ -9,11 +9,11 @@ import subprocess
 from pathlib import Path
 from typing import Literal
 
-from sifman.base.errors import SifmanError, explained
+from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.files import write_json
 from sifman.base.folders import config_folder
 from sifman.base.frozen import field, frozen
-from sifman.base.json_object import Document
+from sifman.base.json_object import JsonObject
 from sifman.base.leases import changing
 from sifman.base.reference import DOCKER_HUB, canonical_host
 from sifman.base.text import excerpt, is_utf8
@@ -60,11 +60,11 @@ def from_authfile(file: Path, host: str, path: str) -> Credential | None:
 def store_login(host: str, credential: Credential | None) -> bool:
     """Set or remove a host's entry in sifman's own file. Returns whether there was one."""
     file = Path(os.path.realpath(own_authfile()))
-    with explained(f"write {file}"):
+    with wrap_os_error(f"write {file}"):
         if credential:
             file.parent.mkdir(parents=True, exist_ok=True)
         with changing(file):
-            document = _read(file) if os.path.exists(file) else Document({}, str(file))
+            document = _read(file) if os.path.exists(file) else JsonObject({}, str(file))
             old = document.child("auths").fields
             entries = {key: entry for key, entry in old.items() if _scope(key) != host}
             existed = len(entries) < len(old)
@@ -75,8 +75,8 @@ def store_login(host: str, credential: Credential | None) -> bool:
     return existed
 
 
-def _read(file: Path) -> Document:
-    return Document.parse(read_text(file).strip().encode() or b"{}", str(file))
+def _read(file: Path) -> JsonObject:
+    return JsonObject.parse(read_text(file).strip().encode() or b"{}", str(file))
 
 
 def _scope(key: str) -> str:
@@ -87,14 +87,14 @@ def _scope(key: str) -> str:
     return f"{canonical_host(host)}/{path}".rstrip("/")
 
 
-def _texts(document: Document, *keys: str) -> list[str]:
+def _texts(document: JsonObject, *keys: str) -> list[str]:
     """JSON can spell half a character, which no request can carry."""
     if broken := [key for key in keys if not is_utf8(document.get(key, str, ""))]:
         raise document.invalid(broken[0], "text")
     return [document.get(key, str, "") for key in keys]
 
 
-def _from_entry(entry: Document, origin: str) -> Credential | None:
+def _from_entry(entry: JsonObject, origin: str) -> Credential | None:
     token, identity = _texts(entry, "registrytoken", "identitytoken")
     if token or identity:
         return Credential("", token or identity, origin, "registry token" if token else "identity token")
@@ -124,7 +124,7 @@ def _from_helper(name: str, host: str, file: Path) -> Credential | None:
         if b"not found" in (done.stdout + done.stderr).lower():
             return None
         raise SifmanError(f"{program}, which {file} names, failed with status {done.returncode}")
-    reply = Document.parse(done.stdout or b"{}", f"the reply of {program}")
+    reply = JsonObject.parse(done.stdout or b"{}", f"the reply of {program}")
     user, secret = _texts(reply, "Username", "Secret")
     kind: Literal["password", "identity token"] = "identity token" if user == "<token>" else "password"
     return Credential(user, secret, f"{program}, named in {file}", kind) if secret else None

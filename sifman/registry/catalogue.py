@@ -8,7 +8,7 @@ from pathlib import Path
 from sifman.base import log
 from sifman.base.errors import SifmanError
 from sifman.base.frozen import frozen
-from sifman.base.json_object import Document
+from sifman.base.json_object import JsonObject
 from sifman.base.reference import Reference, parse_reference
 from sifman.base.text import excerpt, nearest
 from sifman.base.textfile import read_text
@@ -30,7 +30,7 @@ class Limit:
 
 
 @frozen
-class Entry:
+class CatalogueEntry:
     name: str
     repository: str
     summary: str
@@ -49,24 +49,24 @@ class Entry:
         return parse_reference(f"{self.repository}:{self.tags}", patterns=True)
 
 
-def load(site_files: Sequence[Path], needed: Container[str] | None = None) -> dict[str, Entry]:
+def load(site_files: Sequence[Path], needed: Container[str] | None = None) -> dict[str, CatalogueEntry]:
     """By name. A later file's entry replaces an earlier one's. Repositories that are not `needed` may be left out."""
     entries = {}
     for file in (_INDEX, *site_files):
-        index = Document.parse(read_text(file).encode(), str(file))
+        index = JsonObject.parse(read_text(file).encode(), str(file))
         if (found := index.get("format", int, _FORMAT)) != _FORMAT:
             raise SifmanError(f"{file} has format {found}, and this sifman knows only {_FORMAT}", "upgrade sifman")
         for name, fields in index.get("images", dict).items():
             if needed is not None and file is _INDEX and fields["repository"] not in needed:
                 continue
-            entries[name.lower()] = _entry(name.lower(), Document(fields, f"the entry '{excerpt(name)}' of {file}"))
+            entries[name.lower()] = _entry(name.lower(), JsonObject(fields, f"the entry '{excerpt(name)}' of {file}"))
     return entries
 
 
-def search(words: Sequence[str], entries: Mapping[str, Entry]) -> list[Entry]:
+def search(words: Sequence[str], entries: Mapping[str, CatalogueEntry]) -> list[CatalogueEntry]:
     """The entries that mention every word, those with one in their name first."""
 
-    def mentions(entry: Entry, word: str) -> bool:
+    def mentions(entry: CatalogueEntry, word: str) -> bool:
         return word in " ".join([entry.name, entry.repository, entry.summary, *entry.keywords]).lower()
 
     words = " ".join(words).lower().split()
@@ -74,7 +74,7 @@ def search(words: Sequence[str], entries: Mapping[str, Entry]) -> list[Entry]:
     return sorted(found, key=lambda entry: not any(word in entry.name for word in words))
 
 
-def _entry(name: str, entry: Document) -> Entry:
+def _entry(name: str, entry: JsonObject) -> CatalogueEntry:
     for key in (key for key in entry.fields if key not in _FIELDS):  # a newer sifman may know it
         match = nearest(key, _FIELDS, 1, cutoff=0)[0]
         problem = f"{entry.what} has no field '{excerpt(key)}'; the nearest is '{match}'"
@@ -101,4 +101,6 @@ def _entry(name: str, entry: Document) -> Entry:
         tag: {key: listed.child(tag).get(key, str) for key in listed.child(tag).fields} for tag in listed.fields
     }
     summary, keywords, commands = entry.get("summary", str, ""), entry.texts("keywords"), entry.texts("commands")
-    return Entry(name, repository, summary, keywords, tags, commands, entry.texts("cpu_only"), limits, releases)
+    return CatalogueEntry(
+        name, repository, summary, keywords, tags, commands, entry.texts("cpu_only"), limits, releases
+    )

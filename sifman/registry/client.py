@@ -13,15 +13,15 @@ import requests
 
 from sifman.base import limits
 from sifman.base.errors import CorruptBlobError, NotFoundError, SifmanError
-from sifman.base.json_object import Document
+from sifman.base.json_object import JsonObject
 from sifman.base.oci import digest_of, short_digest
 from sifman.base.reference import DIGEST
-from sifman.base.text import listed
+from sifman.base.text import format_list
 from sifman.registry import tags as ordering
-from sifman.registry.auth_session import Session
+from sifman.registry.auth_session import AuthSession
 from sifman.registry.authfile import Credential
 from sifman.registry.credentials import logins
-from sifman.registry.faults import TRIES, Fault, Retries
+from sifman.registry.faults import TRIES, Retries, RetryableError
 from sifman.registry.manifests import obsolete_schema
 from sifman.registry.mirrors import Endpoint
 from sifman.registry.ranges import NoRangesError, Splitter
@@ -49,7 +49,7 @@ class Repository:
         self._transport = transport
         if offered is None:
             offered = logins(endpoint.host, endpoint.path, mirror=endpoint.is_mirror)
-        self._session = Session(transport, endpoint.host, endpoint.path, offered)
+        self._session = AuthSession(transport, endpoint.host, endpoint.path, offered)
         self._splitter = Splitter()
         self._manifests: dict[str, bytes] = {}
 
@@ -95,8 +95,8 @@ class Repository:
                     found.update(chunk)
                     yield chunk
                 if received < size:
-                    raise Fault(f"the download of blob {short_digest(digest)} ended early")
-            except Fault as fault:
+                    raise RetryableError(f"the download of blob {short_digest(digest)} ended early")
+            except RetryableError as fault:
                 if received > before:
                     retries.progressed()
                 faulted = received == before
@@ -143,9 +143,9 @@ class Repository:
         if "prettyjws" in response.headers.get("Content-Type", ""):  # signed, so it never matches a digest
             raise obsolete_schema(self._named(version))
         if DIGEST.fullmatch(promised) and digest_of(data, promised) != promised:
-            if Document.parse(data, what).fields.get("schemaVersion") == 1:  # a web page has a better message too
+            if JsonObject.parse(data, what).fields.get("schemaVersion") == 1:  # a web page has a better message too
                 raise obsolete_schema(self._named(version))
-            raise Fault(f"{what} does not match its digest {promised}", CorruptBlobError.REMEDY, tries=2)
+            raise RetryableError(f"{what} does not match its digest {promised}", CorruptBlobError.REMEDY, tries=2)
         return data
 
     def _missing(self, version: str) -> NotFoundError:
@@ -159,7 +159,7 @@ class Repository:
         close = ordering.suggestions(version, known)
         kind = "newest" if version == "latest" else "nearest"
         return NotFoundError(
-            f"{self.name} has no tag {version}; the {kind} {'are' if len(close) > 1 else 'is'} {listed(close)}",
+            f"{self.name} has no tag {version}; the {kind} {'are' if len(close) > 1 else 'is'} {format_list(close)}",
             f"{self.name}:{close[0]}, or sifman tags {self.name}",
         )
 
@@ -175,7 +175,7 @@ class Repository:
             if response.status_code not in (200, 206):
                 error = failure(self._transport, response, f"blob {short_digest(digest)} of {self.name}")
                 expired = response.status_code in (401, 403)
-                raise Fault(str(error), error.hint, tries=2) if expired else error
+                raise RetryableError(str(error), error.hint, tries=2) if expired else error
             if response.status_code == 200 and response.raw.length_remaining not in (None, size):
                 is_page = "html" in response.headers.get("Content-Type", "")
                 raise self._damaged(digest, f"size, and {host_of(response.url)} sent a web page" if is_page else "size")
@@ -202,7 +202,7 @@ class Repository:
             raise NotFoundError(f"{self.name} was not found", "check the spelling of the name")
         if response.status_code != 200:
             raise failure(self._transport, response, what)
-        names = Document.parse(self._transport.body(response, limits.MANIFEST_BYTES, what), what).texts("tags")
+        names = JsonObject.parse(self._transport.body(response, limits.MANIFEST_BYTES, what), what).texts("tags")
         try:
             following = response.links.get("next", {}).get("url")
             return names, following and urljoin(response.url, following)

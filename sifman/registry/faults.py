@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from sifman.base import log
 from sifman.base.errors import SifmanError
-from sifman.base.text import lasting
+from sifman.base.text import format_duration
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ FIRST_WAIT = 1.0
 LONGEST_WAIT = 300
 
 
-class Fault(SifmanError):
+class RetryableError(SifmanError):
     """A failure that may pass. `tries` is how many in a row make it final; `wait` is what the server asked for."""
 
     def __init__(self, message: str, hint: str | None = None, *, tries: int = TRIES, wait: float | None = None) -> None:
@@ -29,7 +29,7 @@ class Fault(SifmanError):
         self.wait = wait
 
 
-class UnreachableError(Fault):
+class UnreachableError(RetryableError):
     """No answer came."""
 
 
@@ -49,11 +49,13 @@ class Retries:
     def progressed(self) -> None:
         self._failures = -1  # a connection that brought data is renewed at once
 
-    def after(self, fault: Fault, next_step: str = "trying again") -> None:
+    def after(self, fault: RetryableError, next_step: str = "trying again") -> None:
         """Wait before the next try, or raise if there is to be none."""
         self._failures += 1
         if fault.wait and fault.wait > LONGEST_WAIT:
-            raise Fault(f"{fault}; it asks to wait {lasting(fault.wait)}", fault.hint, tries=1) from fault
+            raise RetryableError(
+                f"{fault}; it asks to wait {format_duration(fault.wait)}", fault.hint, tries=1
+            ) from fault
         if self._failures >= min(fault.tries, self._most):
             gave_up = f"; gave up after {self._failures} tries" if self._failures > 1 else ""
             raise type(fault)(f"{fault}{gave_up}", fault.hint, tries=1) from fault
@@ -61,7 +63,7 @@ class Retries:
         backoff = FIRST_WAIT * 2 ** (self._failures - 1) * random.uniform(1, 1.25) if self._failures else 0
         wait = max(backoff, fault.wait or 0)
         if wait or not self._noted:
-            log.warning("%s; %s%s", fault, next_step, f" in {lasting(wait)}" if wait >= 1 else "")
+            log.warning("%s; %s%s", fault, next_step, f" in {format_duration(wait)}" if wait >= 1 else "")
         self._noted = True
         if self._closed.wait(wait):
             raise fault
@@ -70,7 +72,7 @@ class Retries:
         while True:
             try:
                 return action()
-            except Fault as fault:
+            except RetryableError as fault:
                 self.after(fault)
 
 

@@ -8,7 +8,7 @@ from sifman.base import log
 from sifman.base.errors import SifmanError
 from sifman.base.settings import load_settings
 from sifman.registry.access import require_online
-from sifman.registry.auth_session import RefusedError, Session
+from sifman.registry.auth_session import AuthSession, RefusedError
 from sifman.registry.authfile import Credential, store_login
 from sifman.registry.credentials import logins
 from sifman.registry.faults import Retries
@@ -26,7 +26,7 @@ def login(host: str, user: str, secret: str) -> None:
     require_online(settings, f"{host} must check the login")
     credential = Credential(user, secret, "the command line")
     with closing(Transport(settings)) as transport:
-        session = Session(transport, host, "", [credential])
+        session = AuthSession(transport, host, "", [credential])
 
         def check() -> None:
             response = session.request("GET", "", {})

@@ -9,7 +9,7 @@ from pathlib import Path
 from sifman.base.errors import SifmanError
 from sifman.base.folders import config_folder
 from sifman.base.frozen import frozen, replace
-from sifman.base.json_object import Document
+from sifman.base.json_object import JsonObject
 from sifman.base.reference import Reference, canonical_host
 from sifman.base.settings import Settings, parse_toml
 from sifman.base.textfile import read_text
@@ -62,7 +62,7 @@ def _moved(name: str, prefix: str, location: str) -> Endpoint:
     return Endpoint(canonical_host(host), path)
 
 
-def _registries_conf() -> dict[str, Document]:
+def _registries_conf() -> dict[str, JsonObject]:
     """Each [[registry]] by its prefix. A later file replaces an earlier one's entry."""
     own, system = config_folder().parent / "containers/registries.conf", Path("/etc/containers/registries.conf")
     named = os.environ.get("CONTAINERS_REGISTRIES_CONF")
@@ -71,6 +71,6 @@ def _registries_conf() -> dict[str, Document]:
     for main in mains:
         for file in (main, *sorted(map(Path, glob.glob(f"{glob.escape(str(main))}.d/*.conf")))):
             if os.path.isfile(file) and os.access(file, os.R_OK):
-                for entry in Document(parse_toml(read_text(file), file), str(file)).children("registry"):
+                for entry in JsonObject(parse_toml(read_text(file), file), str(file)).children("registry"):
                     entries[entry.get("prefix", str, "") or entry.get("location", str)] = entry
     return entries

@@ -9,10 +9,10 @@ import requests
 
 from sifman.base import limits, log
 from sifman.base.errors import SifmanError
-from sifman.base.json_object import Document
+from sifman.base.json_object import JsonObject
 from sifman.base.reference import canonical_host
-from sifman.base.text import excerpt, lasting
-from sifman.registry.faults import TRIES, Fault, retry_after
+from sifman.base.text import excerpt, format_duration
+from sifman.registry.faults import TRIES, RetryableError, retry_after
 from sifman.registry.transport import PROXY_LOGIN, Transport, host_of
 
 _PASSING = (408, 429, 500, 502, 503, 504, 520, 522, 524)
@@ -26,9 +26,9 @@ def failure(transport: Transport, response: requests.Response, wanted: str) -> S
     wait = retry_after(headers.get("Retry-After", ""), headers.get("Date", ""))
     if status == 429 and (_pulls(response, "remaining") == 0 or "pull rate limit" in complaint):
         message = f"the pull limit of {host_of(response.url)} is used up{_allowance(response)}"
-        return Fault(message, _MORE_PULLS, tries=TRIES if wait else 1, wait=wait)
+        return RetryableError(message, _MORE_PULLS, tries=TRIES if wait else 1, wait=wait)
     message = f"{host_of(response.url)} answered HTTP {status} for {wanted}{complaint}"
-    return Fault(message, wait=wait) if status in _PASSING else SifmanError(message, _remedy(response))
+    return RetryableError(message, wait=wait) if status in _PASSING else SifmanError(message, _remedy(response))
 
 
 def _remedy(response: requests.Response) -> str | None:
@@ -57,7 +57,7 @@ def _pulls(response: requests.Response, which: str) -> int | None:
 def _allowance(response: requests.Response) -> str:
     window = re.search(r"w=([0-9]{1,9})", response.headers.get("ratelimit-limit", ""))
     source = response.headers.get("docker-ratelimit-source", "")
-    parts = [f"{_pulls(response, 'limit')} pulls in {lasting(int(window[1]))}"] if window else []
+    parts = [f"{_pulls(response, 'limit')} pulls in {format_duration(int(window[1]))}"] if window else []
     if re.search("[.:]", source):
         parts.append(f"shared by everybody behind the address {excerpt(source, 50)}")
     return f" ({', '.join(parts)})" if parts else ""
@@ -65,7 +65,7 @@ def _allowance(response: requests.Response) -> str:
 
 def _complaint(transport: Transport, response: requests.Response) -> str:
     try:
-        errors = Document.parse(transport.body(response, limits.REPLY_BYTES, ""), "").children("errors")
+        errors = JsonObject.parse(transport.body(response, limits.REPLY_BYTES, ""), "").children("errors")
         return f": {excerpt(errors[0].get('message', str), 200)}" if errors else ""
     except SifmanError:
         return ""

@@ -17,10 +17,10 @@ import urllib3
 from sifman.base import limits
 from sifman.base.errors import SifmanError
 from sifman.base.settings import Settings
-from sifman.base.text import excerpt, in_units, lasting
+from sifman.base.text import excerpt, format_duration, format_size
 from sifman.base.version import VERSION
 from sifman.registry import connections
-from sifman.registry.faults import TRIES, Fault, NotTlsError, UnreachableError
+from sifman.registry.faults import TRIES, NotTlsError, RetryableError, UnreachableError
 
 _CHUNK, _FAST_CHUNK = 256 << 10, 1 << 20
 _FAST_SECONDS = 0.01
@@ -110,9 +110,9 @@ class Transport:
         except (OSError, urllib3.exceptions.HTTPError) as error:
             what = f"the download from {host_of(response.url)}"
             if _timed_out(error):
-                message = f"{what} stalled: nothing came for {lasting(self._silence)}"
-                raise Fault(message, tries=_TRIES_AFTER_SILENCE) from error
-            raise Fault(f"{what} broke off: {_cause(error)}") from error
+                message = f"{what} stalled: nothing came for {format_duration(self._silence)}"
+                raise RetryableError(message, tries=_TRIES_AFTER_SILENCE) from error
+            raise RetryableError(f"{what} broke off: {_cause(error)}") from error
 
     def body(self, response: requests.Response, limit: int, what: str) -> bytes:
         data = bytearray()
@@ -120,7 +120,7 @@ class Transport:
             for chunk in self.chunks(response):
                 data += chunk
                 if len(data) > limit:
-                    raise SifmanError(f"{what} is over the limit of {in_units(limit)}")
+                    raise SifmanError(f"{what} is over the limit of {format_size(limit)}")
         return bytes(data)
 
     def discard(self, response: requests.Response) -> None:
@@ -144,12 +144,14 @@ class Transport:
         return response
 
 
-def _explain(error: Exception, url: str, first: str, proxy: str | None, *, known: bool) -> Fault:
+def _explain(error: Exception, url: str, first: str, proxy: str | None, *, known: bool) -> RetryableError:
     """A host that has never answered is given up at once, so that a node without internet fails quickly."""
     root, host = _root(error), host_of(url)
     if isinstance(root, ssl.SSLCertVerificationError):
         message = f"cannot trust the certificate of {host}: {root.verify_message}"
-        return Fault(message, "sifman config set ca_file FILE, with your site's certificate authority", tries=1)
+        return RetryableError(
+            message, "sifman config set ca_file FILE, with your site's certificate authority", tries=1
+        )
     if isinstance(root, ssl.SSLError) and re.search("WRONG_VERSION|RECORD_LAYER|record layer|TOO_LONG", str(root)):
         return NotTlsError(f"{host} does not speak TLS", f"sifman config set insecure_registries {host}", tries=1)
 

@@ -15,7 +15,7 @@ import requests
 from sifman.base.errors import SifmanError
 from sifman.base.oci import Progress, digest_of, no_progress
 from sifman.base.reference import Reference
-from sifman.registry.auth_session import RefusedError, Session
+from sifman.registry.auth_session import AuthSession, RefusedError
 from sifman.registry.credentials import logins
 from sifman.registry.faults import Retries
 from sifman.registry.manifests import SIF_CONFIG, SIF_LAYER
@@ -39,7 +39,7 @@ class Upload:
     def __init__(self, reference: Reference, transport: Transport) -> None:
         self._reference, self._transport = reference, transport
         offered = logins(reference.host, reference.path)
-        self._session = Session(transport, reference.host, reference.path, offered, actions="pull,push")
+        self._session = AuthSession(transport, reference.host, reference.path, offered, actions="pull,push")
 
     def sif(self, file: Path, digest: str, annotations: Mapping[str, str], progress: Progress = no_progress) -> str:
         """Returns the manifest's digest. The tag moves last, so that a failure leaves it as it was."""

@@ -12,10 +12,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from sifman.base import log as notes
-from sifman.base.errors import SifmanError, explained
+from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.frozen import frozen
 from sifman.base.text import excerpt
-from sifman.gpu.requirements import Needs
+from sifman.gpu.requirements import Requirements
 from sifman.gpu.tables import dotted, tables
 from sifman.gpu.verdict import capability_range
 from sifman.images.job_holds import call
@@ -34,7 +34,7 @@ class Payload:
     passed: Sequence[str]
     """Variables that HTCondor takes from the submitter's environment, so that no value stands in the file."""
     inputs: Sequence[str]
-    needs: Needs
+    needs: Requirements
 
 
 def submit_file(job: Job, about: str, payload: Payload) -> str:
@@ -92,7 +92,7 @@ def wait(job: Submitted, text: str) -> int:
     log, queued = Path(_file(text, "log", job.id, "0")), re.search(r"(?m)^queue task in \((.*)\)$", text)
     count, pause, warned = len(queued[1].split()) if queued else 1, 0.1, False
     while True:
-        with explained(f"read {log}"):
+        with wrap_os_error(f"read {log}"):
             events = re.findall(
                 rf"(?ms)^([0-9]{{3}}) \(0*{job.id}\.([0-9]+)\.[0-9]+\)(.*?)^\.\.\.$", log.read_text(errors="replace")
             )
@@ -119,7 +119,7 @@ def _status(event: str) -> int:
     return int(found[2]) + 128 * (found[1] == "signal") if found else 1
 
 
-def _gpu_terms(needs: Needs) -> Iterator[str]:
+def _gpu_terms(needs: Requirements) -> Iterator[str]:
     """There is no sifman on the node to switch on forward compatibility, so the driver itself must serve."""
     least, beyond = capability_range(needs)
     if least:

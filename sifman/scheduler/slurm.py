@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from sifman.base import log as notes
 from sifman.base.errors import SifmanError
-from sifman.base.text import excerpt, lasting
+from sifman.base.text import excerpt, format_duration
 from sifman.images.job_holds import call, is_unknown_job
 from sifman.scheduler.job import TASK_ID, Job, Submitted, array_tasks, megabytes, require_one_line, seconds
 
@@ -116,7 +116,9 @@ def wait(job: Submitted) -> int:
                 silent_since = time.monotonic()
                 notes.warning("%s; still waiting for job %s", error, job.id)
             elif time.monotonic() - silent_since > SILENCE_SECONDS:
-                message = f"Slurm has not answered for {lasting(SILENCE_SECONDS)}, and job {job.id} may still run"
+                message = (
+                    f"Slurm has not answered for {format_duration(SILENCE_SECONDS)}, and job {job.id} may still run"
+                )
                 raise SifmanError(message, f"squeue -j {job.id}") from error
             shown = ""
         tasks = re.findall(r"(?m)^ +JobState=(\w+).*\n(?:.*\n)*? +Requeue=.* ExitCode=([0-9]+):([0-9]+)", shown)

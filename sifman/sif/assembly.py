@@ -13,15 +13,15 @@ from typing import Any, BinaryIO
 from sifman.base.errors import SifmanError
 from sifman.base.files import append_range, sha256_of
 from sifman.base.frozen import frozen, replace
-from sifman.base.json_object import Document
+from sifman.base.json_object import JsonObject
 from sifman.base.threads import Pool
 from sifman.sif import sif_format, squashfs
 from sifman.sif.compression import DEFLATE
 from sifman.sif.listing import BLOCK_SIZE, Listing
-from sifman.sif.segments import CONVERTER, Run, RunWriter, copy_visible, hidden_size
+from sifman.sif.segments import CONVERTER, Segment, SegmentWriter, copy_visible, hidden_size
 from sifman.sif.squashfs_format import SUPERBLOCK
 from sifman.sif.tree import Tree
-from sifman.sif.writer import checked, copy_run
+from sifman.sif.writer import checked, copy_segment
 
 _HIDDEN_SHARE = 0.1
 _INDEX = "sifman.json"
@@ -36,7 +36,7 @@ class Parts:
     header: sif_format.Sif
     objects: Sequence[tuple[int, str, bytes]]
     """What goes before the partition: type, name and content."""
-    runs: Sequence[Run]
+    runs: Sequence[Segment]
     order: Sequence[int]
     """The runs as they are applied, lowest first. A layer that occurs twice has one run."""
     tree: Tree
@@ -59,7 +59,7 @@ class Parts:
         return sum(self.hidden) > _HIDDEN_SHARE * sum(run.listing.size for run in self.runs)
 
 
-def runs_start(objects: Sequence[tuple[int, str, bytes]]) -> int:
+def segments_start(objects: Sequence[tuple[int, str, bytes]]) -> int:
     end = sif_format.DATA_START + sum(len(data) for _, _, data in objects)
     return end + -end % 4096 + SUPERBLOCK.size
 
@@ -75,19 +75,19 @@ def assemble(output: BinaryIO, parts: Parts, pool: Executor, *, drop: bool) -> C
     output.seek(sif_format.DATA_START)
     for item in parts.objects:
         add(*item)
-    data_start = output.seek(runs_start(parts.objects))
+    data_start = output.seek(segments_start(parts.objects))
     partition = data_start - SUPERBLOCK.size
 
     placed, records, encoded = [], [], bytearray()
     for run, shown, lost in zip(parts.runs, parts.visible, parts.hidden):
         offset, listing, sha256 = output.tell(), run.listing, run.sha256
         if drop and lost:
-            writer = RunWriter(output, pool, parts.deflate)
+            writer = SegmentWriter(output, pool, parts.deflate)
             with checked(run, pool) as source:
                 copy_visible(run, source, shown, writer)
             listing, sha256 = writer.finish()
         elif run.file != Path(output.name):
-            copy_run(run, output, pool)
+            copy_segment(run, output, pool)
         output.seek(offset + listing.size)
         data = listing.encoded
         span = {"offset": len(encoded), "size": len(data)}
@@ -165,7 +165,7 @@ def read_parts(image: Path) -> Parts | None:
     return Parts(header, objects, runs, order, tree, index.child("settings").get("deflate", str))
 
 
-def reusable_runs(image: Path, layers: Container[str], deflate: str) -> dict[str, Run]:
+def reusable_segments(image: Path, layers: Container[str], deflate: str) -> dict[str, Segment]:
     """Only those that are, byte for byte, what converting their layer would give now."""
     with open(image, "rb") as file:
         header = sif_format.read_header(file)
@@ -181,12 +181,14 @@ def _settings(deflate: str) -> dict[str, object]:
     return {"block_size": BLOCK_SIZE, "deflate": deflate}
 
 
-def _index(file: BinaryIO, header: sif_format.Sif) -> Document:
+def _index(file: BinaryIO, header: sif_format.Sif) -> JsonObject:
     descriptor = header.named(_INDEX)
-    return Document.parse(sif_format.read_object(file, descriptor) if descriptor else b"{}", f"{_INDEX} in {file.name}")
+    return JsonObject.parse(
+        sif_format.read_object(file, descriptor) if descriptor else b"{}", f"{_INDEX} in {file.name}"
+    )
 
 
-def _run(file: BinaryIO, header: sif_format.Sif, record: Document, image: Path) -> Run | None:
+def _run(file: BinaryIO, header: sif_format.Sif, record: JsonObject, image: Path) -> Segment | None:
     listings, is_whole = header.named(_LISTINGS), bool(record.fields.get("listing"))
     span = record.child("listing" if is_whole else "remains")
     if not listings or not span.fields:
@@ -194,4 +196,4 @@ def _run(file: BinaryIO, header: sif_format.Sif, record: Document, image: Path) 
     # A listing's own checksum is that of its zlib stream.
     listing = Listing.decode(os.pread(file.fileno(), span.get("size", int), listings.offset + span.get("offset", int)))
     layer, sha256 = record.get("layer", str, "") or None, record.get("sha256", str)
-    return Run(layer, listing, sha256, image, record.get("offset", int), is_whole, is_borrowed=True)
+    return Segment(layer, listing, sha256, image, record.get("offset", int), is_whole, is_borrowed=True)

@@ -9,20 +9,20 @@ from typing import BinaryIO
 
 from sifman.base.errors import SifmanError
 from sifman.base.files import private_opener
-from sifman.base.oci import Progress, Source, short_digest
+from sifman.base.oci import OciImage, Progress, short_digest
 from sifman.base.threads import Pool, busy_threads
-from sifman.sif.assembly import Checksums, Parts, assemble, runs_start
+from sifman.sif.assembly import Checksums, Parts, assemble, segments_start
 from sifman.sif.layers import LayerReader, pack_layers
 from sifman.sif.segments import Packing, pack_entries
 from sifman.sif.sif_format import Sif
-from sifman.sif.singularity_metadata import Scaffold, in_blocks
+from sifman.sif.singularity_metadata import SingularityMetadata, in_blocks
 from sifman.sif.tree import Tree
-from sifman.sif.writer import Draft
+from sifman.sif.writer import SifWriter
 
 _DEFAULT = Packing()
 
 
-def space_needed(source: Source, reused: Container[str]) -> tuple[int, int]:
+def space_needed(source: OciImage, reused: Container[str]) -> tuple[int, int]:
     """The SIF's size, and the most that is on disk at once. That is reached if runs must wait, or be rewritten."""
 
     def run_size(size: int, media_type: str) -> float:
@@ -34,13 +34,13 @@ def space_needed(source: Source, reused: Container[str]) -> tuple[int, int]:
 
 
 def convert(
-    source: Source, read: LayerReader, file: Path, progress: Progress, packing: Packing = _DEFAULT
+    source: OciImage, read: LayerReader, file: Path, progress: Progress, packing: Packing = _DEFAULT
 ) -> Checksums:
     """Write `source` to a new `file`. That lies in a scratch folder, which also takes the runs."""
-    scaffold = Scaffold.of(source)
+    scaffold = SingularityMetadata.of(source)
     layers = source.unique_layers
     with busy_threads(), Pool(packing.threads) as pool, _new(file) as output:
-        runs = pack_layers(layers, read, Draft(output, runs_start(scaffold.objects())), pool, progress, packing)
+        runs = pack_layers(layers, read, SifWriter(output, segments_start(scaffold.objects())), pool, progress, packing)
         numbers = {layer.digest: number for number, layer in enumerate(layers)}
         order = [numbers[layer.digest] for layer in source.layers]
         tree = Tree()

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import BinaryIO
 
 from sifman.base.frozen import field, frozen
-from sifman.base.oci import Source
+from sifman.base.oci import OciImage
 from sifman.base.threads import Pool
 from sifman.sif import sif_format
 from sifman.sif.assembly import Checksums, Parts, assemble
 from sifman.sif.folders import read_folder
-from sifman.sif.listing import Entry, Kind
+from sifman.sif.listing import Entry, EntryType
 from sifman.sif.segments import Packing, pack_entries
-from sifman.sif.singularity_metadata import Scaffold, in_blocks
+from sifman.sif.singularity_metadata import SingularityMetadata, in_blocks
 from sifman.sif.tree import Tree
 
 
@@ -33,7 +33,7 @@ class Changes:
 
 
 def derive(
-    output: BinaryIO, source: Source, changes: Changes, work: Path, packing: Packing, *, scaffold: bool
+    output: BinaryIO, source: OciImage, changes: Changes, work: Path, packing: Packing, *, scaffold: bool
 ) -> Checksums:
     """With `scaffold`, /.singularity.d is written anew from the configuration. Else the image has its own."""
     under = changes.under if isinstance(changes.under, Parts) else None
@@ -55,18 +55,22 @@ def derive(
             add(read_folder(changes.under, "/"))
         if changes.removed:
             marks = (os.path.join(os.path.dirname(path), f".wh.{os.path.basename(path)}") for path in changes.removed)
-            add((Entry(os.fsencode(mark), Kind.FILE, 0, 0), iter(())) for mark in marks)
+            add((Entry(os.fsencode(mark), EntryType.FILE, 0, 0), iter(())) for mark in marks)
         # A folder that is there already may be a link, such as a virtual environment's lib64.
         entries = read_folder(changes.folder, changes.place)
-        add(item for item in entries if item[0].kind is not Kind.FOLDER or not tree.find(item[0].path))
+        add(item for item in entries if item[0].kind is not EntryType.FOLDER or not tree.find(item[0].path))
         texts = ((os.fsencode(path), os.fsencode(text)) for path, text in changes.scripts.items())
-        add(in_blocks((Entry(path, Kind.FILE, 0o755, source.created, size=len(data)), data) for path, data in texts))
+        add(
+            in_blocks(
+                (Entry(path, EntryType.FILE, 0o755, source.created, size=len(data)), data) for path, data in texts
+            )
+        )
         objects = [
             (sif_format.DEFINITION, "", os.fsencode(changes.definition or "bootstrap: scratch\n")),
             (sif_format.JSON, sif_format.OCI_CONFIG, json.dumps(source.config.fields).encode()),
         ]
         if scaffold:
-            made = Scaffold.of(source)
+            made = SingularityMetadata.of(source)
             add(in_blocks(made.entries(tree)))
             objects = made.objects()
         header = sif_format.Sif(source.platform.architecture, uuid.uuid4().bytes, source.created, ())

@@ -8,9 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sifman.base.errors import SifmanError
-from sifman.sif.listing import BLOCK_SIZE, Entry, Kind
+from sifman.sif.listing import BLOCK_SIZE, Entry, EntryType
 
-_KINDS = {stat.S_IFDIR: Kind.FOLDER, stat.S_IFREG: Kind.FILE, stat.S_IFLNK: Kind.SYMLINK, stat.S_IFIFO: Kind.FIFO}
+_KINDS = {
+    stat.S_IFDIR: EntryType.FOLDER,
+    stat.S_IFREG: EntryType.FILE,
+    stat.S_IFLNK: EntryType.SYMLINK,
+    stat.S_IFIFO: EntryType.FIFO,
+}
 
 
 def read_folder(folder: Path, inside: str) -> Iterator[tuple[Entry, Iterator[bytes]]]:
@@ -25,17 +30,17 @@ def read_folder(folder: Path, inside: str) -> Iterator[tuple[Entry, Iterator[byt
             if not (kind := _KINDS.get(stat.S_IFMT(status.st_mode))):
                 continue
             entry = Entry(inner, kind, stat.S_IMODE(status.st_mode), min(max(int(status.st_mtime), 0), 0xFFFFFFFF))
-            needed = {Kind.FOLDER: 0o500, Kind.FILE: 0o400}.get(kind, 0)
+            needed = {EntryType.FOLDER: 0o500, EntryType.FILE: 0o400}.get(kind, 0)
             if entry.mode & needed != needed:
                 os.chmod(path, entry.mode | needed)
-            if kind is Kind.FOLDER:
+            if kind is EntryType.FOLDER:
                 pending.append((path, inner))
-            if kind is Kind.SYMLINK:
+            if kind is EntryType.SYMLINK:
                 yield entry._replace(target=os.readlink(path)), iter(())
-            elif kind is not Kind.FILE:
+            elif kind is not EntryType.FILE:
                 yield entry, iter(())
             elif status.st_nlink > 1 and (first := linked.setdefault((status.st_dev, status.st_ino), inner)) != inner:
-                yield entry._replace(kind=Kind.HARD_LINK, target=first), iter(())
+                yield entry._replace(kind=EntryType.HARD_LINK, target=first), iter(())
             else:
                 yield entry._replace(size=status.st_size), _blocks(path, status.st_size)
 

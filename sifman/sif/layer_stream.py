@@ -11,11 +11,11 @@ from typing import Any
 
 from sifman.base import limits
 from sifman.base.errors import SifmanError
-from sifman.base.text import in_units
+from sifman.base.text import format_size
 from sifman.base.threads import read_ahead
 from sifman.sif.compression import decompressed
 from sifman.sif.listing import Entry
-from sifman.sif.tar import DamagedError
+from sifman.sif.tar import DamagedTarError
 
 _BUFFER = 1 << 20
 _AHEAD = 8
@@ -47,11 +47,13 @@ class Tally:
         if self.entries > limits.ENTRIES:
             raise SifmanError(f"the image is over the limit of {limits.ENTRIES:,} files")
         if self.names > limits.NAME_BYTES:
-            raise SifmanError(f"the names of the image's files are over the limit of {in_units(limits.NAME_BYTES)}")
+            raise SifmanError(f"the names of the image's files are over the limit of {format_size(limits.NAME_BYTES)}")
         if self.inflated > self._most_inflated:
-            raise SifmanError(f"the image inflates to over the limit of {in_units(self._most_inflated)} for its size")
+            raise SifmanError(
+                f"the image inflates to over the limit of {format_size(self._most_inflated)} for its size"
+            )
         if self.content > limits.UNPACKED_BYTES:  # sparse files make this the larger figure
-            raise SifmanError(f"the image unpacks to over the limit of {in_units(limits.UNPACKED_BYTES)}")
+            raise SifmanError(f"the image unpacks to over the limit of {format_size(limits.UNPACKED_BYTES)}")
 
 
 class _Download(io.RawIOBase):
@@ -89,7 +91,7 @@ def _inflated(chunks: Generator[bytes, None, None], tally: Tally) -> Iterator[by
                 tally.add(inflated=len(chunk))
                 yield chunk
         except damage as error:
-            raise DamagedError(f"it does not decompress ({error})") from error
+            raise DamagedTarError(f"it does not decompress ({error})") from error
         while download.read(_BUFFER):  # its digest is checked at its end
             pass
 
@@ -123,7 +125,7 @@ class TarStream:
         while self.read(_BUFFER):
             pass
         if self._hash.hexdigest() != self._expected:
-            raise DamagedError("once unpacked, it does not match the digest in the image's configuration")
+            raise DamagedTarError("once unpacked, it does not match the digest in the image's configuration")
 
     def close(self) -> None:
         self._chunks.close()

@@ -16,9 +16,9 @@ from sifman.base.threads import start_thread
 from sifman.sif.layer_stream import Tally, TarStream
 from sifman.sif.listing import BLOCK_SIZE, Entry
 from sifman.sif.resume import seal, unseal
-from sifman.sif.segments import Packing, Run, RunWriter
-from sifman.sif.tar import DamagedError, read_tar
-from sifman.sif.writer import Draft, Spool
+from sifman.sif.segments import Packing, Segment, SegmentWriter
+from sifman.sif.tar import DamagedTarError, read_tar
+from sifman.sif.writer import SifWriter, Spool
 
 LayerReader = Callable[[Layer], Generator[bytes, None, None]]
 """Gives a layer's bytes as stored, and raises before their end if they do not match its digest."""
@@ -29,8 +29,8 @@ _UNCOUNTED = 256
 
 
 def pack_layers(
-    layers: Sequence[Layer], read: LayerReader, draft: Draft, pool: Executor, progress: Progress, packing: Packing
-) -> list[Run]:
+    layers: Sequence[Layer], read: LayerReader, draft: SifWriter, pool: Executor, progress: Progress, packing: Packing
+) -> list[Segment]:
     """One run in `draft` for each layer. `progress` is called in the caller's thread."""
     folder, reused = draft.file.parent, packing.reused
     finished = {number: reused[layer.digest] for number, layer in enumerate(layers) if layer.digest in reused}
@@ -42,17 +42,17 @@ def pack_layers(
         draft.sizes[number] = run.listing.size
     # One layer keeps two threads busy. More of the large ones at once would only reach the disk later.
     large = threading.Semaphore(max(packing.threads // 2, 1))
-    results: queue.SimpleQueue[tuple[int, Run] | BaseException] = queue.SimpleQueue()
+    results: queue.SimpleQueue[tuple[int, Segment] | BaseException] = queue.SimpleQueue()
 
-    def pack(number: int, layer: Layer) -> Run:
+    def pack(number: int, layer: Layer) -> Segment:
         if run := unseal(folder, layer, packing.deflate):
             tally.add(received=layer.size, entries=run.listing.entries)
         else:
             with closing(Spool(draft, number)) as spool:
-                writer = RunWriter(spool, pool, packing.deflate)
+                writer = SegmentWriter(spool, pool, packing.deflate)
                 _unpack(layer, read, writer, tally)
                 listing, sha256 = writer.finish()
-            run = Run(layer.digest, listing, sha256, spool.file, spool.offset)
+            run = Segment(layer.digest, listing, sha256, spool.file, spool.offset)
             seal(run, folder, layer, packing.deflate)
         draft.sizes[number] = run.listing.size
         return run
@@ -71,7 +71,7 @@ def pack_layers(
                 return
 
     workers: list[threading.Thread] = []
-    placed: list[Run] = []
+    placed: list[Segment] = []
     try:
         for _ in range(min(len(waiting), _LAYERS_AT_ONCE)):
             workers += filter(None, [start_thread(work)])
@@ -104,7 +104,7 @@ def pack_layers(
     return placed
 
 
-def _unpack(layer: Layer, read: LayerReader, writer: RunWriter, tally: Tally) -> None:
+def _unpack(layer: Layer, read: LayerReader, writer: SegmentWriter, tally: Tally) -> None:
     uncounted: list[Entry] = []
     with closing(TarStream(read(layer), layer.diff_id, tally)) as stream:
         try:
@@ -116,5 +116,5 @@ def _unpack(layer: Layer, read: LayerReader, writer: RunWriter, tally: Tally) ->
                 writer.add(entry, content)
             tally.add(entries=uncounted)
             stream.check()
-        except DamagedError as error:
+        except DamagedTarError as error:
             raise CorruptBlobError(f"layer {short_digest(layer.digest)} is damaged: {error}", layer.digest) from error

@@ -32,7 +32,7 @@ _COUNTS = struct.Struct("<III")
 _ENTRY = struct.Struct("<BHIQIIHH")
 
 
-class Kind(IntEnum):
+class EntryType(IntEnum):
     FOLDER = 1
     FILE = 2
     SYMLINK = 3
@@ -43,7 +43,7 @@ class Kind(IntEnum):
 
 class Entry(NamedTuple):
     path: bytes
-    kind: Kind
+    kind: EntryType
     mode: int
     mtime: int
     target: bytes = b""
@@ -97,7 +97,7 @@ class Listing:
                 at += _ENTRY.size + path_size
                 path, target = data[at - path_size : at], data[at : at + target_size]
                 at += target_size
-                entries.append(Entry(path, Kind(kind), mode, mtime, target, size, place, offset))
+                entries.append(Entry(path, EntryType(kind), mode, mtime, target, size, place, offset))
         except (zlib.error, struct.error, ValueError) as error:
             raise SifmanError("the list of a layer's files inside the SIF is damaged") from error
         return cls(entries, numbers[:blocks], numbers[blocks:])

@@ -10,7 +10,7 @@ import tarfile
 from collections.abc import Generator
 from pathlib import Path
 
-from sifman.base.oci import Config, Layer, Source, digest_of, no_progress
+from sifman.base.oci import Config, Layer, OciImage, digest_of, no_progress
 from sifman.base.platform import host_platform
 from sifman.sif.convert import convert
 
@@ -35,4 +35,6 @@ def write_probe_image(target: Path) -> None:
     digest = digest_of(data)
     config = Config(env={"LD_LIBRARY_PATH": ":".join(sorted({str(Path(path).parent) for path in libraries}))})
     layers = (Layer(digest, len(data), "tar", digest),)
-    convert(Source(f"localhost/probe@{digest}", digest, host_platform(), 0, config, layers), read, target, no_progress)
+    convert(
+        OciImage(f"localhost/probe@{digest}", digest, host_platform(), 0, config, layers), read, target, no_progress
+    )

@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sifman.base.contents import START_BYTES, Contents, Found
-from sifman.base.errors import SifmanError, explained
+from sifman.base.contents import START_BYTES, ImageContents, PathKind
+from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.frozen import frozen
 from sifman.base.oci import Config
 from sifman.sif import sif_format, squashfs_format
@@ -21,18 +21,18 @@ _Inflate = Callable[[bytes, int], bytes]
 
 
 @frozen
-class Opened:
-    contents: Contents[Any] | None
+class OpenedImage:
+    contents: ImageContents[Any] | None
     """None for a file system or a compression that sifman cannot read."""
     config: Config | None = None
     architecture: str | None = None
     squashfs_offset: int | None = None
 
 
-def open_image(path: Path) -> Opened:
-    with explained(f"read the image {path}"):
+def open_image(path: Path) -> OpenedImage:
+    with wrap_os_error(f"read the image {path}"):
         if path.is_dir():
-            return Opened(_Folder(path))
+            return OpenedImage(_Folder(path))
         with open(path, "rb") as file:
             config = architecture = None
             if sif_format.is_sif(file):
@@ -52,12 +52,12 @@ def open_image(path: Path) -> Opened:
         or not superblock.startswith(squashfs_format.MAGIC)
         or len(superblock) < squashfs_format.SUPERBLOCK.size
     ):
-        return Opened(None, config, architecture)
+        return OpenedImage(None, config, architecture)
     fields = squashfs_format.Superblock(*squashfs_format.SUPERBLOCK.unpack(superblock))
     if start + fields.bytes_used > path.stat().st_size:
         raise SifmanError(f"{path} is cut short")
     inflate = _inflater(fields.compression) if fields.major == 4 else None
-    return Opened(_Squashfs(path, start, fields, inflate) if inflate else None, config, architecture, start)
+    return OpenedImage(_Squashfs(path, start, fields, inflate) if inflate else None, config, architecture, start)
 
 
 def _inflater(compression: int) -> _Inflate | None:
@@ -70,7 +70,7 @@ def _inflater(compression: int) -> _Inflate | None:
     return None
 
 
-class _Folder(Contents[str]):
+class _Folder(ImageContents[str]):
     def __init__(self, root: Path) -> None:
         self._path = os.path.realpath(root)
 
@@ -84,14 +84,14 @@ class _Folder(Contents[str]):
     def _link(self, item: str) -> str | None:
         return os.readlink(item) if os.path.islink(item) else None
 
-    def _describe(self, item: str) -> Found:
+    def _describe(self, item: str) -> PathKind:
         if not os.path.isdir(item):
-            return Found.FILE
+            return PathKind.FILE
         try:
             with os.scandir(item) as entries:
-                return Found.FOLDER if any(entries) else Found.EMPTY_FOLDER
+                return PathKind.FOLDER if any(entries) else PathKind.EMPTY_FOLDER
         except OSError:
-            return Found.FOLDER
+            return PathKind.FOLDER
 
     def _names(self, folder: str) -> list[str]:
         with suppress(OSError):
@@ -125,7 +125,7 @@ class _Inode(NamedTuple):
     start: _FileStart | None = None
 
 
-class _Squashfs(Contents[_Inode]):
+class _Squashfs(ImageContents[_Inode]):
     def __init__(self, path: Path, start: int, superblock: squashfs_format.Superblock, inflate: _Inflate) -> None:
         self._path = path
         self._offset = start
@@ -181,10 +181,10 @@ class _Squashfs(Contents[_Inode]):
     def _link(self, item: _Inode) -> str | None:
         return item.target
 
-    def _describe(self, item: _Inode) -> Found:
+    def _describe(self, item: _Inode) -> PathKind:
         if item.listing is None:
-            return Found.FILE
-        return Found.FOLDER if item.listing[2] > 0 else Found.EMPTY_FOLDER
+            return PathKind.FILE
+        return PathKind.FOLDER if item.listing[2] > 0 else PathKind.EMPTY_FOLDER
 
     def _inode(self, block: int, offset: int) -> _Inode:
         def fields(size: int, skip: int = 0) -> bytes:

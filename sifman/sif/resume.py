@@ -19,16 +19,16 @@ from pathlib import Path
 from sifman.base.files import private_opener, sha256_of
 from sifman.base.oci import Layer
 from sifman.sif.listing import Listing
-from sifman.sif.segments import CONVERTER, Run
+from sifman.sif.segments import CONVERTER, Segment
 
 _SEAL = struct.Struct("<QQ32s")
 
 
-def sealed_names(layers: Iterable[Layer]) -> set[str]:
+def resume_file_names(layers: Iterable[Layer]) -> set[str]:
     return {path.name for layer in layers for path in _files(Path(), layer)}
 
 
-def seal(run: Run, folder: Path, layer: Layer, deflate: str) -> None:
+def seal(run: Segment, folder: Path, layer: Layer, deflate: str) -> None:
     link, record = _files(folder, layer)
     listing = run.listing.encoded
     with suppress(OSError):  # a file system without hard links only costs a killed pull its layers
@@ -40,7 +40,7 @@ def seal(run: Run, folder: Path, layer: Layer, deflate: str) -> None:
         os.link(run.file, link)
 
 
-def unseal(folder: Path, layer: Layer, deflate: str) -> Run | None:
+def unseal(folder: Path, layer: Layer, deflate: str) -> Segment | None:
     link, record = _files(folder, layer)
     with suppress(OSError, struct.error), open(link, "rb") as source:
         data = record.read_bytes()
@@ -48,7 +48,7 @@ def unseal(folder: Path, layer: Layer, deflate: str) -> Run | None:
         if offset + size <= os.fstat(source.fileno()).st_size:
             sha256 = sha256_of(source, offset, size)
             if proof == _proof(sha256, listing, layer, deflate):
-                return Run(layer.digest, Listing.decode(listing), sha256, link, offset)
+                return Segment(layer.digest, Listing.decode(listing), sha256, link, offset)
     return None
 
 

@@ -25,7 +25,7 @@ _BATCHES_IN_FLIGHT = 32
 
 
 @frozen
-class Run:
+class Segment:
     layer: str | None
     """The layer's digest. None for the files that sifman adds."""
     listing: Listing
@@ -42,7 +42,7 @@ class Run:
 class Packing:
     threads: int = 2
     deflate: str = DEFLATE
-    reused: Mapping[str, Run] = field(default_factory=dict)
+    reused: Mapping[str, Segment] = field(default_factory=dict)
     """By layer."""
 
 
@@ -50,7 +50,7 @@ class Output(Protocol):
     def write(self, data: bytes, /) -> object: ...
 
 
-class RunWriter:
+class SegmentWriter:
     """Appends files to a run. Blocks are deflated on the pool, and written in the order of arrival."""
 
     def __init__(self, output: Output, pool: Executor, deflate: str = DEFLATE) -> None:
@@ -127,12 +127,14 @@ class _Fragment(bytes):
     """A block that small files share. Unlike a file's own block, it cannot be a hole."""
 
 
-def pack_entries(entries: Iterable[tuple[Entry, Iterable[bytes]]], file: Path, pool: Executor, packing: Packing) -> Run:
+def pack_entries(
+    entries: Iterable[tuple[Entry, Iterable[bytes]]], file: Path, pool: Executor, packing: Packing
+) -> Segment:
     with open(file, "wb", opener=private_opener) as output:
-        writer = RunWriter(output, pool, packing.deflate)
+        writer = SegmentWriter(output, pool, packing.deflate)
         for entry, content in entries:
             writer.add(entry, content)
-        return Run(None, *writer.finish(), file)
+        return Segment(None, *writer.finish(), file)
 
 
 def _pack(blocks: list[Block], deflate: Callable[[Block], bytes]) -> tuple[list[int], bytes]:
@@ -163,7 +165,7 @@ def hidden_size(listing: Listing, visible: Container[int]) -> int:
     return hidden
 
 
-def copy_visible(run: Run, source: BinaryIO, visible: Container[int], writer: RunWriter) -> None:
+def copy_visible(run: Segment, source: BinaryIO, visible: Container[int], writer: SegmentWriter) -> None:
     """Rewrite a run without the content of its hidden files. Entries keep their numbers."""
     listing = run.listing
 

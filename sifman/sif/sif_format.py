@@ -16,7 +16,7 @@ from typing import BinaryIO
 
 from sifman.base.errors import SifmanError
 from sifman.base.frozen import frozen
-from sifman.base.json_object import Document
+from sifman.base.json_object import JsonObject
 from sifman.base.oci import Config
 
 DEFINITION, PARTITION, JSON, GENERIC = 0x4001, 0x4004, 0x4006, 0x4007
@@ -124,4 +124,4 @@ def read_config(file: BinaryIO, sif: Sif) -> Config | None:
     descriptor = sif.named(OCI_CONFIG)
     if descriptor is None:
         return None
-    return Config.read(Document.parse(read_object(file, descriptor), f"{OCI_CONFIG} in {file.name}"))
+    return Config.read(JsonObject.parse(read_object(file, descriptor), f"{OCI_CONFIG} in {file.name}"))

@@ -13,10 +13,10 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from sifman.base import log
 from sifman.base.frozen import frozen
-from sifman.base.oci import Config, Source
+from sifman.base.oci import Config, OciImage
 from sifman.base.text import excerpt
 from sifman.sif import sif_format
-from sifman.sif.listing import BLOCK_SIZE, Entry, Kind
+from sifman.sif.listing import BLOCK_SIZE, Entry, EntryType
 from sifman.sif.tree import Tree
 
 _HOME = ".singularity.d"
@@ -79,17 +79,17 @@ _ACTIONS = {
 
 
 @frozen
-class Scaffold:
+class SingularityMetadata:
     """The texts that stand both in the file system and in the SIF's descriptors."""
 
     definition: str
     labels: Mapping[str, str]
     environment: str
     runscript: str
-    source: Source
+    source: OciImage
 
     @classmethod
-    def of(cls, source: Source) -> Scaffold:
+    def of(cls, source: OciImage) -> SingularityMetadata:
         labels = {
             **source.config.labels,
             "org.label-schema.schema-version": "1.0",
@@ -108,11 +108,11 @@ class Scaffold:
         created = self.source.created
         for path in _FOLDERS:
             if not tree.find(path.encode()):
-                yield Entry(path.encode(), Kind.FOLDER, 0o755, created), b""
+                yield Entry(path.encode(), EntryType.FOLDER, 0o755, created), b""
         for path, target in _LINKS.items():
             old = tree.find(path.encode())
-            if not old or old.entry.kind is Kind.SYMLINK:
-                yield Entry(path.encode(), Kind.SYMLINK, 0o777, created, target.encode()), b""
+            if not old or old.entry.kind is EntryType.SYMLINK:
+                yield Entry(path.encode(), EntryType.SYMLINK, 0o777, created, target.encode()), b""
 
         scripts = {_IMAGE_ENV: self.environment, f"{_HOME}/runscript": self.runscript}
         scripts |= {f"{_HOME}/env/{name}": _SHELL + text for name, text in _ENV_SCRIPTS.items()}
@@ -128,7 +128,7 @@ class Scaffold:
         for files, mode in ((scripts, 0o755), (texts, 0o644)):
             for path, text in files.items():
                 data = text.encode()
-                yield Entry(path.encode(), Kind.FILE, mode, created, size=len(data)), data
+                yield Entry(path.encode(), EntryType.FILE, mode, created, size=len(data)), data
 
     def objects(self) -> list[tuple[int, str, bytes]]:
         """The SIF objects that go before the partition: type, name and content."""

@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 from sifman.sif import squashfs_format
 from sifman.sif.compression import deflate
-from sifman.sif.listing import BLOCK_SIZE, Kind, Listing
-from sifman.sif.tree import Node
+from sifman.sif.listing import BLOCK_SIZE, EntryType, Listing
+from sifman.sif.tree import TreeNode
 
 _TYPES = {
-    Kind.FOLDER: squashfs_format.FOLDER,
-    Kind.FILE: squashfs_format.FILE,
-    Kind.SYMLINK: squashfs_format.SYMLINK,
-    Kind.FIFO: squashfs_format.FIFO,
+    EntryType.FOLDER: squashfs_format.FOLDER,
+    EntryType.FILE: squashfs_format.FILE,
+    EntryType.SYMLINK: squashfs_format.SYMLINK,
+    EntryType.FIFO: squashfs_format.FIFO,
 }
 _NO_XATTRS = 0x0200
 _NO_TABLE = 0xFFFFFFFFFFFFFFFF
@@ -61,7 +61,7 @@ class _Table:
             self._packed += struct.pack("<H", len(plain) | squashfs_format.METADATA_UNCOMPRESSED) + plain
 
 
-def build_tables(root: Node, listings: Sequence[Listing], created: int) -> tuple[bytes, bytes]:
+def build_tables(root: TreeNode, listings: Sequence[Listing], created: int) -> tuple[bytes, bytes]:
     """The superblock and the tables for a tree whose runs lie, in order, straight after the superblock."""
     starts = list(accumulate((listing.size for listing in listings), initial=squashfs_format.SUPERBLOCK.size))
     writer = _InodeWriter(root, listings, starts)
@@ -112,17 +112,17 @@ def build_tables(root: Node, listings: Sequence[Listing], created: int) -> tuple
     return squashfs_format.SUPERBLOCK.pack(*superblock), bytes(tables)
 
 
-def readable_mode(kind: Kind, mode: int) -> int:
+def readable_mode(kind: EntryType, mode: int) -> int:
     """All belongs to root, so whoever runs the image needs the rights of "others". No set-id bit stays."""
-    if kind is Kind.FOLDER:
+    if kind is EntryType.FOLDER:
         return mode & 0o1777 | 0o755
-    if kind is Kind.SYMLINK:
+    if kind is EntryType.SYMLINK:
         return 0o777
     return mode & 0o777 | (0o555 if mode & 0o111 else 0o444)
 
 
 class _InodeWriter:
-    def __init__(self, root: Node, listings: Sequence[Listing], starts: Sequence[int]) -> None:
+    def __init__(self, root: TreeNode, listings: Sequence[Listing], starts: Sequence[int]) -> None:
         self.inodes = _Table()
         self.directories = _Table()
         self.numbers = {root: 1}
@@ -130,13 +130,13 @@ class _InodeWriter:
         self._listings = listings
         self._starts = starts
         self._first_fragments = list(accumulate((len(item.fragments) for item in listings), initial=0))
-        self._extra_names: Counter[Node] = Counter()
-        self._folder_fields: dict[Node, tuple[int, bytes]] = {}
-        self._linked: dict[Node, _Place] = {}
+        self._extra_names: Counter[TreeNode] = Counter()
+        self._folder_fields: dict[TreeNode, tuple[int, bytes]] = {}
+        self._linked: dict[TreeNode, _Place] = {}
 
     def write(self) -> _Place:
         """Write the deepest folders first, because a folder's inode points at its finished listing."""
-        folders: list[tuple[Node, Node | None]] = [(self._root, None)]
+        folders: list[tuple[TreeNode, TreeNode | None]] = [(self._root, None)]
         for folder, _ in folders:
             for _, node in _members(folder):
                 if node in self.numbers:
@@ -149,8 +149,8 @@ class _InodeWriter:
             self._write_listing(folder, self.numbers[parent] if parent else len(self.numbers) + 1)
         return self._write_inode(self._root)
 
-    def _write_listing(self, folder: Node, parent: int) -> None:
-        groups: list[list[tuple[bytes, Node, _Place]]] = []
+    def _write_listing(self, folder: TreeNode, parent: int) -> None:
+        groups: list[list[tuple[bytes, TreeNode, _Place]]] = []
         links = 2
         for name, node in _members(folder):
             place = self._write_inode(node)
@@ -190,21 +190,21 @@ class _InodeWriter:
                 squashfs_format.BASIC_FOLDER.pack(start.block, links, size + 3, start.offset, parent),
             )
 
-    def _fits(self, group: Sequence[tuple[bytes, Node, _Place]], node: Node, place: _Place) -> bool:
+    def _fits(self, group: Sequence[tuple[bytes, TreeNode, _Place]], node: TreeNode, place: _Place) -> bool:
         _, first, first_place = group[0]
         near = abs(self.numbers[node] - self.numbers[first]) <= 0x7FFF
         return len(group) < 256 and place.block == first_place.block and near
 
-    def _write_inode(self, node: Node) -> _Place:
+    def _write_inode(self, node: TreeNode) -> _Place:
         if node in self._linked:
             return self._linked[node]
         entry = node.entry
         links = 1 + self._extra_names[node]
-        if entry.kind is Kind.FOLDER:
+        if entry.kind is EntryType.FOLDER:
             kind, fields = self._folder_fields.pop(node)
-        elif entry.kind is Kind.FILE:
+        elif entry.kind is EntryType.FILE:
             kind, fields = self._file_fields(node, links)
-        elif entry.kind is Kind.SYMLINK:
+        elif entry.kind is EntryType.SYMLINK:
             kind, fields = squashfs_format.SYMLINK, struct.pack("<II", links, len(entry.target)) + entry.target
         else:
             kind, fields = squashfs_format.FIFO, struct.pack("<I", links)
@@ -214,7 +214,7 @@ class _InodeWriter:
             self._linked[node] = place
         return place
 
-    def _file_fields(self, node: Node, links: int) -> tuple[int, bytes]:
+    def _file_fields(self, node: TreeNode, links: int) -> tuple[int, bytes]:
         listing = self._listings[node.run]
         entry = listing.entries[node.number]
         start, fragment, holes, sizes = 0, squashfs_format.NONE, 0, b""
@@ -235,6 +235,6 @@ class _InodeWriter:
         return squashfs_format.FILE + squashfs_format.EXTENDED, fields + sizes
 
 
-def _members(folder: Node) -> list[tuple[bytes, Node]]:
+def _members(folder: TreeNode) -> list[tuple[bytes, TreeNode]]:
     # Device nodes stay in the tree until here, so that they hide lower files as any entry does.
-    return sorted(item for item in (folder.children or {}).items() if item[1].entry.kind is not Kind.DEVICE)
+    return sorted(item for item in (folder.children or {}).items() if item[1].entry.kind is not EntryType.DEVICE)

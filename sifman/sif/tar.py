@@ -18,8 +18,8 @@ from typing import Protocol
 
 from sifman.base import limits
 from sifman.base.errors import SifmanError
-from sifman.base.text import excerpt, in_units
-from sifman.sif.listing import BLOCK_SIZE, Block, Entry, Kind
+from sifman.base.text import excerpt, format_size
+from sifman.sif.listing import BLOCK_SIZE, Block, Entry, EntryType
 
 ZEROS = bytes(BLOCK_SIZE)
 _RECORD = 512
@@ -27,23 +27,23 @@ _HEADER = struct.Struct("100s8s16x12s12s8sc")
 _END = bytes(_RECORD)
 _CUT_SHORT = "the tar archive is cut short"
 _KINDS = {
-    b"0": Kind.FILE,
-    b"\0": Kind.FILE,
-    b"7": Kind.FILE,
-    b"S": Kind.FILE,
-    b"1": Kind.HARD_LINK,
-    b"2": Kind.SYMLINK,
-    b"3": Kind.DEVICE,
-    b"4": Kind.DEVICE,
-    b"5": Kind.FOLDER,
-    b"6": Kind.FIFO,
+    b"0": EntryType.FILE,
+    b"\0": EntryType.FILE,
+    b"7": EntryType.FILE,
+    b"S": EntryType.FILE,
+    b"1": EntryType.HARD_LINK,
+    b"2": EntryType.SYMLINK,
+    b"3": EntryType.DEVICE,
+    b"4": EntryType.DEVICE,
+    b"5": EntryType.FOLDER,
+    b"6": EntryType.FIFO,
 }
 _PAX_KEYS = {b"path", b"linkpath", b"size", b"mtime"} | {
     b"GNU.sparse." + key for key in (b"name", b"major", b"map", b"size", b"realsize")
 }
 
 
-class DamagedError(SifmanError):
+class DamagedTarError(SifmanError):
     """The bytes are not the archive that they claim to be."""
 
 
@@ -57,7 +57,7 @@ def read_tar(stream: Stream) -> Iterator[tuple[Entry, Iterable[Block]]]:
     extended: dict[bytes, bytes] = {}
     while (header := stream.read(_RECORD)) and header != _END:
         if len(header) < _RECORD:
-            raise DamagedError("it is not a tar archive, or the archive is cut short")
+            raise DamagedTarError("it is not a tar archive, or the archive is cut short")
         name, mode, length, mtime, checksum, flag = _HEADER.unpack_from(header)
         _check(header, checksum)
         stored = _number(length)
@@ -66,13 +66,13 @@ def read_tar(stream: Stream) -> Iterator[tuple[Entry, Iterable[Block]]]:
             continue
         path, kind, target = _named(header, name, flag, extended)
         stored = _decimal(extended[b"size"]) if b"size" in extended else stored
-        size, blocks = _content(stream, header, extended, stored) if kind is Kind.FILE else (0, ())
+        size, blocks = _content(stream, header, extended, stored) if kind is EntryType.FILE else (0, ())
         yield Entry(path, kind, _number(mode) & 0o7777, _time(mtime, extended), target, size), blocks
-        if kind is Kind.FILE:
+        if kind is EntryType.FILE:
             stream.read(-stored % _RECORD)  # some builders leave the last padding out
         extended = {}
     if extended:
-        raise DamagedError("the tar archive ends in the middle of an entry")
+        raise DamagedTarError("the tar archive ends in the middle of an entry")
 
 
 def _check(header: bytes, field: bytes) -> None:
@@ -81,10 +81,10 @@ def _check(header: bytes, field: bytes) -> None:
     claimed = field.strip(b"\0 ").lstrip(b"0")
     # Old Sun tars summed signed bytes.
     if claimed != b"%o" % total and claimed != b"%o" % (total - 256 * sum(byte > 127 for byte in header)):
-        raise DamagedError("it is not a tar archive, or a tar header has a wrong checksum")
+        raise DamagedTarError("it is not a tar archive, or a tar header has a wrong checksum")
 
 
-def _named(header: bytes, name: bytes, flag: bytes, extended: dict[bytes, bytes]) -> tuple[bytes, Kind, bytes]:
+def _named(header: bytes, name: bytes, flag: bytes, extended: dict[bytes, bytes]) -> tuple[bytes, EntryType, bytes]:
     """An entry's path, kind and target."""
     path = extended.get(b"GNU.sparse.name") or extended.get(b"path")
     if not path:
@@ -93,16 +93,16 @@ def _named(header: bytes, name: bytes, flag: bytes, extended: dict[bytes, bytes]
             path = _text(header[345:500]) + b"/" + path
     kind = _KINDS.get(flag)
     if kind is None:
-        raise DamagedError(f"'{excerpt(path)}' has the unknown tar type '{excerpt(flag)}'")
+        raise DamagedTarError(f"'{excerpt(path)}' has the unknown tar type '{excerpt(flag)}'")
     if flag == b"\0" and path.endswith(b"/"):
-        kind = Kind.FOLDER
+        kind = EntryType.FOLDER
     target = b""
     if flag in b"12":
         target = extended.get(b"linkpath") or _text(header[157:257])
         if not target:
-            raise DamagedError(f"the link '{excerpt(path)}' has no target")
+            raise DamagedTarError(f"the link '{excerpt(path)}' has no target")
     if 0 in path + target:
-        raise DamagedError(f"the name or target of '{excerpt(path)}' has a NUL byte")
+        raise DamagedTarError(f"the name or target of '{excerpt(path)}' has a NUL byte")
     if len(path) > limits.PATH_BYTES or len(target) > limits.PATH_BYTES:
         raise SifmanError(f"the name or target of '{excerpt(path)}' is over {limits.PATH_BYTES} bytes")
     return path, kind, target
@@ -131,7 +131,7 @@ def _extension(stream: Stream, flag: bytes, size: int) -> dict[bytes, bytes]:
         end = at + _decimal(digits)
         key, equals, value = data[at + len(digits) + 1 : end].partition(b"=")
         if not equals or end > size or not value.endswith(b"\n"):
-            raise DamagedError("a PAX header is malformed")
+            raise DamagedTarError("a PAX header is malformed")
         if key in (b"GNU.sparse.offset", b"GNU.sparse.numbytes"):
             holes.append(value[:-1])
         elif value != b"\n" and key in _PAX_KEYS:
@@ -158,7 +158,7 @@ def _content(stream: Stream, header: bytes, extended: dict[bytes, bytes], stored
     ends = [0, *(start + length for start, length in spans)]
     starts = [*numbers[::2], size]
     if sum(numbers[1::2]) != stored or len(numbers) % 2 or any(a > b for a, b in zip(ends, starts)):
-        raise DamagedError("the map of a sparse file is malformed")
+        raise DamagedTarError("the map of a sparse file is malformed")
     return size, _sparse_blocks(stream, [*spans, (size, 0)])
 
 
@@ -166,7 +166,7 @@ def _blocks(stream: Stream, size: int) -> Iterator[Block]:
     for left in range(size, 0, -BLOCK_SIZE):
         block = stream.view(wanted := min(left, BLOCK_SIZE))
         if len(block) < wanted:
-            raise DamagedError(_CUT_SHORT)
+            raise DamagedTarError(_CUT_SHORT)
         yield block
 
 
@@ -214,7 +214,7 @@ def _sparse_blocks(stream: Stream, spans: Sequence[tuple[int, int]]) -> Iterator
 def _exactly(stream: Stream, size: int) -> bytes:
     data = stream.read(size)
     if len(data) < size:
-        raise DamagedError(_CUT_SHORT)
+        raise DamagedTarError(_CUT_SHORT)
     return data
 
 
@@ -227,15 +227,15 @@ def _number(field: bytes) -> int:
         return int.from_bytes(field[1:], "big")
     digits = field.strip(b"\0 ")
     if digits.strip(b"01234567"):
-        raise DamagedError("a tar header has a malformed number")
+        raise DamagedTarError("a tar header has a malformed number")
     return int(digits or b"0", 8)
 
 
 def _decimal(text: bytes) -> int:
     if not text.isdigit() or len(text) > 20:
-        raise DamagedError("a PAX header has a malformed number")
+        raise DamagedTarError("a PAX header has a malformed number")
     return int(text)
 
 
 def _oversized_header() -> SifmanError:
-    return SifmanError(f"a tar header is over the limit of {in_units(limits.TAR_HEADER_BYTES)}")
+    return SifmanError(f"a tar header is over the limit of {format_size(limits.TAR_HEADER_BYTES)}")

@@ -8,14 +8,14 @@ from sifman.base import limits
 from sifman.base.errors import SifmanError
 from sifman.base.links import MOST_LINKS
 from sifman.base.text import excerpt
-from sifman.sif.listing import Entry, Kind
+from sifman.sif.listing import Entry, EntryType
 
 _WHITEOUT = b".wh."
 _OPAQUE = b".wh..wh..opq"
 _LONGEST_NAME = 255
 
 
-class Node:
+class TreeNode:
     """An inode. The names of a hard-linked file share one."""
 
     __slots__ = ("children", "entry", "number", "run")
@@ -25,52 +25,52 @@ class Node:
         self.run = run
         self.number = number
         """The entry's place in its run's listing."""
-        self.children: dict[bytes, Node] | None = {} if entry.kind is Kind.FOLDER else None
+        self.children: dict[bytes, TreeNode] | None = {} if entry.kind is EntryType.FOLDER else None
 
 
 class Tree:
     def __init__(self) -> None:
-        self.root = Node(Entry(b"", Kind.FOLDER, 0o755, 0))
+        self.root = TreeNode(Entry(b"", EntryType.FOLDER, 0o755, 0))
         self._implied = 0
-        self._last: tuple[bytes, Node] | None = None
+        self._last: tuple[bytes, TreeNode] | None = None
 
     def apply(self, entries: Sequence[Entry], run: int) -> None:
         """Lay one layer over the tree."""
         # A hard link may name a file that this same layer whites out: that is how some builders rename.
-        reachable: dict[bytes, Node | None] = {
-            _clean(entry.target): self.find(entry.target) for entry in entries if entry.kind is Kind.HARD_LINK
+        reachable: dict[bytes, TreeNode | None] = {
+            _clean(entry.target): self.find(entry.target) for entry in entries if entry.kind is EntryType.HARD_LINK
         }
         self._white_out(entries)
         self._last = None
         for number, entry in enumerate(entries):
             path = _clean(entry.path)
             if _is_marked(path):
-                reachable[path] = Node(entry, run, number)  # AUFS keeps hard links' targets in .wh..wh.plnk
-            elif entry.kind is not Kind.HARD_LINK:
-                self._put(path, Node(entry, run, number))
+                reachable[path] = TreeNode(entry, run, number)  # AUFS keeps hard links' targets in .wh..wh.plnk
+            elif entry.kind is not EntryType.HARD_LINK:
+                self._put(path, TreeNode(entry, run, number))
             else:
                 node = self.find(entry.target) or reachable[_clean(entry.target)]
-                if node is None or node.entry.kind in (Kind.FOLDER, Kind.HARD_LINK):
+                if node is None or node.entry.kind in (EntryType.FOLDER, EntryType.HARD_LINK):
                     raise SifmanError(
                         f"'{excerpt(path)}' is a hard link to '{excerpt(entry.target)}', "
                         "which is not a file in the image"
                     )
                 self._put(path, node)
 
-    def find(self, path: bytes) -> Node | None:
+    def find(self, path: bytes) -> TreeNode | None:
         """What is at `path`. Links on the way are followed, but not one at the end."""
         parent, _, name = _clean(path).rpartition(b"/")
         folder = self._walk(parent)[-1][1]
         return folder.children.get(name) if folder and folder.children else None
 
-    def files(self) -> Iterator[Node]:
+    def files(self) -> Iterator[TreeNode]:
         """Every regular file, once for each of its names."""
         pending = [self.root]
         while pending:
             node = pending.pop()
             if node.children:
                 pending += node.children.values()
-            elif node.entry.kind is Kind.FILE:
+            elif node.entry.kind is EntryType.FILE:
                 yield node
 
     def _white_out(self, entries: Sequence[Entry]) -> None:
@@ -89,7 +89,7 @@ class Tree:
             elif folder and folder.children:
                 folder.children.pop(name[len(_WHITEOUT) :], None)
 
-    def _put(self, path: bytes, node: Node) -> None:
+    def _put(self, path: bytes, node: TreeNode) -> None:
         parent, _, name = path.rpartition(b"/")
         if not name:
             if node.children is None:
@@ -100,27 +100,27 @@ class Tree:
         folder = (
             self._last[1] if self._last and self._last[0] == parent else self._make_folder(parent, node.entry.mtime)
         )
-        moves_ways = node.entry.kind is Kind.SYMLINK or name in (folder.children or ())
+        moves_ways = node.entry.kind is EntryType.SYMLINK or name in (folder.children or ())
         self._last = None if moves_ways else (parent, folder)
         _attach(folder, name, node)
 
-    def _make_folder(self, path: bytes, mtime: int) -> Node:
+    def _make_folder(self, path: bytes, mtime: int) -> TreeNode:
         folder = self.root
         for step, existing in self._walk(path)[1:]:
             if existing is None or existing.children is None:
                 self._implied += 1
                 if self._implied > limits.ENTRIES // 4:
                     raise SifmanError(f"it is over the limit of {limits.ENTRIES // 4:,} folders that have no entry")
-                existing = _attach(folder, step, Node(Entry(b"", Kind.FOLDER, 0o755, mtime)))
+                existing = _attach(folder, step, TreeNode(Entry(b"", EntryType.FOLDER, 0o755, mtime)))
             folder = existing
         return folder
 
-    def _walk(self, path: bytes, stop_at: Container[bytes] = ()) -> list[tuple[bytes, Node | None]]:
+    def _walk(self, path: bytes, stop_at: Container[bytes] = ()) -> list[tuple[bytes, TreeNode | None]]:
         """The steps from the root to a folder, with links resolved inside the tree. None is a missing step.
 
         A link whose own path is in `stop_at` is about to be replaced, and so leads nowhere.
         """
-        trail: list[tuple[bytes, Node | None]] = [(b"", self.root)]
+        trail: list[tuple[bytes, TreeNode | None]] = [(b"", self.root)]
         pending = path.split(b"/")[::-1]
         links = 0
         while pending:
@@ -130,7 +130,7 @@ class Tree:
             elif name not in (b"", b"."):
                 folder = trail[-1][1]
                 node = folder.children.get(name) if folder and folder.children else None
-                if node is None or node.entry.kind is not Kind.SYMLINK:
+                if node is None or node.entry.kind is not EntryType.SYMLINK:
                     trail.append((name, node))
                     continue
                 if stop_at and b"/".join([*(step for step, _ in trail[1:]), name]) in stop_at:
@@ -146,7 +146,7 @@ class Tree:
         return trail
 
 
-def _attach(folder: Node, name: bytes, node: Node) -> Node:
+def _attach(folder: TreeNode, name: bytes, node: TreeNode) -> TreeNode:
     assert folder.children is not None
     if len(name) > _LONGEST_NAME:
         raise SifmanError(f"the file name '{excerpt(name)}' is over Linux's limit of {_LONGEST_NAME} bytes")

@@ -16,12 +16,12 @@ from typing import BinaryIO
 from sifman.base.errors import SifmanError
 from sifman.base.files import append_range, hash_range, private_opener, sha256_of, start_writing, uncache
 from sifman.base.frozen import replace
-from sifman.sif.segments import Run
+from sifman.sif.segments import Segment
 
 _STRETCH = 32 << 20
 
 
-class DamagedRunError(SifmanError):
+class DamagedSegmentError(SifmanError):
     """A run in another SIF does not match its hash."""
 
     def __init__(self, file: Path) -> None:
@@ -29,7 +29,7 @@ class DamagedRunError(SifmanError):
         self.file = file
 
 
-class Draft:
+class SifWriter:
     """A SIF in the making, whose runs lie one after the other from `start`."""
 
     def __init__(self, output: BinaryIO, start: int) -> None:
@@ -43,13 +43,13 @@ class Draft:
             return None
         return self._start + sum(self.sizes[earlier] for earlier in range(number))
 
-    def place(self, run: Run, number: int, pool: Executor) -> Run:
+    def place(self, run: Segment, number: int, pool: Executor) -> Segment:
         """The run as it lies in the draft. Those before it are finished."""
         start = self.start_of(number)
         assert start is not None
         if run.file != self.file:
             self._output.seek(start)
-            copy_run(run, self._output, pool)
+            copy_segment(run, self._output, pool)
         return replace(run, file=self.file, offset=start, is_borrowed=False)
 
     def start_writing(self) -> None:
@@ -59,7 +59,7 @@ class Draft:
 class Spool:
     """Where a run is written: a file of its own, until its place in the draft is known."""
 
-    def __init__(self, draft: Draft, number: int) -> None:
+    def __init__(self, draft: SifWriter, number: int) -> None:
         self._draft, self._number = draft, number
         self.file, self.offset = draft.file.with_suffix(f".{number}.part"), 0
         self._output: BinaryIO = open(self.file, "x+b", opener=private_opener)  # noqa: SIM115
@@ -79,7 +79,7 @@ class Spool:
         self._output.close()
 
 
-def copy_run(run: Run, output: BinaryIO, pool: Executor) -> None:
+def copy_segment(run: Segment, output: BinaryIO, pool: Executor) -> None:
     """A borrowed run is held against its hash meanwhile, so that damage does not spread.
 
     Hash and copy go in step. So each stretch is read once, and gigabytes of an old image never fill the node's memory.
@@ -99,11 +99,11 @@ def copy_run(run: Run, output: BinaryIO, pool: Executor) -> None:
             # From the start, because the kernel keeps a group of pages that a range only cuts into.
             uncache(source, run.offset, start + size - run.offset)
     if digest.hexdigest() != run.sha256:
-        raise DamagedRunError(run.file)
+        raise DamagedSegmentError(run.file)
 
 
 @contextmanager
-def checked(run: Run, pool: Executor) -> Iterator[BinaryIO]:
+def checked(run: Segment, pool: Executor) -> Iterator[BinaryIO]:
     """The run's file, for reading here and there. A borrowed run is held against its hash meanwhile."""
     with _opened(run) as source:
         found = pool.submit(sha256_of, source, run.offset, run.listing.size) if run.is_borrowed else None
@@ -111,18 +111,18 @@ def checked(run: Run, pool: Executor) -> Iterator[BinaryIO]:
             yield source
         finally:
             if found and found.result() != run.sha256:
-                raise DamagedRunError(run.file)
+                raise DamagedSegmentError(run.file)
 
 
 @contextmanager
-def _opened(run: Run) -> Iterator[BinaryIO]:
+def _opened(run: Segment) -> Iterator[BinaryIO]:
     try:
         source = open(run.file, "rb")  # noqa: SIM115
     except FileNotFoundError as error:
         if run.is_borrowed:  # a clean-up has taken it
-            raise DamagedRunError(run.file) from error
+            raise DamagedSegmentError(run.file) from error
         raise
     with source:
         if run.is_borrowed and os.fstat(source.fileno()).st_size < run.offset + run.listing.size:
-            raise DamagedRunError(run.file)
+            raise DamagedSegmentError(run.file)
         yield source

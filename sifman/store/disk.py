@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 
 from sifman.base import leases, log
 from sifman.base.client_cache import confirming_absence, refresh
-from sifman.base.errors import SifmanError, StoreError, explained
+from sifman.base.errors import SifmanError, StoreError, wrap_os_error
 from sifman.base.files import set_mode, write_json
-from sifman.base.json_object import Document
-from sifman.store.layout import CLAIMS, FOLDERS, FORMAT, MARKER, TMP
+from sifman.base.json_object import JsonObject
+from sifman.store.layout import FOLDERS, FORMAT, LEASES, MARKER, TMP
 
 T = TypeVar("T")
 
@@ -52,12 +52,12 @@ class Disk:
         except FileNotFoundError:
             return None
 
-    def record(self, name: str, read: Callable[[Document], T]) -> T | None:
+    def record(self, name: str, read: Callable[[JsonObject], T]) -> T | None:
         """None also for a damaged one, so that it does not hide the others."""
         path = f"{self.root}/{name}"
         try:
             data = self.read(name)
-            return None if data is None else read(Document.parse(data, path))
+            return None if data is None else read(JsonObject.parse(data, path))
         except PermissionError:  # somebody's private image
             self.damaged[name] = f"{path} is closed to you"
         except (OSError, SifmanError) as error:
@@ -68,7 +68,7 @@ class Disk:
         return None
 
     def entries(self, folder: str, prefix: str = "") -> list[str]:
-        with explained(f"read {self.root / folder}", kind=StoreError):
+        with wrap_os_error(f"read {self.root / folder}", kind=StoreError):
             try:
                 entries: list[str] = confirming_absence(os.listdir, self.root / folder)
             except FileNotFoundError:
@@ -84,27 +84,27 @@ class Disk:
         with self.writing():
             (self.root / name).unlink(missing_ok=True)
 
-    def claim_folder(self, key: str) -> Path:
-        return self.root / CLAIMS / key
+    def lease_folder(self, key: str) -> Path:
+        return self.root / LEASES / key
 
-    def claimed(
+    def lease(
         self, key: str, work: str, *, seconds: float | None = None, until: Callable[[], object] = lambda: None
     ) -> AbstractContextManager[None]:
         """Return the store's claim of this key. All versions of sifman that share a store use the same keys."""
         with suppress(OSError):
             self.create()
         seconds = seconds or leases.SHORT_WORK_SECONDS
-        return leases.claim(self.claim_folder(key), work, drafts=self.tmp, seconds=seconds, until=until)
+        return leases.lease(self.lease_folder(key), work, drafts=self.tmp, seconds=seconds, until=until)
 
     @contextmanager
     def changing(self, name: str, key: str, work: str) -> Iterator[None]:
         """Hold the claim `key` while the caller reads the file `name` afresh and writes it back."""
-        with self.claimed(key, work):
+        with self.lease(key, work):
             refresh(self.root / name)
             yield
 
     def writing(self) -> AbstractContextManager[None]:
-        return explained(f"write to the store {self.root}", when_unusable=ELSEWHERE, kind=StoreError)
+        return wrap_os_error(f"write to the store {self.root}", when_unusable=ELSEWHERE, kind=StoreError)
 
     def create(self) -> None:
         """Make whatever is missing of an empty store. In a group's folder, a new store is the group's."""

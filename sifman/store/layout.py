@@ -24,7 +24,7 @@ MARKER = "store.json"
 SURVEY = "survey.json"
 SIF = "image.sif"
 RECORD = "record.json"
-FOLDERS = TMP, IMAGES, NAMES, ALIASES, INDEXES, HOLDS, USED, CLAIMS = (
+FOLDERS = TMP, IMAGES, NAMES, ALIASES, INDEXES, HOLDS, USED, LEASES = (
     "tmp",
     "images",
     "names",

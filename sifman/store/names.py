@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from sifman.base.frozen import asdict
 from sifman.store.disk import Disk
 from sifman.store.layout import hashed, readable
-from sifman.store.records import NameRecord, Pointer
+from sifman.store.records import HistoryEntry, NameRecord
 
 _ENDING = len(f".{hashed()}.json")
 
@@ -43,7 +43,7 @@ class Names:
         key = f"name-{hashed(self._folder, name, platform)}"
         return self._disk.changing(self._file(name, platform), key, f"changing {name}")
 
-    def point(self, name: str, platform: str, pointer: Pointer, earlier: Sequence[Pointer] = ()) -> None:
+    def point(self, name: str, platform: str, pointer: HistoryEntry, earlier: Sequence[HistoryEntry] = ()) -> None:
         """`earlier` is the history that the name has in another store."""
         old = self.get(name, platform)
         if old and old.current.digest == pointer.digest:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from sifman.base.frozen import asdict, field, frozen
-from sifman.base.json_object import Document
+from sifman.base.json_object import JsonObject
 from sifman.base.process_id import user_name
 from sifman.base.reference import DIGEST
 
@@ -20,7 +20,7 @@ def _now() -> int:
 
 
 @frozen
-class Rules:
+class StoreConfig:
     quota: int = 0
     """Bytes. 0 is none."""
     grace: int = DEFAULT_GRACE
@@ -30,7 +30,7 @@ class Rules:
     """Whether a pull may take layers from the images of other members."""
 
     @classmethod
-    def read(cls, document: Document) -> Rules:
+    def read(cls, document: JsonObject) -> StoreConfig:
         grace = _time(document, "grace") if "grace" in document.fields else DEFAULT_GRACE
         return cls(
             document.get("quota", int, 0), grace, document.get("site", bool, False), document.get("reuse", bool, False)
@@ -55,7 +55,7 @@ class ImageRecord:
     layers: Sequence[str] = ()
 
     @property
-    def is_own_make(self) -> bool:
+    def is_written_by_sifman(self) -> bool:
         """Whether sifman wrote the file, so that what it says about its runs can be believed."""
         return self.converted or self.origin.startswith(BUILT)
 
@@ -64,7 +64,7 @@ class ImageRecord:
         return sum(size for size, _ in self.checksums)
 
     @classmethod
-    def read(cls, document: Document) -> ImageRecord:
+    def read(cls, document: JsonObject) -> ImageRecord:
         return cls(
             digest=_digest(document, "digest"),
             platform=document.get("platform", str),
@@ -85,7 +85,7 @@ class ImageRecord:
 
 
 @frozen
-class Pointer:
+class HistoryEntry:
     """What a name meant from some moment on."""
 
     digest: str
@@ -100,7 +100,7 @@ class Pointer:
     user: str = field(default_factory=user_name)
 
     @classmethod
-    def read(cls, item: Document) -> Pointer:
+    def read(cls, item: JsonObject) -> HistoryEntry:
         texts = (item.get("action", str), item.get("source", str, ""))
         stamp = (_time(item, "time"), item.get("user", str))
         return cls(_digest(item, "digest"), _digest(item, "resolved"), *texts, item.get("private", bool, False), *stamp)
@@ -110,17 +110,17 @@ class Pointer:
 class NameRecord:
     name: str
     platform: str
-    history: Sequence[Pointer]
+    history: Sequence[HistoryEntry]
     """Oldest first, and never empty."""
 
     @property
-    def current(self) -> Pointer:
+    def current(self) -> HistoryEntry:
         return self.history[-1]
 
     @property
-    def previous(self) -> Pointer | None:
+    def previous(self) -> HistoryEntry | None:
         """Where a rollback leads. Each one goes a step further back."""
-        trail: list[Pointer] = []
+        trail: list[HistoryEntry] = []
         for pointer in self.history:
             if pointer.action == "rollback":
                 del trail[-1:]
@@ -129,8 +129,8 @@ class NameRecord:
         return trail[-2] if len(trail) > 1 else None
 
     @classmethod
-    def read(cls, document: Document) -> NameRecord:
-        history = [Pointer.read(item) for item in document.children("history")]
+    def read(cls, document: JsonObject) -> NameRecord:
+        history = [HistoryEntry.read(item) for item in document.children("history")]
         if not history:
             raise document.invalid("history", "a list with at least one entry")
         return cls(document.get("name", str), document.get("platform", str), history)
@@ -145,7 +145,7 @@ class Hold:
     """SCHEDULER QUEUE ID, if it lasts until that job has ended."""
 
     @classmethod
-    def read(cls, document: Document) -> Hold:
+    def read(cls, document: JsonObject) -> Hold:
         texts = document.get("reason", str), document.get("owner", str)
         return cls(*texts, _time(document, "time"), document.get("job", str, ""))
 
@@ -153,18 +153,18 @@ class Hold:
         return f"{self.reason} ({self.owner})" if self.owner else self.reason
 
 
-def read_index(document: Document) -> str:
+def read_index(document: JsonObject) -> str:
     return _digest(document, "digest")
 
 
-def _digest(document: Document, key: str) -> str:
+def _digest(document: JsonObject, key: str) -> str:
     digest = document.get(key, str)
     if not DIGEST.fullmatch(digest):
         raise document.invalid(key, "a digest")
     return digest
 
 
-def _time(document: Document, key: str) -> int:
+def _time(document: JsonObject, key: str) -> int:
     seconds = document.get(key, int)
     if not 0 <= seconds < 1 << 36:
         raise document.invalid(key, "a time in seconds")

@@ -11,20 +11,20 @@ from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple
 
 from sifman.base import client_cache, leases, log
-from sifman.base.errors import SifmanError, StoreError, explained
+from sifman.base.errors import SifmanError, StoreError, wrap_os_error
 from sifman.base.files import discard_tree, flush_folder, replacing, set_mode, sha256_of, write_json
 from sifman.base.frozen import field, frozen, replace
 from sifman.base.hashing import small_sha256
-from sifman.base.json_object import Document
+from sifman.base.json_object import JsonObject
 from sifman.base.oci import short_digest
-from sifman.base.process_id import private_name
-from sifman.base.text import in_units
+from sifman.base.process_id import owner_token
+from sifman.base.text import format_size
 from sifman.store import layout
 from sifman.store.disk import ELSEWHERE, Disk
 from sifman.store.holds import Holds, alias_holder
 from sifman.store.layout import FORMAT, IMAGES, INDEXES, MARKER, RECORD, SIF, USED, digest_in, folder_of, hashed
 from sifman.store.names import Names
-from sifman.store.records import ImageRecord, NameRecord, Pointer, Rules, read_index
+from sifman.store.records import HistoryEntry, ImageRecord, NameRecord, StoreConfig, read_index
 
 Use = Literal["found", "started", "unnamed"]
 
@@ -58,8 +58,8 @@ class Store:
         """Open the store. Unless it `is_reachable`, its rules are not read, and a write fails with the cause."""
         self.root = root
         self.disk = Disk(root)
-        rules = self._read_rules() if is_reachable else Rules()
-        self.rules = replace(rules, site=rules.site or site)
+        rules = self._read_rules() if is_reachable else StoreConfig()
+        self.config = replace(rules, site=rules.site or site)
         self.holds = Holds(self.disk)
         self.names, self.aliases = (
             Names(self.disk, folder, lambda digest: self.mark_use(digest, "unnamed"))
@@ -67,7 +67,13 @@ class Store:
         )
 
     def point(
-        self, name: str, platform: str, pointer: Pointer, earlier: Sequence[Pointer] = (), *, alias: bool = False
+        self,
+        name: str,
+        platform: str,
+        pointer: HistoryEntry,
+        earlier: Sequence[HistoryEntry] = (),
+        *,
+        alias: bool = False,
     ) -> None:
         """Move a name. An alias holds its new image first, so that a kill leaves a hold too many, never too few."""
         names, holder = self.aliases if alias else self.names, alias_holder(name, platform)
@@ -78,7 +84,7 @@ class Store:
             for digest in self.holds.held_by(holder) - {pointer.digest} if alias else ():
                 self.holds.release(digest, holder)
 
-    def unname(self, record: NameRecord, *, alias: bool = False) -> None:
+    def remove_name(self, record: NameRecord, *, alias: bool = False) -> None:
         """Remove a name, unless somebody has pointed it at another image since `record` was read."""
         names, holder = self.aliases if alias else self.names, alias_holder(record.name, record.platform)
         with names.changing(record.name, record.platform):
@@ -99,14 +105,14 @@ class Store:
         """Return whether the image's folder is there, whatever the state of its files."""
         return client_cache.exists(self.path(digest).parent)
 
-    def listed(self, digest: str) -> StoredImage | None:
+    def recorded_image(self, digest: str) -> StoredImage | None:
         """The image as its record has it, whatever the state of its file."""
         record = self.disk.record(f"{IMAGES}/{folder_of(digest)}/{RECORD}", ImageRecord.read)
         return StoredImage(self.path(digest), record, self) if record and record.digest == digest else None
 
     def image(self, digest: str) -> StoredImage | None:
         """The image, if it passes the cheap check."""
-        image = self.listed(digest)
+        image = self.recorded_image(digest)
         if image and (damage := self.damage(image)):
             if image.path.parent.exists() and str(image.path) not in self.disk.damaged:
                 log.warning("%s %s", image.path, damage)
@@ -164,22 +170,22 @@ class Store:
 
         return Uses(*map(when, Uses._fields))
 
-    def in_index(self, index: str, platform: str) -> str | None:
+    def indexed_digest(self, index: str, platform: str) -> str | None:
         return self.disk.record(f"{INDEXES}/{hashed(index, platform)}.json", read_index)
 
-    def note_index(self, index: str, platform: str, digest: str) -> None:
-        if index != digest and self.in_index(index, platform) != digest:
+    def record_index(self, index: str, platform: str, digest: str) -> None:
+        if index != digest and self.indexed_digest(index, platform) != digest:
             self.disk.write(f"{INDEXES}/{hashed(index, platform)}.json", {"digest": digest})
 
     def size(self) -> int:
-        return sum(image.record.size for digest in self.digests() if (image := self.listed(digest)))
+        return sum(image.record.size for digest in self.digests() if (image := self.recorded_image(digest)))
 
     def require_space(self, purpose: str, *, peak: int, final: int) -> None:
-        if (quota := self.rules.quota) and (used := self.size()) + final > quota:
+        if (quota := self.config.quota) and (used := self.size()) + final > quota:
             raise StoreError(
-                f"{purpose} needs about {in_units(final)}, but {self.root} holds {in_units(used)} "
-                f"of its quota of {in_units(quota)}",
-                f"sifman gc --max-size {in_units(max(quota - final, 0)).replace(' ', '')}",
+                f"{purpose} needs about {format_size(final)}, but {self.root} holds {format_size(used)} "
+                f"of its quota of {format_size(quota)}",
+                f"sifman gc --max-size {format_size(max(quota - final, 0)).replace(' ', '')}",
             )
         with self.disk.writing():
             usage = os.statvfs(self.root)
@@ -187,7 +193,7 @@ class Store:
             usage.f_blocks and (free := usage.f_bavail * usage.f_frsize) < peak
         ):  # some FUSE file systems report no figures
             raise StoreError(
-                f"{purpose} needs about {in_units(peak)}, but {self.root} has {in_units(free)} free", ELSEWHERE
+                f"{purpose} needs about {format_size(peak)}, but {self.root} has {format_size(free)} free", ELSEWHERE
             )
 
     def add(self, sif: Path, record: ImageRecord) -> StoredImage:
@@ -203,11 +209,11 @@ class Store:
                 if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                     raise
                 client_cache.refresh(target)
-                winner = self.listed(record.digest)
+                winner = self.recorded_image(record.digest)
                 if winner and not self.damage(winner, thorough=True):
                     return winner
                 with suppress(FileNotFoundError):
-                    target.rename(sif.parent / private_name("damaged-"))
+                    target.rename(sif.parent / owner_token("damaged-"))
             else:
                 flush_folder(target.parent)
                 return StoredImage(target / SIF, record, self)
@@ -221,19 +227,19 @@ class Store:
 
     def removing(self, digest: str) -> AbstractContextManager[None]:
         """To be around the last look at an image's marks and holds, and its removal."""
-        return self.disk.claimed(f"removing-{folder_of(digest)}", f"removing {short_digest(digest)}")
+        return self.disk.lease(f"removing-{folder_of(digest)}", f"removing {short_digest(digest)}")
 
     def sparing(self, digest: str) -> AbstractContextManager[None]:
         """Meanwhile a clean-up leaves the image alone, even one that is stored only now."""
         work = f"pulling {short_digest(digest)} again"
-        return self.disk.claimed(f"sparing-{folder_of(digest)}", work, seconds=leases.LONG_WORK_SECONDS)
+        return self.disk.lease(f"sparing-{folder_of(digest)}", work, seconds=leases.LONG_WORK_SECONDS)
 
     def is_spared(self, digest: str) -> bool:
-        return leases.is_claimed(self.disk.claim_folder(f"sparing-{folder_of(digest)}"))
+        return leases.is_leased(self.disk.lease_folder(f"sparing-{folder_of(digest)}"))
 
     def remove_image(self, digest: str) -> None:
         # One rename and no new folder, so that it works on a full disk.
-        doomed = self.disk.tmp / private_name()
+        doomed = self.disk.tmp / owner_token()
         with self.disk.writing():
             self.disk.tmp.mkdir(exist_ok=True)
             with suppress(FileNotFoundError):
@@ -246,7 +252,7 @@ class Store:
     def await_removal(self, digest: str) -> None:
         """Wait for anybody who is removing the image, or deciding whether to."""
         leases.await_release(
-            self.disk.claim_folder(f"removing-{folder_of(digest)}"), f"removing {short_digest(digest)}"
+            self.disk.lease_folder(f"removing-{folder_of(digest)}"), f"removing {short_digest(digest)}"
         )
 
     def _marker(self, digest: str, use: str) -> Path:
@@ -258,19 +264,19 @@ class Store:
         set_mode(folder / SIF, self.disk.file_mode & mask & 0o444)
         write_json(folder / RECORD, record.fields(), via=self.disk.tmp, mode=self.disk.file_mode & mask)
 
-    def _read_rules(self) -> Rules:
+    def _read_rules(self) -> StoreConfig:
         hint = "set SIFMAN_STORE to a folder that you can use"
-        with explained(f"read {self.root / MARKER}", when_unusable=hint, kind=StoreError):
+        with wrap_os_error(f"read {self.root / MARKER}", when_unusable=hint, kind=StoreError):
             data = self.disk.read(MARKER)
         if data is None:
-            return Rules()
+            return StoreConfig()
         try:
-            marker = Document.parse(data, str(self.root / MARKER))
+            marker = JsonObject.parse(data, str(self.root / MARKER))
             if (found := marker.fields.get("format")) == FORMAT:
-                return Rules.read(marker)
+                return StoreConfig.read(marker)
         except SifmanError as error:
             log.warning("%s; sifman store init %s writes it again", error, self.root)
-            return Rules(site=True)  # the most cautious ones
+            return StoreConfig(site=True)  # the most cautious ones
         raise StoreError(
             f"the store {self.root} has format {found}, and this sifman knows only format {FORMAT}",
             "upgrade sifman, or set SIFMAN_STORE to another folder",

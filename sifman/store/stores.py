@@ -18,7 +18,7 @@ from sifman.store.store import Store, StoredImage, Use
 
 
 @frozen
-class Named:
+class NameLookup:
     """A name or an alias, and where it is recorded."""
 
     store: Store
@@ -58,27 +58,29 @@ class Stores:
             )
         return self.common
 
-    def name(self, name: str, platform: str) -> Named | None:
+    def name(self, name: str, platform: str) -> NameLookup | None:
         records = ((store, store.names.get(name, platform)) for store in self.all)
-        return next((Named(store, item) for store, item in records if item and self._shows(store, item)), None)
+        return next((NameLookup(store, item) for store, item in records if item and self._shows(store, item)), None)
 
-    def alias(self, name: str, platform: str) -> Named | None:
+    def alias(self, name: str, platform: str) -> NameLookup | None:
         records = ((store, store.aliases.get(name, platform)) for store in self.common)
-        return next((Named(store, item, is_alias=True) for store, item in records if item), None)
+        return next((NameLookup(store, item, is_alias=True) for store, item in records if item), None)
 
-    def names(self, prefix: str = "") -> list[Named]:
+    def names(self, prefix: str = "") -> list[NameLookup]:
         """Without those that an earlier store overrides."""
-        found = (Named(store, item) for store in self.all for item in store.names.all(prefix))
+        found = (NameLookup(store, item) for store in self.all for item in store.names.all(prefix))
         return _first_of_each([named for named in found if self._shows(named.store, named.record)])
 
-    def aliases(self, prefix: str = "") -> list[Named]:
-        return _first_of_each([Named(store, item, True) for store in self.common for item in store.aliases.all(prefix)])
+    def aliases(self, prefix: str = "") -> list[NameLookup]:
+        return _first_of_each(
+            [NameLookup(store, item, True) for store in self.common for item in store.aliases.all(prefix)]
+        )
 
-    def in_index(self, index: str, platform: str) -> str | None:
-        return next(filter(None, (store.in_index(index, platform) for store in self.all)), None)
+    def indexed_digest(self, index: str, platform: str) -> str | None:
+        return next(filter(None, (store.indexed_digest(index, platform) for store in self.all)), None)
 
-    def listed(self, digest: str) -> StoredImage | None:
-        return next(filter(None, (store.listed(digest) for store in self.all)), None)
+    def recorded_image(self, digest: str) -> StoredImage | None:
+        return next(filter(None, (store.recorded_image(digest) for store in self.all)), None)
 
     def image(self, digest: str, use: Use | None = None) -> StoredImage | None:
         found = (store.use(digest, use) if use else store.image(digest) for store in self.all)
@@ -89,7 +91,7 @@ class Stores:
         return store in self.common or record.current.private
 
 
-def _first_of_each(found: list[Named]) -> list[Named]:
+def _first_of_each(found: list[NameLookup]) -> list[NameLookup]:
     unique = {(named.record.name, named.record.platform): named for named in reversed(found)}
     return [unique[key] for key in sorted(unique)]
 

@@ -14,9 +14,9 @@ from sifman.base import leases
 from sifman.base.client_cache import modified_ns
 from sifman.base.errors import StoreError
 from sifman.base.files import private_opener, remove_tree, size_of_files
-from sifman.base.process_id import is_alive, is_private_name, private_name
+from sifman.base.process_id import is_alive, is_owner_token, owner_token
 from sifman.store.disk import Disk
-from sifman.store.layout import CLAIMS, TMP
+from sifman.store.layout import LEASES, TMP
 
 _KEPT = "kept-"
 _KEPT_SECONDS = 7 * 86400
@@ -27,7 +27,7 @@ _BEATS_TO_WATCH = 4
 @contextmanager
 def workspace(disk: Disk, reusable: Collection[str] = (), *, private: bool = False) -> Iterator[Path]:
     """A folder of our own. Files with `reusable` names outlast a failure, and are in the next one that wants them."""
-    folder = disk.tmp / private_name()
+    folder = disk.tmp / owner_token()
     with disk.writing():
         disk.create()
         try:
@@ -49,11 +49,11 @@ def leftovers(disk: Disk, *, kept: bool) -> list[Path]:
     """What dead writers left. With `kept`, also the finished layers that a pull could still take up."""
     stopped, writers = [], {}
     entries = [disk.tmp / name for name in disk.entries(TMP)]
-    for entry in [*entries, *(disk.root / CLAIMS).glob("*/*")]:
+    for entry in [*entries, *(disk.root / LEASES).glob("*/*")]:
         with suppress(OSError):
             if not kept and time.time() - entry.lstat().st_mtime < _KEPT_SECONDS and any(entry.glob("*.run")):
                 continue
-            if entry.name.startswith(_KEPT) and is_private_name(entry.name.removeprefix(_KEPT)):
+            if entry.name.startswith(_KEPT) and is_owner_token(entry.name.removeprefix(_KEPT)):
                 stopped.append(entry)
             else:
                 writers[entry] = entry.name
@@ -65,7 +65,7 @@ def abandoned(writers: Mapping[Path, str]) -> list[Path]:
     dead, doubtful = [], {}
     for entry, writer in writers.items():
         with suppress(OSError):
-            if not is_private_name(writer) or (is_running := is_alive(writer)):
+            if not is_owner_token(writer) or (is_running := is_alive(writer)):
                 continue
             if is_running is False:
                 dead.append(entry)
@@ -90,7 +90,7 @@ def discard(leftover: Path) -> None:
     for remove in (leftover.rmdir, leftover.unlink):  # rmdir serves for an empty one that is closed to us
         with suppress(OSError):
             remove()
-    if leftover.parent.parent.name == CLAIMS:
+    if leftover.parent.parent.name == LEASES:
         with suppress(OSError):
             leftover.parent.rmdir()
 

@@ -15,7 +15,7 @@ from sifman.base.oci import no_progress
 from sifman.base.settings import load_settings
 from sifman.cluster import kernels, modules, workflow_links
 from sifman.images import import_sif, lock, store_setup, verify
-from sifman.launch.plan import Extras
+from sifman.launch.plan import WrapperDefaults
 from sifman.registry.authfile import Credential, own_authfile, store_login
 from sifman.store.store import Store
 from tests.lab.images import marked
@@ -54,7 +54,7 @@ def pinned_in(*paths):
 
 
 def test_a_module_is_of_one_image_and_holds_it(together, images, home):
-    options = {"commands": (), "syntax": "tcl", "extras": Extras(), "share": False, "progress": no_progress}
+    options = {"commands": (), "syntax": "tcl", "extras": WrapperDefaults(), "share": False, "progress": no_progress}
     together(lambda image: modules.add_module(image, name="tool/1", folder=home / "m", **options), images)
     written = [path for path in (home / "m").rglob("*") if path.is_file()]
     assert len(written) == 4
@@ -64,7 +64,7 @@ def test_a_module_is_of_one_image_and_holds_it(together, images, home):
 
 def test_a_kernel_is_of_one_image_and_holds_it(together, images, home, monkeypatch):
     monkeypatch.setattr(kernels, "_ipykernel", lambda *arguments: (6, 29))
-    options = {"title": None, "extras": Extras(), "progress": no_progress}
+    options = {"title": None, "extras": WrapperDefaults(), "progress": no_progress}
     together(lambda image: kernels.add_kernel(image, name="one", folder=home / "k", **options), images)
     assert pinned_in(home / "k/one/start", home / "k/one/kernel.json") == held()
     assert len(held()) == 1

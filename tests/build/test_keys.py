@@ -16,5 +16,5 @@ def test_the_key_is_the_hash_of_the_documented_json(sifman, store, home):
         '"WorkingDir": "/app"}, "labels": {}, "working_dir": "/app"}, "name": null, "parent": null, "steps": '
         '[{"contents": [], "copy": [], "destination": "/app", "mode": null, "stage": null}], "user": ""}]}}'
     ).replace("STANDARD", search_path)
-    digest = Store(store).in_index(f"sha256:{hashlib.sha256(text.encode()).hexdigest()}", f"linux/{HOST}")
+    digest = Store(store).indexed_digest(f"sha256:{hashlib.sha256(text.encode()).hexdigest()}", f"linux/{HOST}")
     assert str(Store(store).path(digest)) == path

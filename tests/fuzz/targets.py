@@ -20,22 +20,22 @@ from sifman.base.textfile import read_text
 from sifman.build.conda import read_environment
 from sifman.build.definition import plan_definition
 from sifman.build.recipes import find_recipe
-from sifman.container.compatibility import Subject, needs_of
+from sifman.container.compatibility import ImageFacts, requirements_of
 from sifman.container.service.profiles import read_profile
 from sifman.gpu import smi
-from sifman.gpu.node_info import Card, Machine, select
-from sifman.gpu.requirements import Needs
-from sifman.gpu.verdict import judge
+from sifman.gpu.node_info import GpuDevice, NodeInfo, select
+from sifman.gpu.requirements import Requirements
+from sifman.gpu.verdict import check_compatibility
 from sifman.images import aliases, remove, verify
-from sifman.images.resolve import Scene, meaning_of
+from sifman.images.resolve import Session, meaning_of
 from sifman.launch.envfile import read_env_file
 from sifman.registry import catalogue
 from sifman.registry.authfile import from_authfile
 from sifman.registry.challenge import parse_challenge
-from sifman.registry.manifests import resolve
+from sifman.registry.manifests import resolve_platform
 from sifman.registry.mirrors import endpoints
 from sifman.sif.reader import open_image
-from sifman.sif.singularity_metadata import Scaffold
+from sifman.sif.singularity_metadata import SingularityMetadata
 from sifman.sif.tree import Tree
 from tests.build.test_conda import ENVIRONMENT
 from tests.build.test_dockerfile import read as read_dockerfile
@@ -54,7 +54,7 @@ _MEMBERS = [folder("a"), file("a/" + "n" * 120, "x" * 600), symlink("l", "a"), h
 _SPARSE = {"GNU.sparse.major": "1", "GNU.sparse.realsize": "99"}
 _IMAGE = Image([layer()], {**ngc_pytorch("25.01", "12.8.0", "570.86.10"), "Entrypoint": ["/e"], "Cmd": ["c"]})
 _DIGEST = "sha256:" + "a" * 64
-_NODE = Machine("amd64", "535.104.05", (Card("A100"),))
+_NODE = NodeInfo("amd64", "535.104.05", (GpuDevice("A100"),))
 
 
 class Target(NamedTuple):
@@ -69,7 +69,7 @@ def saved(name, data):
 
 
 def reference(data):
-    meaning_of(os.fsdecode(data), Scene.load())
+    meaning_of(os.fsdecode(data), Session.load())
 
 
 def challenge(data):
@@ -98,7 +98,7 @@ def sif(data):
         opened.contents.find(path)
         opened.contents.start_of(path)
         opened.contents.has_files(os.path.dirname(path))
-    judge(needs_of(Subject.of_file(opened, "x"), Settings()), _NODE)
+    check_compatibility(requirements_of(ImageFacts.of_file(opened, "x"), Settings()), _NODE)
 
 
 def records(data):
@@ -126,25 +126,25 @@ def configuration(data):
 
 def _resolved(manifest, config=_IMAGE.config_blob):
     images = SimpleNamespace(name="a.io/b", manifest=lambda version: (manifest, _DIGEST), blob=lambda *blob: [config])
-    source = resolve(images, "a.io/b:1", _DIGEST, Platform(_IMAGE.architecture))
-    judge(needs_of(Subject.of_source(source, "a.io/b:1"), Settings()), _NODE)
+    source = resolve_platform(images, "a.io/b:1", _DIGEST, Platform(_IMAGE.architecture))
+    check_compatibility(requirements_of(ImageFacts.of_source(source, "a.io/b:1"), Settings()), _NODE)
     if hasattr(source, "layers"):
-        list(Scaffold.of(source).entries(Tree()))
-        Scaffold.of(source).objects()
+        list(SingularityMetadata.of(source).entries(Tree()))
+        SingularityMetadata.of(source).objects()
 
 
 def nvidia_smi(data):
     text = os.fsdecode(data)
     found = smi.parse(text, text, text)
     select(found.cards, text[:20])
-    judge(Needs(cuda=(12, 4)), Machine("amd64", found.driver, found.cards, found.cuda))
+    check_compatibility(Requirements(cuda=(12, 4)), NodeInfo("amd64", found.driver, found.cards, found.cuda))
 
 
 def project_files(data):
     saved("sifman.toml", b'[images]\ntrain = "a.io/b:1"')
     saved("sifman.lock" if data.startswith(b"{") else "sifman.toml", data)
     project.find_project()
-    meaning_of("train", Scene.load())
+    meaning_of("train", Session.load())
 
 
 def registries_conf(data):

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from sifman.base.programs import ask
+from sifman.base.programs import run_command
 from sifman.gpu import local, probe
-from sifman.gpu.report import FRAMEWORKS, Gpu, Report, add_framework
+from sifman.gpu.report import FRAMEWORKS, DeviceReport, QueriedGpu, add_framework
 from sifman.gpu.tables import dotted, tables, version
 from tests.lab import software
 from tests.lab.images import Image, file, layer
@@ -69,8 +69,8 @@ def test_the_kernels_files_and_the_tables_agree_with_nvidia_smi(card):
 def test_a_real_framework_computes_on_the_card(name):
     if not probe.is_installed(name):
         pytest.skip(f"{name} is not installed")
-    report = Report(gpus=[Gpu()])
-    add_framework(report, name, ask([sys.executable, "-", name], 280, input=Path(probe.__file__).read_bytes()))
+    report = DeviceReport(gpus=[QueriedGpu()])
+    add_framework(report, name, run_command([sys.executable, "-", name], 280, input=Path(probe.__file__).read_bytes()))
     assert (report.problems, report.unchecked) == ([], [])
 
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sifman import SifmanError
-from sifman.base.programs import Answer
+from sifman.base.programs import CommandResult
 from sifman.gpu import local, smi
 from sifman.gpu.node_info import select
 
@@ -92,7 +92,7 @@ def test_a_hung_nvidia_smi_is_given_up(tmp_path, monkeypatch):
 
 def test_a_failure_is_put_in_words():
     with pytest.raises(SifmanError, match="status 9: the NVIDIA driver is not loaded"):
-        smi.inventory(lambda arguments: Answer(9, "", ""))
+        smi.inventory(lambda arguments: CommandResult(9, "", ""))
 
 
 @given(st.lists(st.sampled_from([*QUERY.split(), *LISTING.split(), "\n", ",", "²", "9" * 5000])).map(" ".join))

@@ -4,14 +4,14 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from sifman.base.json_object import Document
+from sifman.base.json_object import JsonObject
 from sifman.base.oci import Config
 from sifman.base.reference import parse_reference
 from sifman.base.settings import Settings
-from sifman.container.compatibility import Subject, needs_of
-from sifman.gpu.node_info import Card, Machine, parse_card
+from sifman.container.compatibility import ImageFacts, requirements_of
+from sifman.gpu.node_info import GpuDevice, NodeInfo, parse_gpu
 from sifman.gpu.tables import tables, version
-from sifman.gpu.verdict import judge
+from sifman.gpu.verdict import check_compatibility
 from tests.lab.driver import ngc_pytorch
 
 OLD_TARGETS = "5.2 6.0 6.1 7.0 7.5 8.0 8.6+PTX"
@@ -42,12 +42,12 @@ IMAGES = {
 
 def subject(ending):
     (name,) = [name for name in IMAGES if name.endswith(ending)]
-    return Subject(name, parse_reference(name), Config.read(Document(IMAGES[name], name)), "amd64")
+    return ImageFacts(name, parse_reference(name), Config.read(JsonObject(IMAGES[name], name)), "amd64")
 
 
 def verdict(image, driver, gpu, **more):
-    cards = tuple(map(parse_card, gpu.split("+"))) if gpu else ()
-    return judge(needs_of(image, Settings()), Machine("amd64", driver, cards, **more))
+    cards = tuple(map(parse_gpu, gpu.split("+"))) if gpu else ()
+    return check_compatibility(requirements_of(image, Settings()), NodeInfo("amd64", driver, cards, **more))
 
 
 @pytest.mark.parametrize(
@@ -117,13 +117,13 @@ def test_an_image_on_a_node(image, driver, gpu, level, runs, words):
 
 @pytest.mark.parametrize(("vendor", "level"), [("GenuineIntel", "ok"), ("AuthenticAMD", "fail"), (None, "unknown")])
 def test_intels_build_needs_an_intel_cpu(vendor, level):
-    image = Subject("intel", parse_reference("intelaipg/intel-optimized-tensorflow:latest-py3"), Config())
+    image = ImageFacts("intel", parse_reference("intelaipg/intel-optimized-tensorflow:latest-py3"), Config())
     assert verdict(image, "", "", cpu_vendor=vendor).level == level
 
 
 def test_an_ngc_image_keeps_its_limits_under_another_name():
     config = Config(env={"CUDA_VERSION": "12.8.0", "NVIDIA_TENSORFLOW_VERSION": "25.02-tf2"})
-    assert verdict(Subject("./mine.sif", config=config), "570.86.10", "V100").level == "fail"
+    assert verdict(ImageFacts("./mine.sif", config=config), "570.86.10", "V100").level == "fail"
 
 
 def test_a_driver_newer_than_the_tables_is_taken_at_its_word():
@@ -148,7 +148,7 @@ def test_a_driver_newer_than_the_tables_is_taken_at_its_word():
     ],
 )
 def test_a_gpu_as_people_name_it(name, capability):
-    assert parse_card(name).generation == version(capability)
+    assert parse_gpu(name).generation == version(capability)
 
 
 numbers = st.lists(st.integers(0, 700), min_size=1, max_size=3).map(lambda parts: ".".join(map(str, parts)))
@@ -162,8 +162,8 @@ SOUND = ((12, 2), "535.104.05", (8, 0), "")
 @example(*SOUND)
 def test_any_versions_get_a_verdict(cuda, driver, capability, targets):
     env = {"CUDA_VERSION": "{}.{}".format(*cuda), "TORCH_CUDA_ARCH_LIST": targets, "CUDA_DRIVER_VERSION": targets}
-    machine = Machine("amd64", driver, (Card("", "{}.{}".format(*capability)),))
-    found = judge(needs_of(Subject("x", config=Config(env=env)), Settings()), machine)
+    machine = NodeInfo("amd64", driver, (GpuDevice("", "{}.{}".format(*capability)),))
+    found = check_compatibility(requirements_of(ImageFacts("x", config=Config(env=env)), Settings()), machine)
     assert found.reasons
     assert all(reason.text and reason.level in ("ok", "warn", "fail", "unknown") for reason in found.reasons)
     assert found.level == "ok" or (cuda, driver, capability, targets) != SOUND

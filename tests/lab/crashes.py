@@ -21,7 +21,7 @@ from pathlib import Path
 import sifman
 from sifman.cli import main as cli
 from sifman.images import verify
-from sifman.images.resolve import Scene
+from sifman.images.resolve import Session
 from sifman.registry import connections
 
 WRITES = {"os.rename", "os.mkdir", "os.rmdir", "os.remove", "os.chmod", "os.link", "os.symlink", "os.utime"}
@@ -54,7 +54,7 @@ def run(arguments, kill_at=None):
 
 
 def state():
-    stores = Scene.load().stores
+    stores = Session.load().stores
     found = {item.record.name: item.record.current.digest for item in (*stores.names(), *stores.aliases())}
     return found | {path.name: path.read_bytes() for path in (*Path().glob("*.lock"), *Path().glob("links/*.img"))}
 

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from sifman.base.json_object import Document
-from sifman.base.oci import Config, Layer, Source
+from sifman.base.json_object import JsonObject
+from sifman.base.oci import Config, Layer, OciImage
 from sifman.base.platform import Platform
 from sifman.sif import sif_format
 from sifman.sif.convert import convert
@@ -31,9 +31,9 @@ def make_sif(image, target, chunk=50_000):
         yield from (blobs[layer.digest][at : at + chunk] for at in range(0, layer.size, chunk))
 
     layers = tuple(Layer(digest(item.blob), len(item.blob), "gzip", item.diff_id) for item in image.layers)
-    config = Config.read(Document(image.config, "the test's configuration"))
+    config = Config.read(JsonObject(image.config, "the test's configuration"))
     platform = Platform(image.architecture)
-    source = Source(f"example.org/test@{image.digest}", image.digest, platform, MTIME, config, layers)
+    source = OciImage(f"example.org/test@{image.digest}", image.digest, platform, MTIME, config, layers)
     with tempfile.TemporaryDirectory(dir=target.parent) as work:
         convert(source, read, Path(work, "draft.sif"), lambda done, total: None)
         Path(work, "draft.sif").replace(target).chmod(0o644)

@@ -103,5 +103,5 @@ def test_the_wait_for_another_unpacking_is_neither_silent_nor_endless(tmp_path, 
     with open(stages / "key.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         with pytest.raises(SifmanError, match="for another process of yours"):
-            sandbox.stage(tmp_path / "x.sif", 0, "key", tmp_path, "unsquashfs")
+            sandbox.unpack_sandbox(tmp_path / "x.sif", 0, "key", tmp_path, "unsquashfs")
     assert "waiting for another process of yours" in caplog.text

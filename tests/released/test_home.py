@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from sifman.base.process_id import private_name
+from sifman.base.process_id import owner_token
 from tests.lab import fixed_paths
 from tests.lab.modules import shell_with
 from tests.lab.people import wait_for
@@ -98,7 +98,7 @@ def test_the_claims_of_the_release_are_waited_for(owner):
     for claim in COMMANDS["claims"]:
         keys.setdefault(tuple(claim["command"]), []).append(claim["key"])
     for command, claimed in keys.items():
-        owners = [owner.write(owner.home / "store/claims" / key / private_name(), "{}") for key in claimed]
+        owners = [owner.write(owner.home / "store/claims" / key / owner_token(), "{}") for key in claimed]
         log = owner.home / "log"
         with open(log, "w") as output, owner.start(*owner.program, *command, stderr=output) as process:
             for count, file in enumerate(owners, 1):

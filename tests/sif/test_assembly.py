@@ -8,7 +8,7 @@ import pytest
 from sifman import SifmanError
 from sifman.sif import sif_format
 from sifman.sif.assembly import export
-from sifman.sif.writer import Draft
+from sifman.sif.writer import SifWriter
 from tests.lab.images import Image, file, hard_link, layer
 from tests.lab.trees import make_sif, mounted, snapshot, unsquash
 
@@ -86,7 +86,7 @@ def test_a_shortened_sif_is_noticed(tmp_path, length, cause):
 def test_a_run_that_had_to_wait_for_its_place_gives_the_same_bytes(tmp_path, monkeypatch, has_links):
     image = Image([layer(file(name, name.encode() + BULK)) for name in "abc"])
     expected = make_sif(image, tmp_path / "a.sif").read_bytes()
-    start_of, asked = Draft.start_of, Counter()
+    start_of, asked = SifWriter.start_of, Counter()
 
     def late(draft, number):
         """The second moves in midway, and the third is copied once it is finished."""
@@ -97,6 +97,6 @@ def test_a_run_that_had_to_wait_for_its_place_gives_the_same_bytes(tmp_path, mon
     def refuse(*paths):
         raise PermissionError
 
-    monkeypatch.setattr(Draft, "start_of", late)
+    monkeypatch.setattr(SifWriter, "start_of", late)
     monkeypatch.setattr(os, "link", os.link if has_links else refuse)
     assert make_sif(image, tmp_path / "b.sif").read_bytes() == expected

@@ -16,8 +16,8 @@ import pytest
 import zstandard
 
 from sifman.sif import squashfs
-from sifman.sif.listing import Entry, Kind, Listing
-from sifman.sif.segments import RunWriter
+from sifman.sif.listing import Entry, EntryType, Listing
+from sifman.sif.segments import SegmentWriter
 from sifman.sif.squashfs_format import DATA_UNCOMPRESSED, EXTENDED_FOLDER, SUPERBLOCK
 from sifman.sif.tree import Tree
 from tests.lab.images import MTIME, Image, Layer, file, folder, hard_link, layer, symlink, tar
@@ -137,9 +137,9 @@ def test_a_file_that_starts_past_4_gib_is_found(tmp_path):
     files = {b"large": random.Random(0).randbytes(BLOCK), b"small": b"text"}
     with open(tmp_path / "x.squashfs", "wb") as output, ThreadPoolExecutor(1) as pool:
         output.seek(SUPERBLOCK.size + filler.size)
-        writer = RunWriter(output, pool)
+        writer = SegmentWriter(output, pool)
         for name, data in files.items():
-            writer.add(Entry(name, Kind.FILE, 0o644, 0, size=len(data)), [data])
+            writer.add(Entry(name, EntryType.FILE, 0o644, 0, size=len(data)), [data])
         listing, _ = writer.finish()
         tree = Tree()
         tree.apply(listing.entries, 1)

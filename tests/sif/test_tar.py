@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sifman import SifmanError
-from sifman.sif.listing import Kind
+from sifman.sif.listing import EntryType
 from sifman.sif.tar import read_tar
 from tests.lab.images import file, folder, hard_link, member, symlink, tar
 
@@ -36,8 +36,8 @@ def test_long_names_are_read_in_every_format(format):
     name = "d" * 120 + "/" + "n" * 90
     target = "t" * (100 if format == tarfile.USTAR_FORMAT else 300)
     (first, data), (link, _) = read(tar(file(name, "text", 0o640), symlink("l", target), format=format))
-    assert (first.path, first.kind, first.mode, data) == (name.encode(), Kind.FILE, 0o640, b"text")
-    assert (link.kind, link.target) == (Kind.SYMLINK, target.encode())
+    assert (first.path, first.kind, first.mode, data) == (name.encode(), EntryType.FILE, 0o640, b"text")
+    assert (link.kind, link.target) == (EntryType.SYMLINK, target.encode())
 
 
 @pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])

@@ -8,7 +8,7 @@ import pytest
 
 from sifman.sif import writer
 from sifman.sif.listing import Listing
-from sifman.sif.segments import Run
+from sifman.sif.segments import Segment
 
 DATA = random.Random(0).randbytes(10_000)
 BEFORE = b"the header"
@@ -19,14 +19,14 @@ def borrowed(tmp_path):
     file = tmp_path / "old.sif"
     file.write_bytes(BEFORE + DATA + b"the tables")
     listing = Listing([], [len(DATA)], [])
-    return Run("layer", listing, hashlib.sha256(DATA).hexdigest(), file, len(BEFORE), is_borrowed=True)
+    return Segment("layer", listing, hashlib.sha256(DATA).hexdigest(), file, len(BEFORE), is_borrowed=True)
 
 
 def copied(run):
     target = run.file.with_name("new.sif")
     with open(target, "w+b") as output, ThreadPoolExecutor(2) as pool:
         output.write(b"start")
-        writer.copy_run(run, output, pool)
+        writer.copy_segment(run, output, pool)
         output.write(b"end")
     return target.read_bytes()
 
@@ -43,14 +43,14 @@ def test_a_changed_byte_shows_in_any_stretch(borrowed, monkeypatch, place):
     changed = bytearray(DATA)
     changed[place] ^= 1
     borrowed.file.write_bytes(BEFORE + changed)
-    with pytest.raises(writer.DamagedRunError, match=r"old\.sif"):
+    with pytest.raises(writer.DamagedSegmentError, match=r"old\.sif"):
         copied(borrowed)
 
 
 def test_a_file_that_is_cut_short_or_gone_counts_as_damaged(borrowed):
     borrowed.file.write_bytes(BEFORE + DATA[:-1])
-    with pytest.raises(writer.DamagedRunError):
+    with pytest.raises(writer.DamagedSegmentError):
         copied(borrowed)
     borrowed.file.unlink()
-    with pytest.raises(writer.DamagedRunError):
+    with pytest.raises(writer.DamagedSegmentError):
         copied(borrowed)

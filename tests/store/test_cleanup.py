@@ -14,9 +14,9 @@ import sifman as api
 from sifman import SifmanError
 from sifman.base.amounts import parse_period, parse_size
 from sifman.images import remove as removing
-from sifman.images.local import locate
-from sifman.images.pull import obtain
-from sifman.images.resolve import Scene, meaning_of
+from sifman.images.local import open_local
+from sifman.images.pull import ensure_pulled
+from sifman.images.resolve import Session, meaning_of
 from sifman.store import cleanup
 from sifman.store.disk import Disk
 from sifman.store.store import Store
@@ -133,10 +133,10 @@ def test_a_use_after_gcs_last_look_waits_and_pulls_again(aged, store, monkeypatc
 
 
 def test_a_pull_restores_a_name_that_gc_took_after_it_was_read(aged):
-    image, scene = aged(40), Scene.load()
-    meaning = meaning_of(image.name, scene)
+    image, session = aged(40), Session.load()
+    meaning = meaning_of(image.name, session)
     assert len(removing.gc().removed) == 1
-    obtain(meaning, scene)
+    ensure_pulled(meaning, session)
     assert [(item.name, item.digest) for item in api.ls()] == [(image.name, image.digest)]
 
 
@@ -150,7 +150,7 @@ def test_a_gc_right_after_every_download_wins_only_once(registry, store, monkeyp
         return image
 
     monkeypatch.setattr(Store, "add", add_and_collect)
-    assert mark_in(locate(name, Scene.load(), None, use=use).target.path) == "always"
+    assert mark_in(open_local(name, Session.load(), None, use=use).target.path) == "always"
     assert [(len(item.removed), len(item.kept)) for item in collections] == [(1, 0), (0, 1)]
     assert len(removing.gc(unused_for=0).removed) == (use == "found")
     assert list(store.glob("claims/*")) == []
@@ -162,7 +162,7 @@ def test_a_gc_does_not_forget_the_start_of_an_image_that_came_back(aged, monkeyp
     def start_before_the_sweep(self, folder, *given):
         if folder == "used" and not started:
             started.append(True)
-            locate(image.name, Scene.load(), None, use="started")
+            open_local(image.name, Session.load(), None, use="started")
         return entries(self, folder, *given)
 
     monkeypatch.setattr(Disk, "entries", start_before_the_sweep)

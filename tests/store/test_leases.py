@@ -12,7 +12,7 @@ import pytest
 
 import sifman
 from sifman.base import leases, waiting
-from sifman.base.process_id import is_alive, private_name
+from sifman.base.process_id import is_alive, owner_token
 from sifman.images import remove
 from sifman.store.disk import Disk
 from tests.lab.images import marked
@@ -43,7 +43,7 @@ def test_a_claim_holds_while_it_beats_and_is_taken_over_after(disk, skew):
     owner, taken = plant(disk.root / "claims/key" / FOREIGN, skew), threading.Event()
 
     def take():
-        with disk.claimed("key", "working"):
+        with disk.lease("key", "working"):
             taken.set()
 
     threading.Thread(target=take, daemon=True).start()
@@ -55,13 +55,13 @@ def test_a_claim_holds_while_it_beats_and_is_taken_over_after(disk, skew):
 
 
 def test_of_many_who_find_a_dead_claim_one_works_at_a_time(disk):
-    machine, pid, start, rest = private_name().split("-")
+    machine, pid, start, rest = owner_token().split("-")
     plant(disk.root / "claims/key" / (dead := f"{machine}-{pid}-{int(start) + 1}-{rest}"), 0)
-    assert (is_alive(dead), is_alive(private_name()), is_alive(FOREIGN)) == (False, True, None)
+    assert (is_alive(dead), is_alive(owner_token()), is_alive(FOREIGN)) == (False, True, None)
     inside = []
 
     def work(number):
-        with disk.claimed("key", "working"):
+        with disk.lease("key", "working"):
             inside.append(number)
             time.sleep(0.01)
             return len(inside), inside.remove(number)
@@ -76,7 +76,7 @@ def test_if_every_writer_wins_the_result_is_still_right(registry, store, monkeyp
     def winning(folder, *arguments, **options):
         return nullcontext(folder.name.startswith("pulling-") and together.wait(30))
 
-    monkeypatch.setattr(leases, "claim", winning)
+    monkeypatch.setattr(leases, "lease", winning)
     name = registry.push("test/winners:1", marked("winners"))
     with ThreadPoolExecutor(4) as pool:
         assert len(set(pool.map(lambda _: sifman.pull(name).path, range(4)))) == 1
@@ -104,7 +104,7 @@ def test_gc_takes_a_foreign_workspace_only_if_it_does_not_beat(disk, skew):
 def test_no_wait_for_a_live_owner_is_silent_or_endless(disk, monkeypatch, caplog):
     monkeypatch.setattr(waiting, "FIRST_NOTE_SECONDS", 0)
     caplog.set_level("INFO")
-    with disk.claimed("key", "working"), disk.claimed("key", "working", seconds=0.1):
+    with disk.lease("key", "working"), disk.lease("key", "working", seconds=0.1):
         owner = f"on {os.uname().nodename} (process {os.getpid()}), who is working"
         assert [(note.split()[0], note.endswith(owner)) for note in caplog.messages] == [
             ("waiting", True),
@@ -117,5 +117,5 @@ def test_a_claim_that_the_file_system_always_refuses_is_done_without(disk, monke
         raise FileExistsError(errno.EEXIST, "File exists")
 
     monkeypatch.setattr(Path, "rename", refuse)
-    with disk.claimed("key", "working"):
+    with disk.lease("key", "working"):
         assert "refuses the claim" in caplog.text

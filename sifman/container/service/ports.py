@@ -6,7 +6,7 @@ import socket
 from contextlib import suppress
 from http.client import HTTPConnection, HTTPException
 
-from sifman.base.errors import explained
+from sifman.base.errors import wrap_os_error
 
 
 def answers(netloc: str, path: str) -> bool:
@@ -30,7 +30,7 @@ def listens(host: str, port: int) -> bool:
 
 def free_port(host: str, port: int) -> int:
     """On a shared node, somebody else's server on that port would pass the readiness check."""
-    with explained(f"use port {port} of {host}"), socket.create_server((host, port)) as probe:
+    with wrap_os_error(f"use port {port} of {host}"), socket.create_server((host, port)) as probe:
         number: int = probe.getsockname()[1]
         return number
 

@@ -13,7 +13,7 @@ from sifman.base.errors import NotFoundError, SifmanError
 from sifman.base.folders import RECIPES
 from sifman.base.frozen import field, fields, frozen
 from sifman.base.settings import line_of, parse_toml
-from sifman.base.text import excerpt, listed, nearest
+from sifman.base.text import excerpt, format_list, nearest
 from sifman.base.textfile import read_text
 from sifman.launch.envfile import require_name
 
@@ -55,7 +55,7 @@ def read_profile(name: str) -> Profile:
     shipped = {path.name: path for path in RECIPES.glob("*.toml")}
     file = Path(os.path.abspath(name)) if os.path.isfile(name) else shipped.get(name) or shipped.get(f"{name}.toml")
     if not file:
-        raise NotFoundError(f"{excerpt(name)} is no file, nor one of sifman's profiles: {listed(sorted(shipped))}")
+        raise NotFoundError(f"{excerpt(name)} is no file, nor one of sifman's profiles: {format_list(sorted(shipped))}")
     text, values = read_text(file).replace("\N{NO-BREAK SPACE}", " "), {}
     for spelt, value in parse_toml(text, file).items():
         key, where = {"mounts": "binds", "gpus": "gpu"}.get(spelt.lower(), spelt.lower()), line_of(spelt, text, file)

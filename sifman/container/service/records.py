@@ -11,13 +11,13 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from sifman.base import leases
-from sifman.base.errors import NotFoundError, SifmanError, explained
+from sifman.base.errors import NotFoundError, SifmanError, wrap_os_error
 from sifman.base.files import write_json
 from sifman.base.folders import personal_folder
 from sifman.base.frozen import asdict, frozen
-from sifman.base.json_object import Document
+from sifman.base.json_object import JsonObject
 from sifman.base.process_id import user_name
-from sifman.base.text import excerpt, listed
+from sifman.base.text import excerpt, format_list
 from sifman.container.service import ports
 
 
@@ -84,7 +84,7 @@ def file_of(name: str, suffix: str) -> Path:
 def changing(name: str) -> AbstractContextManager[None]:
     """Return the claim under which a service starts or stops, so that its record, hold and instance stay in step."""
     file = file_of(name, ".json")
-    with explained(f"write {file}"):
+    with wrap_os_error(f"write {file}"):
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     return leases.changing(file)
 
@@ -97,7 +97,7 @@ def read(name: str) -> Service:
     file = file_of(name, ".json")
     if not file.exists():
         raise _unknown(name)
-    record = Document.parse(file.read_bytes(), str(file))
+    record = JsonObject.parse(file.read_bytes(), str(file))
     image, pinned, folder, activate, host, process = (
         record.get(key, str, "") for key in ("image", "pinned", "folder", "activate", "host", "process")
     )
@@ -108,6 +108,6 @@ def read(name: str) -> Service:
 def _unknown(name: str) -> NotFoundError:
     nodes = sorted(file.parent.name for file in _folder().parent.glob(f"*/{name}.json"))
     return NotFoundError(
-        f"there is no service {name} on this node" + (f"; it was started on {listed(nodes)}" if nodes else ""),
+        f"there is no service {name} on this node" + (f"; it was started on {format_list(nodes)}" if nodes else ""),
         "sifman service ls",
     )

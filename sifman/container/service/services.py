@@ -11,26 +11,26 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-from sifman.base.errors import SifmanError, explained
+from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.files import private_opener
 from sifman.base.frozen import replace
 from sifman.base.oci import Progress
-from sifman.base.process_id import is_alive, private_name, processes
-from sifman.base.text import lasting
-from sifman.container.prepare import Launch, Options, prepare
+from sifman.base.process_id import is_alive, owner_token, processes
+from sifman.base.text import format_duration
+from sifman.container.prepare import ExecOptions, Launch, prepare
 from sifman.container.service import instances, ports, records
 from sifman.container.service.profiles import Profile
 from sifman.container.service.records import Service
 from sifman.images.holds import release_all
 from sifman.images.pinning import pin
-from sifman.images.resolve import Scene
+from sifman.images.resolve import Session
 from sifman.launch.binds import parse_bind
 from sifman.launch.discovery import find_runtime
 from sifman.launch.host import Host
 from sifman.launch.mount_plan import working_directory
-from sifman.launch.plan import Instance, Plan, Request, command_of
+from sifman.launch.plan import ExecRequest, Instance, Plan, command_of
 from sifman.launch.runtime import Runtime
-from sifman.launch.trial import ask_container
+from sifman.launch.trial import run_in_container
 
 _GRACE_SECONDS = 10
 _START_SECONDS = 300
@@ -42,10 +42,12 @@ class StartError(SifmanError):
         self.log = log
 
 
-def start(name: str, profile: Profile, options: Options, runtime_args: Sequence[str], progress: Progress) -> Service:
+def start(
+    name: str, profile: Profile, options: ExecOptions, runtime_args: Sequence[str], progress: Progress
+) -> Service:
     """Returns when it answers. One that does not is stopped again."""
-    scene = Scene.load()
-    runtime = find_runtime(scene.settings)
+    session = Session.load()
+    runtime = find_runtime(session.settings)
     records.require_name(name)
     if not profile.image:
         raise SifmanError("a service needs an image", "IMAGE after its name, or image = ... in the profile")
@@ -57,11 +59,11 @@ def start(name: str, profile: Profile, options: Options, runtime_args: Sequence[
     def filled(text: str) -> str:
         return text.replace("{host}", profile.host).replace("{port}", str(port))
 
-    pinned = pin(profile.image, scene, progress)
+    pinned = pin(profile.image, session, progress)
     env = {key: filled(value) for key, value in profile.env.items()}
     words = list(map(filled, profile.command))
     # The command and the script are named here so that their paths get mounted.
-    request = Request([*words, profile.activate or "true"], binds=binds, env=env, runtime_args=runtime_args)
+    request = ExecRequest([*words, profile.activate or "true"], binds=binds, env=env, runtime_args=runtime_args)
     launch = prepare(
         pinned.image, replace(request, instance=Instance(name, joins=False)), replace(options, gpu=profile.gpu)
     )
@@ -72,18 +74,18 @@ def start(name: str, profile: Profile, options: Options, runtime_args: Sequence[
     with records.changing(name):
         _require_not_running(name, runtime)
         try:
-            with explained(f"write {service.log}"):
+            with wrap_os_error(f"write {service.log}"):
                 records.save(service)
-            pinned.hold(scene, progress, _holder(name), f"service {name} on {os.uname().nodename}")
+            pinned.hold(session, progress, _holder(name), f"service {name} on {os.uname().nodename}")
             if process := _start_processes(service, launch, words):
-                records.save(service := replace(service, process=private_name(pid=process.pid)))
+                records.save(service := replace(service, process=owner_token(pid=process.pid)))
         except BaseException:
             with suppress(SifmanError):
                 _stop(service)
             raise
     try:
         only_sources = service.activate and not process
-        if only_sources and ask_container(launch.plan_for(_joining(service, ["true"])), profile.timeout).status:
+        if only_sources and run_in_container(launch.plan_for(_joining(service, ["true"])), profile.timeout).status:
             raise SifmanError(f"{name} failed: cannot source {service.activate} in {service.image}")
         ready = _check(service, filled(profile.ready), launch.plan_for, profile.timeout)
         _await(service, process, ready, profile.timeout)
@@ -116,10 +118,10 @@ def _start_processes(service: Service, launch: Launch, words: Sequence[str]) -> 
                 raise _failed(service, "its container did not start")
         except subprocess.TimeoutExpired:
             starter.kill()
-            raise _failed(service, f"its container did not start in {lasting(_START_SECONDS)}") from None
+            raise _failed(service, f"its container did not start in {format_duration(_START_SECONDS)}") from None
         if not words:
             return None
-        return spawn(launch.plan_for(_joining(service, command_of(Request(words), launch.target, Host())[1])))
+        return spawn(launch.plan_for(_joining(service, command_of(ExecRequest(words), launch.target, Host())[1])))
 
 
 def stop(name: str) -> None:
@@ -129,7 +131,7 @@ def stop(name: str) -> None:
 
 
 def _stop(service: Service) -> None:
-    scene, name = Scene.load(), service.name
+    session, name = Session.load(), service.name
     if service.process and is_alive(service.process):
         # The runtime's own process would die of the signal, and take the command with it.
         parent = int(service.process.split("-")[1])
@@ -139,17 +141,17 @@ def _stop(service: Service) -> None:
         deadline = time.monotonic() + _GRACE_SECONDS
         while is_alive(service.process) and time.monotonic() < deadline:
             time.sleep(0.05)
-    runtime = find_runtime(scene.settings)
+    runtime = find_runtime(session.settings)
     if name in instances.running(runtime):
         instances.stop(runtime, name)
-    release_all(scene, _holder(name))
+    release_all(session, _holder(name))
     records.file_of(name, ".json").unlink(missing_ok=True)
 
 
 def services() -> list[tuple[Service, str]]:
     """Those of this user on this node, each with its state."""
     found = records.recorded()
-    running = instances.running(find_runtime(Scene.load().settings)) if found else set()
+    running = instances.running(find_runtime(Session.load().settings)) if found else set()
 
     def state(service: Service) -> str:
         if service.name not in running:
@@ -160,34 +162,36 @@ def services() -> list[tuple[Service, str]]:
 
 
 def exec_plan(name: str, command: Sequence[str]) -> Plan:
-    service, scene = records.read(name), Scene.load()
-    if name not in instances.running(find_runtime(scene.settings)):
+    service, session = records.read(name), Session.load()
+    if name not in instances.running(find_runtime(session.settings)):
         raise SifmanError(f"{name} is not running any more", f"sifman service logs {name}")
-    shell = Request(["true"], instance=Instance(name, joins=True))
-    launch = prepare(service.pinned, shell, Options(gpu=service.gpu, check=False), scene=scene)
-    words = command_of(Request(command), launch.target, Host())[1] if command else [launch.target.which("bash") or "sh"]
+    shell = ExecRequest(["true"], instance=Instance(name, joins=True))
+    launch = prepare(service.pinned, shell, ExecOptions(gpu=service.gpu, check=False), session=session)
+    words = (
+        command_of(ExecRequest(command), launch.target, Host())[1] if command else [launch.target.which("bash") or "sh"]
+    )
     return launch.plan_for(_joining(service, words, working_directory(os.environ)))
 
 
-def _joining(service: Service, command: Sequence[str], here: str | None = None) -> Request:
+def _joining(service: Service, command: Sequence[str], here: str | None = None) -> ExecRequest:
     """The caller's folder may not be among the instance's mounts."""
     steps = [f"cd {shlex.quote(folder)} 2>/dev/null" for folder in filter(None, (here, service.folder))]
     activate = f". {shlex.quote(os.path.join('.', service.activate))} && " if service.activate else ""
     # The script gets no arguments: conda's would take the command for an environment's name.
     script = f"{' || '.join([*steps, 'true'])}; {activate}exec {shlex.join(command)}"
     either = 'if [ -x /bin/bash ]; then exec /bin/bash -c "$0"; fi; eval "$0"'
-    return Request(["/bin/sh", "-c", either, script], env=service.env, instance=Instance(service.name, joins=True))
+    return ExecRequest(["/bin/sh", "-c", either, script], env=service.env, instance=Instance(service.name, joins=True))
 
 
 def _check(
-    service: Service, ready: str, plan_for: Callable[[Request], Plan], seconds: int
+    service: Service, ready: str, plan_for: Callable[[ExecRequest], Plan], seconds: int
 ) -> Callable[[], bool] | None:
     host = ports.reachable(service.host)
     if ready.startswith("http://") or (ready.startswith("/") and service.port and " " not in ready):
         address = urlsplit(ready if ready.startswith("http") else f"http://{host}:{service.port}{ready}")
         return lambda: ports.answers(address.netloc, address._replace(scheme="", netloc="").geturl() or "/")
     if ready:
-        return lambda: ask_container(plan_for(_joining(service, ["/bin/sh", "-c", ready])), seconds).status == 0
+        return lambda: run_in_container(plan_for(_joining(service, ["/bin/sh", "-c", ready])), seconds).status == 0
     return (lambda: ports.listens(host, service.port or 0)) if service.port else None
 
 
@@ -204,7 +208,7 @@ def _await(
         if is_ready:
             return
         if time.monotonic() - began > max(seconds, 1):
-            raise _failed(service, f"it was not ready after {lasting(seconds)}")
+            raise _failed(service, f"it was not ready after {format_duration(seconds)}")
         time.sleep(0.1)
 
 
