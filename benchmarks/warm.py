@@ -1,9 +1,9 @@
 """A warm start against bare Apptainer, and `ls`, in a store of one image and of 2,000; and a long command line."""
 
 import os
+from dataclasses import replace
 
 from benchmarks.measure import bare_exec, empty_home, installed_sifman, measure, median_seconds
-from sifman.base.frozen import replace
 from sifman.base.oci import digest_of
 from sifman.store.records import HistoryEntry
 from sifman.store.store import Store

@@ -13,10 +13,7 @@ from sifman.base.errors import NotFoundError, SifmanError
 from sifman.base.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from sifman.api import pull
-    from sifman.container.run import run
-    from sifman.images.listing import Image, ImageInfo, info, ls, path
-    from sifman.images.remove import Removal, rm
+    from sifman.api import Image, ImageInfo, Removal, info, ls, path, pull, rm, run
 
 __all__ = [
     "Image",
@@ -37,10 +34,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that a command pays only for what it needs.
     if name in __all__:
-        module = {"pull": "api", "run": "container.run", "rm": "images.remove", "Removal": "images.remove"}.get(
-            name, "images.listing"
-        )
-        return getattr(import_module(f"sifman.{module}"), name)
+        return getattr(import_module("sifman.api"), name)
     raise AttributeError(f"module 'sifman' has no attribute '{name}'")
 
 

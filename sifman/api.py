@@ -1,19 +1,29 @@
-"""Pulling an image, with a copy if one is wanted."""
+"""The public functions. Each opens a session from the caller's environment, and hands the work to a lower layer."""
 
 from __future__ import annotations
 
 import os
+import subprocess
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from sifman.base import log
-from sifman.base.errors import SifmanError, wrap_os_error
-from sifman.base.files import replacing
-from sifman.base.oci import Progress
-from sifman.base.pasted import tidy
-from sifman.base.reference import Reference
-from sifman.images.listing import Image, describe
-from sifman.images.pull import ensure_pulled, expand_tag_pattern
-from sifman.images.resolve import Session, meaning_of
+from sifman.base.errors import SifmanError
+from sifman.base.oci import Progress, no_progress
+from sifman.container.compatibility import warn_if_incompatible
+from sifman.container.prepare import ExecOptions
+from sifman.container.run import run_and_wait
+from sifman.images.export import pull_and_export
+from sifman.images.listing import Image, ImageInfo, describe, image_info, image_path, list_images
+from sifman.images.pull import PullOptions
+from sifman.images.pull import pull as pull_to_store
+from sifman.images.remove import Removal, remove_each
+from sifman.images.session import Session
+from sifman.launch.binds import parse_bind
+from sifman.launch.envfile import require_name
+from sifman.launch.plan import ExecRequest
+
+__all__ = ["Image", "ImageInfo", "Removal", "info", "ls", "path", "pull", "rm", "run"]
 
 
 def pull(
@@ -24,34 +34,83 @@ def pull(
     progress: Progress | None = None,
     share: bool = False,
 ) -> Image:
-    """Make sure that `image` is in a store. For one that is, no request is made, unless its tag is a pattern.
+    """Make sure that `image` is in a store, and return it. For a stored image no request is made, but for a pattern.
 
     `output` names a file for a copy. `progress` is called with the bytes downloaded and the bytes in all.
     `share` lets an image that needs a login into a store that others can read.
     """
-    session = Session.load(platform)
-    target = None if output is None else _output_path(output, session)
-    meaning = expand_tag_pattern(meaning_of(image, session, stored_match=False), session)
-    if isinstance(meaning.source, Reference) and "/" not in image and meaning.name != tidy(image):
-        log.info("%s is %s", tidy(image), meaning.name)
-    found = ensure_pulled(meaning, session, progress, share=share)
-    if target:
-        from sifman.sif.assembly import export
-
-        with wrap_os_error(f"write {target}"), replacing(target, mode=0o700 if found.record.private else 0o777) as file:
-            export(found.path, file, converted=found.record.is_written_by_sifman)
-    return describe(found, meaning.name)
+    session = Session.open(os.environ, platform)
+    options = PullOptions(on_manifest=warn_if_incompatible, progress=progress or no_progress, share=share)
+    if output is None:
+        stored, name = pull_to_store(image, session, options)
+    else:
+        stored, name = pull_and_export(image, output, session, options)
+    return describe(stored, name)
 
 
-def _output_path(output: str | os.PathLike[str], session: Session) -> Path:
-    """Checked before the download, which may take minutes."""
-    target = Path(os.path.realpath(output))
-    if os.path.exists(target) and not os.path.isfile(target):
-        kind = "a folder" if os.path.isdir(target) else "not a regular file"
-        raise SifmanError(f"cannot write the copy to {output}: it is {kind}", "give a file name")
-    if any(Path(os.path.realpath(store.root), "images") in target.parents for store in session.stores.all):
-        raise SifmanError(f"cannot write the copy to {output}: it would be inside a stored image")
-    if not os.path.isdir(target.parent) or not os.access(target.parent, os.W_OK):
-        cause = "is not writable" if os.path.isdir(target.parent) else "is not a folder"
-        raise SifmanError(f"cannot write the copy to {output}: {target.parent} {cause}")
-    return target
+def run(
+    image: str | os.PathLike[str],
+    command: Sequence[str | os.PathLike[str]] = (),
+    *,
+    binds: Sequence[str] = (),
+    env: Mapping[str, str] | None = None,
+    gpu: bool | None = None,
+    cuda_compat: bool | None = None,
+    check: bool | None = None,
+    entrypoint: bool = False,
+    clean_env: bool = False,
+    stage: bool = False,
+    runtime_args: Sequence[str] = (),
+    input: str | bytes | None = None,
+    capture_output: bool = False,
+    text: bool = False,
+) -> subprocess.CompletedProcess[Any]:
+    """Run `command` in `image`, which is pulled first if need be, and wait for it.
+
+    The options are those of `sifman run`; the last three are those of `subprocess.run`. A program that fails
+    is no error: its status is in the result.
+    """
+    for name, value in (("command", command), ("binds", binds), ("runtime_args", runtime_args)):
+        if isinstance(value, (str, bytes)):
+            raise TypeError(f"{name} must be a list of words, not one string")
+    words = [os.fspath(word) for word in command]
+    if any("\0" in word for word in (os.fspath(image), *words, *binds, *runtime_args, *(env or {}).values())):
+        raise SifmanError("an argument or a variable cannot hold a NUL character", code="invalid-argument")
+    request = ExecRequest(
+        command=words,
+        entrypoint=entrypoint,
+        binds=[bind for specification in binds for bind in parse_bind(specification)],
+        env=dict(env or {}),
+        clean_env=clean_env,
+        runtime_args=runtime_args,
+    )
+    for name in request.env:
+        require_name(name)
+    options = ExecOptions(gpu=gpu, compat=cuda_compat, check=check, stage=stage)
+    session = Session.open(os.environ)
+    return run_and_wait(image, request, options, session, input=input, capture_output=capture_output, text=text)
+
+
+def ls() -> list[Image]:
+    """Return the stored images: one entry for each name and platform, and then those that have no name."""
+    return list_images(Session.open(os.environ))
+
+
+def info(image: str, *, platform: str | None = None) -> ImageInfo:
+    """Return all that the stores know of an image. It is never pulled."""
+    return image_info(image, Session.open(os.environ, platform))
+
+
+def path(image: str, *, platform: str | None = None) -> Path:
+    """Return the path of a stored image's SIF. It is never pulled."""
+    return image_path(image, Session.open(os.environ, platform))
+
+
+def rm(image: str, *, platform: str | None = None, force: bool = False) -> Removal:
+    """Remove a name (for all platforms, unless one is given), and its image if that has no other name.
+
+    An ID removes the image with all its names. An image that is held, or that a job may be reading, needs `force`.
+    """
+    session = Session.open(os.environ, platform)
+    ((_, removal),) = remove_each([image], session, all_platforms=platform is None, force=force)
+    return removal

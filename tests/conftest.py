@@ -122,7 +122,7 @@ def registry(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def _front(registry, open_folder):
-    from tests.lab.front import proxy  # the tests for a real card run without its libraries
+    from tests.lab.front import proxy  # noqa: PLC0415  (the tests for a real card run without its libraries)
 
     with proxy(registry, open_folder) as started:
         yield started

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import rattler
 
+from benchmarks import reference_image
 from tests.lab import software
 from tests.lab.images import Image, Layer, file, layer, symlink
 from tests.lab.modules import shell_with
@@ -55,7 +56,6 @@ def layers(is_real, user):
             software.python(),
             layer(file(f"{software.SITE_PACKAGES}/tensorflow.py", TENSORFLOW)),
         ]
-    from benchmarks import reference_image
 
     if not reference_image.FOLDER.exists():
         missing("there is no reference image: run make bench")

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TypeVar
+
+from sifman.base.log import ignoring
 
 T = TypeVar("T")
 
@@ -27,7 +28,7 @@ def refresh(path: str | os.PathLike[str]) -> None:
         return
     # FUSE asks again about a name that is to be created. This never creates one: a folder cannot have a hard link.
     # The dot makes sure that it is the folder, and not a symbolic link to it, which can.
-    with suppress(OSError):
+    with ignoring(OSError):
         os.link(os.path.join(parent, os.curdir), path)
 
 
@@ -42,7 +43,7 @@ def confirming_absence(look: Callable[[str], T], path: str | os.PathLike[str]) -
 
 def exists(path: str | os.PathLike[str]) -> bool:
     """Return whether the path exists, without trusting a remembered "no"."""
-    with suppress(OSError):
+    with ignoring(OSError):
         confirming_absence(os.stat, path)
         return True
     return False
@@ -51,7 +52,7 @@ def exists(path: str | os.PathLike[str]) -> bool:
 def modified_ns(path: str | os.PathLike[str]) -> int | None:
     """Return the modification time that the server has now, or None if the file is missing or closed to us."""
     refresh(path)
-    with suppress(OSError):
+    with ignoring(OSError):
         # Opening makes NFS ask the server, where stat would answer from its cache.
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import errno
+import hashlib
 import json
 import os
+import shutil
 import stat
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+from sifman.base.log import ignoring
 from sifman.base.process_id import owner_token
 
 if TYPE_CHECKING:
@@ -28,14 +31,18 @@ def private_opener(path: str, flags: int) -> int:
 
 def set_mode(path: Path, mode: int) -> None:
     """Set the permissions. A folder keeps its setgid bit: that gives new files its group, and quotas go by group."""
-    with suppress(PermissionError):  # some file systems have modes of their own, and refuse any other
+    with ignoring(PermissionError):  # some file systems have modes of their own, and refuse any other
         old = path.stat().st_mode
         setgid = old & stat.S_ISGID if stat.S_ISDIR(old) else 0
         path.chmod(mode | setgid)
 
 
+def sha256_hex(data: str | bytes) -> str:
+    """Return the SHA-256 of a name or another small value, in hex digits. Text is encoded as a file name is."""
+    return hashlib.sha256(os.fsencode(data)).hexdigest()
+
+
 def sha256_of(file: BinaryIO, offset: int, size: int) -> str:
-    import hashlib
 
     digest = hashlib.sha256()
     hash_range(digest, file, offset, size)
@@ -49,7 +56,7 @@ def hash_range(digest: _Hash, file: BinaryIO, offset: int, size: int) -> None:
 
 def flush_folder(folder: Path) -> None:
     # Some network and FUSE file systems cannot sync a folder, and then need no such call.
-    with suppress(OSError):
+    with ignoring(OSError):
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
             os.fsync(descriptor)
@@ -72,7 +79,7 @@ def replacing(target: Path, *, via: Path | None = None, mode: int = 0o666, exact
             flush(file)
         os.replace(draft, target)
     finally:
-        with suppress(OSError):
+        with ignoring(OSError):
             draft.unlink()
     flush_folder(target.parent)
 
@@ -106,7 +113,7 @@ def start_writing(file: BinaryIO) -> None:
 
 def uncache(file: BinaryIO, offset: int, size: int) -> None:
     """Let part of a file leave the node's memory. A `size` of 0 reaches to its end."""
-    with suppress(OSError):
+    with ignoring(OSError):
         os.posix_fadvise(file.fileno(), offset, size, os.POSIX_FADV_DONTNEED)
 
 
@@ -122,14 +129,12 @@ def size_of_files(paths: Iterable[Path]) -> int:
 
 def discard_tree(folder: Path) -> None:
     """Remove as much of a folder as can be."""
-    import shutil
 
     shutil.rmtree(folder, ignore_errors=True)
 
 
 def remove_tree(folder: Path) -> None:
     """Remove a folder if it is there, with any read-only folders in it."""
-    import shutil
 
     if not os.path.lexists(folder):
         return

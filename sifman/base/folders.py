@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import stat
+from collections.abc import Mapping
 from pathlib import Path
 
 from sifman.base.errors import SifmanError
 
 RECIPES = Path(__file__).parent.parent / "recipes"
+"""The folder of the recipes and service profiles that ship with sifman."""
 WRAPPERS = ".sifman"
 """The hidden folder, beside the module files, that holds their wrappers."""
 
@@ -18,37 +20,50 @@ def current_folder() -> Path:
     try:
         return Path.cwd()
     except OSError as error:
-        raise SifmanError("the working directory no longer exists", "cd to another folder") from error
+        raise SifmanError(
+            "the working directory no longer exists", "cd to another folder", code="no-working-directory"
+        ) from error
 
 
-def personal_folder() -> Path:
-    """The default store. It also holds the runtime that sifman installs, and each image's user packages."""
-    return _xdg("XDG_DATA_HOME", "~/.local/share")
+def home_folder(environ: Mapping[str, str]) -> Path:
+    """Return the user's home: HOME, or else the account's own."""
+    return Path(environ.get("HOME") or os.path.expanduser("~"))
 
 
-def user_packages_of(key: str) -> Path:
-    """Where pip install --user puts the packages of one image."""
-    return personal_folder() / "python" / key
+def personal_folder(environ: Mapping[str, str]) -> Path:
+    """Return the default store. It also holds the runtime that sifman installs, and each image's user packages."""
+    return _xdg_folder(environ, "XDG_DATA_HOME", ".local/share")
 
 
-def config_folder() -> Path:
-    return _xdg("XDG_CONFIG_HOME", "~/.config")
+def user_packages_of(image_key: str, environ: Mapping[str, str]) -> Path:
+    """Return the folder in which `pip install --user` puts the packages of one image."""
+    return personal_folder(environ) / "python" / image_key
 
 
-def cache_folder() -> Path:
-    return _xdg("XDG_CACHE_HOME", "~/.cache")
+def config_folder(environ: Mapping[str, str]) -> Path:
+    """Return the folder of the user's settings file and logins."""
+    return _xdg_folder(environ, "XDG_CONFIG_HOME", ".config")
+
+
+def cache_folder(environ: Mapping[str, str]) -> Path:
+    """Return the folder for what sifman remembers only to save time."""
+    return _xdg_folder(environ, "XDG_CACHE_HOME", ".cache")
 
 
 def private_folder(parent: Path) -> Path:
-    """This user's folder in a place that others can write to as well, such as /tmp."""
+    """Return this user's folder in a place that others can write to as well, such as /tmp. Make it if need be."""
     folder = parent / f"sifman-{os.getuid()}"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     status = folder.lstat()
     if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o022:
-        raise SifmanError(f"{folder} is not a private folder of yours", "set TMPDIR or stage_dir to another place")
+        raise SifmanError(
+            f"{folder} is not a private folder of yours",
+            "set TMPDIR or stage_dir to another place",
+            code="folder-not-private",
+        )
     return folder
 
 
-def _xdg(variable: str, default: str) -> Path:
-    base = os.environ.get(variable, "")
-    return Path(base if os.path.isabs(base) else os.path.expanduser(default), "sifman")
+def _xdg_folder(environ: Mapping[str, str], variable: str, below_home: str) -> Path:
+    base = environ.get(variable, "")
+    return Path(base if os.path.isabs(base) else home_folder(environ) / below_home, "sifman")

@@ -11,17 +11,18 @@ from __future__ import annotations
 import errno
 import json
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-from sifman.base import log
 from sifman.base.client_cache import modified_ns, refresh
-from sifman.base.files import discard_tree, set_mode
-from sifman.base.hashing import small_sha256
+from sifman.base.files import discard_tree, set_mode, sha256_hex
+from sifman.base.log import ignoring, logger
 from sifman.base.process_id import is_alive, owner_token, user_name
 from sifman.base.text import excerpt
+from sifman.base.threads import start_thread
 from sifman.base.waiting import Wait
 
 BEAT_SECONDS = 1.0
@@ -36,15 +37,12 @@ _MOST_REFUSALS = 10
 @contextmanager
 def heartbeat(path: Path) -> Iterator[None]:
     """Keep touching `path`, so that other nodes see that we live. Without a thread to spare, they may take over."""
-    import threading
-
-    from sifman.base.threads import start_thread
 
     stop = threading.Event()
 
     def beat() -> None:
         while not stop.wait(BEAT_SECONDS):
-            with suppress(OSError):
+            with ignoring(OSError):
                 os.utime(path)
 
     start_thread(beat)
@@ -66,14 +64,14 @@ def lease(
     draft, watch = drafts / f".sifman-{name}", _Watch(folder, work, seconds)
     refusals = 0
     try:
-        with suppress(OSError):
+        with ignoring(OSError):
             while not until():
                 is_free = watch.is_free()
                 if is_free and _place(draft, folder, name):
                     break
                 refusals = refusals + 1 if is_free and watch.is_free() else 0
                 if refusals == _MOST_REFUSALS:
-                    log.warning("the file system refuses the claim %s, so sifman goes on without it", folder)
+                    logger.warning("the file system refuses the claim %s, so sifman goes on without it", folder)
                     break
                 if not watch.pause():
                     break
@@ -81,7 +79,7 @@ def lease(
             yield
     finally:
         discard_tree(draft)
-        with suppress(OSError):
+        with ignoring(OSError):
             (folder / name).unlink()
             folder.rmdir()
 
@@ -89,7 +87,7 @@ def lease(
 @contextmanager
 def changing(path: Path, *, seconds: float = SHORT_WORK_SECONDS) -> Iterator[None]:
     """Take turns with others who read `path`, change it and write it back. The claim lies hidden beside it."""
-    folder = path.with_name(f".sifman-claim-{small_sha256(path.name)[:16]}")
+    folder = path.with_name(f".sifman-claim-{sha256_hex(path.name)[:16]}")
     with lease(folder, f"changing {path}", drafts=path.parent, seconds=seconds):
         refresh(path)
         yield
@@ -97,7 +95,7 @@ def changing(path: Path, *, seconds: float = SHORT_WORK_SECONDS) -> Iterator[Non
 
 def is_leased(folder: Path) -> bool:
     """Return at once whether anybody has the claim. One from another node counts until it is cleared as a leftover."""
-    with suppress(OSError):
+    with ignoring(OSError):
         return not _Watch(folder, "", 0).is_free()
     return False
 
@@ -105,7 +103,7 @@ def is_leased(folder: Path) -> bool:
 def await_release(folder: Path, work: str) -> None:
     """Wait until nobody has the claim, without taking it."""
     watch = _Watch(folder, work, SHORT_WORK_SECONDS)
-    with suppress(OSError):
+    with ignoring(OSError):
         while not watch.is_free() and watch.pause():
             pass
 
@@ -139,7 +137,7 @@ class _Watch:
         """Sleep a little, and return whether to go on waiting."""
         if self._wait.pause(self._awaited):
             return True
-        log.warning("stopped waiting for %s", self._awaited())
+        logger.warning("stopped waiting for %s", self._awaited())
         return False
 
     def is_free(self) -> bool:
@@ -155,13 +153,13 @@ class _Watch:
         if gone != self._owners:
             return False
         # On BeeGFS a rename replaces no folder, not even an empty one. This fails if the next owner is there already.
-        with suppress(OSError):
+        with ignoring(OSError):
             self._folder.rmdir()
         return True
 
     def _awaited(self) -> str:
         who = "another process"
-        with suppress(OSError, ValueError, LookupError, TypeError):
+        with ignoring(OSError, ValueError, LookupError, TypeError):
             owner = json.loads((self._folder / self._owners[0]).read_bytes())
             who = excerpt(f"{owner['user']} on {owner['host']} (process {owner['pid']})")
         return f"{who}, who is {self._work}"

@@ -1,36 +1,37 @@
-"""What sifman says beside its results: to the logger "sifman", unless the command line listens."""
+"""The logger "sifman", which takes all that sifman says beside its results.
+
+A warning or an info record is a note for the user. A debug record is for whoever must find a fault: it tells of a
+request, a lease, a mount, a decision or an error that sifman went on from. No record may hold a secret.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import logging
+from contextlib import suppress
+from types import TracebackType
 
-_INFO, _WARNING = 20, 30
-
-listener: Callable[[str], None] | None = None
-
-
-def info(text: str, *values: object) -> None:
-    _tell(_INFO, text, values)
-
-
-def warning(text: str, *values: object) -> None:
-    _tell(_WARNING, text, values)
+logger = logging.getLogger("sifman")
+logger.addHandler(logging.NullHandler())
 
 
 @functools.cache
 def warn_once(text: str) -> None:
     """Give a warning only the first time, because one command may read a faulty file several times."""
-    _tell(_WARNING, "%s", (text,))
+    logger.warning("%s", text)
 
 
-def _tell(level: int, text: str, values: tuple[object, ...]) -> None:
-    if listener:
-        listener(text % values if values else text)
-        return
-    import logging  # slow to load, and most starts have nothing to say
+class ignoring(suppress):
+    """Like `contextlib.suppress`, but the error goes to the debug log, with the place that ignored it.
 
-    logger = logging.getLogger("sifman")
-    if not logger.handlers:
-        logger.addHandler(logging.NullHandler())
-    logger.log(level, text, *values, stacklevel=3)
+    Use it where a failure is survived. Where an exception is the ordinary answer to a question, such as
+    FileNotFoundError for a file that need not exist, `suppress` keeps the log readable.
+    """
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool:
+        is_ignored = bool(super().__exit__(kind, error, traceback))
+        if is_ignored:
+            logger.debug("ignored %s: %s", type(error).__name__, error, stacklevel=2)
+        return is_ignored

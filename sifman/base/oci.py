@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from sifman.base.frozen import field, frozen
 from sifman.base.json_object import JsonObject
 from sifman.base.platform import Platform
 
@@ -21,7 +22,6 @@ def no_progress(done: int, total: int) -> None:
 
 def digest_of(data: bytes, like: str = "sha256:") -> str:
     """The digest of `data`, by the algorithm of the digest `like`."""
-    import hashlib  # slow to load, and a start does without
 
     algorithm = like.partition(":")[0]
     return f"{algorithm}:{hashlib.new(algorithm, data).hexdigest()}"
@@ -31,7 +31,7 @@ def short_digest(digest: str) -> str:
     return digest.partition(":")[2][:12]
 
 
-@frozen
+@dataclass(frozen=True)
 class Layer:
     digest: str
     size: int
@@ -40,7 +40,7 @@ class Layer:
     """The digest of the tar archive, after decompression."""
 
 
-@frozen
+@dataclass(frozen=True)
 class Config:
     """The inner `config` object of an image's configuration: how its software expects to be started."""
 
@@ -77,7 +77,7 @@ class Config:
         )
 
 
-@frozen
+@dataclass(frozen=True)
 class OciImage:
     """One platform's image, ready to be converted."""
 
@@ -94,7 +94,7 @@ class OciImage:
         return list({layer.digest: layer for layer in self.layers}.values())
 
 
-@frozen
+@dataclass(frozen=True)
 class SifArtifact:
     """A finished SIF that a registry holds as the one layer of a manifest."""
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+from dataclasses import dataclass
 
 from sifman.base.errors import SifmanError
-from sifman.base.frozen import frozen
 from sifman.base.text import excerpt
 
 _SPELLINGS = {
@@ -22,7 +22,7 @@ _BASELINES = {"amd64": "v1", "arm64": "v8", "ppc64le": "power8"}
 _ARCHITECTURES = ("amd64", "arm64", "ppc64le", "386", "arm", "ppc64", "s390x", "riscv64")
 
 
-@frozen
+@dataclass(frozen=True)
 class Platform:
     architecture: str
     variant: str = ""

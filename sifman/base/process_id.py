@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import os
 import pwd
 import re
-from contextlib import suppress
 from pathlib import Path
 
-from sifman.base.hashing import small_sha256
+from sifman.base.log import ignoring
 
 _NAME = r"(?:\.sifman-)?([0-9a-f]{12})-([0-9]{1,9})-([0-9]+)-[0-9a-f]{12}"
 
@@ -43,7 +43,7 @@ def processes() -> dict[int, dict[str, str]]:
     """The status of each one that can be seen."""
     found = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
-        with suppress(OSError):
+        with ignoring(OSError):
             text = Path("/proc", name, "status").read_text(errors="replace")
             found[int(name)] = dict(re.findall(r"(?m)^(\w+):\s*(.*)$", text))
     return {number: status for number, status in found.items() if status}
@@ -64,12 +64,12 @@ def _machine() -> str:
         identity = Path("/proc/sys/kernel/random/boot_id").read_bytes() + os.readlink(b"/proc/self/ns/pid")
     except OSError:
         identity = os.urandom(16)
-    return small_sha256(identity)[:12]
+    return hashlib.sha256(identity).hexdigest()[:12]
 
 
 def _status(pid: int) -> tuple[str | None, str | None]:
     """State and start time. Many clusters hide other users' processes."""
-    with suppress(OSError, IndexError):
+    with ignoring(OSError, IndexError):
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
         return fields[0], fields[19]
     return None, None

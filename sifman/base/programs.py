@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import os
+import shutil
+import subprocess
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from sifman.base.errors import wrap_os_error
+from sifman.base.log import ignoring
 
 if TYPE_CHECKING:
     from threading import Event
@@ -27,23 +31,20 @@ class CommandResult(NamedTuple):
         return lines[-1] if lines else "no answer in time" if self.status is None else f"exit status {self.status}"
 
 
-def which(name: str, path: str | None = None) -> str | None:
-    """As shutil.which, which loads three compression libraries."""
-    folders = (os.environ.get("PATH", os.defpath) if path is None else path).split(os.pathsep)
-    files = [name] if "/" in name else [os.path.join(folder, name) for folder in folders if folders != [""]]
-    return next((file for file in files if os.access(file, os.X_OK) and not os.path.isdir(file)), None)
+def find_program(name: str, environ: Mapping[str, str]) -> str | None:
+    """Return the path of a program on the PATH of `environ`, if it is there."""
+    return shutil.which(name, path=environ.get("PATH", os.defpath))
 
 
 def run_command(
     argv: Sequence[str],
     seconds: float,
     *,
-    env: Mapping[str, str] | None = None,
+    env: Mapping[str, str],
     input: bytes = b"",
     stop: Event | None = None,
 ) -> CommandResult:
     """A process that is stuck in a driver does not even die of SIGKILL, so nothing here waits for it or its pipes."""
-    import subprocess
 
     with wrap_os_error(f"start {argv[0]}"), _spool() as stdin, _spool() as out, _spool() as err:
         stdin.write(input)
@@ -66,8 +67,7 @@ def run_command(
 
 def _spool() -> BinaryIO:
     """In memory where that can be, because the temporary folder may be full."""
-    with suppress(OSError, AttributeError):
+    with ignoring(OSError, AttributeError):
         return open(os.memfd_create("sifman"), "r+b")
-    import tempfile
 
     return tempfile.TemporaryFile()

@@ -6,19 +6,19 @@ import os
 import re
 import stat
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
-from sifman.base import log
 from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.files import write_json
 from sifman.base.folders import current_folder
-from sifman.base.frozen import frozen
 from sifman.base.json_object import JsonObject
+from sifman.base.log import logger
 from sifman.base.platform import Platform
 from sifman.base.reference import DIGEST, Reference, parse_reference
-from sifman.base.settings import line_of, parse_toml
 from sifman.base.text import excerpt, format_list
 from sifman.base.textfile import read_text
+from sifman.base.toml import line_of, parse_toml
 
 PROJECT_FILE = "sifman.toml"
 NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
@@ -26,7 +26,7 @@ _FORMAT = 1
 _EXAMPLE = 'a line [images], and under it lines such as train = "nvcr.io/nvidia/pytorch:24.10-py3"'
 
 
-@frozen
+@dataclass(frozen=True)
 class Locked:
     image: str
     """As the project file had it."""
@@ -44,7 +44,7 @@ class Locked:
         return self.reference.at(best)
 
 
-@frozen
+@dataclass(frozen=True)
 class Project:
     file: Path
     images: Mapping[str, str]
@@ -95,7 +95,7 @@ def require_project() -> Project:
 def _is_trusted(file: Path) -> bool:
     """A stranger's file in /tmp must not decide what `sifman run ubuntu` starts."""
     if file.parent.stat().st_mode & stat.S_IWOTH and file.lstat().st_uid not in (0, os.getuid()):
-        log.warning("ignored %s: it is not yours, and anybody can write to its folder", file)
+        logger.warning("ignored %s: it is not yours, and anybody can write to its folder", file)
         return False
     return True
 

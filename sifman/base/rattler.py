@@ -8,19 +8,19 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from sifman.base.errors import SifmanError
-from sifman.base.frozen import frozen
+from sifman.base.log import ignoring
 from sifman.base.text import excerpt, format_list
 
 _TOOLKITS = ("cuda-version", "cudatoolkit")
 
 
-@frozen
+@dataclass(frozen=True)
 class SolverTarget:
     """Where the packages will run, if that is not here."""
 
@@ -28,7 +28,7 @@ class SolverTarget:
     cuda: str | None
 
 
-@frozen
+@dataclass(frozen=True)
 class Package:
     name: str
     version: str
@@ -51,7 +51,7 @@ def install(
     `constraints` limit the versions of packages without asking for them.
     """
     try:
-        import rattler.exceptions
+        import rattler.exceptions  # noqa: PLC0415  (an optional extra)
     except ImportError as error:
         raise SifmanError(
             "conda packages need the py-rattler package", f"{sys.executable} -m pip install py-rattler"
@@ -74,7 +74,7 @@ def install(
         if inside and inside[1].cuda and any(item.name.normalized in _TOOLKITS for item in records):
             # Conda takes any toolkit of the driver's major. One that the driver knows can also compile PTX.
             major, minor = inside[1].cuda.split(".")[:2]
-            with suppress(rattler.exceptions.SolverError):
+            with ignoring(rattler.exceptions.SolverError):
                 known = [f"{name} <{major}.{int(minor) + 1}" for name in _TOOLKITS]
                 older = await solve(constraints=[*constraints, *known])
                 records = older if any(item.name.normalized in _TOOLKITS for item in older) else records
@@ -100,7 +100,8 @@ def install(
         cause = _without_login(" ".join(str(error).split()))
         unsolvable = "Solver" in type(error).__name__ or "Spec" in type(error).__name__
         raise SifmanError(
-            f"cannot install {format_list(specs, 4)} from {_without_login(format_list(channels))}: {excerpt(cause, 600)}",
+            f"cannot install {format_list(specs, 4)} from {_without_login(format_list(channels))}: "
+            f"{excerpt(cause, 600)}",
             None
             if unsolvable
             else "a machine with internet access, or --channel with your site's mirror of conda-forge",

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 from sifman.base import pasted
 from sifman.base.errors import SifmanError
-from sifman.base.frozen import frozen
 from sifman.base.text import excerpt
 
 DOCKER_HUB = "docker.io"
@@ -22,7 +22,7 @@ TAG = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 DIGEST = re.compile(r"sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128}")
 
 
-@frozen
+@dataclass(frozen=True)
 class Reference:
     """A normalised image name. It has a tag or a digest: where both were typed, the digest decides."""
 
@@ -54,7 +54,7 @@ class Reference:
         return f"{self.repository}{'@' if self.digest else ':'}{self.version}"
 
 
-@frozen
+@dataclass(frozen=True)
 class Archive:
     kind: str
     path: Path

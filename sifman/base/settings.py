@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import os
-import re
-import sys
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from sifman.base import log
 from sifman.base.errors import SifmanError
 from sifman.base.folders import config_folder, personal_folder
-from sifman.base.frozen import field, fields, frozen
+from sifman.base.log import logger
 from sifman.base.setting_kinds import (
     Choice,
     Count,
@@ -24,19 +22,24 @@ from sifman.base.setting_kinds import (
     Patterns,
     Program,
     SettingKind,
+    SettingsFile,
     Text,
 )
 from sifman.base.text import excerpt, nearest
 from sifman.base.textfile import read_text
+from sifman.base.toml import line_of, parse_toml
 
 
-def _setting(kind: SettingKind, about: str, **default: Any) -> Any:
-    return field(metadata={"kind": kind, "about": about}, **default)
+def _setting(kind: SettingKind, about: str, default: object) -> Any:
+    """Return a field of Settings. A default that depends on the environment is a function of it."""
+    return field(metadata={"kind": kind, "about": about, "default": default})
 
 
-@frozen
+@dataclass(frozen=True)
 class Settings:
-    store: Path = _setting(Folder(), "where images are kept", default_factory=personal_folder)
+    """The value of each setting. docs/settings.md describes them."""
+
+    store: Path = _setting(Folder(), "where images are kept", default=personal_folder)
     site_stores: tuple[Path, ...] = _setting(Folders(), "read-only stores, searched after it", default=())
     catalogues: tuple[Path, ...] = _setting(Folders(), "more files of short names", default=())
     offline: bool = _setting(Flag(), "whether no registry may be asked", default=False)
@@ -57,112 +60,110 @@ class Settings:
     keep_env: tuple[str, ...] = _setting(Patterns(), "more variables that always reach the container", default=())
     drop_env: tuple[str, ...] = _setting(Patterns(), "more variables that never reach it", default=())
     module_dir: Path = _setting(
-        Folder(), "where module files go", default_factory=lambda: personal_folder() / "modules"
+        Folder(), "where module files go", default=lambda environ: personal_folder(environ) / "modules"
     )
     stage_dir: Path | None = _setting(Folder(), "a local disk for stages that outlast a job", default=None)
 
 
 KEYS = {item.name: item for item in fields(Settings)}
-flags: dict[str, Any] = {}
-"""What the command line has set, over all else."""
 
 
-@frozen
+@dataclass(frozen=True)
 class Assignment:
+    """A value that a file or a variable gives to a setting."""
+
     key: str
     value: Any
     origin: str
+    """The file or the variable."""
 
 
-def site_file() -> Path:
-    return Path(os.environ.get("SIFMAN_SITE_CONFIG") or "/etc/sifman/config.toml")
+def site_file(environ: Mapping[str, str]) -> Path:
+    """Return the path of the site's settings file, which need not exist."""
+    return Path(environ.get("SIFMAN_SITE_CONFIG") or "/etc/sifman/config.toml")
 
 
-def user_file() -> Path:
-    return config_folder() / "config.toml"
+def user_file(environ: Mapping[str, str]) -> Path:
+    """Return the path of the user's settings file, which need not exist."""
+    return config_folder(environ) / "config.toml"
 
 
-def load_settings() -> Settings:
-    return Settings(**{**{key: item.value for key, item in assignments().items()}, **flags})
+def load_settings(environ: Mapping[str, str]) -> Settings:
+    """Read the files and the variables, and return the settings that result."""
+    return settings_from(read_assignments(environ), environ)
 
 
-def assignments() -> dict[str, Assignment]:
-    """What is set anywhere, and where."""
-    found: dict[str, Assignment] = {}
-    for item in (*_from_file(site_file()), *_from_file(user_file()), *_from_variables()):
-        weaker = found.get(item.key)
-        if weaker and kind_of(item.key).adds_up:
-            item = Assignment(item.key, weaker.value + item.value, f"{weaker.origin} + {item.origin}")
-        found[item.key] = item
-    return found
+def settings_from(assignments: Mapping[str, Assignment], environ: Mapping[str, str]) -> Settings:
+    """Return the settings with these values, and with the default of every other key."""
+    values: dict[str, Any] = {}
+    for key, setting in KEYS.items():
+        default = setting.metadata["default"]
+        if key in assignments:
+            values[key] = assignments[key].value
+        else:
+            values[key] = default(environ) if callable(default) else default
+    return Settings(**values)
 
 
-def kind_of(key: str, where: str = "") -> SettingKind:
+def read_assignments(environ: Mapping[str, str]) -> dict[str, Assignment]:
+    """Return, by key, the value that counts for each setting that is set anywhere."""
+    site = site_file(environ)
+    if environ.get("SIFMAN_SITE_CONFIG") and not os.path.exists(site):
+        raise SifmanError(f"SIFMAN_SITE_CONFIG names {site}, which does not exist", code="no-such-file")
+    assignments: dict[str, Assignment] = {}
+    for stronger in (*_from_file(site, environ), *_from_file(user_file(environ), environ), *_from_variables(environ)):
+        logger.debug("%s sets %s", stronger.origin, stronger.key)  # no value: a channel's address may hold a token
+        weaker = assignments.get(stronger.key)
+        if weaker and kind_of(stronger.key).adds_up:
+            stronger = Assignment(stronger.key, weaker.value + stronger.value, f"{weaker.origin} + {stronger.origin}")
+        assignments[stronger.key] = stronger
+    return assignments
+
+
+def kind_of(key: str) -> SettingKind:
+    """Return the kind of value that a setting takes. An unknown key is an error."""
     if key not in KEYS:
-        raise SifmanError(where + _unknown(key))
+        raise SifmanError(_describe_unknown(key), code="unknown-setting")
     kind: SettingKind = KEYS[key].metadata["kind"]
     return kind
 
 
-def parse_settings(text: str, file: Path) -> Iterator[Assignment]:
+def check_value(key: str, value: object, file: SettingsFile | None = None, where: str = "") -> object:
+    """Return a setting's value as sifman uses it, or None for "not set". An error's message starts with `where`."""
+    try:
+        return kind_of(key).check(value, file)
+    except ValueError as error:
+        raise SifmanError(f"{where}'{key}' {error}", code="invalid-setting") from error
+
+
+def parse_settings(text: str, file: Path, environ: Mapping[str, str]) -> Iterator[Assignment]:
+    """Yield what the text of a settings file sets. An unknown key is only a warning: a newer sifman may know it."""
     for key, value in parse_toml(text, file).items():
         where = line_of(key, text, file)
-        if key not in KEYS:  # one cluster has many versions of sifman, and a newer one may know it
-            cause = f"settings have no sections, so [{excerpt(key)}] is ignored" if isinstance(value, dict) else None
-            log.warn_once(where + (cause or f"{_unknown(key)}; the line is ignored"))
-        elif checked := _assign(key, value, where, str(file), file.parent):
-            yield checked
+        if key in KEYS:
+            checked = check_value(key, value, SettingsFile(file.parent, environ), where)
+            if checked is not None:
+                yield Assignment(key, checked, origin=str(file))
+        elif isinstance(value, dict):
+            logger.warning("%ssettings have no sections, so [%s] is ignored", where, excerpt(key))
+        else:
+            logger.warning("%s%s; the line is ignored", where, _describe_unknown(key))
 
 
-def line_of(key: str, text: str, file: Path) -> str:
-    """The start of a message about a key in a TOML file."""
-    spelled = re.search(rf"""(?m)^[ \t\[]*["']?{re.escape(key)}["']?[ \t]*[=.\]]""", text)
-    return f"{file}, line {text.count(chr(10), 0, spelled.start()) + 1}: " if spelled else f"{file}: "
-
-
-def parse_toml(text: str, file: Path) -> Mapping[str, Any]:
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
-
-    try:
-        return tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        cause, _, place = str(error).partition(" (at ")
-        found = re.match(r"line (\d+)", place)
-        lines = text.rstrip("\n").split("\n")
-        number = min(int(found[1]), len(lines)) if found else len(lines)
-        raise SifmanError(
-            f"{file}, line {number}: {excerpt(cause)}: {excerpt(lines[number - 1].strip(), 60)}",
-            'write key = "text" or key = ["one", "two"], with straight quotes',
-        ) from error
-
-
-def _unknown(key: str) -> str:
+def _describe_unknown(key: str) -> str:
     match = nearest(key.lower().replace("-", "_"), KEYS, 1, cutoff=0)[0]
     return f"there is no setting '{excerpt(key)}'; the nearest is '{match}'"
 
 
-def _from_file(file: Path) -> Iterator[Assignment]:
+def _from_file(file: Path, environ: Mapping[str, str]) -> Iterator[Assignment]:
     if os.path.isfile(file):
-        yield from parse_settings(read_text(file), file)
-    elif file == site_file() and os.environ.get("SIFMAN_SITE_CONFIG") and not os.path.exists(file):
-        raise SifmanError(f"SIFMAN_SITE_CONFIG names {file}, which does not exist")
+        yield from parse_settings(read_text(file), file, environ)
 
 
-def _from_variables() -> Iterator[Assignment]:
+def _from_variables(environ: Mapping[str, str]) -> Iterator[Assignment]:
     for key in KEYS:
         variable = f"SIFMAN_{key.upper()}"
-        text = os.environ.get(variable)
-        if text and (item := _assign(key, kind_of(key).from_text(text), f"{variable}: ", variable, None)):
-            yield item
-
-
-def _assign(key: str, value: object, where: str, origin: str, base: Path | None) -> Assignment | None:
-    kind = kind_of(key, where)
-    try:
-        checked = kind.check(value, base)
-    except ValueError as error:
-        raise SifmanError(f"{where}'{key}' {error}") from error
-    return None if checked is None else Assignment(key, checked, origin)
+        if text := environ.get(variable):
+            checked = check_value(key, kind_of(key).from_text(text), where=f"{variable}: ")
+            if checked is not None:
+                yield Assignment(key, checked, origin=variable)

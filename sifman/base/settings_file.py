@@ -3,35 +3,37 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import tomlkit
 
 from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.files import replacing
-from sifman.base.frozen import frozen
 from sifman.base.leases import changing
 from sifman.base.setting_kinds import Folder, Folders, Program
-from sifman.base.settings import KEYS, assignments, kind_of, load_settings, parse_toml, site_file, user_file
+from sifman.base.settings import KEYS, check_value, kind_of, read_assignments, settings_from
 from sifman.base.text import is_utf8
 from sifman.base.textfile import read_text
+from sifman.base.toml import parse_toml
 
 
-@frozen
-class Shown:
+@dataclass(frozen=True)
+class ShownSetting:
     key: str
     value: object
     origin: str
     about: str
 
 
-def show_settings(key: str | None = None) -> list[Shown]:
+def show_settings(environ: Mapping[str, str], key: str | None = None) -> list[ShownSetting]:
     if key is not None:
         kind_of(key)
-    settings, origins = load_settings(), assignments()
+    origins = read_assignments(environ)
+    settings = settings_from(origins, environ)
     return [
-        Shown(
+        ShownSetting(
             name,
             getattr(settings, name),
             origins[name].origin if name in origins else "default",
@@ -42,7 +44,7 @@ def show_settings(key: str | None = None) -> list[Shown]:
     ]
 
 
-def set_setting(key: str, words: Sequence[str], *, site: bool = False) -> Path:
+def set_setting(file: Path, key: str, words: Sequence[str]) -> Path:
     kind = kind_of(key)
     values = [kind.from_text(word) for word in words]
     if isinstance(kind.from_text(""), list):
@@ -55,15 +57,12 @@ def set_setting(key: str, words: Sequence[str], *, site: bool = False) -> Path:
         raise SifmanError(f"a settings file can only hold UTF-8, which this value of '{key}' is not")
     if isinstance(kind, (Folder, Folders)) and not (isinstance(kind, Program) and "/" not in words[0]):
         value = [_anchored(item) for item in value] if isinstance(value, list) else _anchored(str(value))
-    try:
-        kind.check(value, None)
-    except ValueError as error:
-        raise SifmanError(f"'{key}' {error}") from error
-    return _edit(site, key, value)
+    check_value(key, value)
+    return _edit(file, key, value)
 
 
-def unset_setting(key: str, *, site: bool = False) -> Path:
-    return _edit(site, key, None)
+def unset_setting(file: Path, key: str) -> Path:
+    return _edit(file, key, None)
 
 
 def _anchored(path: str) -> str:
@@ -71,8 +70,8 @@ def _anchored(path: str) -> str:
     return path if not path or path.startswith(("~", "$")) else os.path.abspath(path)
 
 
-def _edit(site: bool, key: str, value: object) -> Path:
-    file = Path(os.path.realpath(site_file() if site else user_file()))
+def _edit(file: Path, key: str, value: object) -> Path:
+    file = Path(os.path.realpath(file))
     if os.path.exists(file) and not os.path.isfile(file):
         raise SifmanError(f"cannot write {file}: it is not a regular file")
     if not os.path.exists(file):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
 
 
 def printable(text: str | bytes) -> str:
@@ -24,7 +25,6 @@ def format_list(items: Sequence[str], most: int = 8) -> str:
 
 
 def nearest(word: str, candidates: Iterable[str], most: int, *, cutoff: float = 0.6) -> list[str]:
-    from difflib import get_close_matches
 
     return get_close_matches(word, list(candidates), most, cutoff)
 

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import gc
 import queue
-import sys
 import threading
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Executor, Future
-from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from sifman.base.ulimits import spare_address_space
@@ -108,21 +105,3 @@ def read_ahead(chunks: Iterator[bytes], depth: int) -> Generator[bytes, None, No
     finally:
         unwanted.set()
         wanted.put(False)
-
-
-@contextmanager
-def busy_threads() -> Iterator[None]:
-    """Tune the process for threads that pass large buffers around."""
-    # Having freed a block this large, glibc keeps freed memory rather than faulting it in again and again.
-    bytes(12 << 20)
-    # A thread that parses headers would otherwise keep the deflating ones waiting for 5 ms after each block.
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(0.0002)
-    # The records of a million files hold no cycles, so searching them again and again only costs time.
-    thresholds = gc.get_threshold()
-    gc.set_threshold(100_000, 100, 100)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
-        sys.setswitchinterval(interval)

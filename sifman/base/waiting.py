@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from sifman.base import log
+from sifman.base.log import logger
 from sifman.base.text import format_duration
 
 FIRST_NOTE_SECONDS = 1.0
@@ -28,7 +28,7 @@ class Wait:
         if waited > self._seconds:
             return False
         if waited >= self._next_note:
-            log.info("waiting for %s%s", awaited(), f" ({format_duration(waited)} so far)" if waited >= 60 else "")
+            logger.info("waiting for %s%s", awaited(), f" ({format_duration(waited)} so far)" if waited >= 60 else "")
             self._next_note = waited + _NEXT_NOTE_SECONDS
         time.sleep(self._poll)
         self._poll = min(self._poll * 1.5, _LONGEST_POLL)

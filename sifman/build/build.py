@@ -6,12 +6,12 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from sifman.base import log
 from sifman.base.errors import SifmanError
-from sifman.base.frozen import field, frozen, mutable, replace
 from sifman.base.leases import LONG_WORK_SECONDS
+from sifman.base.log import logger
 from sifman.base.oci import OciImage, Progress
 from sifman.base.text import format_list
 from sifman.build import conda
@@ -26,9 +26,11 @@ from sifman.gpu.tables import dotted, tables, version
 from sifman.images.aliases import point_alias, require_alias_name
 from sifman.images.ingest import add_built
 from sifman.images.listing import Image, describe
-from sifman.images.pinning import Pin, pin
-from sifman.images.resolve import Session, local_path, of_alias
+from sifman.images.local import LocalImage, open_pinned
+from sifman.images.pull import PullOptions, accept_any_image
+from sifman.images.resolve import local_path, resolve_alias
 from sifman.images.scratch import build_scratch
+from sifman.images.session import Session
 from sifman.launch.plan import ExecRequest
 from sifman.registry import catalogue
 from sifman.store.layout import hashed
@@ -38,7 +40,7 @@ _DEEPEST = 10
 _OF_THE_RUN = ("APPTAINER", "SINGULARITY", "SLURM", "PYTHONUSERBASE", "LD_PRELOAD", "USER_PATH", "PROMPT_COMMAND")
 
 
-@frozen
+@dataclass(frozen=True)
 class BuildOptions:
     recipe: str | None = None
     name: str | None = None
@@ -52,15 +54,15 @@ class BuildOptions:
     share: bool = False
 
 
-def build(order: BuildOptions, progress: Progress, echo: Callable[[str], None]) -> Image:
-    builder = _Builder(Session.load(), progress, echo)
+def build(order: BuildOptions, session: Session, progress: Progress, echo: Callable[[str], None]) -> Image:
+    builder = _Builder(session, progress, echo)
     image, name = builder.build(order, 0)
     if unused := [name for name in order.arguments if name not in builder.used]:
-        log.warning("the recipe has no argument %s", format_list(unused))
+        logger.warning("the recipe has no argument %s", format_list(unused))
     return describe(image, name)
 
 
-@mutable
+@dataclass
 class _Builder:
     session: Session
     progress: Progress
@@ -74,12 +76,9 @@ class _Builder:
         name = require_alias_name(order.name or _default_name(recipe))
         planned = self._plan(recipe, order, name, depth)
         stores, platform = self.session.stores, str(self.session.platform)
-        private = any(base.stored and base.stored.record.private for base in planned.bases) and not order.share
-        if private and stores.private is not stores.writable:
-            raise SifmanError(
-                f"{name} would put a private image into a shared store", "add --share, or use your own store"
-            )
-        identities = [base.stored.record.digest if base.stored else base.target.key for base in planned.bases]
+        stored_bases = [base.stored for base in planned.bases if base.stored]
+        private = stores.privacy.is_private_build(name, stored_bases, share=order.share)
+        identities = [base.stored.record.digest if base.stored else base.container.key for base in planned.bases]
         key = build_key(planned.fingerprint, identities, private=private)
         keys = () if order.force else (key, first_release_key(planned.fingerprint, identities, private=private))
 
@@ -90,7 +89,7 @@ class _Builder:
         disk = stores.writable.disk
         with disk.lease(f"building-{hashed(key)}", f"building {name}", seconds=LONG_WORK_SECONDS, until=cached):
             if image := cached():
-                log.info("%s is unchanged, and so is its base; --force builds it again", name)
+                logger.info("%s is unchanged, and so is its base; --force builds it again", name)
             else:
                 image = self._run(planned, name, private)
                 stores.writable.record_index(key, platform, image.record.digest)
@@ -98,17 +97,17 @@ class _Builder:
         return image, name
 
     def _plan(self, recipe: Recipe | None, order: BuildOptions, name: str, depth: int) -> BuildPlan:
-        def base(image: str) -> Pin:
+        def base(image: str) -> LocalImage:
             """A recipe's file, any IMAGE, or a shipped recipe whose name means nothing else yet."""
             beside = recipe.file.parent / image if recipe else Path(image)
             is_file = image.endswith(".def") or "dockerfile" in os.path.basename(image).lower()
             is_shipped = image in shipped() and image not in catalogue.load(self.session.settings.catalogues)
-            if (is_file and beside.is_file()) or (is_shipped and not of_alias(image, self.session)):
+            if (is_file and beside.is_file()) or (is_shipped and not resolve_alias(image, self.session)):
                 inner = BuildOptions(str(beside) if is_file else image, arguments=order.arguments, share=order.share)
                 image = self.build(replace(inner, where=order.where, channel=order.channel), depth + 1)[1]
-            elif image == name and not local_path(image) and not of_alias(image, self.session):
-                log.warning("%s will mean the built image from now on, also in this recipe's next build", name)
-            return pin(image, self.session, self.progress, share=order.share, vet=lambda facts, session: None)
+            elif image == name and not local_path(image) and not resolve_alias(image, self.session):
+                logger.warning("%s will mean the built image from now on, also in this recipe's next build", name)
+            return open_pinned(image, self.session, PullOptions(accept_any_image, self.progress, order.share))
 
         kind = recipe.kind if recipe else "pip"
         if order.packages and kind != "pip":
@@ -119,7 +118,7 @@ class _Builder:
             return plan_pip(base(order.base), recipe.file if recipe else None, order.packages)
         assert recipe
         if kind == "conda":
-            environment, cuda = conda.read_environment(recipe), _cuda_for(order.where)
+            environment, cuda = conda.read_environment(recipe), _cuda_for(order.where, self.session)
             return conda.plan_conda(
                 recipe,
                 environment,
@@ -136,7 +135,7 @@ class _Builder:
         context = Path(os.path.abspath(order.context or recipe.file.parent))
         return plan_dockerfile(recipe, context, order.arguments, base, self.used, self._environment_of)
 
-    def _environment_of(self, base: Pin) -> dict[str, str]:
+    def _environment_of(self, base: LocalImage) -> dict[str, str]:
         """Of an image whose scripts sifman does not know. What the runtime and the caller add is left out."""
         with self._workshop() as executor:
             found = executor.environment_in(base, ExecRequest(env={"PYTHONUSERBASE": os.devnull}))
@@ -151,8 +150,8 @@ class _Builder:
     def _run(self, planned: BuildPlan, name: str, private: bool) -> StoredImage:
         last = planned.bases[-1] if planned.bases else None
         store, began = self.session.stores.writable, time.monotonic()
-        if last and last.target.path.is_file():
-            size = last.target.path.stat().st_size
+        if last and last.container.path.is_file():
+            size = last.container.path.stat().st_size
             store.require_space(f"building {name}", peak=size, final=size)
         with self._workshop() as executor:
             product = planned.run(executor)
@@ -161,7 +160,7 @@ class _Builder:
             )
             source = OciImage(origin or "scratch", digest, self.session.platform, int(time.time()), product.config, ())
             image = add_built(self.session, source, product.changes, converted=product.converted, private=private)
-        log.info("built %s in %.1f s", name, time.monotonic() - began)
+        logger.info("built %s in %.1f s", name, time.monotonic() - began)
         return image
 
     @contextmanager
@@ -176,9 +175,9 @@ def _default_name(recipe: Recipe | None) -> str:
     return (recipe.kind == "conda" and conda.read_environment(recipe).name) or recipe.default_name
 
 
-def _cuda_for(where: NodeSelector) -> str | None:
+def _cuda_for(where: NodeSelector, session: Session) -> str | None:
     """The newest that all the nodes meant can run."""
-    if where == NodeSelector() and not any(machine.driver for machine in machines(where).values()):
+    if where == NodeSelector() and not any(machine.driver for machine in machines(where, session).values()):
         return None
-    newest = [version(node.cuda or "") or tables().cuda_of(node.driver or "") for node in gpu_nodes(where)]
+    newest = [version(node.cuda or "") or tables().cuda_of(node.driver or "") for node in gpu_nodes(where, session)]
     return dotted(min(newest)) or None

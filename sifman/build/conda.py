@@ -6,21 +6,22 @@ import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from sifman.base import log, rattler
+from sifman.base import rattler
 from sifman.base.contents import PathKind
 from sifman.base.errors import SifmanError
-from sifman.base.frozen import frozen
+from sifman.base.log import logger
 from sifman.base.text import excerpt, format_count, nearest
 from sifman.build.executor import BuildExecutor, BuildPlan, BuildResult
 from sifman.build.pip import PIP_ENV, WORK, requirement_lines, with_local_files
 from sifman.build.recipes import Recipe
 from sifman.gpu.tables import dotted, version
-from sifman.images.pinning import Pin
+from sifman.images.local import LocalImage
 from sifman.launch.binds import Bind
 from sifman.launch.envfile import require_name
 from sifman.launch.plan import ExecRequest
@@ -38,7 +39,7 @@ done
 """
 
 
-@frozen
+@dataclass(frozen=True)
 class Environment:
     name: str | None
     channels: Sequence[str]
@@ -86,12 +87,14 @@ def read_environment(recipe: Recipe) -> Environment:
     return Environment(name if isinstance(name, str) else None, channels, specs + ["pip"] * bool(pip), pip, variables)
 
 
-def plan_conda(recipe: Recipe, environment: Environment, base: Pin, cuda: str | None, mirror: str | None) -> BuildPlan:
+def plan_conda(
+    recipe: Recipe, environment: Environment, base: LocalImage, cuda: str | None, mirror: str | None
+) -> BuildPlan:
     """`cuda` is the newest version that the GPU nodes' driver runs."""
-    if base.target.find(PREFIX) is PathKind.FOLDER:
+    if base.container.find(PREFIX) is PathKind.FOLDER:
         raise SifmanError(f"{base.name} has a conda environment from sifman already", "--from, with that image's base")
     if "defaults" in environment.channels:
-        log.warning("left out the channel 'defaults', which has licence terms; to use it, write its address")
+        logger.warning("left out the channel 'defaults', which has licence terms; to use it, write its address")
     named = [name for name in environment.channels if name not in ("defaults", "nodefaults")] or ["conda-forge"]
     named += [spec.partition("::")[0] for spec in environment.specs if "::" in spec]
     channels = list(dict.fromkeys(mirror if mirror and name == "conda-forge" else name for name in named))
@@ -107,11 +110,11 @@ def plan_conda(recipe: Recipe, environment: Environment, base: Pin, cuda: str | 
         work, prefix = executor.folder("work"), executor.folder("environment")
         found = re.search(r"(?m)^ldd .* ([0-9]+\.[0-9]+)$", executor.ask_in(base, ExecRequest(["ldd", "--version"])))
         machine = rattler.SolverTarget(found[1] if found else _OLDEST_GLIBC, cuda)
-        log.info("solving for %s", f"CUDA {cuda}" if cuda else "no GPU; --driver or --for-partition names one")
+        logger.info("solving for %s", f"CUDA {cuda}" if cuda else "no GPU; --driver or --for-partition names one")
 
         def announce(packages: Sequence[rattler.Package]) -> None:
             executor.require_space(4 * sum(item.size for item in packages))
-            log.info("installing %s", format_count(len(packages), "conda package"))
+            logger.info("installing %s", format_count(len(packages), "conda package"))
 
         packages = rattler.install(
             specs, prefix, channels=channels, cache=work / "cache", inside=(PREFIX, machine), solved=announce
@@ -119,7 +122,7 @@ def plan_conda(recipe: Recipe, environment: Environment, base: Pin, cuda: str | 
         binds = [Bind(str(prefix), PREFIX, "the build"), Bind(str(work), WORK, "the build")]
         request = ExecRequest(binds=binds, env={**PIP_ENV, "TMPDIR": WORK, "PREFIX": PREFIX})
         (work / "requirements.txt").write_text("".join(f"{line}\n" for line in lines))
-        shell = "bash" if base.target.which("bash") else "/bin/sh"
+        shell = "bash" if base.container.which("bash") else "/bin/sh"
         for step, script in _steps(prefix, packages, folder if lines else None):
             executor.run_in(
                 base,
@@ -157,7 +160,7 @@ def _steps(prefix: Path, packages: Sequence[rattler.Package], folder: Path | Non
     return steps
 
 
-def _activation(executor: BuildExecutor, base: Pin, request: ExecRequest) -> dict[str, str]:
+def _activation(executor: BuildExecutor, base: LocalImage, request: ExecRequest) -> dict[str, str]:
     """The activation scripts run once, here, and their result becomes part of the image's configuration."""
     before, after = (executor.environment_in(base, request, script) for script in (":", _ACTIVATE))
     env = {name: value for name, value in after.items() if before.get(name) != value and name != "_"}

@@ -8,12 +8,12 @@ import re
 import shutil
 import stat
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.files import sha256_of
-from sifman.base.frozen import frozen
 from sifman.base.links import follow
 from sifman.base.textfile import read_text
 
@@ -26,7 +26,7 @@ def inside(root: Path, path: str) -> Path:
     return found
 
 
-@frozen
+@dataclass(frozen=True)
 class Context:
     root: Path
     ignored: Sequence[tuple[bool, re.Pattern[str]]] = ()

@@ -9,14 +9,15 @@ from collections.abc import Mapping
 from glob import glob
 from pathlib import Path
 
-from sifman.base import log
 from sifman.base.errors import SifmanError
-from sifman.base.oci import Config, no_progress
+from sifman.base.log import logger
+from sifman.base.oci import Config
 from sifman.base.text import excerpt
 from sifman.build.context import fingerprint_of
 from sifman.build.executor import Bases, BuildExecutor, BuildPlan, BuildResult, StepError
 from sifman.build.recipes import Recipe
-from sifman.images.pinning import Pin, pin
+from sifman.images.local import LocalImage, open_pinned
+from sifman.images.pull import PullOptions, accept_any_image
 from sifman.launch.binds import Bind, bind_flags
 from sifman.launch.plan import ExecRequest
 from sifman.sif.derive import Changes
@@ -40,10 +41,10 @@ def plan_definition(recipe: Recipe, arguments: Mapping[str, str], bases: Bases, 
     text = "".join(stage for stage, _ in stages)
 
     def run(executor: BuildExecutor) -> BuildResult:
-        executor.require_space(_UNPACKED * sum(base.target.path.stat().st_size for base in pins))
+        executor.require_space(_UNPACKED * sum(base.container.path.stat().st_size for base in pins))
         file, root = executor.scratch / "recipe.def", executor.scratch / "root"
         file.write_bytes(os.fsencode(text))
-        start = executor.as_root("build", last.target.path if last else None)
+        start = executor.as_root("build", last.container.path if last else None)
         start += _own_temporary_folders(executor)
         try:
             executor.call(f"{recipe.file}", [*start, "--sandbox", str(root), str(file)], executor.root_environment())
@@ -53,10 +54,10 @@ def plan_definition(recipe: Recipe, arguments: Mapping[str, str], bases: Bases, 
             raise StepError(step, error.status, error.tail) from error
         finally:
             executor.reclaim(root)
-        config = last.target.config or Config() if last else Config()
+        config = last.container.config or Config() if last else Config()
         names = re.findall(r"\b([A-Za-z_]\w*)=", "".join(_sections(stages[-1][0], "environment")))
         if names and (root / "bin/sh").is_symlink() | (root / "bin/sh").exists():
-            built = pin(str(root), executor.session, no_progress)
+            built = open_pinned(str(root), executor.session, PullOptions(accept_any_image))
             final = executor.environment_in(built, ExecRequest(env={"PYTHONUSERBASE": os.devnull}))
             config = config.changed(env={name: final[name] for name in names if name in final})
         return BuildResult(Changes(root, definition=recipe.text), config, converted=False)
@@ -71,7 +72,7 @@ def _own_temporary_folders(executor: BuildExecutor) -> list[str]:
     The runtime would mount the host's, and many recipes end in `rm -rf /tmp/*`.
     """
     if not executor.runtime.since(singularity=(3, 8)):
-        log.warning("with %s, %%post sees this node's /tmp, and can delete your files there", executor.runtime)
+        logger.warning("with %s, %%post sees this node's /tmp, and can delete your files there", executor.runtime)
         return []
     flags = []
     for name, inside in (("tmp", "/tmp"), ("var-tmp", "/var/tmp")):
@@ -110,7 +111,7 @@ def _sections(text: str, name: str) -> list[str]:
     return [re.split(r"(?im)^[ \t]*bootstrap[ \t]*:", body)[0] for body in chosen]
 
 
-def _stage(text: str, recipe: Recipe, bases: Bases) -> tuple[str, Pin | None]:
+def _stage(text: str, recipe: Recipe, bases: Bases) -> tuple[str, LocalImage | None]:
     end = found.start() if (found := _SECTION.search(text)) else len(text)
     header = {key.lower(): value for key, value in _HEADER.findall(text[:end])}
     agent = header["bootstrap"].lower()
@@ -123,7 +124,7 @@ def _stage(text: str, recipe: Recipe, bases: Bases) -> tuple[str, Pin | None]:
         name = os.path.abspath(name)
     base = bases(f"{agent}:{name}" if agent.endswith("-archive") else name)
     rest = _HEADER.sub("", text[:end]).strip()
-    return f"Bootstrap: localimage\nFrom: {base.target.path}\n{rest}\n\n{text[end:]}\n", base
+    return f"Bootstrap: localimage\nFrom: {base.container.path}\n{rest}\n\n{text[end:]}\n", base
 
 
 def _copied_files(text: str) -> list[tuple[str, str]]:

@@ -8,15 +8,15 @@ import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from sifman.base import log
 from sifman.base.errors import SifmanError, wrap_os_error
+from sifman.base.log import logger
 from sifman.base.oci import Config
 from sifman.build.context import Context, inside, make_folder
 from sifman.build.dockerfile import instructions
 from sifman.build.executor import Bases, BuildExecutor, BuildPlan, BuildResult
 from sifman.build.recipes import Recipe
 from sifman.build.stages import CopyStep, Reader, RunStep, Stage, Step, matched
-from sifman.images.pinning import Pin
+from sifman.images.local import LocalImage
 from sifman.launch.variables import NAME
 from sifman.sif.derive import Changes
 from sifman.sif.singularity_metadata import forced_env_script, runscript
@@ -28,12 +28,12 @@ def plan_dockerfile(
     arguments: Mapping[str, str],
     bases: Bases,
     used: set[str],
-    environment_of: Callable[[Pin], Mapping[str, str]],
+    environment_of: Callable[[LocalImage], Mapping[str, str]],
 ) -> BuildPlan:
-    def base(image: str) -> tuple[Pin, Config]:
+    def base(image: str) -> tuple[LocalImage, Config]:
         pinned = bases(image)
-        config = pinned.target.config or Config()
-        return pinned, config if pinned.target.converted else config.changed(env=environment_of(pinned))
+        config = pinned.container.config or Config()
+        return pinned, config if pinned.container.converted else config.changed(env=environment_of(pinned))
 
     context = Context.of(recipe.file, folder)
     stages = Reader(context, arguments, used, base).read(instructions(recipe.text, str(recipe.file)))
@@ -43,9 +43,9 @@ def plan_dockerfile(
 
     def run(executor: BuildExecutor) -> BuildResult:
         root = _Builder(executor, context, stages).root_of(len(stages) - 1)
-        if not last.base or last.base.target.converted:
+        if not last.base or last.base.container.converted:
             return BuildResult(Changes(root), last.config, converted=True)
-        old = last.base.target.config or Config()
+        old = last.base.container.config or Config()
         scripts = forced_env_script(last.config.env)
         if (old.entrypoint, old.cmd) != (last.config.entrypoint, last.config.cmd):
             scripts["/.singularity.d/runscript"] = runscript(last.config)
@@ -95,7 +95,7 @@ class _Builder:
         if number not in self._roots:
             root = self._start(self._stages[number], f"stage-{number}")
             for step in self._stages[number].steps:
-                log.info("%s", step.instruction)
+                logger.info("%s", step.instruction)
                 if isinstance(step, RunStep):
                     self._run(step, root)
                 else:

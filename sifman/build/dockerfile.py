@@ -5,17 +5,17 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from dataclasses import dataclass
 
 from sifman.base.errors import SifmanError
-from sifman.base.frozen import frozen
+from sifman.base.log import ignoring
 from sifman.base.text import excerpt
 
 _TOKEN = re.compile(r"""\\(.)|'([^']*)'|"((?:[^"\\]|\\.)*)"|(\$\{(?:[^{}]|\{[^{}]*\})*\}|\$\w+)|(\s+)|(.)""", re.DOTALL)
 _IN_QUOTES = re.compile(r"""\\(["$\\])|(\$\{(?:[^{}]|\{[^{}]*\})*\}|\$\w+)|(\$\{)""")
 
 
-@frozen
+@dataclass(frozen=True)
 class Instruction:
     where: str
     verb: str
@@ -30,7 +30,7 @@ class Instruction:
 
     @property
     def json_words(self) -> list[str] | None:
-        with suppress(ValueError, RecursionError):
+        with ignoring(ValueError, RecursionError):
             words = json.loads(self.text)
             if isinstance(words, list) and all(isinstance(word, str) for word in words):
                 return words

@@ -8,20 +8,20 @@ import shutil
 import subprocess
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 from sifman.base.errors import SifmanError, wrap_os_error
-from sifman.base.frozen import field, frozen, mutable, replace
+from sifman.base.log import ignoring
 from sifman.base.oci import Config
 from sifman.base.process_id import user_name
-from sifman.base.programs import run_command, which
+from sifman.base.programs import find_program, run_command
 from sifman.base.text import excerpt, format_size
 from sifman.build.keys import Fingerprint
 from sifman.container.prepare import ExecOptions, ensure_sandbox, prepare
-from sifman.images.pinning import Pin
-from sifman.images.resolve import Session
+from sifman.images.local import LocalImage
+from sifman.images.session import Session
 from sifman.launch.binds import BIND_VARIABLES
 from sifman.launch.discovery import find_runtime
 from sifman.launch.mount_method import find_mount_method
@@ -37,7 +37,7 @@ _SECONDS = 300
 _SHOW_ENV = "echo; echo @sifman; cat /proc/self/environ"
 
 
-@frozen
+@dataclass(frozen=True)
 class BuildResult:
     changes: Changes
     config: Config
@@ -45,16 +45,16 @@ class BuildResult:
     """Whether `config` says all about how the image starts."""
 
 
-@frozen
+@dataclass(frozen=True)
 class BuildPlan:
     """A recipe that has been read and found sound. Nothing has run yet."""
 
     fingerprint: Fingerprint
-    bases: Sequence[Pin]
+    bases: Sequence[LocalImage]
     run: Callable[[BuildExecutor], BuildResult]
 
 
-Bases = Callable[[str], Pin]
+Bases = Callable[[str], LocalImage]
 """Gets the image that a recipe starts from."""
 
 
@@ -66,7 +66,7 @@ class StepError(SifmanError):
         self.status, self.tail = status, tail
 
 
-@mutable
+@dataclass
 class BuildExecutor:
     session: Session
     scratch: Path
@@ -75,7 +75,7 @@ class BuildExecutor:
 
     @cached_property
     def runtime(self) -> Runtime:
-        return find_runtime(self.session.settings)
+        return find_runtime(self.session.settings, os.environ)
 
     def folder(self, name: str) -> Path:
         (self.scratch / name).mkdir()
@@ -84,7 +84,8 @@ class BuildExecutor:
     def require_space(self, size: int) -> None:
         if size > (free := shutil.disk_usage(self.scratch).free):
             raise SifmanError(
-                f"the build needs about {format_size(size)} of scratch, but {self.scratch.parent} has {format_size(free)}",
+                f"the build needs about {format_size(size)} of scratch, "
+                f"but {self.scratch.parent} has {format_size(free)}",
                 "set TMPDIR or stage_dir to a local disk with room",
             )
 
@@ -107,17 +108,17 @@ class BuildExecutor:
         if process.returncode:
             raise StepError(step, process.returncode, list(tail))
 
-    def run_in(self, base: Pin, step: str, request: ExecRequest) -> None:
+    def run_in(self, base: LocalImage, step: str, request: ExecRequest) -> None:
         """As `sifman run` would: read-only, as the user, with their files and their pip settings."""
         plan = self._plan(base, request)
-        self.call(step, plan.argv, plan.environment(os.environ))
+        self.call(step, plan.argv, plan.environment)
 
-    def ask_in(self, base: Pin, request: ExecRequest) -> str:
+    def ask_in(self, base: LocalImage, request: ExecRequest) -> str:
         return run_in_container(self._plan(base, request), _SECONDS).out
 
-    def environment_in(self, base: Pin, request: ExecRequest, before: str = "") -> dict[str, str]:
+    def environment_in(self, base: LocalImage, request: ExecRequest, before: str = "") -> dict[str, str]:
         """What a program would find, after some lines of shell."""
-        shell = "bash" if before and base.target.which("bash") else "/bin/sh"
+        shell = "bash" if before and base.container.which("bash") else "/bin/sh"
         shown = self.ask_in(base, replace(request, command=[shell, "-c", f"{before}\n{_SHOW_ENV}"], clean_env=True))
         if "\n@sifman\n" not in shown:
             raise SifmanError(f"cannot read the variables of {base.name}: it has no /bin/sh or no cat")
@@ -127,20 +128,20 @@ class BuildExecutor:
             for name, _, value in pairs
         }
 
-    def unpacked(self, base: Pin, name: str) -> Path:
+    def unpacked(self, base: LocalImage, name: str) -> Path:
         """A copy that may be changed."""
-        path = base.target.path
+        path = base.container.path
         if path.is_dir():
             with wrap_os_error(f"copy {path}"):
                 return Path(shutil.copytree(path, self.scratch / name, symlinks=True))
-        return ensure_sandbox(base, self.runtime, self.folder(name))
+        return ensure_sandbox(base, self.runtime, self.session, self.folder(name))
 
-    def over(self, base: Pin, changes: Changes, env: Mapping[str, str]) -> BuildResult:
+    def over(self, base: LocalImage, changes: Changes, env: Mapping[str, str]) -> BuildResult:
         """The base with more files and variables. Its stored runs serve as they are, if sifman made them."""
-        converted = base.target.converted
-        under = read_parts(base.target.path) if base.stored and base.stored.record.is_written_by_sifman else None
+        converted = base.container.converted
+        under = read_parts(base.container.path) if base.stored and base.stored.record.is_written_by_sifman else None
         scripts = dict(changes.scripts) if converted or not env else {**changes.scripts, **forced_env_script(env)}
-        config = (base.target.config or Config()).changed(env=env)
+        config = (base.container.config or Config()).changed(env=env)
         return BuildResult(
             replace(changes, under=under or self.unpacked(base, "base"), scripts=scripts), config, converted
         )
@@ -208,18 +209,21 @@ class BuildExecutor:
         ]
         return run_command(argv, _SECONDS, env=self.root_environment()).status == 0
 
-    def _plan(self, base: Pin, request: ExecRequest) -> Plan:
+    def _plan(self, base: LocalImage, request: ExecRequest) -> Plan:
         # A package that pip found in the project's folder would be missing from the image.
         settings = replace(self.session.settings, drop_env=(*self.session.settings.drop_env, *self._search_paths()))
         session = replace(self.session, settings=settings)
-        return prepare(base.image, request, ExecOptions(gpu=False, check=False), session=session, use="found").plan
+        return prepare(base.pinned_reference, request, ExecOptions(gpu=False, check=False), session, use="found").plan
 
     def _search_paths(self) -> list[str]:
         return [name for name in SEARCH_PATHS if name not in self.session.settings.keep_env]
 
 
 def _has_id_range(runtime: Runtime) -> bool:
-    with suppress(OSError):
+    with ignoring(OSError):
         owners = re.findall(r"(?m)^([^:\n]+):", Path("/etc/subuid").read_text(errors="replace"))
-        return bool({user_name(), str(os.getuid())} & set(owners) and (runtime.is_setuid or which("newuidmap")))
+        return bool(
+            {user_name(), str(os.getuid())} & set(owners)
+            and (runtime.is_setuid or find_program("newuidmap", os.environ))
+        )
     return False

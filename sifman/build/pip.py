@@ -14,7 +14,7 @@ from sifman.base.textfile import read_text
 from sifman.build import pip_driver
 from sifman.build.context import fingerprint_of
 from sifman.build.executor import BuildExecutor, BuildPlan, BuildResult, StepError
-from sifman.images.pinning import Pin
+from sifman.images.local import LocalImage
 from sifman.launch.binds import Bind
 from sifman.launch.plan import ExecRequest
 from sifman.sif.derive import Changes
@@ -30,8 +30,8 @@ PIP_ENV = {
 }
 
 
-def plan_pip(base: Pin, file: Path | None, packages: Sequence[str]) -> BuildPlan:
-    python = base.target.which("python", "python3") if base.target.contents else "python3"
+def plan_pip(base: LocalImage, file: Path | None, packages: Sequence[str]) -> BuildPlan:
+    python = base.container.which("python", "python3") if base.container.contents else "python3"
     if not python:
         raise SifmanError(f"{base.name} has no Python on its PATH to install packages for")
     lines = [*packages, *(requirement_lines(file) if file else ())]

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from sifman.base import log
 from sifman.base.errors import NotFoundError, SifmanError
 from sifman.base.folders import RECIPES
-from sifman.base.frozen import frozen
+from sifman.base.log import logger
 from sifman.base.text import excerpt, format_list
 from sifman.base.textfile import read_text
 
@@ -18,7 +18,7 @@ Kind = Literal["pip", "conda", "definition", "dockerfile"]
 _IN_A_FOLDER = ("dockerfile", "containerfile", "apptainer.def", "singularity", "environment.yml", "environment.yaml")
 
 
-@frozen
+@dataclass(frozen=True)
 class Recipe:
     file: Path
     kind: Kind
@@ -46,7 +46,7 @@ def find_recipe(text: str) -> Recipe:
     content = read_text(file)
     kind = _kind(file, content)
     if "\N{NO-BREAK SPACE}" in content and kind != "pip":
-        log.warning("%s has non-breaking spaces, as from a web page; they are read as spaces", file)
+        logger.warning("%s has non-breaking spaces, as from a web page; they are read as spaces", file)
     return Recipe(file, kind, content.replace("\N{NO-BREAK SPACE}", " "))
 
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Union
 
-from sifman.base import log
-from sifman.base.frozen import field, frozen, mutable, replace
+from sifman.base.log import logger
 from sifman.base.oci import Config
 from sifman.base.platform import Platform, host_platform
 from sifman.base.text import excerpt
 from sifman.build.context import Context
 from sifman.build.dockerfile import Instruction, split
-from sifman.images.pinning import Pin
+from sifman.images.local import LocalImage
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _FLAGS = {"FROM": ("platform",), "COPY": ("from", "chown", "chmod", "link"), "ADD": ("chown", "chmod", "link")}
@@ -22,7 +22,7 @@ _PROXIES = re.compile(r"(?i)(https?|ftp|no|all)_proxy")
 _ARCHIVE = re.compile(r"\.(tar(\.\w+)?|t[gbx]z2?)$")
 
 
-@frozen
+@dataclass(frozen=True)
 class RunStep:
     instruction: Instruction = field(repr=False)
     command: Sequence[str]
@@ -30,7 +30,7 @@ class RunStep:
     folder: str
 
 
-@frozen
+@dataclass(frozen=True)
 class CopyStep:
     instruction: Instruction = field(repr=False)
     sources: Sequence[str]
@@ -44,9 +44,9 @@ class CopyStep:
 Step = Union[RunStep, CopyStep]
 
 
-@mutable
+@dataclass
 class Stage:
-    base: Pin | None = field(repr=False)
+    base: LocalImage | None = field(repr=False)
     config: Config
     steps: list[Step] = field(default_factory=list)
     parent: int | None = None
@@ -57,7 +57,11 @@ class Stage:
 
 class Reader:
     def __init__(
-        self, context: Context, given: Mapping[str, str], used: set[str], base: Callable[[str], tuple[Pin, Config]]
+        self,
+        context: Context,
+        given: Mapping[str, str],
+        used: set[str],
+        base: Callable[[str], tuple[LocalImage, Config]],
     ) -> None:
         self._context, self._given, self._used, self._base = context, given, used, base
         here = host_platform()
@@ -161,7 +165,7 @@ class Reader:
         if mode and not re.fullmatch("[0-7]{3,4}", mode):
             raise one.refusal(f"--chmod={excerpt(mode)} is not an octal mode")
         if "chown" in one.flags:
-            log.warning("%s: --chown has no effect, because all of a SIF belongs to root", one.where)
+            logger.warning("%s: --chown has no effect, because all of a SIF belongs to root", one.where)
         if one.verb == "ADD" and (
             odd := [item for item in sources if re.search("://|^git@", item) or _ARCHIVE.search(item)]
         ):

@@ -7,7 +7,11 @@ from typing import Any
 
 import click
 
+from sifman.build import build as building
 from sifman.cli import options, output
+from sifman.cli.session import open_session
+from sifman.container.check import NodeSelector
+from sifman.images.push import push_image
 from sifman.launch.envfile import parse_assignment
 
 
@@ -26,7 +30,14 @@ from sifman.launch.envfile import parse_assignment
 @click.option("-f", "--force", is_flag=True, help="Build although nothing has changed.")
 @options.share
 @options.packing
-def build(arguments: tuple[str, ...], driver: str | None, partition: str | None, **order: Any) -> None:
+def build(
+    arguments: tuple[str, ...],
+    driver: str | None,
+    partition: str | None,
+    jobs: int | None,
+    compression: str | None,
+    **order: Any,
+) -> None:
     """Build an image from a recipe, and print its path.
 
     RECIPE is a requirements.txt, an environment.yml, a definition file, a Dockerfile, or the name of one that
@@ -36,8 +47,6 @@ def build(arguments: tuple[str, ...], driver: str | None, partition: str | None,
       sifman build --from pytorch:24.10-py3 requirements.txt --name mine
       sifman build environment.yml --name tf_gpu --for-partition gpu
     """
-    from sifman.build import build as building
-    from sifman.container.check import NodeSelector
 
     if not order["recipe"] and not order["packages"]:
         raise click.UsageError("give a RECIPE, or --from IMAGE and --pip PACKAGE")
@@ -45,7 +54,14 @@ def build(arguments: tuple[str, ...], driver: str | None, partition: str | None,
         key: value for item in arguments for key, value in parse_assignment(item, os.environ, "--build-arg").items()
     }
     wanted = building.BuildOptions(**order, arguments=values, where=NodeSelector(driver, partition=partition))
-    output.show_path(building.build(wanted, output.progress, lambda line: output.say(line, "  ")).path)
+    output.show_path(
+        building.build(
+            wanted,
+            open_session(jobs=jobs, compression=compression),
+            output.progress,
+            lambda line: output.say(line, "  "),
+        ).path
+    )
 
 
 @click.command()
@@ -58,6 +74,5 @@ def push(image: str, destination: str, platform: str | None) -> None:
     \b
       sifman push mine oras://registry.example.org/ml/mine:1
     """
-    from sifman.images import push as pushing
 
-    output.show_line(f"oras://{pushing.push(image, destination, platform=platform, progress=output.progress)}")
+    output.show_line(f"oras://{push_image(image, destination, open_session(platform), output.progress)}")

@@ -7,7 +7,11 @@ import click
 from sifman.base.oci import short_digest
 from sifman.base.text import format_count, format_size
 from sifman.cli import options, output
-from sifman.images import holds, remove
+from sifman.cli.session import open_session, pull_options
+from sifman.images.gc import collect_garbage
+from sifman.images.holds import hold_by_hand, release_by_hand
+from sifman.images.remove import remove_each
+from sifman.images.verify import verify_images
 
 
 @click.command()
@@ -22,7 +26,7 @@ def rm(images: tuple[str, ...], platform: str | None, force: bool) -> None:
     \b
       sifman rm ubuntu:24.04
     """
-    for image, removal in remove.remove_each(images, platform=platform, force=force):
+    for image, removal in remove_each(images, open_session(platform), all_platforms=platform is None, force=force):
         outcome = f"freed {format_size(removal.freed)}" if removal.digests else "no image went with it"
         output.say(f"removed {', '.join(removal.names) or image}; {outcome}")
 
@@ -40,7 +44,7 @@ def gc(unused_for: int | None, max_size: int | None, dry_run: bool, force: bool,
       sifman gc --dry-run
       sifman gc --unused-for 30d --max-size 500GB
     """
-    done = remove.gc(unused_for=unused_for, max_size=max_size, dry_run=dry_run, force=force)
+    done = collect_garbage(open_session(), unused_for=unused_for, max_size=max_size, dry_run=dry_run, force=force)
     size = sum(item.size for item in done.kept)
     too_large = max_size is not None and size > max_size
     if as_json:
@@ -75,10 +79,10 @@ def hold(image: str, reason: str, release: bool, force: bool, platform: str | No
       sifman hold --reason "paper under review" pytorch:24.10-py3
     """
     if release:
-        lifted = holds.release(image, platform=platform, everybody=force)
+        lifted = release_by_hand(image, open_session(platform), everybody=force)
         output.say(f"lifted {', '.join(lifted)}" if lifted else f"{image} has no hold that you can lift")
     else:
-        holds.hold(image, reason, platform=platform, progress=output.progress)
+        hold_by_hand(image, reason, open_session(platform), pull_options())
         output.say(f"{image} is held")
 
 
@@ -93,10 +97,9 @@ def verify(images: tuple[str, ...], repair: bool, platform: str | None, as_json:
     \b
       sifman verify --repair
     """
-    from sifman.images import verify as verifying
 
     reports = []
-    for item in verifying.verify(images, platform=platform, repair=repair, progress=output.progress):
+    for item in verify_images(images, open_session(platform), pull_options(), repair=repair):
         reports.append(item)
         if not as_json:
             output.show_table(

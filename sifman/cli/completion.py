@@ -10,7 +10,7 @@ import click
 from click.shell_completion import CompletionItem, add_completion_class, get_completion_class
 
 from sifman.base.errors import SifmanError
-from sifman.images.resolve import Session
+from sifman.cli.session import open_session
 
 _BASH = """\
 %(complete_func)s() {
@@ -38,7 +38,7 @@ def _stored_names(ctx: click.Context, incomplete: str) -> list[CompletionItem]:
     if incomplete.startswith(("/", ".", "~")):
         return [CompletionItem(incomplete, type="file")]
     try:
-        stores = Session.load().stores
+        stores = open_session().stores
         names = {named.record.name for named in (*stores.names(incomplete), *stores.aliases(incomplete))}
     except SifmanError:
         return []

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import os
+from pathlib import Path
+
 import click
 
 from sifman.base import settings_file
+from sifman.base.settings import site_file, user_file
 from sifman.cli import options, output
 
 _site = click.option("--site", is_flag=True, help="Change the site's file, not your own.")
@@ -22,7 +26,7 @@ def config(context: click.Context, as_json: bool) -> None:
     """
     if context.invoked_subcommand:
         return
-    shown = settings_file.show_settings()
+    shown = settings_file.show_settings(os.environ)
     if as_json:
         output.show_json(shown)
     else:
@@ -34,7 +38,7 @@ def config(context: click.Context, as_json: bool) -> None:
 @click.argument("key")
 def get(key: str) -> None:
     """Print one value; a list has one item a line."""
-    output.show_table([word] for word in _words(settings_file.show_settings(key)[0].value))
+    output.show_table([word] for word in _words(settings_file.show_settings(os.environ, key)[0].value))
 
 
 @config.command("set")
@@ -43,7 +47,7 @@ def get(key: str) -> None:
 @_site
 def set_(key: str, values: tuple[str, ...], site: bool) -> None:
     """Set a value in your settings file."""
-    output.say(f"set {key} in {settings_file.set_setting(key, values, site=site)}")
+    output.say(f"set {key} in {settings_file.set_setting(_file(site), key, values)}")
 
 
 @config.command()
@@ -51,7 +55,11 @@ def set_(key: str, values: tuple[str, ...], site: bool) -> None:
 @_site
 def unset(key: str, site: bool) -> None:
     """Remove a value from your settings file."""
-    output.say(f"{key} is not set in {settings_file.unset_setting(key, site=site)} any more")
+    output.say(f"{key} is not set in {settings_file.unset_setting(_file(site), key)} any more")
+
+
+def _file(site: bool) -> Path:
+    return site_file(os.environ) if site else user_file(os.environ)
 
 
 def _words(value: object) -> list[str]:

@@ -7,6 +7,7 @@ import click
 from sifman.base.errors import SifmanError
 from sifman.base.text import format_list, format_size
 from sifman.cli import options, output
+from sifman.cli.session import open_session
 from sifman.cluster import workflow_links
 from sifman.images import import_sif
 
@@ -26,12 +27,12 @@ def import_(files: tuple[str, ...], name: str | None, platform: str | None) -> i
     """
     if name and len(files) > 1:
         raise click.UsageError("--name takes a single file")
-    failed = []
+    session, failed = open_session(platform), []
     for file in files:
         try:
-            image = import_sif.import_file(file, name=name, platform=platform, progress=output.progress)
+            image = import_sif.import_file(file, session, output.progress, name=name)
         except SifmanError as error:
-            output.fail(str(error), error.hint)
+            output.show_error(error)
             failed.append(file)
             continue
         output.say(f"{file} ({format_size(image.size)}) is {image.name}")

@@ -8,7 +8,9 @@ import click
 
 from sifman.cli import options, output
 from sifman.cli.gpus import verdict_fields
-from sifman.images import search as browsing
+from sifman.cli.session import open_session
+from sifman.container import check
+from sifman.images.search import find_tags, search_catalogue
 
 
 @click.command()
@@ -26,16 +28,15 @@ def tags(repository: str, match: tuple[str, ...], fits: bool, last: int | None, 
       sifman tags nvcr.io/nvidia/tensorflow --match tf2
       sifman tags pytorch --fits --driver 535.104.05 --gpu A100
     """
+    session = open_session(node["platform"])
     if fits or options.describes_node(node):
-        from sifman.container import check
-
-        judged = list(check.recent_tags(repository, match, check.NodeSelector(**node), last or check.RECENT))
+        judged = list(check.recent_tags(repository, match, check.NodeSelector(**node), session, last or check.RECENT))
         found: list[object] = [{**vars(item), **verdict_fields(verdict)} for item, verdict in judged]
         rows: list[tuple[str, ...]] = [
             (item.tag, verdict.level, "stored" * item.stored, verdict.reasons[0].text) for item, verdict in judged
         ]
     else:
-        listed = browsing.tags(repository, match, platform=node["platform"])[:last]
+        listed = find_tags(repository, session, match)[:last]
         found, rows = [*listed], [(item.tag, "stored" * item.stored) for item in listed]
     if as_json:
         output.show_json(found)
@@ -54,7 +55,7 @@ def search(words: tuple[str, ...], as_json: bool) -> None:
     \b
       sifman search tensorflow
     """
-    found = browsing.search(words)
+    found = search_catalogue(words, open_session())
     if as_json:
         output.show_json(found)
     elif found:

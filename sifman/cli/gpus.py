@@ -8,6 +8,9 @@ import click
 
 from sifman.base.text import format_count
 from sifman.cli import options, output, run_options
+from sifman.cli.session import open_session
+from sifman.container import check as checking
+from sifman.container import device_query
 from sifman.gpu.report import DeviceReport
 from sifman.gpu.verdict import CheckResult
 
@@ -25,7 +28,6 @@ def gpus(image: str | None, as_json: bool, **flags: Any) -> int:
     \b
       srun --gres=gpu:2 sifman gpus nvcr.io/nvidia/tensorflow:21.12-tf2-py3
     """
-    from sifman.container import device_query
 
     if image is None:
         report = device_query.query_host()
@@ -56,9 +58,8 @@ def check(image: str, as_json: bool, **node: Any) -> int:
       sifman check nvcr.io/nvidia/pytorch:24.10-py3
       sifman check pytorch:24.10-py3 --driver 535.104.05 --gpu A100
     """
-    from sifman.container import check as checking
 
-    verdicts = checking.check(image, checking.NodeSelector(**node))
+    verdicts = checking.check(image, checking.NodeSelector(**node), open_session(node["platform"]))
     verdict = checking.overall(verdicts)
     if as_json:
         partitions = {label: verdict_fields(item) for label, item in verdicts.items() if label not in checking.NODES}

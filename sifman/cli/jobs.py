@@ -5,17 +5,17 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
 from typing import Any
 
 import click
 
-from sifman.base.frozen import fields
 from sifman.base.text import format_age, format_count, format_duration
-from sifman.cli import exec, options, output, run_options
+from sifman.cli import options, output, run_options
+from sifman.cli.session import open_session
 from sifman.cluster import submit as submitting
 from sifman.cluster import survey as surveying
 from sifman.container.partitions import Partition, labelled, surveyed
-from sifman.images.resolve import Session
 from sifman.scheduler.job import Job
 
 _scheduler = click.option(
@@ -64,7 +64,7 @@ def submit(
       sifman submit --partition gpu --gpus 1 --time 30:00 pytorch:24.10-py3 python train.py
     """
     job = Job(**{item.name: flags.pop(item.name) for item in fields(Job)})
-    image, command = exec.split_command(image, command)
+    image, command = run_options.split_command(image, command)
     passed = [item for item in flags["env"] if "=" not in item]
     launching = submitting.JobLaunch(*run_options.read(**flags, command=command), list(_words(flags)), passed)
     drafted = submitting.draft(image, job, launching, scheduler, output.progress)
@@ -107,7 +107,7 @@ def survey(
     """
     missing = 0
     if show:
-        found = surveyed(Session.load().stores)
+        found = surveyed(open_session())
     elif (scheduler or surveying.scheduler_here()) == "htcondor":
         output.say("HTCondor needs no job: the machine ads are read")
         found = [] if dry_run else surveying.survey_pool()

@@ -10,7 +10,8 @@ import click
 from sifman.base.oci import short_digest
 from sifman.base.text import format_age, format_size
 from sifman.cli import options, output
-from sifman.images import listing
+from sifman.cli.session import open_session
+from sifman.images.listing import image_info, image_path, list_images
 
 
 @click.command()
@@ -21,7 +22,7 @@ def ls(as_json: bool) -> None:
     \b
       sifman ls
     """
-    images = listing.ls()
+    images = list_images(open_session())
     if as_json:
         output.show_json(images)
     elif not images:
@@ -56,7 +57,7 @@ def info(image: str, platform: str | None, as_json: bool) -> None:
     \b
       sifman info nvcr.io/nvidia/tensorflow:21.12-tf2-py3
     """
-    found = listing.info(image, platform=platform)
+    found = image_info(image, open_session(platform))
     if as_json:
         output.show_json(found)
         return
@@ -93,4 +94,4 @@ def path(image: str, platform: str | None) -> None:
     \b
       apptainer inspect "$(sifman path ubuntu:24.04)"
     """
-    output.show_path(listing.path(image, platform=platform))
+    output.show_path(image_path(image, open_session(platform)))

@@ -10,9 +10,10 @@ import click
 from sifman.base.pasted import tidy
 from sifman.base.reference import NGC, parse_host
 from sifman.cli import output
-from sifman.registry import login as logins
+from sifman.cli.session import open_session
 from sifman.registry.authfile import own_authfile
 from sifman.registry.credentials import NGC_USER
+from sifman.registry.login import log_in, log_out
 
 
 @click.command()
@@ -42,8 +43,9 @@ def login(registry: str, username: str | None, password_stdin: bool) -> None:
         secret = os.fsdecode(sys.stdin.buffer.read(1 << 16)).removeprefix("\N{BYTE ORDER MARK}").strip("\r\n")
     else:
         secret = click.prompt("NGC API key" if username == NGC_USER else "Password or token", hide_input=True, err=True)
-    logins.login(host, username, tidy(secret) if username == NGC_USER else secret)
-    output.say(f"logged in to {host}; the login is in {own_authfile()}")
+    session = open_session()
+    log_in(host, username, tidy(secret) if username == NGC_USER else secret, session.settings, session.environ)
+    output.say(f"logged in to {host}; the login is in {own_authfile(os.environ)}")
 
 
 @click.command()
@@ -55,4 +57,4 @@ def logout(registry: str) -> None:
       sifman logout nvcr.io
     """
     host = parse_host(registry)
-    output.say(f"logged out of {host}" if logins.logout(host) else f"sifman had no login of its own for {host}")
+    output.say(f"logged out of {host}" if log_out(host, os.environ) else f"sifman had no login of its own for {host}")

@@ -1,4 +1,4 @@
-"""The `sifman` command."""
+"""The `sifman` command. Released job scripts name this module and its `main`, so neither may change."""
 
 from __future__ import annotations
 
@@ -6,22 +6,21 @@ import sys
 from typing import NoReturn
 
 from sifman.cli import process
+from sifman.cli.verbs import dispatch
+
+_FAILED = 1
+_MISUSED = 2
 
 
 def main() -> NoReturn:
+    """Run the verb on the command line, and exit with its status."""
     arguments = sys.argv[1:]
     verb = next((word for word in arguments if not word.startswith("-")), "")
-    debug = "--debug" in (arguments[: arguments.index(verb)] if verb else arguments)
-    starts_program = verb in ("run", "shell")
-
-    def work() -> int | None:
-        # With no option there is nothing to parse, and loading click would make the start a tenth slower.
-        if arguments[:1] == ["run"] and len(arguments) > 1 and not arguments[1].startswith("-"):
-            from sifman.cli.exec import run_plainly
-
-            run_plainly(*arguments[1:])
-        from sifman.cli.verbs import dispatch
-
-        return dispatch(verb, arguments, misused=process.FAILED_TO_START if starts_program else 2)
-
-    process.guarded(work, failure=process.FAILED_TO_START if starts_program else 1, debug=debug)
+    before_verb = arguments[: arguments.index(verb)] if verb else arguments
+    if verb in ("run", "shell"):  # their other statuses are the program's
+        failed = misused = process.FAILED_TO_START
+    else:
+        failed, misused = _FAILED, _MISUSED
+    process.guarded(
+        lambda: dispatch(verb, arguments, misused=misused), failure=failed, show_traceback="--debug" in before_verb
+    )

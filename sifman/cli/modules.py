@@ -75,7 +75,7 @@ def refresh(names: tuple[str, ...], folder: str | None, keep_image: bool) -> int
     failed = False
     for old, new in modules.refresh_modules(names, folder, keep_image=keep_image, progress=output.progress):
         if isinstance(new, SifmanError):
-            output.fail(f"{old.name}: {new}", new.hint)
+            output.show_error(new, about=old.name)
             failed = True
         else:
             output.show_table([(old.name, "same image" if new.pinned == old.pinned else f"now {new.pinned}")])

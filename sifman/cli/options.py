@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 import click
 
 from sifman.base.amounts import parse_period, parse_size
-from sifman.base.settings import flags
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -46,26 +45,17 @@ platform = click.option(
 share = click.option("--share", is_flag=True, help="Let an image that needs a login into the shared store.")
 
 
-def _as_setting(context: click.Context, parameter: click.Parameter, value: object) -> None:
-    if value is not None:
-        flags[parameter.name or ""] = value
-
-
 packing = together(
     click.option(
         "-j",
         "--jobs",
         type=click.IntRange(1, 256),
         metavar="N",
-        expose_value=False,
-        callback=_as_setting,
         help="Threads; by default the job's CPUs, or at most 4.",
     ),
     click.option(
         "--compression",
         type=click.Choice(["fast", "small"], case_sensitive=False),
-        expose_value=False,
-        callback=_as_setting,
         help="small makes a smaller SIF, more slowly.",
     ),
 )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import json
+import logging
 import os
 import sys
 import time
@@ -10,9 +12,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, TextIO
 
-from sifman.base import log
-from sifman.base.errors import SifmanError
+from tqdm import tqdm
+
+from sifman.base.errors import SifmanError, code_of_os_error
+from sifman.base.log import ignoring, logger
 from sifman.base.text import format_size, printable
+from sifman.cli.tables import layout
 
 _LOG_SECONDS = 15
 
@@ -26,12 +31,10 @@ class _Progress:
         self._reported = 0.0
 
     def __call__(self, done: int, total: int) -> None:
-        if done >= total:
+        if done >= total or not logger.isEnabledFor(logging.INFO):
             self.close()
         elif sys.stderr and sys.stderr.isatty():
             if self._bar is None:
-                from tqdm import tqdm
-
                 layout = "{percentage:3.0f}% |{bar}| {n_fmt}B of {total_fmt}B, {rate_fmt}, {remaining} left"
                 self._bar = tqdm(total=total, unit="B", unit_scale=True, leave=False, bar_format=layout, smoothing=0.1)
             self._bar.update(done - self._bar.n)
@@ -62,21 +65,37 @@ class _Progress:
 progress = _Progress()
 
 
-def start() -> None:
-    log.listener = say
-
-
 def say(message: str, label: str = "sifman: ") -> None:
+    """Write a note to stderr, unless the user has asked for less."""
+    if logger.isEnabledFor(logging.INFO):
+        write_message(message, label)
+
+
+def write_message(message: str, label: str = "sifman: ") -> None:
+    """Write a line to stderr, with any control codes spelt out."""
     progress.clear()
     with suppress(OSError):  # a log that is full or closed must not stop the work
         _write(label + printable(message) + "\n", sys.stderr)
 
 
 def fail(message: str, hint: str | None = None) -> None:
+    """Write what has gone wrong, and what to try. Even `-q` shows it."""
     progress.close()
-    say(message)
+    write_message(message)
     if hint:
-        say(hint, "try: ")
+        write_message(hint, "try: ")
+
+
+def show_error(error: SifmanError, about: str = "") -> None:
+    """Write an error, after `about` if that is given. The debug log gets its code, and the types of its causes."""
+    causes = []
+    cause = error.__cause__
+    while cause:  # their messages may hold a signed address
+        number = getattr(cause, "errno", None)
+        causes.append(type(cause).__name__ + (f" {errno.errorcode.get(number, number)}" if number else ""))
+        cause = cause.__cause__
+    logger.debug("error code %s (%s)", error.code, " from ".join([type(error).__name__, *causes]))
+    fail(f"{about}: {error}" if about else str(error), error.hint)
 
 
 def show_path(path: os.PathLike[str]) -> None:
@@ -116,7 +135,7 @@ def _writing_results() -> Iterator[None]:
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise SifmanError(f"cannot write to standard output: {error.strerror}") from error
+        raise SifmanError(f"cannot write to standard output: {error.strerror}", code=code_of_os_error(error)) from error
 
 
 def show_json(result: object) -> None:
@@ -129,11 +148,10 @@ def show_json(result: object) -> None:
 
 
 def show_table(rows: Iterable[Sequence[str]], *, err: bool = False) -> None:
-    from sifman.cli.tables import layout
 
     stream = sys.stderr if err else sys.stdout
     lines = layout([[printable(cell) for cell in row] for row in rows], _width(stream))
-    with suppress(OSError) if err else _writing_results():
+    with ignoring(OSError) if err else _writing_results():
         _write("".join(f"{line}\n" for line in lines), stream)
 
 
@@ -141,7 +159,7 @@ def _width(stream: TextIO | None) -> int:
     """In a pipe each row stays one line, for grep and awk, unless COLUMNS says otherwise."""
     with suppress(ValueError):
         return max(int(os.environ.get("COLUMNS", "")), 40)
-    with suppress(OSError, ValueError):
+    with ignoring(OSError, ValueError):
         if stream and (columns := os.get_terminal_size(stream.fileno()).columns):
             return max(columns, 40)
     return sys.maxsize

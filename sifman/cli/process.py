@@ -1,48 +1,55 @@
-"""The life of a sifman process: its signals, and how errors become a message and a status."""
+"""The life of a sifman process: how it is set up, its signals, and how an error becomes a message and a status."""
 
 from __future__ import annotations
 
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
-from sifman.base.errors import SifmanError
+from sifman.base.errors import SifmanError, code_of_os_error
 from sifman.base.folders import WRAPPERS, current_folder
+from sifman.base.log import ignoring
 from sifman.base.ulimits import EXHAUSTED, remedy_for_limits
-from sifman.cli import output
+from sifman.cli import output, verbosity
 
 FAILED_TO_START = 125
+"""The exit status of a command that should have started a program, if sifman failed first."""
 
 
 class _Stopped(BaseException):
-    """A signal arrived. Unwinding removes what was half written."""
+    """A signal has arrived. Unwinding the stack removes what was half written."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.number = number
 
 
-def guarded(work: Callable[[], int | None], *, failure: int, debug: bool = False) -> NoReturn:
+def guarded(work: Callable[[], int | None], *, failure: int, show_traceback: bool = False) -> NoReturn:
+    """Set the process up, call `work`, and exit with its result. After an error the status is `failure`."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, _stop)
-    _leave_wrappers()
-    output.start()
+    verbosity.start_logging()
+    _drop_wrappers_from_path()
+    _drop_coerced_locale()
+    _tune_for_conversion()
     try:
         status = work()
         output.flush_results()
     except _Stopped as stopped:
-        output.fail("interrupted" if stopped.args[0] == signal.SIGINT else "stopped by a signal")
-        _die_of(stopped.args[0])
+        output.fail("interrupted" if stopped.number == signal.SIGINT else "stopped by a signal")
+        _die_of(stopped.number)
     except BrokenPipeError:
         _die_of(signal.SIGPIPE)
     except Exception as error:
-        if debug:
-            import traceback
-
+        if show_traceback:
             traceback.print_exc()
-        told = _for_the_user(error)
-        output.fail(str(told), told.hint)
+        output.show_error(_for_the_user(error))
         status = failure
     output.drop_unwritable()
     sys.exit(status or 0)
@@ -62,21 +69,40 @@ def _for_the_user(error: Exception) -> SifmanError:
     if isinstance(error, SifmanError):
         return error
     if isinstance(error, MemoryError):
-        return SifmanError("out of memory", remedy_for_limits())
-    if isinstance(error, OSError):
-        return SifmanError(str(error), remedy_for_limits() if error.errno in EXHAUSTED else None)
-    return SifmanError(f"internal error: {error!r}", "sifman --debug ..., and report the traceback")
+        shown = SifmanError("out of memory", remedy_for_limits(), code="ulimit-reached")
+    elif isinstance(error, OSError):
+        hint = remedy_for_limits() if error.errno in EXHAUSTED else None
+        shown = SifmanError(str(error), hint, code=code_of_os_error(error))
+    else:
+        shown = SifmanError(
+            f"internal error: {error!r}", "sifman --debug ..., and report the traceback", code="internal-error"
+        )
+    shown.__cause__ = error
+    return shown
 
 
-def _leave_wrappers() -> None:
-    """The programs that sifman calls are the host's, although a module's python or nvidia-smi may lead PATH."""
+def _drop_wrappers_from_path() -> None:
+    """Make the programs that sifman calls the host's, although a module's python or nvidia-smi may lead PATH."""
     folders = os.environ.get("PATH", "").split(os.pathsep)
-    if len(kept := [folder for folder in folders if not _is_of_wrappers(folder)]) < len(folders):
+    kept = [folder for folder in folders if not Path(folder).match(f"{WRAPPERS}/*@*/bin")]
+    if kept != folders:
         os.environ["PATH"] = os.pathsep.join(kept)
 
 
-def _is_of_wrappers(folder: str) -> bool:
-    return f"/{WRAPPERS}/" in folder and Path(folder).match(f"{WRAPPERS}/*@*/bin")
+def _drop_coerced_locale() -> None:
+    """Undo what Python does in the C locale: it sets LC_CTYPE for itself, to a locale that an old image may lack."""
+    with ignoring(OSError):
+        if b"\0LC_CTYPE=" not in b"\0" + Path("/proc/self/environ").read_bytes():
+            os.environ.pop("LC_CTYPE", None)
+
+
+def _tune_for_conversion() -> None:
+    """Suit the process to threads that pass large buffers around. The library may not do that to its caller."""
+    # Having freed a block this large, glibc keeps freed memory rather than faulting it in again and again.
+    with ignoring(MemoryError):
+        bytes(12 << 20)
+    # A thread that parses headers would otherwise keep the deflating ones waiting for 5 ms after each block.
+    sys.setswitchinterval(0.0002)
 
 
 def _stop(number: int, frame: FrameType | None) -> NoReturn:
@@ -84,7 +110,7 @@ def _stop(number: int, frame: FrameType | None) -> NoReturn:
 
 
 def _die_of(number: int) -> NoReturn:
-    """So that a calling script's loop stops too."""
+    """End by the signal itself, so that a calling script's loop stops too."""
     signal.signal(number, signal.SIG_DFL)
     os.kill(os.getpid(), number)
     os._exit(128 + number)

@@ -7,7 +7,8 @@ import click
 from sifman.base.oci import short_digest
 from sifman.base.text import format_count
 from sifman.cli import options, output
-from sifman.images import lock as locking
+from sifman.cli.session import open_session, pull_options
+from sifman.images.lock import lock_project, release_project, sync_project
 
 
 @click.command()
@@ -23,7 +24,7 @@ def lock(names: tuple[str, ...], update: bool, as_json: bool) -> None:
     """
     if names and not update:
         raise click.UsageError("NAME goes with --update")
-    entries = locking.lock(names, update=update).items()
+    entries = lock_project(open_session(), names, update=update).items()
     if as_json:
         output.show_json([{"name": name, **vars(item), "reference": str(item.reference)} for name, item in entries])
     else:
@@ -39,14 +40,15 @@ def lock(names: tuple[str, ...], update: bool, as_json: bool) -> None:
 @options.share
 @options.packing
 @click.option("--release", is_flag=True, help="Fetch nothing, and let go of the project's images.")
-def sync(platform: str | None, share: bool, release: bool) -> None:
+def sync(platform: str | None, share: bool, jobs: int | None, compression: str | None, release: bool) -> None:
     """Fetch exactly the images of sifman.lock, and hold them.
 
     \b
       sifman sync && sifman run train python train.py
     """
+    session = open_session(platform, jobs=jobs, compression=compression)
     if release:
-        output.say(f"released {format_count(locking.release(platform=platform), 'image')}")
+        output.say(f"released {format_count(release_project(session), 'image')}")
         return
-    for path in locking.sync(platform=platform, share=share, progress=output.progress):
+    for path in sync_project(session, pull_options(share=share)):
         output.show_path(path)

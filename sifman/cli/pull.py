@@ -6,8 +6,12 @@ from typing import Any
 
 import click
 
-from sifman import api
+from sifman.base.platform import Platform
 from sifman.cli import options, output
+from sifman.cli.session import open_session, pull_options
+from sifman.container.check import NodeSelector, newest_fit
+from sifman.images.export import pull_and_export
+from sifman.images.pull import pull as pull_to_store
 
 
 @click.command()
@@ -18,7 +22,15 @@ from sifman.cli import options, output
 @options.packing
 @click.option("--fits", is_flag=True, help="Take the newest tag of the pattern that will run.")
 @options.node
-def pull(images: tuple[str, ...], copy: str | None, share: bool, fits: bool, **node: Any) -> None:
+def pull(
+    images: tuple[str, ...],
+    copy: str | None,
+    share: bool,
+    fits: bool,
+    jobs: int | None,
+    compression: str | None,
+    **node: Any,
+) -> None:
     """Convert images to SIFs in the store, and print their paths.
 
     An image that is stored already is not asked for again.
@@ -33,10 +45,14 @@ def pull(images: tuple[str, ...], copy: str | None, share: bool, fits: bool, **n
         raise click.UsageError("-o takes a single image")
     if options.describes_node(node) and not fits:
         raise click.UsageError("the options that describe a node go with --fits")
+    session, how = open_session(node["platform"], jobs=jobs, compression=compression), pull_options(share=share)
     for image in images:
-        platform = node["platform"]
+        image_session = session
         if fits:
-            from sifman.container import check
-
-            image, platform = check.newest_fit(image, check.NodeSelector(**node))
-        output.show_path(api.pull(image, platform=platform, output=copy, progress=output.progress, share=share).path)
+            image, platform = newest_fit(image, NodeSelector(**node), session)
+            image_session = session.for_platform(Platform.read(platform))
+        if copy is None:
+            stored, _ = pull_to_store(image, image_session, how)
+        else:
+            stored, _ = pull_and_export(image, copy, image_session, how)
+        output.show_path(stored.path)

@@ -7,7 +7,9 @@ from typing import Any
 
 import click
 
-from sifman.cli import exec, output, run_options
+from sifman.cli import output, run_options
+from sifman.cli.exec import exec_runtime
+from sifman.cli.session import open_session
 from sifman.container.prepare import Launch, prepare
 from sifman.launch.explanation import command_line, reasons
 
@@ -31,7 +33,7 @@ def run(image: str, command: tuple[str, ...], **options: Any) -> None:
       sifman run nvcr.io/nvidia/tensorflow:21.12-tf2-py3 python train.py
       sifman run --bind /data:/mnt:ro --env SEED=1 ./mine.sif job.sh
     """
-    image, command = exec.split_command(image, command)
+    image, command = run_options.split_command(image, command)
     _start(image, command=command, **options)
 
 
@@ -50,11 +52,17 @@ def shell(image: str, **options: Any) -> None:
 
 
 def _start(image: str, *, dry_run: bool, **flags: Any) -> None:
-    launch = prepare(image, *run_options.read(**flags), use="found" if dry_run else "started", progress=output.progress)
+    launch = prepare(
+        image,
+        *run_options.read(**flags),
+        open_session(),
+        use="found" if dry_run else "started",
+        progress=output.progress,
+    )
     if dry_run:
         _explain(launch)
     else:
-        exec.exec_runtime(launch.plan)
+        exec_runtime(launch.plan)
 
 
 def _explain(launch: Launch) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 
 import click
 
-from sifman.cli.exec import forget_coerced_locale
 from sifman.cli.options import together
 from sifman.container.prepare import ExecOptions
 from sifman.launch.binds import parse_bind
@@ -48,7 +47,7 @@ def read(
     check: bool | None = None,
     **request: Any,
 ) -> tuple[ExecRequest, ExecOptions]:
-    forget_coerced_locale()
+
     values: dict[str, str] = {}
     for file in env_files:
         values |= read_env_file(Path(file), os.environ)
@@ -56,3 +55,10 @@ def read(
         values |= parse_assignment(assignment, os.environ)
     mounts = [mount for bind in binds for mount in parse_bind(bind)]
     return ExecRequest(**request, binds=mounts, env=values), ExecOptions(gpu, compat, check, stage)
+
+
+def split_command(image: str, command: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
+    """Return IMAGE and COMMAND without a pasted `docker pull` before them, and without a `--` between them."""
+    if image in ("docker", "podman") and command[:1] == ("pull",) and len(command) > 1:  # from NGC's copy button
+        image, command = command[1], command[2:]
+    return image, command[1:] if command[:1] == ("--",) else command

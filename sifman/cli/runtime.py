@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 import click
 
 from sifman.base.settings import load_settings
@@ -22,7 +24,7 @@ def runtime(context: click.Context, as_json: bool) -> None:
     """
     if context.invoked_subcommand:
         return
-    found = find_runtime(load_settings())
+    found = find_runtime(load_settings(os.environ), os.environ)
     if as_json:
         output.show_json(
             {"product": found.product, "version": ".".join(map(str, found.version)), "path": found.program}
@@ -39,6 +41,8 @@ def install(channel: str | None, force: bool) -> None:
 
     It is used only where there is no other runtime. It cannot supply user namespaces or /dev/fuse.
     """
-    installed = install_runtime(channel=channel or load_settings().conda_channel or "conda-forge", force=force)
+    installed = install_runtime(
+        channel=channel or load_settings(os.environ).conda_channel or "conda-forge", force=force
+    )
     output.say(f"{installed} is installed")
     output.show_line(installed.program)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import time
+from dataclasses import replace
 from typing import Any
 
 import click
 
-from sifman.base.frozen import replace
-from sifman.cli import exec, options, output, run_options
+from sifman.cli import options, output, run_options
+from sifman.cli.exec import exec_runtime
 from sifman.container.prepare import ExecOptions
 from sifman.container.service import records, services
 from sifman.container.service.profiles import Profile, read_profile
@@ -67,10 +68,9 @@ def start(
     **given: Any,
 ) -> int:
     """Start a service, and wait until it answers. Options go before IMAGE."""
-    exec.forget_coerced_locale()
     wanted = read_profile(profile) if profile else Profile()
     values = {key: value for item in env for key, value in parse_assignment(item, os.environ).items()}
-    command = exec.split_command("", command)[1]
+    command = run_options.split_command("", command)[1]
     wanted = replace(wanted, **{key: value for key, value in given.items() if value is not None})
     wanted = replace(
         wanted, command=command or wanted.command, binds=[*wanted.binds, *binds], env={**wanted.env, **values}
@@ -117,8 +117,7 @@ def ls(as_json: bool) -> None:
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
 def exec_(name: str, command: tuple[str, ...]) -> None:
     """Run a command in a service, or a shell, after its activation script."""
-    exec.forget_coerced_locale()
-    exec.exec_runtime(services.exec_plan(name, exec.split_command(name, command)[1]))
+    exec_runtime(services.exec_plan(name, run_options.split_command(name, command)[1]))
 
 
 @service.command()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import click
 
 from sifman.cli import output
+from sifman.cli.session import open_session, pull_options
 from sifman.container import stage as staging
 
 
@@ -19,7 +20,7 @@ def stage(image: str | None, clean: bool) -> None:
       sifman stage --clean
     """
     if clean:
-        results = staging.clean_stages(image)
+        results = staging.clean_stages(image, open_session())
         for path, removed in results:
             output.say(f"removed {path}" if removed else f"kept {path}: a container is using it")
         if not results:
@@ -27,4 +28,4 @@ def stage(image: str | None, clean: bool) -> None:
     elif image is None:
         raise click.UsageError("give an IMAGE, or --clean")
     else:
-        output.show_path(staging.stage(image, output.progress))
+        output.show_path(staging.stage(image, open_session(), pull_options()))

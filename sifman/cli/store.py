@@ -10,6 +10,7 @@ import click
 
 from sifman.base.text import format_duration, format_size
 from sifman.cli import options, output
+from sifman.cli.session import open_session
 from sifman.images import store_setup
 
 
@@ -26,9 +27,9 @@ def store(context: click.Context, as_json: bool) -> None:
     if context.invoked_subcommand:
         return
     if as_json:
-        output.show_json(store_setup.summaries())
+        output.show_json(store_setup.summaries(open_session()))
     else:
-        _show(store_setup.summaries())
+        _show(store_setup.summaries(open_session()))
 
 
 @store.command()

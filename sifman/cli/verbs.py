@@ -10,7 +10,8 @@ import click
 
 from sifman.base.text import nearest
 from sifman.base.version import VERSION
-from sifman.cli import output
+from sifman.cli import output, verbosity
+from sifman.cli.completion import offer_images, register
 
 _SECTIONS = {
     "Find images": {"search": "find", "tags": "find", "check": "gpus"},
@@ -45,8 +46,6 @@ class _Verbs(click.Group):
         module = import_module(f"sifman.cli.{_MODULES[cmd_name]}")
         command: click.Command = getattr(module, f"{cmd_name}_" if iskeyword(cmd_name) else cmd_name)
         if ctx.resilient_parsing:
-            from sifman.cli.completion import offer_images
-
             offer_images(command)
         return command
 
@@ -57,14 +56,20 @@ class _Verbs(click.Group):
 
 @click.group(cls=_Verbs, invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(VERSION, message="sifman %(version)s")
+@click.option("-v", "--verbose", is_flag=True, help="Print a debug log of each step.")
+@click.option("-q", "--quiet", is_flag=True, help="Print only results and errors.")
 @click.option("--debug", is_flag=True, help="Show a traceback with an error.")
 @click.pass_context
-def sifman(context: click.Context, debug: bool) -> None:
+def sifman(context: click.Context, verbose: bool, quiet: bool, debug: bool) -> None:
     """Pull NGC and Docker Hub images into SIF files, and run them.
 
     \b
       sifman run nvcr.io/nvidia/tensorflow:21.12-tf2-py3 python train.py
     """
+    if verbose and quiet:
+        raise click.UsageError("-v and -q exclude each other")
+    verbosity.apply_flags(verbose=verbose, quiet=quiet)
+    verbosity.log_surroundings(context.invoked_subcommand or "")
     if context.invoked_subcommand is None:
         click.echo(context.get_help())
 
@@ -74,8 +79,6 @@ def dispatch(verb: str, arguments: list[str], *, misused: int) -> int | None:
     if verb not in ("run", "submit", "service"):  # whose arguments are the program's
         arguments = _without_pasted_command(arguments)
     if os.environ.get("_SIFMAN_COMPLETE"):
-        from sifman.cli.completion import register
-
         register()
     try:
         status: int | None = sifman.main(arguments, "sifman", standalone_mode=False)

@@ -8,8 +8,9 @@ import click
 
 from sifman.base.oci import short_digest
 from sifman.cli import options, output
+from sifman.cli.session import open_session, pull_options
 from sifman.images import aliases
-from sifman.images import update as updating
+from sifman.images.update import NameChange, roll_back, update_all, update_tag
 
 
 @click.command()
@@ -21,7 +22,14 @@ from sifman.images import update as updating
 @options.packing
 @options.as_json
 def update(
-    images: tuple[str, ...], everything: bool, check: bool, platform: str | None, share: bool, as_json: bool
+    images: tuple[str, ...],
+    everything: bool,
+    check: bool,
+    platform: str | None,
+    share: bool,
+    jobs: int | None,
+    compression: str | None,
+    as_json: bool,
 ) -> int:
     """Follow tags that have moved. The old images stay.
 
@@ -31,13 +39,11 @@ def update(
     """
     if (images and everything) or not (images or everything or check):
         raise click.UsageError("give either IMAGE or --all")
-    progress = output.progress
+    session, how = open_session(platform, jobs=jobs, compression=compression), pull_options(share=share)
     if images:
-        changes = [
-            updating.update(item, platform=platform, check=check, share=share, progress=progress) for item in images
-        ]
+        changes = [update_tag(item, session, how, check=check) for item in images]
     else:
-        changes = updating.update_all(platform=platform, check=check, share=share, progress=progress)
+        changes = update_all(session, how, all_platforms=platform is None, check=check)
     _show_changes(changes, as_json)
     return int(any(change.status == "failed" for change in changes))
 
@@ -52,7 +58,7 @@ def rollback(image: str, platform: str | None, as_json: bool) -> None:
     \b
       sifman rollback tensorflow/tensorflow:latest-gpu
     """
-    _show_changes([updating.rollback(image, platform=platform, progress=output.progress)], as_json)
+    _show_changes([roll_back(image, open_session(platform), pull_options())], as_json)
 
 
 @click.command()
@@ -65,7 +71,7 @@ def history(image: str, platform: str | None, as_json: bool) -> None:
     \b
       sifman history ml/production
     """
-    _show_steps(aliases.history(image, platform=platform), as_json)
+    _show_steps(aliases.history_of(image, open_session(platform)), as_json)
 
 
 @click.group(invoke_without_command=True)
@@ -89,7 +95,7 @@ alias.add_command(history)
 @options.as_json
 def ls(as_json: bool) -> None:
     """List the aliases."""
-    _show_steps(aliases.aliases(), as_json)
+    _show_steps(aliases.list_aliases(open_session()), as_json)
 
 
 @alias.command("set")
@@ -99,7 +105,7 @@ def ls(as_json: bool) -> None:
 @options.share
 def set_(name: str, image: str, platform: str | None, share: bool) -> None:
     """Pin NAME to the image that IMAGE is now, and hold that image."""
-    step = aliases.set_alias(name, image, platform=platform, share=share, progress=output.progress)
+    step = aliases.set_alias(name, image, open_session(platform), pull_options(share=share))
     output.say(f"{step.name} is {step.source or short_digest(step.digest)}")
 
 
@@ -108,11 +114,11 @@ def set_(name: str, image: str, platform: str | None, share: bool) -> None:
 @click.option("--platform", metavar="PLATFORM", help="Remove it for this platform only.")
 def rm(name: str, platform: str | None) -> None:
     """Remove an alias. Its image stays."""
-    aliases.remove_alias(name, platform=platform)
+    aliases.remove_alias(name, open_session(platform), all_platforms=platform is None)
     output.say(f"removed the alias {name}")
 
 
-def _show_changes(changes: Sequence[updating.Change], as_json: bool) -> None:
+def _show_changes(changes: Sequence[NameChange], as_json: bool) -> None:
     if as_json:
         output.show_json(changes)
         return
@@ -129,7 +135,7 @@ def _show_changes(changes: Sequence[updating.Change], as_json: bool) -> None:
     )
 
 
-def _show_steps(steps: Sequence[aliases.Step], as_json: bool) -> None:
+def _show_steps(steps: Sequence[aliases.HistoryStep], as_json: bool) -> None:
     if as_json:
         output.show_json(steps)
     elif steps:

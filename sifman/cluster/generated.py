@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import os
-from contextlib import suppress
 from pathlib import Path
 
 from sifman.base.errors import SifmanError
 from sifman.base.files import replacing, set_mode
+from sifman.base.log import ignoring
 
 _SEAL = b" Written by sifman, which leaves this file alone once it is edited. "
 
@@ -21,7 +21,7 @@ def write(path: Path, text: str, *, comment: str = "#", executable: bool = False
 
 
 def is_ours(path: Path) -> bool:
-    with suppress(OSError):
+    with ignoring(OSError):
         if path.is_file() and not path.is_symlink():
             body, seal, proof = path.read_bytes().rpartition(_SEAL)
             return bool(seal) and proof.strip() == _hash(body)
@@ -44,7 +44,7 @@ def make_folders(top: Path, folder: Path) -> None:
 
 
 def remove_empty(top: Path, folder: Path) -> None:
-    with suppress(OSError):
+    with ignoring(OSError):
         for step in (folder, *folder.parents):
             if top in step.parents and step.exists():
                 step.rmdir()

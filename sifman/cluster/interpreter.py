@@ -5,18 +5,18 @@ from __future__ import annotations
 import functools
 import os
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import sifman
 from sifman.base.errors import SifmanError
-from sifman.base.frozen import frozen
 from sifman.base.programs import run_command
 
 _SECONDS = 60
 _TRIAL = "import click, requests, sifman; print(ascii(sifman.__file__))"
 
 
-@frozen
+@dataclass(frozen=True)
 class Interpreter:
     start: tuple[str, ...]
     folders: tuple[str, ...]

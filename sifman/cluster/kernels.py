@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import os
 import re
-from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from sifman.base.errors import NotFoundError, SifmanError, wrap_os_error
 from sifman.base.files import write_json
 from sifman.base.folders import personal_folder
-from sifman.base.frozen import frozen
 from sifman.base.json_object import JsonObject
 from sifman.base.leases import changing
+from sifman.base.log import ignoring
 from sifman.base.oci import Progress
 from sifman.base.text import excerpt
 from sifman.cluster import generated
 from sifman.cluster.wrappers import wrapper
+from sifman.container.compatibility import warn_if_incompatible
 from sifman.container.prepare import ExecOptions, prepare
 from sifman.gpu.tables import Version, version
 from sifman.images.holds import release_all
-from sifman.images.pinning import Pin, pin, short_name
-from sifman.images.resolve import Session
+from sifman.images.local import LocalImage, open_pinned
+from sifman.images.pull import PullOptions
+from sifman.images.session import Session
 from sifman.launch.plan import ExecRequest, WrapperDefaults
 from sifman.launch.trial import run_in_container
 
@@ -31,7 +33,7 @@ _ASK = "import ipykernel; print('@sifman ' + ipykernel.__version__)"
 _INTERRUPTS_BY_MESSAGE = (6, 2)
 
 
-@frozen
+@dataclass(frozen=True)
 class Kernel:
     name: str
     image: str
@@ -44,15 +46,15 @@ def add_kernel(
 ) -> Kernel:
     if name is not None and not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,200}", name):
         raise SifmanError(f"'{excerpt(name)}' cannot be a kernel's name: use letters, digits, '_', '.' and '-'")
-    session = Session.load()
-    pinned = pin(image, session, progress)
-    python = pinned.target.which("python3", "python") or "python3"
+    session = Session.open(os.environ)
+    pinned = open_pinned(image, session, PullOptions(warn_if_incompatible, progress))
+    python = pinned.container.which("python3", "python") or "python3"
     ipykernel = _ipykernel(pinned, python, extras)
-    top, name = _kernels_folder(folder), (name or "-".join(short_name(pinned))).lower()
-    kernel = Kernel(name, pinned.name, pinned.image, top / name)
+    top, name = _kernels_folder(folder), (name or "-".join(pinned.name_and_version())).lower()
+    kernel = Kernel(name, pinned.name, pinned.pinned_reference, top / name)
     spec = {
         "argv": [str(kernel.folder / _START), "-m", "ipykernel_launcher", "-f", "{connection_file}"],
-        "display_name": title or f"{' '.join(short_name(pinned))} (sifman)",
+        "display_name": title or f"{' '.join(pinned.name_and_version())} (sifman)",
         "language": "python",
         # A signal would go to the runtime's helpers as well.
         "interrupt_mode": "message" if ipykernel >= _INTERRUPTS_BY_MESSAGE else "signal",
@@ -65,10 +67,10 @@ def add_kernel(
             raise SifmanError(f"{kernel.folder} is a kernel that sifman did not write", "--name, for another name")
         generated.require_ours_or_free(kernel.folder / _START)
         generated.make_folders(top, kernel.folder)
-        pinned.hold(session, progress, _holder(kernel), f"kernel {name}")
+        pinned.hold(session, PullOptions(warn_if_incompatible, progress), _holder(kernel), f"kernel {name}")
         generated.write(kernel.folder / _START, wrapper(pinned, extras, session.settings, [python]), executable=True)
         write_json(kernel.folder / _SPEC, spec, mode=kernel.folder.stat().st_mode & 0o664)
-        release_all(session, _holder(kernel), but=pinned.digests)
+        release_all(session, _holder(kernel), keep=pinned.digests)
     return kernel
 
 
@@ -85,13 +87,15 @@ def remove_kernel(name: str, folder: str | None) -> Kernel:
         for file in (_SPEC, _START):
             (kernel.folder / file).unlink(missing_ok=True)
         generated.remove_empty(kernel.folder.parent, kernel.folder)
-        release_all(Session.load(), _holder(kernel))
+        release_all(Session.open(os.environ), _holder(kernel))
     return kernel
 
 
-def _ipykernel(pinned: Pin, python: str, extras: WrapperDefaults) -> Version:
+def _ipykernel(pinned: LocalImage, python: str, extras: WrapperDefaults) -> Version:
     request = ExecRequest([python, "-c", _ASK], entrypoint=extras.entrypoint, binds=extras.binds, env=extras.env)
-    plan = prepare(pinned.image, request, ExecOptions(gpu=False, check=False), use="found").plan
+    plan = prepare(
+        pinned.pinned_reference, request, ExecOptions(gpu=False, check=False), Session.open(os.environ), use="found"
+    ).plan
     answer = run_in_container(plan, _SECONDS)
     if found := re.search(r"(?m)^@sifman (\S+)", answer.out):
         return version(found[1])
@@ -104,7 +108,7 @@ def _ipykernel(pinned: Pin, python: str, extras: WrapperDefaults) -> Version:
 
 
 def _kernels_folder(folder: str | None) -> Path:
-    data = os.environ.get("JUPYTER_DATA_DIR") or personal_folder().with_name("jupyter")
+    data = os.environ.get("JUPYTER_DATA_DIR") or personal_folder(os.environ).with_name("jupyter")
     return Path(os.path.abspath(folder or Path(data, "kernels")))
 
 
@@ -113,7 +117,7 @@ def _holder(kernel: Kernel) -> str:
 
 
 def _read(folder: Path) -> Kernel | None:
-    with suppress(OSError, SifmanError):
+    with ignoring(OSError, SifmanError):
         ours = JsonObject.parse((folder / _SPEC).read_bytes(), _SPEC).child("metadata").child("sifman")
         return Kernel(folder.name, ours.get("image", str), ours.get("pinned", str), folder)
     return None

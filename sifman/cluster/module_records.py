@@ -10,18 +10,19 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from sifman.base import client_cache, leases, log
+from sifman.base import client_cache, leases
 from sifman.base.errors import NotFoundError, SifmanError, wrap_os_error
 from sifman.base.files import write_json
 from sifman.base.folders import WRAPPERS, personal_folder
-from sifman.base.frozen import asdict, frozen
 from sifman.base.json_object import JsonObject
+from sifman.base.log import ignoring, logger
 from sifman.base.settings import Settings
 from sifman.base.text import excerpt, nearest
-from sifman.images.resolve import Session
+from sifman.images.session import Session
 from sifman.launch.plan import WrapperDefaults
 from sifman.store.layout import hashed
 
@@ -30,7 +31,7 @@ _RECORD = "module.json"
 _PART = r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,100}"
 
 
-@frozen
+@dataclass(frozen=True)
 class Module:
     name: str
     folder: Path
@@ -67,7 +68,7 @@ class Module:
 
 def modules(folder: str | None = None) -> list[Module]:
     """In one folder, or in all that this user has added to or has on MODULEPATH."""
-    places = [Path(os.path.abspath(folder))] if folder else _known_folders(Session.load().settings)
+    places = [Path(os.path.abspath(folder))] if folder else _known_folders(Session.open(os.environ).settings)
     return [module for place in places for module in _modules_in(place)]
 
 
@@ -108,7 +109,7 @@ def _modules_in(folder: Path) -> Iterator[Module]:
         try:
             yield _read_file(file, folder)
         except SifmanError as error:
-            log.warning("skipped a module: %s", error)
+            logger.warning("skipped a module: %s", error)
 
 
 def _read_file(file: Path, folder: Path) -> Module:
@@ -122,14 +123,14 @@ def _read_file(file: Path, folder: Path) -> Module:
 
 
 def _remember(folder: Path) -> None:
-    with suppress(OSError):
-        link = personal_folder() / "module-folders" / hashed(str(folder))
+    with ignoring(OSError):
+        link = personal_folder(os.environ) / "module-folders" / hashed(str(folder))
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(folder)
 
 
 def _known_folders(settings: Settings) -> list[Path]:
-    links = (link for link in sorted(personal_folder().glob("module-folders/*")) if link.is_symlink())
+    links = (link for link in sorted(personal_folder(os.environ).glob("module-folders/*")) if link.is_symlink())
     on_path = (Path(item) for item in os.environ.get("MODULEPATH", "").split(":") if os.path.isabs(item))
     folders = [*on_path, settings.module_dir, *(Path(os.readlink(link)) for link in links)]
     return sorted({os.path.realpath(folder): folder for folder in folders}.values())

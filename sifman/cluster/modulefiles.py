@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from sifman.base.frozen import frozen
 from sifman.base.text import printable
 
 
-@frozen
+@dataclass(frozen=True)
 class Modulefile:
     whatis: Sequence[str]
     help: Sequence[str]

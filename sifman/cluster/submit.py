@@ -5,30 +5,32 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sifman.base import log
 from sifman.base.contents import PathKind
 from sifman.base.errors import IncompatibleError, SifmanError, wrap_os_error
 from sifman.base.files import replacing
-from sifman.base.frozen import frozen, replace
+from sifman.base.log import logger
 from sifman.base.oci import Progress
 from sifman.base.platform import Platform
 from sifman.base.process_id import owner_token
-from sifman.base.programs import which
+from sifman.base.programs import find_program
 from sifman.base.text import excerpt, format_list, printable
 from sifman.cluster.interpreter import interpreter
-from sifman.container.compatibility import ImageFacts, requirements_of
+from sifman.container.compatibility import requirements_of, warn_if_incompatible
 from sifman.container.partitions import surveyed
 from sifman.container.prepare import ExecOptions
 from sifman.gpu.node_info import NodeInfo, parse_capability
 from sifman.gpu.requirements import Requirements
-from sifman.gpu.tables import version
-from sifman.gpu.verdict import check_compatibility
+from sifman.gpu.tables import dotted, tables, version
+from sifman.gpu.verdict import capability_range, check_compatibility
+from sifman.images.facts import ImageFacts
 from sifman.images.holds import release_all
 from sifman.images.job_holds import hold_for_job, release_ended_jobs
-from sifman.images.pinning import Pin, pin, short_name
-from sifman.images.resolve import Session
+from sifman.images.local import LocalImage, open_pinned
+from sifman.images.pull import PullOptions
+from sifman.images.session import Session
 from sifman.launch.container_image import ContainerImage
 from sifman.launch.discovery import find_runtime
 from sifman.launch.host import Host
@@ -44,7 +46,7 @@ _ONLY = {"slurm": ("partition", "nodes", "tasks", "mpi"), "htcondor": ("inputs",
 _TITLES = {"slurm": "Slurm", "htcondor": "HTCondor"}
 
 
-@frozen
+@dataclass(frozen=True)
 class JobLaunch:
     """How the container is to start."""
 
@@ -56,18 +58,20 @@ class JobLaunch:
     """The variables that the user passes on by name. Their values are written nowhere."""
 
 
-@frozen
+@dataclass(frozen=True)
 class JobScript:
     scheduler: str
     job: Job
     text: str
-    pinned: Pin
+    pinned: LocalImage
     session: Session
     passed: Sequence[str]
 
 
 def draft(image: str, job: Job, launching: JobLaunch, scheduler: str | None, progress: Progress) -> JobScript:
-    scheduler = scheduler or ("htcondor" if which("condor_submit") and not which("sbatch") else "slurm")
+    scheduler = scheduler or (
+        "htcondor" if find_program("condor_submit", os.environ) and not find_program("sbatch", os.environ) else "slurm"
+    )
     (other,) = set(_ONLY) - {scheduler}
     if foreign := [name for name in _ONLY[other] if getattr(job, name) not in (None, ())]:
         option = "--" + {"inputs": "input", "outputs": "output"}.get(foreign[0], foreign[0])
@@ -75,7 +79,7 @@ def draft(image: str, job: Job, launching: JobLaunch, scheduler: str | None, pro
     least = job.min_capability and parse_capability(job.min_capability)
     if job.min_capability and not least:
         raise SifmanError(f"--min-capability: '{excerpt(job.min_capability)}' is not a capability such as 8.0")
-    session = Session.load()
+    session = Session.open(os.environ)
     gpus = slurm.wants_gpus(job) if scheduler == "slurm" else htcondor.wants_gpus(job)
     nodes = _nodes(job, scheduler, session, gpus=gpus)
     if len(architectures := {machine.architecture for machines in nodes.values() for machine in machines}) == 1:
@@ -93,32 +97,41 @@ def draft(image: str, job: Job, launching: JobLaunch, scheduler: str | None, pro
 
     is_remote = scheduler == "htcondor" and image.startswith("/cvmfs/") and not os.path.exists(image)
     pinned = (
-        Pin(ContainerImage(Path(image), ""), ImageFacts(image)) if is_remote else pin(image, session, progress, vet=vet)
+        LocalImage(ContainerImage(Path(image), ""), ImageFacts(image))
+        if is_remote
+        else open_pinned(image, session, PullOptions(vet, progress))
     )
     vet(pinned.facts, session)
     if not gpus and needs(pinned.facts).cuda:
-        log.warning("%s is built for CUDA, and this job asks for no GPU; --gpus 1 asks for one", pinned.name)
+        logger.warning("%s is built for CUDA, and this job asks for no GPU; --gpus 1 asks for one", pinned.name)
     if least and scheduler == "slurm" and not nodes:
-        log.warning("Slurm cannot choose by capability, and no survey says what the partition has")
-    job = replace(job, name=job.name or short_name(pinned)[0])
+        logger.warning("Slurm cannot choose by capability, and no survey says what the partition has")
+    job = replace(job, name=job.name or pinned.name_and_version()[0])
     about = printable(f"Written by sifman for {pinned.name}")
     if scheduler == "htcondor":
         text = htcondor.submit_file(job, about, _payload(job, pinned, launching, needs(pinned.facts)))
     else:
-        run = [*interpreter().command_line(), "run", *launching.flags, pinned.image, "--", *launching.request.command]
+        run = [
+            *interpreter().command_line(),
+            "run",
+            *launching.flags,
+            pinned.pinned_reference,
+            "--",
+            *launching.request.command,
+        ]
         stores = {"SIFMAN_STORE": str(session.stores.writable.root)}
         if pinned.stored and pinned.stored.store in session.stores.sites:
             stores["SIFMAN_SITE_STORES"] = str(pinned.stored.store.root)
         text = slurm.script(job, about, run, stores)
-        if not launching.options.stage and not pinned.target.path.is_dir() and _loses_image_on_signal(session):
-            log.warning("with this runtime, %s; --stage protects a program that writes a checkpoint then", EXPOSED)
+        if not launching.options.stage and not pinned.container.path.is_dir() and _loses_image_on_signal(session):
+            logger.warning("with this runtime, %s; --stage protects a program that writes a checkpoint then", EXPOSED)
     return JobScript(scheduler, job, text, pinned, session, launching.passed)
 
 
 def submit(drafted: JobScript, progress: Progress) -> Submitted:
     session, holder = drafted.session, f"job {owner_token()}"
-    release_ended_jobs(session.stores)
-    stored = drafted.pinned.hold(session, progress, holder, "a new job")
+    release_ended_jobs(session)
+    stored = drafted.pinned.hold(session, PullOptions(warn_if_incompatible, progress), holder, "a new job")
     environ = slurm.outside_job(os.environ) | {name: os.environ[name] for name in drafted.passed}
     # The scheduler keeps a job's environment in its own files.
     environ = {name: value for name, value in environ.items() if not is_registry_login(name)}
@@ -134,14 +147,14 @@ def submit(drafted: JobScript, progress: Progress) -> Submitted:
 
 def wait(drafted: JobScript, job: Submitted) -> int:
     status = slurm.wait(job) if job.scheduler == "slurm" else htcondor.wait(job, drafted.text)
-    release_ended_jobs(drafted.session.stores, ended=job.id)
+    release_ended_jobs(drafted.session, ended=job.id)
     return status
 
 
 def _loses_image_on_signal(session: Session) -> bool:
     """Return whether a signal would end the FUSE helper. The job's nodes are taken to have this node's runtime."""
     try:
-        runtime = find_runtime(session.settings)
+        runtime = find_runtime(session.settings, os.environ)
     except SifmanError:
         return False
     helper = find_mount_method(runtime).fuse_helper
@@ -150,9 +163,7 @@ def _loses_image_on_signal(session: Session) -> bool:
 
 def _nodes(job: Job, scheduler: str, session: Session, *, gpus: bool) -> dict[str, list[NodeInfo]]:
     """The kinds of node in each place that the job may go to, as far as they are surveyed."""
-    known = [
-        item for item in surveyed(session.stores) if item.scheduler == scheduler and (item.machine.driver or not gpus)
-    ]
+    known = [item for item in surveyed(session) if item.scheduler == scheduler and (item.machine.driver or not gpus)]
     if scheduler == "htcondor":
         return {"this pool": [item.machine for item in known]} if known else {}
     names = slurm.partitions_of(job)
@@ -174,8 +185,8 @@ def _require_fit(facts: ImageFacts, needs: Requirements, nodes: dict[str, list[N
             )
 
 
-def _payload(job: Job, pinned: Pin, launching: JobLaunch, needs: Requirements) -> htcondor.Payload:
-    request, options, target = launching.request, launching.options, pinned.target
+def _payload(job: Job, pinned: LocalImage, launching: JobLaunch, needs: Requirements) -> htcondor.Payload:
+    request, options, target = launching.request, launching.options, pinned.container
     given = {"--bind": request.binds, "--runtime-arg": request.runtime_args, "--stage": options.stage}
     if unusable := [flag for flag, value in {**given, "--cuda-compat": options.compat}.items() if value]:
         raise SifmanError(
@@ -200,16 +211,26 @@ def _payload(job: Job, pinned: Pin, launching: JobLaunch, needs: Requirements) -
     command = [env, *values, *["/.singularity.d/runscript"] * (verb == "run"), *command]
     transfer = job.transfer is not False and target.path.is_file() and not str(target.path).startswith("/cvmfs/")
     image = _without_hidden_files(pinned) if transfer else target.path
-    return htcondor.Payload(image, transfer, command, launching.passed, list(dict.fromkeys(inputs)), needs)
+    return htcondor.Payload(image, transfer, command, launching.passed, list(dict.fromkeys(inputs)), _gpu_limits(needs))
 
 
-def _without_hidden_files(pinned: Pin) -> Path:
-    target = pinned.target
+def _gpu_limits(needs: Requirements) -> htcondor.GpuLimits:
+    """There is no sifman on the node to switch on forward compatibility, so the driver itself must serve."""
+    least, beyond = capability_range(needs)
+    min_cuda = None
+    if needs.cuda and not needs.hint:
+        major, minor = needs.cuda
+        min_cuda = (major, minor if major < min(tables().minor) else 0)
+    return htcondor.GpuLimits(dotted(least or ()), dotted(beyond or ()), min_cuda)
+
+
+def _without_hidden_files(pinned: LocalImage) -> Path:
+    target = pinned.container
     if not pinned.has_hidden_files:
         return target.path
     copy = Path(f"sifman-{target.key}.sif").absolute()
     if not copy.exists():
-        log.info("writing %s for the transfer; remove it once the job has ended", copy)
+        logger.info("writing %s for the transfer; remove it once the job has ended", copy)
         with wrap_os_error(f"write {copy}"), replacing(copy, mode=0o600) as file:
             export(target.path, file)
     return copy

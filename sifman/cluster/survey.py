@@ -8,14 +8,14 @@ import re
 import shlex
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from threading import Event
 from typing import Any
 
-from sifman.base import log
 from sifman.base.errors import SifmanError
-from sifman.base.frozen import frozen, replace
+from sifman.base.log import logger
 from sifman.base.platform import Platform
-from sifman.base.programs import run_command, which
+from sifman.base.programs import find_program, run_command
 from sifman.base.text import excerpt, format_duration, format_list
 from sifman.base.threads import Pool
 from sifman.container.partitions import Partition, record
@@ -23,8 +23,8 @@ from sifman.gpu import smi
 from sifman.gpu.local import parse_cpuinfo, parse_kernel_version
 from sifman.gpu.node_info import CPU_VENDORS, GpuDevice, NodeInfo
 from sifman.gpu.tables import tables, version
-from sifman.images.job_holds import call, slurm_cluster
-from sifman.images.resolve import Session
+from sifman.images.session import Session
+from sifman.scheduler.commands import call, slurm_cluster
 from sifman.scheduler.slurm import outside_job
 
 # Plain shell, because a partition may have another processor than sifman's Python was built for.
@@ -41,7 +41,7 @@ _RUN_SECONDS = 90
 _FAMILIES = {6: "intel", 23: "amd", 25: "amd", 26: "amd"}
 
 
-@frozen
+@dataclass(frozen=True)
 class Visit:
     """A short job that reports on one kind of node in a partition."""
 
@@ -54,7 +54,7 @@ class Visit:
 
 def scheduler_here() -> str:
     for program, scheduler in (("sinfo", "slurm"), ("condor_status", "htcondor")):
-        if which(program):
+        if find_program(program, os.environ):
             return scheduler
     raise SifmanError("found neither Slurm's sinfo nor condor_status", "--driver and --gpu describe a node by hand")
 
@@ -81,7 +81,7 @@ def plan_visits(partitions: Sequence[str], account: str | None, extra: Sequence[
 
 def survey_slurm(visits: Sequence[Visit], patience: int) -> list[Partition]:
     """All at once. Each answer is recorded as it comes, and a partition that gives none keeps its old record."""
-    cluster, stores, stop = slurm_cluster() or "", Session.load().stores, Event()
+    cluster, stores, stop = slurm_cluster() or "", Session.open(os.environ).stores, Event()
     environ = outside_job(os.environ)  # or srun would start a step of that job
 
     def visit(one: Visit) -> Partition | None:
@@ -96,7 +96,7 @@ def survey_slurm(visits: Sequence[Visit], patience: int) -> list[Partition]:
                     if waited
                     else excerpt(answer.complaint, 200)
                 )
-                log.warning("%s is not surveyed: %s", one.partition, cause)
+                logger.warning("%s is not surveyed: %s", one.partition, cause)
             return None
         found = Partition(one.partition, "slurm", cluster, _machine(parts, one), int(time.time()), one.gpu_type or "")
         record(stores.writable, [found := replace(found, is_default=one.is_default)])
@@ -123,7 +123,7 @@ def survey_pool() -> list[Partition]:
     found = [Partition(_pool_name(machine), "htcondor", "", machine, now) for machine in machines]
     if not found:
         raise SifmanError("the pool shows no machine")
-    record(Session.load().stores.writable, found, whole=True)
+    record(Session.open(os.environ).stores.writable, found, whole=True)
     return sorted(found, key=lambda item: item.name)
 
 

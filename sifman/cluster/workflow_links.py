@@ -8,15 +8,17 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from sifman.base import log
 from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.leases import LONG_WORK_SECONDS, changing
+from sifman.base.log import logger
 from sifman.base.oci import Progress
 from sifman.base.pasted import tidy
 from sifman.base.process_id import owner_token
+from sifman.container.compatibility import warn_if_incompatible
 from sifman.images.holds import pull_and_hold, release_all
-from sifman.images.pull import expand_tag_pattern
-from sifman.images.resolve import Session, meaning_of
+from sifman.images.pull import PullOptions, expand_tag_pattern
+from sifman.images.resolve import resolve
+from sifman.images.session import Session
 from sifman.store.layout import SIF, digest_in
 
 FILE_NAMES: dict[str, Callable[[str], str]] = {
@@ -27,25 +29,27 @@ FILE_NAMES: dict[str, Callable[[str], str]] = {
 
 def link(tool: str, folder: str, image: str, *, platform: str | None, progress: Progress) -> Path:
     """The link holds its image, because those tools do not tell the store when they use it."""
-    session, image = Session.load(platform), tidy(image)
+    session, image = Session.open(os.environ, platform), tidy(image)
     if tool == "snakemake" and "://" not in image:
-        log.warning("Snakemake goes by the text in the Snakefile, which is probably docker://%s", image)
+        logger.warning("Snakemake goes by the text in the Snakefile, which is probably docker://%s", image)
     path = Path(os.path.abspath(folder), FILE_NAMES[tool](image))
-    meaning = expand_tag_pattern(meaning_of(image, session), session)
+    meaning = expand_tag_pattern(resolve(image, session), session)
     with wrap_os_error(f"write {path}"):
         if os.path.lexists(path) and not _is_ours(path):
             raise SifmanError(f"{path} is there already, and is not a link into a store", "remove it, if it may go")
         path.parent.mkdir(parents=True, exist_ok=True)
         holder = f"link {os.path.realpath(path.parent)}/{path.name}"
         with changing(path, seconds=LONG_WORK_SECONDS):
-            found = pull_and_hold(meaning, session, progress, holder, f"{tool} link in {path.parent}")
+            found = pull_and_hold(
+                meaning, session, PullOptions(warn_if_incompatible, progress), holder, f"{tool} link in {path.parent}"
+            )
             draft = path.with_name(owner_token(".sifman-"))
             try:
                 draft.symlink_to(found.path)
                 draft.replace(path)
             finally:
                 draft.unlink(missing_ok=True)
-            release_all(session, holder, but=frozenset([found.record.digest]))
+            release_all(session, holder, keep=frozenset([found.record.digest]))
     return path
 
 

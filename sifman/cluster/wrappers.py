@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import json
+import os
 import shlex
 from collections.abc import Sequence
-from contextlib import suppress
+from dataclasses import asdict
 
 from sifman.base.errors import SifmanError
 from sifman.base.folders import WRAPPERS
-from sifman.base.frozen import asdict
+from sifman.base.log import ignoring
 from sifman.base.settings import Settings
 from sifman.base.text import printable
 from sifman.cluster.interpreter import interpreter
-from sifman.images.pinning import Pin
+from sifman.images.local import LocalImage
 from sifman.launch.discovery import find_runtime
 from sifman.launch.plan import WrapperDefaults
 
@@ -37,21 +38,21 @@ exec {start} \\
 
 
 def wrapper(
-    pinned: Pin, extras: WrapperDefaults, settings: Settings, command: Sequence[str] = (), *, shell: bool = False
+    pinned: LocalImage, extras: WrapperDefaults, settings: Settings, command: Sequence[str] = (), *, shell: bool = False
 ) -> str:
-    spec = {"format": FORMAT, "image": pinned.image, "shell": shell, **asdict(extras)}
+    spec = {"format": FORMAT, "image": pinned.pinned_reference, "shell": shell, **asdict(extras)}
     if pinned.stored:
         spec["store"] = str(pinned.stored.store.root)
-    with suppress(SifmanError):  # a login node may have none
-        spec["runtime"] = find_runtime(settings).program
+    with ignoring(SifmanError):  # a login node may have none
+        spec["runtime"] = find_runtime(settings, os.environ).program
 
     def words(items: Sequence[str]) -> str:
         return "".join(f"{shlex.quote(word)} " for word in items)
 
     return _SCRIPT.format(
         about=printable(f"Starts {'a shell' if shell else ' '.join(command) or 'a command'} in {pinned.name}"),
-        key=pinned.target.key,
-        path=shlex.quote(str(pinned.target.path)),
+        key=pinned.container.key,
+        path=shlex.quote(str(pinned.container.path)),
         wrappers=WRAPPERS,
         inside=words(["/bin/sh"] if shell else command),
         start=shlex.join(interpreter().calling("sifman.cli.wrapper")),

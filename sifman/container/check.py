@@ -3,24 +3,34 @@
 from __future__ import annotations
 
 import functools
-import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from sifman.base import log
 from sifman.base.errors import NotFoundError, PlatformError, SifmanError
-from sifman.base.frozen import frozen, replace
+from sifman.base.log import logger
 from sifman.base.platform import Platform, parse_platform
 from sifman.base.reference import Archive, Reference
 from sifman.base.text import excerpt, format_age, format_list
-from sifman.container.compatibility import ImageFacts, requirements_of
+from sifman.container.compatibility import requirements_of
 from sifman.container.partitions import labelled, surveyed
 from sifman.gpu.local import this_node
 from sifman.gpu.node_info import CPU_VENDORS, NodeInfo, parse_driver, parse_gpu
 from sifman.gpu.verdict import CheckResult, Reason, check_compatibility, softened
+from sifman.images.download import matching_references
+from sifman.images.facts import ImageFacts
 from sifman.images.pull import expand_tag_pattern
-from sifman.images.resolve import Meaning, Session, local_path, meaning_of, not_stored, of_reference, reference_for
-from sifman.images.search import Tag, matches, tags
+from sifman.images.resolve import (
+    ResolvedImage,
+    local_path,
+    not_stored,
+    reference_for,
+    resolve,
+    resolve_reference,
+    source_of,
+)
+from sifman.images.search import Tag, find_tags
+from sifman.images.session import Session
 from sifman.registry.access import with_repository
 from sifman.registry.archive import open_archive
 from sifman.registry.auth_session import RefusedError
@@ -35,7 +45,7 @@ _STALE_SECONDS = 90 * 86400
 NODES = HERE, DESCRIBED = "this node", "that node"
 
 
-@frozen
+@dataclass(frozen=True)
 class NodeSelector:
     """The node to judge for. With nothing set, this one; or the surveyed ones, if this one has no GPU."""
 
@@ -46,20 +56,20 @@ class NodeSelector:
     platform: str | None = None
 
 
-def machines(where: NodeSelector) -> Mapping[str, NodeInfo]:
+def machines(where: NodeSelector, session: Session) -> Mapping[str, NodeInfo]:
     """By what to call each."""
     if where.partition is not None:
         if where.driver or where.gpu or where.cpu:
             raise SifmanError("--for-partition says what the node has, so --driver, --gpu and --cpu cannot")
-        return _partitions(where.partition)
+        return _partitions(where.partition, session)
     architecture = parse_platform(where.platform).architecture
     vendor = where.cpu and CPU_VENDORS[where.cpu]
     driver = None if where.driver is None else parse_driver(where.driver)
     cards = () if where.gpu is None else (parse_gpu(where.gpu),)
     if driver and cards:
         return {DESCRIBED: NodeInfo(architecture, driver, cards, cpu_vendor=vendor)}
-    here = this_node(os.environ, quick=False)
-    if not here.driver and where == NodeSelector() and (known := _partitions(None)):
+    here = this_node(session.environ, quick=False)
+    if not here.driver and where == NodeSelector() and (known := _partitions(None, session)):
         return known
     if architecture != here.architecture or ((driver or cards) and not here.driver):
         here = NodeInfo(architecture)
@@ -69,14 +79,14 @@ def machines(where: NodeSelector) -> Mapping[str, NodeInfo]:
     return {HERE: replace(here, cpu_vendor=vendor, cpu_flags=None) if vendor else here}
 
 
-def _partitions(name: str | None) -> dict[str, NodeInfo]:
-    known = labelled(surveyed(Session.load().stores))
+def _partitions(name: str | None, session: Session) -> dict[str, NodeInfo]:
+    known = labelled(surveyed(session))
     chosen = {label: item for label, item in known.items() if name in (None, item.name, label)}
     if name is not None and not chosen:
         others = f"; surveyed are {format_list(list(known), 20)}" if known else ""
         raise NotFoundError(f"the partition {excerpt(name)} has not been surveyed{others}", f"sifman survey -p {name}")
     if chosen and (age := time.time() - min(item.time for item in chosen.values())) > _STALE_SECONDS:
-        log.warning("the survey is from %s, and drivers change; sifman survey renews it", format_age(age))
+        logger.warning("the survey is from %s, and drivers change; sifman survey renews it", format_age(age))
     return {label: item.machine for label, item in chosen.items()}
 
 
@@ -89,9 +99,9 @@ def overall(verdicts: Mapping[str, CheckResult]) -> CheckResult:
     return CheckResult.of(softened(reason) if somewhere else reason for reason in reasons)
 
 
-def check(image: str, where: NodeSelector) -> Mapping[str, CheckResult]:
+def check(image: str, where: NodeSelector, session: Session) -> Mapping[str, CheckResult]:
     """No layer is downloaded, and for a stored image no request is made."""
-    nodes, session = machines(where), Session.load(where.platform)
+    nodes = machines(where, session)
     subjects: dict[str, ImageFacts | PlatformError] = {}
     for architecture in {machine.architecture for machine in nodes.values()}:
         try:
@@ -104,55 +114,57 @@ def check(image: str, where: NodeSelector) -> Mapping[str, CheckResult]:
 def subject_of(image: str, session: Session) -> ImageFacts:
     if path := local_path(image):
         return ImageFacts.of_file(open_image(path), image)
-    meaning = expand_tag_pattern(meaning_of(image, session), session)
+    meaning = expand_tag_pattern(resolve(image, session), session)
     if found := _stored(meaning, session):
         return found
-    source, name = meaning.source, meaning.name
+    source, name = source_of(meaning), meaning.name
     if not source or not name:
         raise not_stored(meaning, session)
     if isinstance(source, Archive):
         with workspace(session.stores.writable.disk) as work, open_archive(source, work) as images:
-            return _remote(images, name, images.top, session)
+            return _remote(images, name, images.root_digest, session)
     wanted = meaning.digest or source.version
-    return with_repository(source, session.settings, lambda repository: _remote(repository, name, wanted, session))
+    return with_repository(
+        source, session.settings, session.environ, lambda repository: _remote(repository, name, wanted, session)
+    )
 
 
 def recent_tags(
-    repository: str, match: Sequence[str], where: NodeSelector, most: int = RECENT
+    repository: str, match: Sequence[str], where: NodeSelector, session: Session, most: int = RECENT
 ) -> Iterator[tuple[Tag, CheckResult]]:
-    nodes = gpu_nodes(where)
-    session = _for(Session.load(where.platform), nodes[0].architecture)
-    found = tags(repository, match, platform=str(session.platform))
+    nodes = gpu_nodes(where, session)
+    session = _for(session, nodes[0].architecture)
+    found = find_tags(repository, session, match)
     reference = reference_for(repository, session.settings)
 
     def judge_all(repository_client: Repository) -> list[CheckResult]:
         return [_judge_tag(reference.tagged(item.tag), repository_client, nodes, session) for item in found[:most]]
 
     if len(found) > most:
-        log.info("these are the newest %d of %d tags; --match or --last shows others", most, len(found))
-    return zip(found, with_repository(reference, session.settings, judge_all))
+        logger.info("these are the newest %d of %d tags; --match or --last shows others", most, len(found))
+    return zip(found, with_repository(reference, session.settings, session.environ, judge_all))
 
 
-def newest_fit(pattern: str, where: NodeSelector) -> tuple[str, str]:
+def newest_fit(pattern: str, where: NodeSelector, session: Session) -> tuple[str, str]:
     """Its name and its platform. Newer tags are taken to need no older driver or GPU, so that halving finds it."""
-    nodes = gpu_nodes(where)
-    session = _for(Session.load(where.platform), nodes[0].architecture)
+    nodes = gpu_nodes(where, session)
+    session = _for(session, nodes[0].architecture)
     reference = reference_for(pattern, session.settings)
     if reference.tag == "latest" and not pattern.strip().endswith(":latest"):
         reference = reference.tagged("*")
-    candidates = matches(reference, session) if reference.is_pattern else [reference]
+    candidates = matching_references(reference, session) if reference.is_pattern else [reference]
 
     def search(repository_client: Repository) -> tuple[int, CheckResult]:
         return _halve(len(candidates), lambda number: _judge_tag(candidates[number], repository_client, nodes, session))
 
-    number, verdict = with_repository(reference, session.settings, search)
+    number, verdict = with_repository(reference, session.settings, session.environ, search)
     if not verdict.runs:
         doubt = next(reason.text for reason in verdict.reasons if reason.doubt)
         raise NotFoundError(
             f"no tag of {excerpt(pattern)} is known to run; for {candidates[number].version}, {doubt}",
             f"sifman tags {reference.repository} --fits",
         )
-    log.info("%s is the newest that fits: %s", candidates[number], verdict.reasons[0].text)
+    logger.info("%s is the newest that fits: %s", candidates[number], verdict.reasons[0].text)
     return str(candidates[number]), str(session.platform)
 
 
@@ -174,9 +186,9 @@ def _for(session: Session, architecture: str) -> Session:
     )
 
 
-def gpu_nodes(where: NodeSelector) -> list[NodeInfo]:
+def gpu_nodes(where: NodeSelector, session: Session) -> list[NodeInfo]:
     """The kinds of node on all of which the image must run."""
-    found = {label: machine for label, machine in machines(where).items() if machine.driver}
+    found = {label: machine for label, machine in machines(where, session).items() if machine.driver}
     if not found:
         what = f"the partition {where.partition}" if where.partition else HERE
         raise SifmanError(
@@ -188,13 +200,13 @@ def gpu_nodes(where: NodeSelector) -> list[NodeInfo]:
     return [item for item in found.values() if item.architecture == next(iter(found.values())).architecture]
 
 
-def _stored(meaning: Meaning, session: Session) -> ImageFacts | None:
+def _stored(meaning: ResolvedImage, session: Session) -> ImageFacts | None:
     image = session.stores.image(meaning.digest) if meaning.digest else None
-    return ImageFacts.of_stored(image, meaning) if image else None
+    return ImageFacts.of_stored(image, meaning.name) if image else None
 
 
 def _remote(images: ImageSource, name: str, version: str, session: Session) -> ImageFacts:
-    return ImageFacts.of_source(resolve_platform(images, name, version, session.platform), name)
+    return ImageFacts.of_manifest(resolve_platform(images, name, version, session.platform), name)
 
 
 def _verdict(facts: ImageFacts | PlatformError, nodes: Sequence[NodeInfo], session: Session) -> CheckResult:
@@ -209,7 +221,7 @@ def _judge_tag(
 ) -> CheckResult:
     """One odd tag does not spoil the list, but a registry that fails does."""
     try:
-        stored = _stored(of_reference(reference, session), session)
+        stored = _stored(resolve_reference(reference, session), session)
         return _verdict(
             stored or _remote(repository_client, str(reference), reference.version, session), nodes, session
         )

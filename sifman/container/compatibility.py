@@ -2,63 +2,27 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Any
 
-from sifman.base import log
-from sifman.base.contents import ImageContents
 from sifman.base.errors import IncompatibleError, SifmanError
-from sifman.base.frozen import frozen, replace
-from sifman.base.oci import Config, OciImage, SifArtifact
+from sifman.base.log import logger
+from sifman.base.oci import Config
 from sifman.base.platform import host_platform
 from sifman.base.reference import Reference
 from sifman.base.settings import Settings
+from sifman.container.partitions import labelled, surveyed
+from sifman.gpu.local import processor, this_node
 from sifman.gpu.node_info import NodeInfo
 from sifman.gpu.requirements import Requirements, ngc_release, read_requirements
 from sifman.gpu.tables import version
 from sifman.gpu.verdict import CheckResult, check_compatibility
-from sifman.images.resolve import Meaning, Session, of_reference, parse_source, stored_tags
+from sifman.images.facts import ImageFacts
+from sifman.images.resolve import resolve_reference, stored_tags
+from sifman.images.session import Session
 from sifman.registry import catalogue
 from sifman.registry.tags import newest_first
-from sifman.sif.reader import OpenedImage, open_image
-from sifman.store.store import StoredImage
-
-Vet = Callable[["ImageFacts", Session], object]
-"""Sees an image before its layers are downloaded, and may refuse it."""
-
-
-@frozen
-class ImageFacts:
-    """An image, as far as a verdict needs it."""
-
-    name: str
-    reference: Reference | None = None
-    config: Config | None = None
-    architecture: str | None = None
-    contents: ImageContents[Any] | None = None
-
-    @classmethod
-    def of_source(cls, source: OciImage | SifArtifact, name: str) -> ImageFacts:
-        architecture = source.platform.architecture if isinstance(source, OciImage) else source.architecture
-        return cls(name, reference_among(name, source.origin), source.config, architecture)
-
-    @classmethod
-    def of_file(cls, opened: OpenedImage, name: str, origin: str = "") -> ImageFacts:
-        return cls(name, reference_among(name, origin), opened.config, opened.architecture, opened.contents)
-
-    @classmethod
-    def of_stored(cls, image: StoredImage, meaning: Meaning) -> ImageFacts:
-        return cls.of_file(open_image(image.path), meaning.name or image.record.origin, image.record.origin)
-
-
-def reference_among(name: str, origin: str) -> Reference | None:
-    """The name has the tag, unless it is an alias. The origin always has the repository."""
-    named, pinned = parse_source(name), parse_source(origin)
-    if not isinstance(pinned, Reference):
-        return None
-    return named if isinstance(named, Reference) and named.repository == pinned.repository else pinned
 
 
 def requirements_of(facts: ImageFacts, settings: Settings) -> Requirements:
@@ -88,20 +52,18 @@ def warn_if_incompatible(facts: ImageFacts, session: Session) -> None:
     if facts.architecture != host_platform().architecture or not session.settings.check:
         return  # it is for another machine
     needs = requirements_of(facts, session.settings)
-    verdict, machine = _judge_here(needs, gpus=True)
+    verdict, machine = _judge_here(needs, session.environ, gpus=True)
     grave = [item for item in verdict.reasons if item.level in ("warn", "fail") and (item.doubt or item.compat)]
     if grave:
         outcome = "will not run on this node" if verdict.level == "fail" else "may not run here" * (not verdict.runs)
-        log.warning("%s: %s", f"{facts.name} {outcome}".strip(), grave[0].text)
+        logger.warning("%s: %s", f"{facts.name} {outcome}".strip(), grave[0].text)
     elif not machine.driver:
-        from sifman.container.partitions import labelled, surveyed
-
-        for label, partition in labelled(surveyed(session.stores)).items():
+        for label, partition in labelled(surveyed(session)).items():
             if (verdict := check_compatibility(needs, partition.machine)).level == "fail":
-                log.warning("%s will not run in the partition %s: %s", facts.name, label, verdict.reasons[0].text)
+                logger.warning("%s will not run in the partition %s: %s", facts.name, label, verdict.reasons[0].text)
 
 
-@frozen
+@dataclass(frozen=True)
 class Gate:
     """The check before a start."""
 
@@ -113,7 +75,7 @@ class Gate:
         # An emulator may run another processor's image, which the launch knows about.
         needs = replace(requirements_of(facts, session.settings), architecture=None)
         needs = replace(needs, has_compat=False) if self.compat is False else needs
-        verdict, machine = _judge_here(needs, gpus=self.gpus)
+        verdict, machine = _judge_here(needs, session.environ, gpus=self.gpus)
         if self.check and verdict.level == "fail":
             better = _better(facts.reference, machine, session) if facts.reference and needs.cuda else None
             raise IncompatibleError(
@@ -123,17 +85,16 @@ class Gate:
         return verdict
 
 
-def _judge_here(needs: Requirements, *, gpus: bool) -> tuple[CheckResult, NodeInfo]:
+def _judge_here(needs: Requirements, environ: Mapping[str, str], *, gpus: bool) -> tuple[CheckResult, NodeInfo]:
     needs = needs if gpus else replace(needs, cuda=())
     if not (needs.cuda or needs.cpu_vendors or needs.cpu_flags):
         return check_compatibility(needs, machine := NodeInfo(host_platform().architecture)), machine
-    from sifman.gpu.local import processor, this_node
 
     if not needs.cuda:
         return check_compatibility(needs, machine := processor()), machine
-    machine = this_node(os.environ, quick=True)
+    machine = this_node(environ, quick=True)
     if check_compatibility(needs, machine).level == "fail":  # never on the strength of a remembered answer
-        machine = this_node(os.environ, quick=False)
+        machine = this_node(environ, quick=False)
     return check_compatibility(needs, machine), machine
 
 
@@ -153,14 +114,14 @@ def _known_releases(reference: Reference, session: Session) -> Iterator[tuple[st
         for tag, release in entry.releases.items():
             yield tag, ImageFacts(tag, reference.tagged(tag), Config(env={"CUDA_VERSION": release.get("cuda", "")}))
     for tag in stored_tags(reference, session):
-        meaning = of_reference(reference.tagged(tag), session)
+        meaning = resolve_reference(reference.tagged(tag), session)
         if meaning.digest and (image := session.stores.image(meaning.digest)):
-            yield tag, ImageFacts.of_stored(image, meaning)
+            yield tag, ImageFacts.of_stored(image, meaning.name)
 
 
 def _entries(settings: Settings, repositories: Container[str]) -> list[catalogue.CatalogueEntry]:
     try:
         return list(catalogue.load(settings.catalogues, repositories).values())
     except SifmanError as error:  # a site's broken file must not stop every job
-        log.warning("%s; its limits are not checked", error)
+        logger.warning("%s; its limits are not checked", error)
         return list(catalogue.load((), repositories).values())

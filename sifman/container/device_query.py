@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from sifman.base import log
 from sifman.base.errors import SifmanError
-from sifman.base.frozen import replace
+from sifman.base.log import logger
 from sifman.base.oci import Progress
-from sifman.base.programs import CommandResult, run_command, which
+from sifman.base.programs import CommandResult, find_program, run_command
 from sifman.base.settings import load_settings
 from sifman.base.text import excerpt, format_count
 from sifman.container.prepare import ExecOptions, Launch, prepare
@@ -28,6 +28,7 @@ from sifman.gpu.report import (
     findings,
     installed_frameworks,
 )
+from sifman.images.session import Session
 from sifman.launch.plan import ExecRequest
 from sifman.launch.trial import run_in_container
 
@@ -42,7 +43,9 @@ _Start = Callable[[Sequence[str], float, bytes], CommandResult]
 def query_host() -> DeviceReport:
     _require_grant()
     answer = _probe(
-        lambda argv, seconds, script: run_command(argv, seconds, input=script), [sys.executable, "-I"], "devices"
+        lambda argv, seconds, script: run_command(argv, seconds, env=os.environ, input=script),
+        [sys.executable, "-I"],
+        "devices",
     )
     if not has_driver(os.environ) and not findings(answer, "device"):
         raise _no_gpu()
@@ -56,7 +59,13 @@ def query_image(image: str, request: ExecRequest, options: ExecOptions, progress
         raise _no_gpu()
     if not options.gpu:
         _require_grant()
-    launch = prepare(image, replace(request, command=["true"]), replace(options, check=False), progress=progress)
+    launch = prepare(
+        image,
+        replace(request, command=["true"]),
+        replace(options, check=False),
+        Session.open(os.environ),
+        progress=progress,
+    )
     if not launch.gpus.wanted:
         raise SifmanError(f"the container gets no GPU: {launch.gpus.reason}", "--gpu")
     start, report = _starter(launch, request), DeviceReport()
@@ -66,7 +75,7 @@ def query_image(image: str, request: ExecRequest, options: ExecOptions, progress
     if not _query_with_python(report, start, pythons):
         _query_with_smi(report, start, visible)
     if report.problems and launch.verdict.level == "fail":
-        log.warning("%s", launch.verdict.reasons[0].text)
+        logger.warning("%s", launch.verdict.reasons[0].text)
     elif launch.verdict.level == "fail":
         # The query uses the driver alone, so it passes where the image's own CUDA would not.
         report.problems.append(Problem(launch.verdict.reasons[0].text, "sifman tags REPO --fits"))
@@ -97,7 +106,7 @@ def _query_with_python(report: DeviceReport, start: _Start, pythons: Sequence[st
             report.unchecked += [FRAMEWORKS[name] for name in installed_frameworks(answer)]
             break
         for name in installed_frameworks(answer):
-            log.info("asking %s", FRAMEWORKS[name])
+            logger.info("asking %s", FRAMEWORKS[name])
             add_framework(report, name, _probe(start, [python], name))
         if report.frameworks:
             break
@@ -122,9 +131,9 @@ def _query_with_smi(report: DeviceReport, start: _Start, visible: str | None) ->
 
 def _completed(report: DeviceReport, visible: str | None) -> DeviceReport:
     report.driver = report.driver or local.from_kernel().driver
-    if not report.driver and (program := which("nvidia-smi")):
+    if not report.driver and (program := find_program("nvidia-smi", os.environ)):
         try:
-            report.driver = local.ask_smi(program).driver
+            report.driver = local.ask_smi(program, os.environ).driver
         except SifmanError as error:
             report.unchecked.append(f"the driver's version, because {error}")
     granted = listed_devices(visible or "")
@@ -141,7 +150,7 @@ def _completed(report: DeviceReport, visible: str | None) -> DeviceReport:
 
 def _require_grant() -> None:
     scheduler = scheduler_of(os.environ)
-    if scheduler and not is_granted(os.environ) and load_settings().gpu != "always":
+    if scheduler and not is_granted(os.environ) and load_settings(os.environ).gpu != "always":
         raise SifmanError(f"this {scheduler} job was granted no GPU", _how_to_get_one())
 
 
@@ -150,6 +159,6 @@ def _no_gpu() -> SifmanError:
 
 
 def _how_to_get_one() -> str:
-    if which("condor_submit") and not which("srun"):
+    if find_program("condor_submit", os.environ) and not find_program("srun", os.environ):
         return "a job on a GPU node: condor_submit -interactive request_gpus=1"
     return "a job on a GPU node, such as srun --gres=gpu:1 --pty bash"

@@ -7,19 +7,20 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from sifman.base.errors import SifmanError, wrap_os_error
-from sifman.base.frozen import frozen
-from sifman.base.programs import which
-from sifman.base.settings import Settings, assignments, load_settings
+from sifman.base.log import ignoring
+from sifman.base.programs import find_program
+from sifman.base.settings import Settings, load_settings, read_assignments
 from sifman.base.text import excerpt, format_count, format_list, format_size
 from sifman.container.prepare import ExecOptions, prepare
 from sifman.gpu.grant import SHORTFALL, choose_gpus, has_driver, scheduler_of
 from sifman.gpu.local import shortfall, this_node
 from sifman.images.local import key_of
+from sifman.images.session import Session
 from sifman.launch import sandbox, trial
 from sifman.launch.discovery import find_runtime, is_own_helper_faulty, module_command
 from sifman.launch.host import Host
@@ -35,7 +36,7 @@ _ANOTHER_HELPER = "sifman run --stage; and ask for a squashfuse that is not buil
 _SCHEDULERS = {"sbatch": "Slurm", "condor_submit": "HTCondor", "qsub": "PBS or Grid Engine", "bsub": "LSF"}
 
 
-@frozen
+@dataclass(frozen=True)
 class Finding:
     check: str
     status: Literal["ok", "warn", "fail"]
@@ -45,20 +46,20 @@ class Finding:
 
 def diagnose() -> Iterator[Finding]:
     try:
-        settings = load_settings()
+        settings = load_settings(os.environ)
     except SifmanError as error:
         yield _failure("settings", error, "mend that line")
         return
-    origins = sorted({item.origin for item in assignments().values()})
+    origins = sorted({item.origin for item in read_assignments(os.environ).values()})
     yield Finding("settings", "ok", f"from {format_list(origins)}" if origins else "all defaults")
     yield from _containers(settings)
     yield _store(settings.store)
     yield from map(_site_store, settings.site_stores)
     yield _driver(settings)
-    schedulers = [name for program, name in _SCHEDULERS.items() if which(program)]
+    schedulers = [name for program, name in _SCHEDULERS.items() if find_program(program, os.environ)]
     job = scheduler_of(os.environ)
     yield Finding("scheduler", "ok", f"inside a job of {job}" if job else format_list(schedulers) or "none found")
-    yield Finding("modules", "ok", module_command() or "no module system found")
+    yield Finding("modules", "ok", module_command(os.environ) or "no module system found")
 
 
 def _failure(check: str, error: SifmanError, remedy: str) -> Finding:
@@ -67,7 +68,7 @@ def _failure(check: str, error: SifmanError, remedy: str) -> Finding:
 
 def _containers(settings: Settings) -> Iterator[Finding]:
     try:
-        runtime = find_runtime(settings)
+        runtime = find_runtime(settings, os.environ)
     except SifmanError as error:
         yield _failure("runtime", error, "sifman runtime install")
         return
@@ -92,7 +93,7 @@ def _containers(settings: Settings) -> Iterator[Finding]:
 
 def _hanging_helper(access: MountMethod) -> Finding:
     helper = access.fuse_helper or "the FUSE helper"
-    remedy = "sifman runtime install" if is_own_helper_faulty(helper) else _ANOTHER_HELPER
+    remedy = "sifman runtime install" if is_own_helper_faulty(os.environ, helper) else _ANOTHER_HELPER
     detail = f"{helper} hangs: stat of a file in the image got no answer in {trial.STAT_SECONDS} seconds"
     return Finding("fuse", "fail", detail, remedy)
 
@@ -114,7 +115,14 @@ def _try_container(settings: Settings) -> trial.Trial:
         image = Path(folder, "probe.sif")
         write_probe_image(image)
         try:
-            return trial.try_plan(prepare(image, ExecRequest(trial.COMMAND), ExecOptions(gpu=False)).plan)
+            return trial.try_plan(
+                prepare(
+                    image,
+                    ExecRequest(trial.COMMAND),
+                    ExecOptions(gpu=False),
+                    Session.with_settings(settings, os.environ),
+                ).plan
+            )
         finally:
             for place in sandbox.places(settings.stage_dir, os.environ):
                 list(sandbox.remove_sandboxes(place, key_of(image)))
@@ -150,7 +158,7 @@ def _store(root: Path) -> Finding:
     detail = f"{root}: {format_count(count, 'image')}, {format_size(free)} free"
     if not os.access(existing, os.W_OK):
         return Finding("store", "warn" if count else "fail", f"{detail}, but {existing} is not writable", elsewhere)
-    with suppress(OSError):
+    with ignoring(OSError):
         if root.stat().st_mode & 0o002:
             return Finding("store", "warn", f"{detail}, and anybody can write to it", f"chmod o-w {root}")
     if free < _LITTLE_SPACE:

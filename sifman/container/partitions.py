@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 
-from sifman.base.frozen import asdict, frozen
 from sifman.base.json_object import JsonObject
 from sifman.gpu.node_info import NodeInfo
-from sifman.images.job_holds import slurm_cluster
+from sifman.images.session import Session
+from sifman.scheduler.commands import slurm_cluster
 from sifman.store.layout import SURVEY
 from sifman.store.store import Store
-from sifman.store.stores import Stores
 
 
-@frozen
+@dataclass(frozen=True)
 class Partition:
     """One kind of node in a Slurm partition or an HTCondor pool."""
 
@@ -37,9 +37,9 @@ class Partition:
         return cls(name, scheduler, cluster, NodeInfo.read(item.child("machine")), *rest)
 
 
-def surveyed(stores: Stores) -> list[Partition]:
+def surveyed(session: Session) -> list[Partition]:
     """The newest record of each. Clusters may share a home or a store, so another cluster's are left out."""
-    found = [item for store in stores.all for item in _read(store)]
+    found = [item for store in session.stores.all for item in _read(store)]
     cluster = slurm_cluster() if any(item.scheduler == "slurm" for item in found) else None
     newest = {item.key: item.time for item in sorted(found, key=lambda item: item.time)}
     current = [item for item in dict.fromkeys(found) if item.time == newest[item.key]]

@@ -2,33 +2,31 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 
-from sifman.base.oci import Progress, short_digest
-from sifman.base.settings import load_settings
+from sifman.base.oci import short_digest
 from sifman.container.prepare import ensure_sandbox
-from sifman.images.listing import info
+from sifman.images.listing import require_stored
 from sifman.images.local import key_of, open_local
-from sifman.images.resolve import Session, local_path
+from sifman.images.pull import PullOptions
+from sifman.images.resolve import local_path
+from sifman.images.session import Session
 from sifman.launch import sandbox
 from sifman.launch.discovery import find_runtime
 from sifman.launch.host import Host
 
 
-def stage(image: str, progress: Progress | None = None) -> Path:
-    session = Session.load()
-    settings = session.settings
-    runtime = find_runtime(settings)
-    place = sandbox.choose_place(settings.stage_dir, os.environ, Host(), asked=True)
-    return ensure_sandbox(open_local(image, session, progress), runtime, place)
+def stage(image: str, session: Session, options: PullOptions) -> Path:
+    runtime = find_runtime(session.settings, session.environ)
+    place = sandbox.choose_place(session.settings.stage_dir, session.environ, Host(), asked=True)
+    return ensure_sandbox(open_local(image, session, options), runtime, session, place)
 
 
-def clean_stages(image: str | None = None) -> list[tuple[Path, bool]]:
+def clean_stages(image: str | None, session: Session) -> list[tuple[Path, bool]]:
     """Remove this user's stages on this node, or one image's. Each comes back with whether it went."""
     key = None
     if image is not None:
         path = local_path(image)
-        key = key_of(path) if path else short_digest(info(image).digest)
-    places = [*sandbox.places(load_settings().stage_dir, os.environ), *sandbox.places(None, os.environ)]
+        key = key_of(path) if path else short_digest(require_stored(image, session)[0].record.digest)
+    places = [*sandbox.places(session.settings.stage_dir, session.environ), *sandbox.places(None, session.environ)]
     return [result for place in dict.fromkeys(places) for result in sandbox.remove_sandboxes(place, key)]

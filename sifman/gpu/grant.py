@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from sifman.base.errors import SifmanError
-from sifman.base.frozen import frozen
-from sifman.base.programs import which
+from sifman.base.programs import find_program
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 KERNEL_DRIVER = Path("/proc/driver/nvidia")
@@ -27,7 +27,7 @@ _DEVICE_LISTS = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "_CONDOR_AssignedGPUs", "S
 _NO_DEVICES = ("", "-1", "NoDevFiles", "none", "void", "10000")
 
 
-@frozen
+@dataclass(frozen=True)
 class GpuChoice:
     wanted: bool
     reason: str
@@ -35,7 +35,7 @@ class GpuChoice:
 
 
 def has_driver(environ: Mapping[str, str]) -> bool:
-    return os.path.exists(KERNEL_DRIVER / "version") or bool(which("nvidia-smi", environ.get("PATH")))
+    return os.path.exists(KERNEL_DRIVER / "version") or bool(find_program("nvidia-smi", environ))
 
 
 def scheduler_of(environ: Mapping[str, str]) -> str | None:

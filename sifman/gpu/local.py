@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 from collections.abc import Mapping
-from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from sifman.base import log
 from sifman.base.errors import SifmanError
 from sifman.base.files import write_json
 from sifman.base.folders import cache_folder
-from sifman.base.frozen import asdict, replace
 from sifman.base.json_object import JsonObject
+from sifman.base.log import ignoring, logger
 from sifman.base.platform import host_platform
-from sifman.base.programs import run_command, which
+from sifman.base.programs import find_program, run_command
 from sifman.gpu import smi
 from sifman.gpu.grant import ANOTHER_NODE, KERNEL_DRIVER, SHORTFALL, VISIBLE
 from sifman.gpu.node_info import GpuDevice, NodeInfo, listed_devices, select
@@ -26,17 +26,17 @@ _UVM = "/dev/nvidia-uvm"
 def this_node(environ: Mapping[str, str], *, quick: bool) -> NodeInfo:
     """With the cards that this process may get. If `quick`, nvidia-smi runs at most once for each boot."""
     found = from_kernel()
-    program = which("nvidia-smi", environ.get("PATH"))
+    program = find_program("nvidia-smi", environ)
     if program and not (quick and found.driver):
-        found = (_remembered(program) if quick else None) or _ask_and_remember(program, found)
+        found = (_remembered(program, environ) if quick else None) or _ask_and_remember(program, environ, found)
     driver = found.driver if found.driver or program else ""
     return replace(processor(), driver=driver, cards=_candidates(found.cards, environ), cuda=found.cuda)
 
 
 def shortfall(environ: Mapping[str, str]) -> SifmanError | None:
     """Why a container would get fewer GPUs than the job was granted, although the node has a driver."""
-    if ldconfig := which("ldconfig", f"{environ.get('PATH', '')}:/sbin:/usr/sbin"):
-        known = run_command([ldconfig, "-p"], smi.SECONDS)
+    if ldconfig := shutil.which("ldconfig", path=f"{environ.get('PATH', '')}:/sbin:/usr/sbin"):
+        known = run_command([ldconfig, "-p"], smi.SECONDS, env=environ)
         if known.status == 0 and "libcuda.so" not in known.out:
             return SifmanError(f"{SHORTFALL}: --nv looks for libcuda in ldconfig -p, which lacks it", ANOTHER_NODE)
     found = from_kernel()
@@ -51,7 +51,7 @@ def shortfall(environ: Mapping[str, str]) -> SifmanError | None:
 
 
 def processor() -> NodeInfo:
-    with suppress(OSError), open("/proc/cpuinfo", errors="replace") as file:
+    with ignoring(OSError), open("/proc/cpuinfo", errors="replace") as file:
         return parse_cpuinfo(host_platform().architecture, file.read(1 << 14))
     return NodeInfo(host_platform().architecture)
 
@@ -63,7 +63,7 @@ def parse_cpuinfo(architecture: str, text: str) -> NodeInfo:
 
 def from_kernel() -> smi.Inventory:
     driver, cards = None, []
-    with suppress(OSError):
+    with ignoring(OSError):
         driver = parse_kernel_version((KERNEL_DRIVER / "version").read_text(errors="replace"))
         for file in sorted(KERNEL_DRIVER.glob("gpus/*/information")):
             fields = dict(re.findall(r"(?m)^([\w ]+):\s*(.*?)\s*$", file.read_text(errors="replace")))
@@ -79,8 +79,8 @@ def parse_kernel_version(text: str) -> str | None:
     return found and found[1]
 
 
-def ask_smi(program: str) -> smi.Inventory:
-    return smi.inventory(lambda arguments: run_command([program, *arguments], smi.SECONDS))
+def ask_smi(program: str, environ: Mapping[str, str]) -> smi.Inventory:
+    return smi.inventory(lambda arguments: run_command([program, *arguments], smi.SECONDS, env=environ))
 
 
 def _candidates(cards: tuple[GpuDevice, ...], environ: Mapping[str, str]) -> tuple[GpuDevice, ...]:
@@ -91,29 +91,29 @@ def _candidates(cards: tuple[GpuDevice, ...], environ: Mapping[str, str]) -> tup
     return tuple(select(cards, visible)) or cards
 
 
-def _ask_and_remember(program: str, otherwise: smi.Inventory) -> smi.Inventory:
+def _ask_and_remember(program: str, environ: Mapping[str, str], otherwise: smi.Inventory) -> smi.Inventory:
     try:
-        found = ask_smi(program)
+        found = ask_smi(program, environ)
     except SifmanError as error:
-        log.warning("%s", error)
+        logger.warning("%s", error)
         found = otherwise
-    with suppress(OSError):  # a failure too, so that a hung one delays only the first run
-        _cache().parent.mkdir(parents=True, exist_ok=True)
-        write_json(_cache(), {"key": _key(program), **asdict(found)})
+    with ignoring(OSError):  # a failure too, so that a hung one delays only the first run
+        _cache(environ).parent.mkdir(parents=True, exist_ok=True)
+        write_json(_cache(environ), {"key": _key(program), **asdict(found)})
     return found if found.driver else otherwise
 
 
-def _remembered(program: str) -> smi.Inventory | None:
-    with suppress(OSError, SifmanError):
-        known = JsonObject.parse(_cache().read_bytes(), "the cache")
+def _remembered(program: str, environ: Mapping[str, str]) -> smi.Inventory | None:
+    with ignoring(OSError, SifmanError):
+        known = JsonObject.parse(_cache(environ).read_bytes(), "the cache")
         if known.get("key", str) == _key(program):
             driver, cuda = (known.get(key, str, "") or None for key in ("driver", "cuda"))
             return smi.Inventory(driver, tuple(map(GpuDevice.read, known.children("cards"))), cuda)
     return None
 
 
-def _cache() -> Path:
-    return cache_folder() / "nodes" / f"{os.uname().nodename.replace('/', '-')}.json"
+def _cache(environ: Mapping[str, str]) -> Path:
+    return cache_folder(environ) / "nodes" / f"{os.uname().nodename.replace('/', '-')}.json"
 
 
 def _key(program: str) -> str:

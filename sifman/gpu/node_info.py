@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from sifman.base.errors import SifmanError
-from sifman.base.frozen import frozen
 from sifman.base.json_object import JsonObject
 from sifman.base.text import excerpt
 from sifman.gpu.tables import Version, dotted, tables, version
@@ -14,7 +14,7 @@ from sifman.gpu.tables import Version, dotted, tables, version
 CPU_VENDORS = {"intel": "GenuineIntel", "amd": "AuthenticAMD"}
 
 
-@frozen
+@dataclass(frozen=True)
 class GpuDevice:
     name: str
     capability: str | None = None
@@ -49,7 +49,7 @@ class GpuDevice:
         return f"a GPU of {capability}" if capability else "the GPU"
 
 
-@frozen
+@dataclass(frozen=True)
 class NodeInfo:
     architecture: str
     driver: str | None = None

@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from sifman.base.frozen import field, fields, frozen, mutable, replace
 from sifman.base.programs import CommandResult
 from sifman.base.text import excerpt, format_count
 from sifman.gpu.grant import ANOTHER_NODE
@@ -47,7 +47,7 @@ _IN_FRAMEWORKS = {
 }
 
 
-@frozen
+@dataclass(frozen=True)
 class QueriedGpu:
     name: str | None = None
     uuid: str | None = None
@@ -63,20 +63,20 @@ class QueriedGpu:
         return cls(card.name, card.uuid, card.memory, card.pci_bus_id, card.capability)
 
 
-@frozen
+@dataclass(frozen=True)
 class Framework:
     name: str
     version: str | None
     gpus: int | None
 
 
-@frozen
+@dataclass(frozen=True)
 class Problem:
     cause: str
     remedy: str
 
 
-@mutable
+@dataclass
 class DeviceReport:
     driver: str | None = None
     cuda: str | None = None

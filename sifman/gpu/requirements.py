@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
+from dataclasses import dataclass
 from typing import Any
 
 from sifman.base.contents import ImageContents, PathKind
-from sifman.base.frozen import frozen
 from sifman.base.oci import Config
 from sifman.gpu.tables import Version, dotted, tables, version
 
@@ -16,7 +16,7 @@ _STALE = (9, 0)
 """What NGC's label and NVIDIA_REQUIRE_CUDA say, whatever the image holds."""
 
 
-@frozen
+@dataclass(frozen=True)
 class Kernels:
     """The GPUs that the framework was compiled for."""
 
@@ -25,7 +25,7 @@ class Kernels:
     certain: bool
 
 
-@frozen
+@dataclass(frozen=True)
 class Requirements:
     architecture: str | None = None
     cuda: Version = ()

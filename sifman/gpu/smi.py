@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from sifman.base.errors import SifmanError
-from sifman.base.frozen import frozen, replace
 from sifman.base.programs import CommandResult
 from sifman.base.text import excerpt
 from sifman.gpu.grant import ANOTHER_NODE
@@ -30,7 +30,7 @@ Ask = Callable[[Sequence[str]], CommandResult]
 """Runs nvidia-smi with these arguments."""
 
 
-@frozen
+@dataclass(frozen=True)
 class Inventory:
     driver: str | None = None
     cards: tuple[GpuDevice, ...] = ()

@@ -6,9 +6,8 @@ import functools
 import json
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-
-from sifman.base.frozen import frozen
 
 Version = tuple[int, ...]
 
@@ -28,7 +27,7 @@ def reaches(driver: str, floor: str) -> bool:
     return version(driver) >= version(floor)[: len(version(driver))]
 
 
-@frozen
+@dataclass(frozen=True)
 class Tables:
     drivers: Mapping[Version, str]
     minor: Mapping[int, str]

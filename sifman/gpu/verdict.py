@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from sifman.base.frozen import frozen, replace
 from sifman.base.text import format_list
 from sifman.gpu.node_info import GpuDevice, NodeInfo
 from sifman.gpu.requirements import Kernels, Requirements
@@ -15,7 +15,7 @@ Level = Literal["ok", "unknown", "warn", "fail"]
 LEVELS: Sequence[Level] = ("ok", "unknown", "warn", "fail")
 
 
-@frozen
+@dataclass(frozen=True)
 class Reason:
     level: Level
     text: str
@@ -25,7 +25,7 @@ class Reason:
     """Whether the forward-compatibility libraries are its only chance."""
 
 
-@frozen
+@dataclass(frozen=True)
 class CheckResult:
     reasons: Sequence[Reason]
     """The reasons for the verdict, with the most serious one first."""

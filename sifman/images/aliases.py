@@ -1,26 +1,25 @@
-"""Aliases: names of a team's own, such as ml/production, each pinned to one image."""
+"""Aliases, which are a team's own names for images, such as ml/production; and the history of any name."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from datetime import datetime
 
 from sifman.base.errors import NotFoundError, SifmanError
-from sifman.base.frozen import frozen
-from sifman.base.oci import Progress
+from sifman.base.log import logger
 from sifman.base.reference import Reference
 from sifman.base.text import excerpt
-from sifman.images.ingest import share as share_image
-from sifman.images.listing import moment
-from sifman.images.pull import ensure_pulled, expand_tag_pattern
-from sifman.images.resolve import Session, alias_name, meaning_of, not_stored, parse_source
-from sifman.images.update import note_for_everyone
-from sifman.store.records import HistoryEntry, NameRecord
-from sifman.store.store import StoredImage
+from sifman.images.listing import utc_time
+from sifman.images.pull import PullOptions, ensure_pulled, expand_tag_pattern
+from sifman.images.resolve import alias_name, lookup_of, not_stored, parse_origin, resolve, source_of
+from sifman.images.session import Session
+from sifman.store.records import HistoryEntry
+from sifman.store.store import Store, StoredImage
 
 
-@frozen
-class Step:
-    """What a name meant from some moment on."""
+@dataclass(frozen=True)
+class HistoryStep:
+    """What a name meant from some moment on. `history --json` and `alias --json` print these fields."""
 
     name: str
     platform: str
@@ -32,68 +31,87 @@ class Step:
 
 
 def require_alias_name(text: str) -> str:
+    """Return the text as an alias is spelt, or raise an error that says which names can be aliases."""
     if name := alias_name(text):
         return name
     raise SifmanError(
         f"'{excerpt(text)}' cannot be an alias: it would be taken for a file, an ID or a name with a host",
         "letters, digits, '_', '.' and '-' in parts joined by '/', such as ml/production",
+        code="invalid-name",
     )
 
 
-def set_alias(alias: str, image: str, *, platform: str | None, share: bool, progress: Progress) -> Step:
-    name, session = require_alias_name(alias), Session.load(platform)
-    stores = session.stores
-    meaning = expand_tag_pattern(meaning_of(image, session), session)
-    found = ensure_pulled(meaning, session, progress, share=share)
-    if found.store not in stores.common:
-        if found.record.private:
-            raise SifmanError(f"{meaning.name or image} is private, so others could not use the alias", "add --share")
-        found = share_image(found, stores.writable)
-    source = meaning.source if meaning.source else parse_source(found.record.origin)
-    return point_alias(
-        name, found, str(source.at(found.record.digest)) if isinstance(source, Reference) else "", session
-    )
+def set_alias(alias: str, image: str, session: Session, options: PullOptions) -> HistoryStep:
+    """Point an alias at the image that IMAGE is now, which is pulled if need be."""
+    name = require_alias_name(alias)
+    resolved = expand_tag_pattern(resolve(image, session), session)
+    stored = session.stores.privacy.for_alias(ensure_pulled(resolved, session, options), resolved.name or image)
+    origin = source_of(resolved) or parse_origin(stored.record.origin)
+    source = str(origin.at(stored.record.digest)) if isinstance(origin, Reference) else ""
+    return point_alias(name, stored, source, session)
 
 
-def point_alias(name: str, image: StoredImage, source: str, session: Session, action: str = "set") -> Step:
+def point_alias(name: str, image: StoredImage, source: str, session: Session, action: str = "set") -> HistoryStep:
+    """Point an alias at a stored image, and hold that. `source` is where it can be pulled again, if anywhere."""
     store, digest, platform = session.stores.writable, image.record.digest, str(session.platform)
     old = session.stores.alias(name, platform)
-    if old and old.record.current.digest != digest:
-        note_for_everyone(store, name)
-    pointer = HistoryEntry(digest, digest, action, source)
-    store.point(name, platform, pointer, old.record.history if old else (), alias=True)
+    if old and old.digest != digest:
+        warn_if_others_are_affected(store, name)
+    entry = HistoryEntry(digest=digest, resolved=digest, action=action, source=source)
+    store.point(name, platform, entry, old.record.history if old else (), alias=True)
     if not session.stores.image(digest, "found") and not source:
-        raise SifmanError(f"a clean-up removed the image of {name} just before the alias held it", "the command again")
-    return _step(NameRecord(name, platform, [pointer]), pointer)
+        raise SifmanError(
+            f"a clean-up removed the image of {name} just before the alias held it",
+            "the command again",
+            code="removed-meanwhile",
+        )
+    return _step(name, platform, entry)
 
 
-def remove_alias(alias: str, *, platform: str | None) -> None:
-    name, session = require_alias_name(alias), Session.load(platform)
-    store = session.stores.writable
-    records = [item for item in store.aliases.all(name) if item.name == name]
-    records = [item for item in records if platform is None or item.platform == str(session.platform)]
+def remove_alias(alias: str, session: Session, *, all_platforms: bool) -> None:
+    """Remove an alias and its hold from the writable store. The image stays."""
+    name, store = require_alias_name(alias), session.stores.writable
+    records = [
+        record
+        for record in store.aliases.all(name)
+        if record.name == name and (all_platforms or record.platform == str(session.platform))
+    ]
     if not records:
-        raise NotFoundError(f"the store {store.root} has no alias {name}", "sifman alias ls")
-    note_for_everyone(store, name)
+        raise NotFoundError(f"the store {store.root} has no alias {name}", "sifman alias ls", code="no-such-alias")
+    warn_if_others_are_affected(store, name)
     for record in records:
         store.remove_name(record, alias=True)
 
 
-def aliases() -> list[Step]:
-    return [_step(named.record, named.record.current) for named in Session.load().stores.aliases()]
+def list_aliases(session: Session) -> list[HistoryStep]:
+    """Return the latest step of each alias."""
+    records = (lookup.record for lookup in session.stores.aliases())
+    return [_step(record.name, record.platform, record.current) for record in records]
 
 
-def history(image: str, *, platform: str | None) -> list[Step]:
-    """Of an alias or a tag, newest first."""
-    session = Session.load(platform)
-    meaning = meaning_of(image, session)
-    if not meaning.named:
-        raise not_stored(meaning, session)
-    return [_step(meaning.named.record, pointer) for pointer in reversed(meaning.named.record.history)]
+def history_of(image: str, session: Session) -> list[HistoryStep]:
+    """Return the history of an alias or a tag, newest first."""
+    resolved = resolve(image, session)
+    lookup = lookup_of(resolved)
+    if not lookup:
+        raise not_stored(resolved, session)
+    record = lookup.record
+    return [_step(record.name, record.platform, entry) for entry in reversed(record.history)]
 
 
-def _step(record: NameRecord, pointer: HistoryEntry) -> Step:
-    source = pointer.source or None
-    return Step(
-        record.name, record.platform, pointer.digest, pointer.action, source, pointer.user, moment(pointer.time)
+def warn_if_others_are_affected(store: Store, name: str) -> None:
+    """Warn that a name is about to change, if other people use the store."""
+    if store.disk.is_shared or store.config.site:
+        logger.warning("this changes %s for everyone who uses the store %s", name, store.root)
+
+
+def _step(name: str, platform: str, entry: HistoryEntry) -> HistoryStep:
+    return HistoryStep(
+        name=name,
+        platform=platform,
+        digest=entry.digest,
+        action=entry.action,
+        source=entry.source or None,
+        user=entry.user,
+        time=utc_time(entry.time),
     )

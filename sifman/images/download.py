@@ -1,146 +1,129 @@
-"""From a registry or an archive into a store. Imported only on a miss: the network libraries are slow to load."""
+"""What a pull asks of a registry or an archive: the tags, the manifest and the blobs.
+
+This module brings the HTTP libraries, which are slow to load. A start of a stored image must not import it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
 
-from sifman.base import log
-from sifman.base.errors import CorruptBlobError, NotFoundError, SifmanError
-from sifman.base.frozen import frozen
-from sifman.base.leases import LONG_WORK_SECONDS
-from sifman.base.oci import OciImage, Progress, SifArtifact
+from sifman.base.errors import CorruptBlobError, NotFoundError, OfflineError, SifmanError
+from sifman.base.log import logger
+from sifman.base.oci import OciImage, SifArtifact
+from sifman.base.platform import Platform
 from sifman.base.reference import Archive, Reference
-from sifman.base.text import format_size
-from sifman.container.compatibility import ImageFacts, Vet, warn_if_incompatible
-from sifman.images.ingest import add_converted, add_file, share
-from sifman.images.resolve import Session, known_digest, stamp_of
+from sifman.base.text import format_list
+from sifman.images.resolve import archive_stamp, stored_tags
+from sifman.images.session import Session
 from sifman.registry.access import require_online, with_repository
 from sifman.registry.archive import open_archive
 from sifman.registry.client import Repository
-from sifman.registry.manifests import ImageSource, resolve_platform
-from sifman.store.layout import hashed
-from sifman.store.store import Store, StoredImage
+from sifman.registry.faults import RetryableError
+from sifman.registry.manifests import resolve_platform
+from sifman.registry.tags import matching, suggestions
+from sifman.store.store import Store
 from sifman.store.workspaces import workspace
 
-
-@frozen
-class PullOptions:
-    name: str
-    """The image's name as messages show it."""
-    session: Session
-    progress: Progress
-    share: bool = False
-    repair: Store | None = None
-    """The store whose copy is damaged, although it may pass the cheap check."""
-    vet: Vet = warn_if_incompatible
+T = TypeVar("T")
 
 
-@frozen
-class Fetched:
-    image: StoredImage
-    resolved: str
+@dataclass(frozen=True)
+class Download:
+    """One platform's image, whose manifest has been read and whose blobs can be."""
+
+    manifest: OciImage | SifArtifact
+    origin: str
+    """Where a store's record will say that the image came from."""
+    read_blob: Callable[[str, int], Generator[bytes, None, None]]
+    """Takes a blob's digest and size, and yields its bytes."""
+
+
+class Remote(Protocol):
+    """What a registry or an archive has under a name. So far only its digest is known."""
+
+    root_digest: str
+    """The digest of the index or the manifest, or an archive's stamp."""
     needs_login: bool
-    home: Store
-    """Where its name belongs. The image may be in a site's store."""
+
+    def open(self, store: Store) -> AbstractContextManager[Download]:
+        """Read the manifest for the session's platform. Any temporary file goes into `store`."""
 
 
-def fetch(source: Reference | Archive, order: PullOptions) -> Fetched:
-    """Get the image that `source` has now, unless a store has that already. No name changes."""
+def with_remote(source: Reference | Archive, name: str, session: Session, action: Callable[[Remote], T]) -> T:
+    """Return `action` of what `source` has. For a reference, it is tried at each mirror and then at the registry."""
     if isinstance(source, Archive):
-        return _from_archive(source, order)
-    require_online(order.session.settings, f"{order.name} is not in the store")
-    return with_repository(source, order.session.settings, lambda repository: _from_registry(repository, source, order))
-
-
-def _from_registry(repository: Repository, reference: Reference, order: PullOptions) -> Fetched:
-    top = repository.digest(reference.version)
-    needs_login = not repository.is_public(top)
-    stores = order.session.stores
-    private = needs_login and not order.share
-    home = order.repair or (stores.private if private else stores.writable)
-
-    def download() -> StoredImage:
-        source = resolve_platform(repository, order.name, top, order.session.platform)
-        if found := _present(source.digest, order, private):
-            return found
-        if private and home is not stores.writable:
-            log.info("%s needs a login, so it goes to your own store; --share would share it", order.name)
-        return _add(repository, source, source.origin, home, order, private)
-
-    return Fetched(_once(top, home, order, private, lambda: _mending(download)), top, needs_login, home)
-
-
-def _mending(download: Callable[[], StoredImage]) -> StoredImage:
-    """Fetch each corrupt blob once more. The layers that were finished are kept from one try to the next."""
-    corrupt = set()
-    while True:
-        try:
-            return download()
-        except CorruptBlobError as error:
-            if error.digest in corrupt:
-                raise
-            corrupt.add(error.digest)
-            log.warning("%s; fetching it once more", error)
-
-
-def _from_archive(archive: Archive, order: PullOptions) -> Fetched:
-    stamp, home = stamp_of(archive), order.repair or order.session.stores.writable
-    if not stamp:
-        raise NotFoundError(f"{archive.path} does not exist, or is closed to you")
-
-    def read() -> StoredImage:
-        with workspace(home.disk) as work, open_archive(archive, work) as images:
-            source = resolve_platform(images, order.name, images.top, order.session.platform)
-            try:
-                return _present(source.digest, order, False) or _add(images, source, str(archive), home, order, False)
-            except CorruptBlobError as error:
-                raise SifmanError(f"{archive.path}: {error}", "copy or write the archive again") from error
-
-    return Fetched(_once(stamp, home, order, False, read), stamp, False, home)
-
-
-def _once(top: str, home: Store, order: PullOptions, private: bool, get: Callable[[], StoredImage]) -> StoredImage:
-    """Of many who want an image at the same time, one gets it and the others wait."""
-    platform = str(order.session.platform)
-
-    def present() -> StoredImage | None:
-        digest = known_digest(top, order.session)
-        return _present(digest, order, private) if digest else None
-
-    key = f"pulling-{hashed(top, platform)}"
-    with home.disk.lease(key, f"pulling {order.name}", seconds=LONG_WORK_SECONDS, until=present):
-        if found := present():
-            return found
-        image = get()
-        if image.store not in order.session.stores.sites:
-            image.store.record_index(top, platform, image.record.digest)
-        return image
-
-
-def _present(digest: str, order: PullOptions, private: bool) -> StoredImage | None:
-    stores = order.session.stores
-    image = None if order.repair else stores.image(digest)
-    if image and not private and (image.record.private or image.store not in stores.common):
-        return share(image, stores.writable)
-    return image
-
-
-def _add(
-    images: ImageSource, source: OciImage | SifArtifact, origin: str, home: Store, order: PullOptions, private: bool
-) -> StoredImage:
-    progress, platform = order.progress, order.session.platform
-    if isinstance(source, SifArtifact):
-        log.info("pulling %s: a SIF of %s", order.name, format_size(source.size))
-        chunks = images.blob(source.blob, source.size)
-        return add_file(home, chunks, source.size, origin, platform, progress, digest=source.digest, private=private)
-    order.vet(ImageFacts.of_source(source, order.name), order.session)
-    return add_converted(
-        home,
+        return action(_InArchive(source, name, session.platform))
+    require_online(session.settings, f"{name} is not in the store")
+    return with_repository(
         source,
-        order.name,
-        origin,
-        lambda layer: images.blob(layer.digest, layer.size),
-        order.session,
-        progress,
-        private=private,
+        session.settings,
+        session.environ,
+        lambda repository: action(_InRegistry(repository, source.version, name, session.platform)),
     )
+
+
+def list_tags(reference: Reference, session: Session) -> list[str]:
+    """Return all tags of a repository, newest first."""
+    return with_repository(reference, session.settings, session.environ, Repository.tags, listing=True)
+
+
+def matching_references(pattern: Reference, session: Session) -> list[Reference]:
+    """Return the references that fit a tag pattern, best first. None at all is an error.
+
+    If the registry cannot be asked, the stored tags serve.
+    """
+    try:
+        known = list_tags(pattern, session)
+    except (RetryableError, OfflineError) as error:
+        known = matching(pattern.version, stored_tags(pattern, session))
+        if not known:
+            raise
+        logger.warning("%s; choosing among the stored tags", error)
+    if matches := matching(pattern.version, known):
+        return [pattern.tagged(tag) for tag in matches]
+    similar = f"; the nearest are {format_list(suggestions(pattern.version, known))}" if known else ""
+    raise NotFoundError(
+        f"no tag of {pattern.repository} fits {pattern.tag}{similar}",
+        f"sifman tags {pattern.repository}",
+        code="no-matching-tag",
+    )
+
+
+class _InRegistry:
+    def __init__(self, repository: Repository, version: str, name: str, platform: Platform) -> None:
+        self.root_digest = repository.digest(version)
+        self.needs_login = not repository.is_public(self.root_digest)
+        self._repository = repository
+        self._name = name
+        self._platform = platform
+
+    @contextmanager
+    def open(self, store: Store) -> Iterator[Download]:
+        manifest = resolve_platform(self._repository, self._name, self.root_digest, self._platform)
+        yield Download(manifest, origin=manifest.origin, read_blob=self._repository.blob)
+
+
+class _InArchive:
+    def __init__(self, archive: Archive, name: str, platform: Platform) -> None:
+        stamp = archive_stamp(archive)
+        if not stamp:
+            raise NotFoundError(f"{archive.path} does not exist, or is closed to you", code="no-such-file")
+        self.root_digest = stamp
+        self.needs_login = False
+        self._archive = archive
+        self._name = name
+        self._platform = platform
+
+    @contextmanager
+    def open(self, store: Store) -> Iterator[Download]:
+        with workspace(store.disk) as folder, open_archive(self._archive, folder) as repository:
+            manifest = resolve_platform(repository, self._name, repository.root_digest, self._platform)
+            try:
+                yield Download(manifest, origin=str(self._archive), read_blob=repository.blob)
+            except CorruptBlobError as error:  # reading the file a second time would not help
+                raise SifmanError(
+                    f"{self._archive.path}: {error}", "copy or write the archive again", code="damaged-archive"
+                ) from error

@@ -1,59 +1,61 @@
-"""Keeping images from the clean-up."""
+"""Holding images, which keeps them from the clean-up, and releasing them."""
 
 from __future__ import annotations
 
 from sifman.base.errors import SifmanError
-from sifman.base.oci import Progress
 from sifman.base.process_id import user_name
-from sifman.images.pull import ensure_pulled, expand_tag_pattern
-from sifman.images.resolve import Meaning, Session, meaning_of, not_stored
+from sifman.images.pull import PullOptions, ensure_pulled, expand_tag_pattern
+from sifman.images.resolve import ResolvedImage, not_stored, resolve
+from sifman.images.session import Session
 from sifman.store.holds import is_alias_hold
 from sifman.store.store import StoredImage
 
 
 def pull_and_hold(
-    meaning: Meaning, session: Session, progress: Progress, holder: str, reason: str, *, share: bool = False
+    image: ResolvedImage, session: Session, options: PullOptions, holder: str, reason: str
 ) -> StoredImage:
-    """The hold is in the image's own store, if we can write there. A site's store goes by names instead."""
-    image = ensure_pulled(meaning, session, progress, share=share)
-    if image.store not in session.stores.sites:
-        image.store.holds.add(image.record.digest, holder, reason)
-    pinned = Meaning(meaning.name, meaning.source, image.record.digest, meaning.named)
-    return ensure_pulled(pinned, session, progress, share=share)  # a clean-up may have come before the hold
+    """Return the image, pulled if need be, with a hold on it in its own store.
+
+    An image in a site's store gets no hold: nobody else can write there, so that store goes by names instead.
+    """
+    image = expand_tag_pattern(image, session)
+    stored = ensure_pulled(image, session, options)
+    if stored.store not in session.stores.sites:
+        stored.store.holds.add(stored.record.digest, holder, reason)
+    # Once more, because a clean-up may have come before the hold.
+    return ensure_pulled(image, session, options, digest=stored.record.digest)
 
 
-def release_all(session: Session, holder: str, *, but: frozenset[str] = frozenset()) -> int:
-    held = [
-        (store, store.holds.held_by(holder) - but) for store in session.stores.all if store not in session.stores.sites
-    ]
-    for store, digests in held:
-        for digest in digests:
+def release_all(session: Session, holder: str, *, keep: frozenset[str] = frozenset()) -> int:
+    """Lift a holder's holds, except those on the digests in `keep`, and return how many there were."""
+    count = 0
+    for store in session.stores.own:
+        for digest in store.holds.held_by(holder) - keep:
             store.holds.release(digest, holder)
-    return sum(len(digests) for _, digests in held)
+            count += 1
+    return count
 
 
-def hold(image: str, reason: str, *, platform: str | None, progress: Progress) -> None:
-    session = Session.load(platform)
-    found = pull_and_hold(
-        expand_tag_pattern(meaning_of(image, session), session), session, progress, f"{user_name()} {reason}", reason
-    )
-    if found.store in session.stores.sites:
+def hold_by_hand(image: str, reason: str, session: Session, options: PullOptions) -> None:
+    """Hold an image in the user's own name, as `sifman hold` does."""
+    stored = pull_and_hold(resolve(image, session), session, options, f"{user_name()} {reason}", reason)
+    if stored.store in session.stores.sites:
         raise SifmanError(
-            f"{image} is in the site's store {found.store.root}, where only its administrator can hold it"
+            f"{image} is in the site's store {stored.store.root}, where only its administrator can hold it",
+            code="read-only-store",
         )
 
 
-def release(image: str, *, platform: str | None, everybody: bool) -> list[str]:
-    """Lift the caller's holds on an image, or everybody's. Those of aliases go only with their alias."""
-    session = Session.load(platform)
-    meaning = meaning_of(image, session)
-    if not meaning.digest:
-        raise not_stored(meaning, session)
+def release_by_hand(image: str, session: Session, *, everybody: bool) -> list[str]:
+    """Lift the user's holds on an image, or everybody's, and return them in words. An alias keeps its hold."""
+    resolved = resolve(image, session)
+    if not resolved.digest:
+        raise not_stored(resolved, session)
     lifted = []
-    for store in (store for store in session.stores.all if store not in session.stores.sites):
+    for store in session.stores.own:
         aliases = store.aliases.all()
-        for file, item in store.holds.on(meaning.digest).items():
-            if (everybody or item.owner == user_name()) and not is_alias_hold(file, aliases):
+        for file, hold in store.holds.on(resolved.digest).items():
+            if (everybody or hold.owner == user_name()) and not is_alias_hold(file, aliases):
                 store.disk.remove(file)
-                lifted.append(str(item))
+                lifted.append(str(hold))
     return lifted

@@ -1,4 +1,4 @@
-"""Putting an image into a store: converted from its layers, or as the file that it already is."""
+"""Putting an image into a store: converted from its layers, built, or as the file that it already is."""
 
 from __future__ import annotations
 
@@ -6,147 +6,186 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
-from sifman.base import log
 from sifman.base.cpus import usable_cpus
-from sifman.base.errors import NotFoundError, SifmanError, wrap_os_error
-from sifman.base.files import append_range, flush, size_of_files
-from sifman.base.frozen import replace
-from sifman.base.oci import Config, OciImage, Progress, digest_of
+from sifman.base.errors import NotFoundError, wrap_os_error
+from sifman.base.files import flush, size_of_files
+from sifman.base.log import logger
+from sifman.base.oci import Config, OciImage, Progress, SifArtifact, digest_of
 from sifman.base.platform import Platform
-from sifman.base.settings import Settings
 from sifman.base.text import format_count, format_size
-from sifman.images.resolve import Session
 from sifman.images.reuse import stored_segments
+from sifman.images.session import Session
 from sifman.sif.compression import DEFLATE, SMALL
 from sifman.sif.convert import convert, space_needed
 from sifman.sif.derive import Changes, derive
 from sifman.sif.layers import LayerReader
 from sifman.sif.reader import open_image
 from sifman.sif.resume import resume_file_names
-from sifman.sif.segments import Packing
+from sifman.sif.segments import Packing, Segment
 from sifman.sif.writer import DamagedSegmentError
 from sifman.store.records import BUILT, ImageRecord
 from sifman.store.store import Store, StoredImage, sample_of
 from sifman.store.workspaces import workspace
 
+_CHUNK_BYTES = 1 << 20
+
 
 def add_converted(
     store: Store,
-    source: OciImage,
-    name: str,
-    origin: str,
-    read: LayerReader,
+    image: OciImage,
+    read_layer: LayerReader,
     session: Session,
     progress: Progress,
     *,
+    name: str,
+    origin: str,
     private: bool,
 ) -> StoredImage:
+    """Convert an image's layers to a SIF, and commit it. Layers that a stored image has are not read again."""
     began = time.monotonic()
-    layers, packing = source.unique_layers, packing_for(session.settings)
-    unusable: set[Path] = set()
-    with workspace(store.disk, resume_file_names(layers), private=private) as work:
+    packing = _packing_for(session)
+    damaged_files: set[Path] = set()
+    with workspace(store.disk, resume_file_names(image.unique_layers), private=private) as folder:
         while True:
-            reused = stored_segments(source, session.stores, packing.deflate, private=private, but=unusable)
-            kept = list(work.glob("*.run"))
-            final, peak = space_needed(source, reused)
-            store.require_space(f"pulling {name}", peak=max(peak - size_of_files(kept), final), final=final)
-            new = [layer for layer in layers if layer.digest not in reused]
-            download = f"{format_size(sum(layer.size for layer in new))} in {format_count(len(new), 'layer')}"
-            resumed = f", {len(kept)} of them kept from an earlier pull" if kept else ""
-            stored = f"; {len(reused)} more from stored images" if reused else ""
-            log.info("pulling %s for %s: %s%s%s", name, source.platform, download, resumed, stored)
-            draft = work / f"draft-{len(unusable)}.sif"  # the threads of an earlier try may still write to theirs
+            reused = stored_segments(image, session.stores, packing.deflate, private=private, skip=damaged_files)
+            resumed = list(folder.glob("*.run"))
+            final, peak = space_needed(image, reused)
+            store.require_space(f"pulling {name}", peak=max(peak - size_of_files(resumed), final), final=final)
+            logger.info("pulling %s for %s: %s", name, image.platform, _describe_layers(image, reused, len(resumed)))
+            draft = folder / f"draft-{len(damaged_files)}.sif"  # an earlier try's threads may still write to theirs
             try:
-                checksums = convert(source, read, draft, progress, replace(packing, reused=reused))
+                checksums = convert(image, read_layer, draft, progress, replace(packing, reused=reused))
                 break
             except DamagedSegmentError as error:
-                log.warning("%s, so nothing is taken from it", error)
-                unusable.add(error.file)
+                logger.warning("%s, so nothing is taken from it", error)
+                damaged_files.add(error.file)
                 draft.unlink()
-        with open(draft, "r+b") as output:
-            flush(output)
-            sample = sample_of(output)
-        facts = (source.digest, str(source.platform), origin, source.created, checksums, sample)
-        digests = [layer.digest for layer in layers]
-        record = ImageRecord(*facts, converted=True, cuda=source.config.cuda, private=private, layers=digests)
-        image = store.add(draft, record)
-    log.info("stored a SIF of %s in %.1f s", format_size(record.size), time.monotonic() - began)
-    return image
+        with open(draft, "r+b") as sif:
+            flush(sif)
+            sample = sample_of(sif)
+        record = ImageRecord(
+            digest=image.digest,
+            platform=str(image.platform),
+            origin=origin,
+            created=image.created,
+            checksums=checksums,
+            sample=sample,
+            converted=True,
+            cuda=image.config.cuda,
+            private=private,
+            layers=[layer.digest for layer in image.unique_layers],
+        )
+        stored = store.add(draft, record)
+    logger.info("stored a SIF of %s in %.1f s", format_size(record.size), time.monotonic() - began)
+    return stored
 
 
-def packing_for(settings: Settings) -> Packing:
-    return Packing(usable_cpus(settings.jobs), SMALL if settings.compression == "small" else DEFLATE)
-
-
-def add_built(session: Session, source: OciImage, changes: Changes, *, converted: bool, private: bool) -> StoredImage:
-    """The hash of its checksums identifies it, which spares reading the file again."""
+def add_built(session: Session, image: OciImage, changes: Changes, *, converted: bool, private: bool) -> StoredImage:
+    """Write and commit a built image. The hash of its checksums identifies it, which spares reading the file again."""
     store = session.stores.writable
-    with workspace(store.disk, private=private) as work:
-        with open(work / "draft.sif", "x+b") as output:
-            checksums = derive(output, source, changes, work, packing_for(session.settings), scaffold=converted)
+    with workspace(store.disk, private=private) as folder:
+        draft = folder / "draft.sif"
+        with open(draft, "x+b") as sif:
+            checksums = derive(sif, image, changes, folder, _packing_for(session), scaffold=converted)
             store.require_space("the new image", peak=0, final=sum(size for size, _ in checksums))
-            flush(output)
-            sample = sample_of(output)
-        digest, origin = digest_of(json.dumps(checksums).encode()), BUILT + source.origin.removeprefix(BUILT)
-        facts = (digest, str(source.platform), origin, source.created, checksums, sample)
-        record = ImageRecord(*facts, converted=converted, cuda=source.config.cuda, private=private)
-        return store.add(work / "draft.sif", record)
+            flush(sif)
+            sample = sample_of(sif)
+        record = ImageRecord(
+            digest=digest_of(json.dumps(checksums).encode()),
+            platform=str(image.platform),
+            origin=BUILT + image.origin.removeprefix(BUILT),
+            created=image.created,
+            checksums=checksums,
+            sample=sample,
+            converted=converted,
+            cuda=image.config.cuda,
+            private=private,
+        )
+        return store.add(draft, record)
 
 
-def add_file(
+def add_artifact(
     store: Store,
+    artifact: SifArtifact,
     chunks: Iterable[bytes],
-    size: int,
-    origin: str,
-    platform: Platform,
+    session: Session,
     progress: Progress,
     *,
-    digest: str | None = None,
-    private: bool = False,
+    name: str,
+    origin: str,
+    private: bool,
 ) -> StoredImage:
-    """Without a `digest`, the file's own hash identifies it, and it may be for any platform."""
-    with workspace(store.disk, private=private) as work:
-        store.require_space(f"storing {origin}", peak=size, final=size)
-        draft, whole = work / "draft.sif", hashlib.sha256()
-        with open(draft, "x+b") as output:
-            for chunk in chunks:
-                output.write(chunk)
-                whole.update(chunk)
-                progress(output.tell(), size)
-            flush(output)
-            checksums, sample = [(output.tell(), whole.hexdigest())], sample_of(output)
-        try:
-            opened = open_image(draft)
-        except SifmanError as error:
-            raise SifmanError(str(error).replace(str(draft), origin)) from error
-        found = Platform(opened.architecture) if opened.architecture else platform
-        if digest and not found.rank_for(platform):
-            raise NotFoundError(f"{origin} is a SIF for {found}, not for {platform}", f"--platform {found}")
-        facts = (digest or f"sha256:{whole.hexdigest()}", str(found), origin, 0, checksums, sample)
-        cuda = (opened.config or Config()).cuda
-        return store.add(draft, ImageRecord(*facts, converted=False, cuda=cuda, private=private))
+    """Commit a finished SIF from a registry, under its manifest's digest. One for another platform is refused."""
+    logger.info("pulling %s: a SIF of %s", name, format_size(artifact.size))
+    with workspace(store.disk, private=private) as folder:
+        draft = folder / "draft.sif"
+        record = _copy_to_draft(store, draft, chunks, artifact.size, origin, session.platform, progress)
+        if not Platform.read(record.platform).rank_for(session.platform):
+            raise NotFoundError(
+                f"{origin} is a SIF for {record.platform}, not for {session.platform}",
+                f"--platform {record.platform}",
+                code="wrong-platform",
+            )
+        return store.add(draft, replace(record, digest=artifact.digest, private=private))
 
 
-def file_chunks(path: Path) -> Iterator[bytes]:
-    with wrap_os_error(f"read {path}"), open(path, "rb") as file:
-        while chunk := file.read(1 << 20):
+def add_file(store: Store, file: Path, platform: Platform, progress: Progress) -> StoredImage:
+    """Commit a copy of an image file, under its own hash. `platform` counts only if the file does not name one."""
+    with wrap_os_error(f"read {file}"):
+        size = os.path.getsize(file)
+    with workspace(store.disk) as folder:
+        draft = folder / "draft.sif"
+        return store.add(draft, _copy_to_draft(store, draft, _read_chunks(file), size, str(file), platform, progress))
+
+
+def _copy_to_draft(
+    store: Store, draft: Path, chunks: Iterable[bytes], size: int, origin: str, platform: Platform, progress: Progress
+) -> ImageRecord:
+    """Write an image file to `draft`, and return a record in which the file's own hash identifies it."""
+    store.require_space(f"storing {origin}", peak=size, final=size)
+    sha256 = hashlib.sha256()
+    with open(draft, "x+b") as sif:
+        for chunk in chunks:
+            sif.write(chunk)
+            sha256.update(chunk)
+            progress(sif.tell(), size)
+        flush(sif)
+        written, sample = sif.tell(), sample_of(sif)
+    opened = open_image(draft, name=origin)
+    return ImageRecord(
+        digest=f"sha256:{sha256.hexdigest()}",
+        platform=str(Platform(opened.architecture) if opened.architecture else platform),
+        origin=origin,
+        created=0,
+        checksums=[(written, sha256.hexdigest())],
+        sample=sample,
+        converted=False,
+        cuda=(opened.config or Config()).cuda,
+    )
+
+
+def _read_chunks(file: Path) -> Iterator[bytes]:
+    with wrap_os_error(f"read {file}"), open(file, "rb") as stream:
+        while chunk := stream.read(_CHUNK_BYTES):
             yield chunk
 
 
-def share(image: StoredImage, store: Store) -> StoredImage:
-    """Make an image of the personal store one that all readers of `store` can use."""
-    if image.store is store:
-        return store.open_up(image) if image.record.private else image
-    record = replace(image.record, private=False, stored=int(time.time()))
-    log.info("copying %s from %s to %s", record.origin, image.store.root, store.root)
-    if damage := image.store.damage(image, thorough=True):
-        raise SifmanError(f"{image.path} {damage}", "sifman verify --repair")
-    with workspace(store.disk) as work:
-        store.require_space(f"storing {record.origin}", peak=record.size, final=record.size)
-        with open(image.path, "rb") as source, open(work / "draft.sif", "xb") as output:
-            append_range(output, source, 0, os.fstat(source.fileno()).st_size)
-            flush(output)
-        return store.add(work / "draft.sif", record)
+def _packing_for(session: Session) -> Packing:
+    threads = usable_cpus(session.settings.jobs, session.environ)
+    logger.debug("packing with %s, for %s", format_count(threads, "thread"), session.settings.compression)
+    return Packing(threads, SMALL if session.settings.compression == "small" else DEFLATE)
+
+
+def _describe_layers(image: OciImage, reused: Mapping[str, Segment], resumed: int) -> str:
+    """Return, in words, how much there is to download, and how much is spared."""
+    new_layers = [layer for layer in image.unique_layers if layer.digest not in reused]
+    text = f"{format_size(sum(layer.size for layer in new_layers))} in {format_count(len(new_layers), 'layer')}"
+    if resumed:
+        text += f", {resumed} of them kept from an earlier pull"
+    if reused:
+        text += f"; {len(reused)} more from stored images"
+    return text

@@ -1,4 +1,4 @@
-"""Looking at the stores. Nothing here asks a registry."""
+"""Looking at the stores, for `ls`, `info` and `path`. Nothing here asks a registry."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from pathlib import Path
 
 from sifman.base.oci import Config
 from sifman.images.job_holds import release_ended_jobs
-from sifman.images.resolve import Meaning, Session, meaning_of, not_stored
+from sifman.images.resolve import not_stored, resolve
+from sifman.images.session import Session
 from sifman.sif.reader import open_image
 from sifman.store.records import Hold
 from sifman.store.store import StoredImage, Use
@@ -37,7 +38,7 @@ class Image:
 
 @dataclass(frozen=True)
 class ImageInfo(Image):
-    """An image with what its configuration says."""
+    """A stored image, with all its names and with what its configuration says."""
 
     names: tuple[str, ...]
     created: datetime | None
@@ -48,44 +49,43 @@ class ImageInfo(Image):
     labels: Mapping[str, str]
 
 
-def ls() -> list[Image]:
-    """The stored images: one entry for each name and platform, then those without a name."""
-    stores = Session.load().stores
-    release_ended_jobs(stores)
+def list_images(session: Session) -> list[Image]:
+    """Return the stored images: one entry for each name and platform, and then those that have no name."""
+    stores = session.stores
+    release_ended_jobs(session)
     images: dict[str, StoredImage] = {}
     holds: dict[str, list[Hold]] = {}
     for store in stores.all:
         for digest in store.digests():
             if digest not in images and (image := store.recorded_image(digest)):
                 images[digest] = image
-        for digest, files in store.holds.all().items():
-            holds.setdefault(digest, []).extend(files.values())
-    records = [named.record for named in (*stores.names(), *stores.aliases())]
-    rows: list[tuple[str, str | None]] = [(record.current.digest, record.name) for record in records]
-    named = {digest for digest, _ in rows}
-    rows += [
-        (digest, None)
-        for digest, image in images.items()
-        if digest not in named and (image.store in stores.common or image.record.private)
-    ]
-    return [describe(images[digest], name, holds.get(digest, ())) for digest, name in rows if digest in images]
+        for digest, holds_by_file in store.holds.all().items():
+            holds.setdefault(digest, []).extend(holds_by_file.values())
+
+    lookups = [lookup for lookup in (*stores.names(), *stores.aliases()) if lookup.digest in images]
+    rows = [describe(images[lookup.digest], lookup.record.name, holds.get(lookup.digest, ())) for lookup in lookups]
+    named_digests = {lookup.digest for lookup in lookups}
+    for digest, image in images.items():
+        if digest not in named_digests and stores.privacy.is_image_visible(image):
+            rows.append(describe(image, None, holds.get(digest, ())))
+    return rows
 
 
-def path(image: str, *, platform: str | None = None) -> Path:
-    """Where the SIF of a stored image is."""
-    return require_stored(image, Session.load(platform), "found")[0].path
+def image_path(image: str, session: Session) -> Path:
+    """Return the path of a stored image's SIF. That counts as a use, because the caller may now start it."""
+    stored, _ = require_stored(image, session, "found")
+    return stored.path
 
 
-def info(image: str, *, platform: str | None = None) -> ImageInfo:
-    """All that the store knows of an image."""
-    session = Session.load(platform)
-    found, meaning = require_stored(image, session)
-    config = open_image(found.path).config or Config()
-    records = (named.record for named in (*session.stores.names(), *session.stores.aliases()))
+def image_info(image: str, session: Session) -> ImageInfo:
+    """Return all that the stores know of an image."""
+    stored, name = require_stored(image, session)
+    config = open_image(stored.path).config or Config()
+    lookups = (*session.stores.names(), *session.stores.aliases())
     return ImageInfo(
-        **vars(describe(found, meaning.name)),
-        names=tuple(sorted({item.name for item in records if item.current.digest == found.record.digest})),
-        created=moment(found.record.created) if found.record.created else None,
+        **vars(describe(stored, name)),
+        names=tuple(sorted({lookup.record.name for lookup in lookups if lookup.digest == stored.record.digest})),
+        created=utc_time(stored.record.created) if stored.record.created else None,
         entrypoint=config.entrypoint,
         cmd=config.cmd,
         working_dir=config.working_dir,
@@ -95,29 +95,34 @@ def info(image: str, *, platform: str | None = None) -> ImageInfo:
 
 
 def describe(image: StoredImage, name: str | None, holds: Iterable[Hold] | None = None) -> Image:
+    """Return a stored image as the public API shows it. Its holds are read unless the caller has them."""
     record, uses = image.record, image.store.uses(image.record.digest)
+    if holds is None:
+        holds = image.store.holds.on(record.digest).values()
     return Image(
         name=name,
         digest=record.digest,
         platform=record.platform,
         path=image.path,
         size=record.size,
-        pulled=moment(record.stored),
+        pulled=utc_time(record.stored),
         store=image.store.root,
         owner=record.user,
         cuda=record.cuda or None,
         private=record.private,
-        last_used=moment(max(record.stored, uses.found, uses.started)),
-        holds=tuple(map(str, image.store.holds.on(record.digest).values() if holds is None else holds)),
+        last_used=utc_time(max(record.stored, uses.found, uses.started)),
+        holds=tuple(map(str, holds)),
     )
 
 
-def require_stored(image: str, session: Session, use: Use | None = None) -> tuple[StoredImage, Meaning]:
-    meaning = meaning_of(image, session)
-    if meaning.digest and (found := session.stores.image(meaning.digest, use)):
-        return found, meaning
-    raise not_stored(meaning, session)
+def require_stored(image: str, session: Session, use: Use | None = None) -> tuple[StoredImage, str | None]:
+    """Return a stored image with its full name. It is never pulled."""
+    resolved = resolve(image, session)
+    if resolved.digest and (stored := session.stores.image(resolved.digest, use)):
+        return stored, resolved.name
+    raise not_stored(resolved, session)
 
 
-def moment(seconds: float) -> datetime:
+def utc_time(seconds: float) -> datetime:
+    """Return a time from a store's record as a datetime, in whole seconds."""
     return datetime.fromtimestamp(int(seconds), timezone.utc)

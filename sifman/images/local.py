@@ -1,59 +1,133 @@
-"""From IMAGE, whether a path or a name, to an opened image. One that is not stored is pulled."""
+"""From IMAGE, whether a path or a name, to an image on disk that can be started. One that is not stored is pulled."""
 
 from __future__ import annotations
 
 import os
+import re
 import stat
+from dataclasses import dataclass
 from pathlib import Path
 
 from sifman.base.errors import NotFoundError, SifmanError
-from sifman.base.frozen import frozen
-from sifman.base.hashing import small_sha256
-from sifman.base.oci import Progress, short_digest
-from sifman.container.compatibility import ImageFacts, Vet, warn_if_incompatible
-from sifman.images.pull import ensure_pulled, expand_tag_pattern
-from sifman.images.resolve import Session, local_path, meaning_of
+from sifman.base.files import sha256_hex
+from sifman.base.oci import short_digest
+from sifman.images.facts import ImageFacts
+from sifman.images.holds import pull_and_hold
+from sifman.images.pull import PullOptions, ensure_pulled, expand_tag_pattern
+from sifman.images.resolve import local_path, reference_in, resolve
+from sifman.images.session import Session
 from sifman.launch.container_image import ContainerImage
+from sifman.sif.assembly import has_hidden_files
 from sifman.sif.reader import open_image
 from sifman.store.store import StoredImage, Use
 
 
-@frozen
+@dataclass(frozen=True)
 class LocalImage:
-    target: ContainerImage
+    """A stored image, an image file or an unpacked folder, opened for planning a start."""
+
+    container: ContainerImage
     facts: ImageFacts
     squashfs_offset: int | None = None
+    """Where the file system starts in the file. None for a folder, and for a file system of another kind."""
     stored: StoredImage | None = None
+    """None for a file or a folder outside the stores."""
+
+    @property
+    def name(self) -> str:
+        """What messages call the image."""
+        return self.facts.name
+
+    @property
+    def pinned_reference(self) -> str:
+        """An IMAGE that means this image tomorrow, and to another user: a reference with a digest, an ID or a path."""
+        if not self.stored:
+            return str(self.container.path)
+        digest, origin = self.stored.record.digest, reference_in(self.stored.record.origin)
+        return str(origin.at(digest)) if origin else digest
+
+    @property
+    def digests(self) -> frozenset[str]:
+        """The image's digest if it is stored, and else nothing. These are the holds that its user must keep."""
+        return frozenset([self.stored.record.digest] if self.stored else [])
+
+    @property
+    def has_hidden_files(self) -> bool:
+        """Whether the SIF still holds files that an upper layer deleted.
+
+        They may be secrets, so such an image leaves the store only as a rewritten copy.
+        """
+        return bool(self.stored and self.stored.record.is_written_by_sifman and has_hidden_files(self.container.path))
+
+    def hold(self, session: Session, options: PullOptions, holder: str, reason: str) -> StoredImage | None:
+        """Keep a stored image from the clean-up, and return it. It is pulled again if one has just removed it."""
+        if not self.stored:
+            return None
+        return pull_and_hold(resolve(self.pinned_reference, session), session, options, holder, reason)
+
+    def name_and_version(self) -> tuple[str, str]:
+        """Return a short name and a version for the image, each fit to be a file's name."""
+        if not self.stored:
+            name, _, version = re.sub(r"\.(sif|simg)$", "", self.container.path.name).partition(":")
+        elif "-archive:" in self.name:
+            name, version = Path(self.name).name.partition(".")[0], ""
+        else:
+            reference = self.facts.reference if self.name.startswith("sha256:") else None
+            last_part = (reference.path if reference else self.name).partition("@")[0].rpartition("/")[2]
+            name, _, version = last_part.partition(":")
+            if name == "sha256":
+                version = ""
+        return _file_name_from(name) or "image", _file_name_from(version) or self.container.key
 
 
 def open_local(
-    image: str | os.PathLike[str],
-    session: Session,
-    progress: Progress | None,
-    *,
-    use: Use = "found",
-    share: bool = False,
-    vet: Vet = warn_if_incompatible,
+    image: str | os.PathLike[str], session: Session, options: PullOptions, *, use: Use = "found"
 ) -> LocalImage:
+    """Return the image that IMAGE names, after pulling it if need be. A stored image's `use` is recorded."""
     if path := local_path(image):
         key, opened = key_of(path), open_image(path)
-        target = ContainerImage(path, key, opened.contents, opened.config)
-        return LocalImage(target, ImageFacts.of_file(opened, os.fspath(image)), opened.squashfs_offset)
-    meaning = expand_tag_pattern(meaning_of(os.fspath(image), session), session)
-    stored = ensure_pulled(meaning, session, progress, use=use, share=share, vet=vet)
+        return LocalImage(
+            container=ContainerImage(path=path, key=key, contents=opened.contents, config=opened.config),
+            facts=ImageFacts.of_file(opened, os.fspath(image)),
+            squashfs_offset=opened.squashfs_offset,
+        )
+    resolved = expand_tag_pattern(resolve(os.fspath(image), session), session)
+    stored = ensure_pulled(resolved, session, options, use=use)
     record, opened = stored.record, open_image(stored.path)
-    target = ContainerImage(stored.path, short_digest(record.digest), opened.contents, opened.config, record.converted)
-    facts = ImageFacts.of_file(opened, meaning.name or record.digest, record.origin)
-    return LocalImage(target, facts, opened.squashfs_offset, stored)
+    return LocalImage(
+        container=ContainerImage(
+            path=stored.path,
+            key=short_digest(record.digest),
+            contents=opened.contents,
+            config=opened.config,
+            converted=record.converted,
+        ),
+        facts=ImageFacts.of_file(opened, resolved.name or record.digest, record.origin),
+        squashfs_offset=opened.squashfs_offset,
+        stored=stored,
+    )
+
+
+def open_pinned(image: str, session: Session, options: PullOptions) -> LocalImage:
+    """Return what `open_local` does, for a module, a kernel or a job: a file goes by its absolute path."""
+    path = local_path(image)
+    return open_local(Path(os.path.abspath(path)) if path else image, session, options)
 
 
 def key_of(path: Path) -> str:
-    """A file that is rebuilt under its old name is another image."""
+    """Return the key of an image outside the stores. A file that is rebuilt under its old name gets another.
+
+    Users' pip packages lie in a folder of this name, so it must stay the same in later releases.
+    """
     try:
         status = path.stat()
     except OSError as error:
-        raise NotFoundError(f"cannot open the image {path}: {error.strerror}") from error
+        raise NotFoundError(f"cannot open the image {path}: {error.strerror}", code="no-such-file") from error
     if not stat.S_ISREG(status.st_mode) and not stat.S_ISDIR(status.st_mode):
-        raise SifmanError(f"the image {path} is neither a file nor a folder")
+        raise SifmanError(f"the image {path} is neither a file nor a folder", code="not-an-image")
     version = "" if path.is_dir() else f" {status.st_size} {status.st_mtime_ns}"
-    return small_sha256(os.path.realpath(path) + version)[:12]
+    return sha256_hex(os.path.realpath(path) + version)[:12]
+
+
+def _file_name_from(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", text).strip("-.")[:100]

@@ -1,21 +1,20 @@
-"""Pinning a project's images, and fetching exactly those elsewhere."""
+"""Pinning a project's images in its lock file, and fetching exactly those elsewhere."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
 from pathlib import Path
 
-from sifman.base import log
 from sifman.base.errors import NotFoundError, OfflineError, SifmanError
 from sifman.base.leases import LONG_WORK_SECONDS, changing
-from sifman.base.oci import Progress
+from sifman.base.log import logger
 from sifman.base.project import Locked, Project, require_project
 from sifman.base.reference import Reference
 from sifman.base.text import excerpt, format_list
 from sifman.images.holds import pull_and_hold, release_all
-from sifman.images.pull import expand_tag_pattern
-from sifman.images.resolve import Session, of_alias, of_reference, reference_for
+from sifman.images.pull import PullOptions, expand_tag_pattern
+from sifman.images.resolve import lookup_of, reference_for, resolve_alias, resolve_reference, source_of
+from sifman.images.session import Session
 from sifman.registry.access import with_repository
 from sifman.registry.client import Repository
 from sifman.registry.faults import UnreachableError
@@ -23,39 +22,48 @@ from sifman.registry.manifests import platforms
 from sifman.store.layout import hashed
 
 
-def lock(names: Sequence[str] = (), *, update: bool = False) -> dict[str, Locked]:
-    """Pins stay while their line in the project file does. `update` renews those of `names`, or all."""
-    project, session = require_project(), Session.load()
+def lock_project(session: Session, names: Sequence[str] = (), *, update: bool = False) -> dict[str, Locked]:
+    """Write the project's lock file, and return its entries.
+
+    An entry stays as long as its line in the project file does. `update` renews the entries of `names`, or all.
+    """
+    project = require_project()
     if unknown := [name for name in names if name not in project.images]:
         raise SifmanError(
-            f"{project.file} has no image '{excerpt(unknown[0])}'; it has {format_list(list(project.images))}"
+            f"{project.file} has no image '{excerpt(unknown[0])}'; it has {format_list(list(project.images))}",
+            code="not-in-project",
         )
     with changing(project.lock_file):
-        old, entries = project.locked(), {}
+        old_entries, entries = project.locked(), {}
         for name, image in project.images.items():
-            fresh = update and (not names or name in names)
-            kept = not fresh and name in old and old[name].image == image
-            entries[name] = old[name] if kept else _pin(image, session, fresh=fresh)
-        if entries != old or not project.lock_file.exists():
+            renew = update and (not names or name in names)
+            if not renew and name in old_entries and old_entries[name].image == image:
+                entries[name] = old_entries[name]
+            else:
+                entries[name] = _lock_image(image, session, renew=renew)
+        if entries != old_entries or not project.lock_file.exists():
             project.lock(entries)
     return entries
 
 
-def sync(*, platform: str | None, share: bool, progress: Progress) -> Iterator[Path]:
-    """Fetch and hold the locked images, and let go of those that the project held before."""
-    project, session = require_project(), Session.load(platform)
-    holder, reason = _holder(project, session), f"project {project.file.parent}"
-    with _syncing(project, session):
+def sync_project(session: Session, options: PullOptions) -> Iterator[Path]:
+    """Pull and hold the locked images, and yield their paths. Then release those that the project held before."""
+    project = require_project()
+    holder, folder = _holder(project, session), project.file.parent
+    # Without the lease, syncs of two versions of the lock file would release each other's images.
+    with session.stores.writable.disk.lease(
+        f"syncing-{hashed(holder)}", f"syncing {folder}", seconds=LONG_WORK_SECONDS
+    ):
         digests = set()
         for reference in _locked_references(project, session):
-            image = pull_and_hold(of_reference(reference, session), session, progress, holder, reason, share=share)
+            image = pull_and_hold(resolve_reference(reference, session), session, options, holder, f"project {folder}")
             digests.add(image.record.digest)
             yield image.path
-        release_all(session, holder, but=frozenset(digests))
+        release_all(session, holder, keep=frozenset(digests))
 
 
-def release(*, platform: str | None) -> int:
-    session = Session.load(platform)
+def release_project(session: Session) -> int:
+    """Lift the project's holds, and return how many there were."""
     return release_all(session, _holder(require_project(), session))
 
 
@@ -63,45 +71,44 @@ def _locked_references(project: Project, session: Session) -> list[Reference]:
     locked = project.locked()
     if stale := [name for name, image in project.images.items() if name not in locked or locked[name].image != image]:
         raise SifmanError(
-            f"{project.lock_file} does not pin {format_list(stale)} as {project.file.name} has it", "sifman lock"
+            f"{project.lock_file} does not pin {format_list(stale)} as {project.file.name} has it",
+            "sifman lock",
+            code="lock-out-of-date",
         )
     return [locked[name].pinned(name, session.platform) for name in project.images]
-
-
-def _syncing(project: Project, session: Session) -> AbstractContextManager[None]:
-    """Return the claim on a project's holds, so that syncs of different locks do not release each other's images."""
-    key = f"syncing-{hashed(_holder(project, session))}"
-    return session.stores.writable.disk.lease(key, f"syncing {project.file.parent}", seconds=LONG_WORK_SECONDS)
 
 
 def _holder(project: Project, session: Session) -> str:
     return f"project {project.file} {session.platform}"
 
 
-def _pin(image: str, session: Session, *, fresh: bool) -> Locked:
-    """Unless `fresh`, a stored image is pinned as it is: that is the one that the project has run with."""
-    meaning = of_alias(image, session) or of_reference(
-        reference_for(image, session.settings), session, stored_match=not fresh
+def _lock_image(image: str, session: Session, *, renew: bool) -> Locked:
+    """Return a new entry. Unless `renew`, it pins the stored image, because the project has run with that one."""
+    resolved = resolve_alias(image, session) or expand_tag_pattern(
+        resolve_reference(reference_for(image, session.settings), session, match_stored=not renew), session
     )
-    meaning = expand_tag_pattern(meaning, session)
-    reference = meaning.source
+    reference, lookup = source_of(resolved), lookup_of(resolved)
     if not isinstance(reference, Reference):
-        raise SifmanError(f"{image} did not come from a registry, so another cluster could not fetch it")
-    stored = None if fresh or not meaning.named else meaning.named.record.current
+        raise SifmanError(
+            f"{image} did not come from a registry, so another cluster could not fetch it", code="not-from-a-registry"
+        )
+    stored = lookup.record.current if lookup and not renew else None
     wanted = reference.at(stored.resolved) if stored else reference
 
     def ask(repository: Repository) -> dict[str, str]:
         return platforms(repository, str(reference), repository.digest(wanted.version))
 
     try:
-        digests = with_repository(wanted, session.settings, ask)
+        digests = with_repository(wanted, session.settings, session.environ, ask)
     except (OfflineError, UnreachableError) as error:
         if not stored:
             raise
-        log.warning("%s; %s is locked for %s alone", error, reference, session.platform)
+        logger.warning("%s; %s is locked for %s alone", error, reference, session.platform)
         digests = {str(session.platform): stored.digest}
     except NotFoundError as error:
-        raise NotFoundError(str(error), "sifman lock --update" if stored else error.hint) from error
+        if stored:  # the registry has dropped the image that the tag once had
+            error.hint = "sifman lock --update"
+        raise
     if not digests:
-        raise NotFoundError(f"{reference} has no image for Linux")
-    return Locked(image, reference, digests)
+        raise NotFoundError(f"{reference} has no image for Linux", code="wrong-platform")
+    return Locked(image=image, reference=reference, digests=digests)

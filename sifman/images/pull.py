@@ -1,117 +1,290 @@
-"""Getting an image: from a store if it is there, else from its registry."""
+"""A pull, from top to bottom: resolve, look in the stores, take the lease, download, convert, commit, name.
+
+Most calls find the image in a store. So `download`, which brings the slow-loading HTTP libraries, is imported only
+where a registry must be asked.
+"""
 
 from __future__ import annotations
 
-from contextlib import suppress
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-from sifman.base import log
-from sifman.base.errors import StoreError
-from sifman.base.frozen import replace
-from sifman.base.oci import Progress, no_progress
+from sifman.base.errors import CorruptBlobError, StoreError
+from sifman.base.leases import LONG_WORK_SECONDS
+from sifman.base.log import ignoring, logger
+from sifman.base.oci import Progress, SifArtifact, no_progress
+from sifman.base.pasted import tidy
 from sifman.base.reference import Archive, Reference
-from sifman.container.compatibility import Vet, warn_if_incompatible
-from sifman.images.resolve import Meaning, Session, not_stored, of_reference
+from sifman.images import ingest
+from sifman.images.facts import ImageFacts
+from sifman.images.resolve import (
+    ByAlias,
+    ByDigest,
+    ByPattern,
+    FromArchive,
+    ResolvedImage,
+    lookup_of,
+    not_stored,
+    resolve,
+    resolve_reference,
+    source_of,
+    stored_digest,
+)
+from sifman.images.session import Session
+from sifman.store.layout import hashed
 from sifman.store.records import HistoryEntry
 from sifman.store.store import Store, StoredImage, Use
 
+if TYPE_CHECKING:
+    from sifman.images.download import Remote
 
-def expand_tag_pattern(meaning: Meaning, session: Session) -> Meaning:
-    """With a pattern resolved."""
-    if isinstance(meaning.source, Reference) and meaning.source.is_pattern:
-        from sifman.images.search import newest_match
+OnManifest = Callable[[ImageFacts, Session], object]
+"""Is shown an image before its layers are downloaded, and may refuse it by raising an error."""
 
-        return of_reference(newest_match(meaning.source, session), session)
-    return meaning
+
+def accept_any_image(facts: ImageFacts, session: Session) -> None:
+    """An `on_manifest` for an image that is not going to run here."""
+
+
+@dataclass(frozen=True)
+class PullOptions:
+    """How to pull an image that turns out not to be stored."""
+
+    on_manifest: OnManifest
+    progress: Progress = no_progress
+    share: bool = False
+    """Whether an image that needs a login may go into a store that others can read."""
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """The image that a registry or an archive has under a name at this moment."""
+
+    image: StoredImage
+    root_digest: str
+    """What the name led to first: an index, a manifest, or an archive's stamp."""
+    needs_login: bool
+    destination_store: Store
+    """Where the name belongs. The image itself may have been in a site's store already."""
+
+
+# 1. Resolve.
+
+
+def pull(image: str, session: Session, options: PullOptions) -> tuple[StoredImage, str | None]:
+    """Make sure that IMAGE is in a store, and return it with its full name. A pattern asks the registry each time."""
+    resolved = expand_tag_pattern(resolve(image, session, match_stored=False), session)
+    if isinstance(source_of(resolved), Reference) and "/" not in image and resolved.name != tidy(image):
+        logger.info("%s is %s", tidy(image), resolved.name)
+    return ensure_pulled(resolved, session, options), resolved.name
+
+
+def expand_tag_pattern(image: ResolvedImage, session: Session) -> ResolvedImage:
+    """Return the image with its tag pattern, if it has one, replaced by the newest matching tag."""
+    if not isinstance(image, ByPattern):
+        return image
+    from sifman.images import download  # noqa: PLC0415
+
+    newest = download.matching_references(image.reference, session)[0]
+    logger.info("%s is the newest match for %s", newest, image.reference.version)
+    return resolve_reference(newest, session)
+
+
+# 2. Look in the stores.
 
 
 def ensure_pulled(
-    meaning: Meaning,
-    session: Session,
-    progress: Progress | None = None,
-    *,
-    use: Use = "found",
-    share: bool = False,
-    vet: Vet = warn_if_incompatible,
+    image: ResolvedImage, session: Session, options: PullOptions, *, use: Use = "found", digest: str | None = None
 ) -> StoredImage:
-    """The image, with its use recorded. One that a clean-up takes at just that moment is fetched again, and spared."""
-    if found := _stored(meaning, session, use, share):
-        return found
-    progress = progress or no_progress
-    store, digest = _fetch(meaning, session, progress, use, share, vet)
-    meaning = replace(meaning, digest=digest)
-    if found := _stored(meaning, session, use, share):
-        return found
+    """Return the image from a store, after pulling it if need be, and record its use.
+
+    `digest` is the image that the name must mean, if the caller has found that out since it was resolved.
+    """
+    image = expand_tag_pattern(image, session)
+    digest = digest or image.digest
+    if digest and (stored := _take_from_stores(image, digest, session, options, use)):
+        return stored
+
+    store, digest = _fetch_and_name(image, digest, session, options, use)
+    if stored := _take_from_stores(image, digest, session, options, use):
+        return stored
+
+    logger.debug("a clean-up has removed %s as soon as it was stored; pulling it again", digest)
     with store.sparing(digest):
-        _, digest = _fetch(meaning, session, progress, use, share, vet)
-        if found := _stored(replace(meaning, digest=digest), session, use, share):
-            return found
-    raise StoreError(f"{meaning.name} was removed as soon as it was stored, twice")
+        _, digest = _fetch_and_name(image, digest, session, options, use)
+        if stored := _take_from_stores(image, digest, session, options, use):
+            return stored
+    raise StoreError(f"{image.name} was removed as soon as it was stored, twice", code="removed-meanwhile")
 
 
-def is_shared(meaning: Meaning, session: Session) -> bool:
-    """Whether somebody has chosen to share this name, although it needs a login."""
-    named, stores = meaning.named, session.stores
-    if not named or not (named.is_alias or named.record.current.private):
-        return False
-    if stores.private is stores.writable:
-        image = stores.recorded_image(named.record.current.digest)
-        return bool(image and not image.record.private)
-    return named.store is stores.writable
+def _take_from_stores(
+    image: ResolvedImage, digest: str, session: Session, options: PullOptions, use: Use
+) -> StoredImage | None:
+    stored = session.stores.image(digest, use)
+    if not stored:
+        logger.debug("no store has a sound copy of %s", digest)
+        return None
+    logger.debug("using %s", stored.path)
+    if use == "found" and isinstance(image, ByDigest) and not image.lookup:
+        _name_by_digest(stored, image.reference, session)
+    return session.stores.privacy.share(stored, lookup_of(image)) if options.share else stored
 
 
-def _stored(meaning: Meaning, session: Session, use: Use, share: bool) -> StoredImage | None:
-    found = session.stores.image(meaning.digest, use) if meaning.digest else None
-    if found and use == "found" and not meaning.named:
-        _name_by_digest(found, meaning, session)
-    return _shared(found, meaning, session) if found and share else found
-
-
-def _fetch(
-    meaning: Meaning, session: Session, progress: Progress, use: Use, share: bool, vet: Vet
+def _fetch_and_name(
+    image: ResolvedImage, digest: str | None, session: Session, options: PullOptions, use: Use
 ) -> tuple[Store, str]:
-    """Where the image went, and its digest."""
-    from sifman.images.download import PullOptions, fetch
+    """Fetch the image and record its name. Return the store that has the name, and the digest that the name means."""
+    source = source_of(image)
+    if not source or not image.name:
+        raise not_stored(image, session)
+    if digest and isinstance(source, Reference):
+        source = source.at(digest)  # an image that was lost comes back as it was, although its tag may have moved
+    if session.stores.privacy.was_shared(lookup_of(image)):
+        options = replace(options, share=True)
 
-    source, name, platform = meaning.source, meaning.name, str(session.platform)
-    if not source or not name:
-        raise not_stored(meaning, session)
-    # A repair follows no moved tag.
-    source = source.at(meaning.digest) if meaning.digest and isinstance(source, Reference) else source
-    fetched = fetch(source, PullOptions(name, session, progress, share or is_shared(meaning, session), vet=vet))
-    digest, names = fetched.image.record.digest, fetched.home.names
-    fetched.image.store.mark_use(digest, use)
-    if meaning.named and meaning.named.is_alias:
-        return fetched.home, meaning.named.record.current.digest
-    # A clean-up may have taken the name along with the image.
-    if meaning.named and isinstance(source, Reference) and meaning.named.store.names.get(name, platform):
-        return fetched.home, digest
+    fetched = fetch(source, image.name, session, options)
+    fetched.image.store.mark_use(fetched.image.record.digest, use)
+    if isinstance(image, ByAlias):
+        return fetched.destination_store, image.digest
+    _record_name(image, image.name, fetched, session)
+    return fetched.destination_store, fetched.image.record.digest
+
+
+# 3. Take the lease.
+
+
+def fetch(
+    source: Reference | Archive, name: str, session: Session, options: PullOptions, *, repair_in: Store | None = None
+) -> Fetched:
+    """Return the image that `source` has now, and store it unless a store has it already. No name changes.
+
+    `name` is what messages call it. `repair_in` is a store whose copy is damaged, although it may pass the cheap check.
+    """
+    from sifman.images import download  # noqa: PLC0415
+
+    return download.with_remote(
+        source, name, session, lambda remote: _Fetch(remote, name, session, options, repair_in).run()
+    )
+
+
+class _Fetch:
+    """One try to get an image from one registry, mirror or archive."""
+
+    def __init__(
+        self, remote: Remote, name: str, session: Session, options: PullOptions, repair_in: Store | None
+    ) -> None:
+        privacy = session.stores.privacy
+        self._remote = remote
+        self._name = name
+        self._session = session
+        self._options = options
+        self._is_repair = repair_in is not None
+        self._private = privacy.is_private_pull(needs_login=remote.needs_login, share=options.share)
+        self._store = repair_in or privacy.destination_for(private=self._private)
+
+    def run(self) -> Fetched:
+        """Of many who want an image at the same time, one downloads it under a lease, and the others wait."""
+        root_digest, platform = self._remote.root_digest, str(self._session.platform)
+        logger.debug(
+            "%s is %s; it belongs in %s, private: %s", self._name, root_digest, self._store.root, self._private
+        )
+        with self._store.disk.lease(
+            f"pulling-{hashed(root_digest, platform)}",
+            f"pulling {self._name}",
+            seconds=LONG_WORK_SECONDS,
+            until=self._stored_under_root_digest,
+        ):
+            image = self._stored_under_root_digest()
+            if not image:
+                image = self._download_until_sound()
+                if image.store not in self._session.stores.sites:
+                    image.store.record_index(root_digest, platform, image.record.digest)
+        return Fetched(
+            image=image,
+            root_digest=root_digest,
+            needs_login=self._remote.needs_login,
+            destination_store=self._store,
+        )
+
+    def _stored_under_root_digest(self) -> StoredImage | None:
+        digest = stored_digest(self._remote.root_digest, self._session)
+        return self._stored(digest) if digest else None
+
+    def _stored(self, digest: str) -> StoredImage | None:
+        stores = self._session.stores
+        image = None if self._is_repair else stores.image(digest)
+        return stores.privacy.share(image) if image and not self._private else image
+
+    # 4. Download, convert and commit.
+
+    def _download_until_sound(self) -> StoredImage:
+        """Fetch each corrupt blob once more. The layers that were finished are kept from one try to the next."""
+        corrupt_blobs = set()
+        while True:
+            try:
+                return self._download()
+            except CorruptBlobError as error:
+                if error.digest in corrupt_blobs:
+                    raise
+                corrupt_blobs.add(error.digest)
+                logger.warning("%s; fetching it once more", error)
+
+    def _download(self) -> StoredImage:
+        session, store, private, progress = self._session, self._store, self._private, self._options.progress
+        with self._remote.open(store) as download:
+            manifest = download.manifest
+            if image := self._stored(manifest.digest):
+                return image
+            if private and store is not session.stores.writable:
+                logger.info("%s needs a login, so it goes to your own store; --share would share it", self._name)
+            if isinstance(manifest, SifArtifact):
+                chunks = download.read_blob(manifest.blob, manifest.size)
+                return ingest.add_artifact(
+                    store, manifest, chunks, session, progress, name=self._name, origin=download.origin, private=private
+                )
+
+            self._options.on_manifest(ImageFacts.of_manifest(manifest, self._name), session)
+            # Each layer streams from the network into the SIF, and one rename then commits that to the store.
+            return ingest.add_converted(
+                store,
+                manifest,
+                lambda layer: download.read_blob(layer.digest, layer.size),
+                session,
+                progress,
+                name=self._name,
+                origin=download.origin,
+                private=private,
+            )
+
+
+# 5. Record the name.
+
+
+def _record_name(image: ResolvedImage, name: str, fetched: Fetched, session: Session) -> None:
+    """Point a new name at the image. A tag that is recorded stays as it is, but an archive's name follows its file."""
+    platform, lookup, is_archive = str(session.platform), lookup_of(image), isinstance(image, FromArchive)
+    # The record is read again, because a clean-up may have taken the name along with the image.
+    if lookup and not is_archive and lookup.store.names.get(name, platform):
+        return
+    names = fetched.destination_store.names
+    entry = HistoryEntry(digest=fetched.image.record.digest, resolved=fetched.root_digest, private=fetched.needs_login)
     try:
         with names.changing(name, platform):
-            if isinstance(source, Archive) or not names.get(name, platform):
-                names.point(name, platform, HistoryEntry(digest, fetched.resolved, private=fetched.needs_login))
+            if is_archive or not names.get(name, platform):
+                names.point(name, platform, entry)
     except StoreError as error:
-        if fetched.image.store is fetched.home:
+        if fetched.image.store is fetched.destination_store:
             raise
-        log.warning("%s; the name %s is not recorded", error, name)
-    return fetched.home, digest
+        logger.warning("%s; the name %s is not recorded", error, name)  # the image runs from a site's store
 
 
-def _name_by_digest(image: StoredImage, meaning: Meaning, session: Session) -> None:
-    """A digest finds its image without a name. But ls and rm need one, which a killed pull may not have written."""
-    store, source, digest = image.store, meaning.source, image.record.digest
-    if isinstance(source, Reference) and source.digest and store not in session.stores.sites:
-        with suppress(StoreError):
-            if not any(record.current.digest == digest for record in store.names.all(source.repository)):
-                pointer = HistoryEntry(digest, source.digest, private=image.record.private)
-                store.point(str(source), str(session.platform), pointer)
-
-
-def _shared(image: StoredImage, meaning: Meaning, session: Session) -> StoredImage:
-    from sifman.images.ingest import share
-
-    stores, named = session.stores, meaning.named
-    if image.store not in stores.sites:
-        image = share(image, stores.writable)
-    if named and named.store not in stores.common:
-        stores.writable.point(named.record.name, named.record.platform, named.record.current)
-    return image
+def _name_by_digest(image: StoredImage, reference: Reference, session: Session) -> None:
+    """Give a name to an image that was found by its digest alone. `ls` and `rm` need one; a killed pull leaves none."""
+    store, record = image.store, image.record
+    if store in session.stores.sites:
+        return
+    with ignoring(StoreError):
+        if not any(name.current.digest == record.digest for name in store.names.all(reference.repository)):
+            entry = HistoryEntry(digest=record.digest, resolved=reference.version, private=record.private)
+            store.point(str(reference), str(session.platform), entry)

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import json
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
 
-from sifman.base import log
 from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.files import sha256_of
+from sifman.base.log import logger
 from sifman.base.oci import Progress
 from sifman.base.reference import Reference, parse_reference
 from sifman.base.text import format_size
 from sifman.gpu.requirements import requirement_variables
-from sifman.images.pinning import pin
-from sifman.images.resolve import Session
+from sifman.images.local import LocalImage, open_pinned
+from sifman.images.pull import PullOptions, accept_any_image
+from sifman.images.session import Session
 from sifman.registry.access import require_online
 from sifman.registry.manifests import FACTS
 from sifman.registry.transport import Transport
@@ -22,28 +25,42 @@ from sifman.sif.assembly import export
 from sifman.store.workspaces import workspace
 
 
-def push(image: str, destination: str, *, platform: str | None, progress: Progress) -> Reference:
-    """Returns where it is, pinned by digest."""
-    session, reference = Session.load(platform), parse_reference(destination)
+def push_image(image: str, destination: str, session: Session, progress: Progress) -> Reference:
+    """Upload an image to an oras:// destination, and return its reference there, pinned by digest."""
+    reference = parse_reference(destination)
     if not destination.strip().lower().startswith("oras://") or reference.digest:
-        raise SifmanError("a SIF is pushed to oras://REGISTRY/NAME:TAG", f"oras://{reference.repository}:TAG")
+        raise SifmanError(
+            "a SIF is pushed to oras://REGISTRY/NAME:TAG",
+            f"oras://{reference.repository}:TAG",
+            code="invalid-destination",
+        )
     require_online(session.settings, f"{reference.host} must be reached")
-    pinned = pin(image, session, progress, vet=lambda facts, session: None)
-    path, facts = pinned.target.path, pinned.facts
-    if not facts.architecture:
-        raise SifmanError(f"{image} is not a SIF, which is all that a registry takes this way", "sifman build")
-    with ExitStack() as stack:
-        if pinned.has_hidden_files:
-            store = session.stores.private
-            copy = stack.enter_context(workspace(store.disk, private=True)) / "copy.sif"
-            store.require_space(f"pushing {image}", peak=path.stat().st_size, final=0)
-            with open(copy, "x+b") as output:
-                export(path, output)
-            path = copy
+    local = open_pinned(image, session, PullOptions(on_manifest=accept_any_image, progress=progress))
+    if not local.facts.architecture:
+        raise SifmanError(
+            f"{image} is not a SIF, which is all that a registry takes this way", "sifman build", code="not-a-sif"
+        )
+    # With this annotation, `check` can judge the image without downloading it.
+    facts = {"architecture": local.facts.architecture, "Env": requirement_variables(local.facts.config)}
+    with _without_hidden_files(local, image, session) as path:
         with wrap_os_error(f"read {path}"), open(path, "rb") as file:
-            digest = f"sha256:{sha256_of(file, 0, path.stat().st_size)}"
-        # So that `check` can judge it without the download.
-        noted = {"architecture": facts.architecture, "Env": requirement_variables(facts.config)}
-        log.info("pushing %s to %s: %s", pinned.name, reference, format_size(path.stat().st_size))
-        transport = stack.enter_context(closing(Transport(session.settings)))
-        return reference.at(Upload(reference, transport).sif(path, digest, {FACTS: json.dumps(noted)}, progress))
+            size = path.stat().st_size
+            digest = f"sha256:{sha256_of(file, 0, size)}"
+        logger.info("pushing %s to %s: %s", local.name, reference, format_size(size))
+        with closing(Transport(session.settings, session.environ)) as transport:
+            return reference.at(Upload(reference, transport).sif(path, digest, {FACTS: json.dumps(facts)}, progress))
+
+
+@contextmanager
+def _without_hidden_files(image: LocalImage, name: str, session: Session) -> Iterator[Path]:
+    """Yield the image's own file, or a temporary copy without the files that its upper layers deleted."""
+    path = image.container.path
+    if not image.has_hidden_files:
+        yield path
+        return
+    store = session.stores.privacy.destination_for(private=True)
+    with workspace(store.disk, private=True) as folder:
+        store.require_space(f"pushing {name}", peak=path.stat().st_size, final=0)
+        with open(folder / "copy.sif", "x+b") as copy:
+            export(path, copy)
+        yield folder / "copy.sif"

@@ -5,190 +5,328 @@ from __future__ import annotations
 import os
 import re
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Union
 
-from sifman.base import log, project
+from sifman.base import project
 from sifman.base.errors import NotFoundError, SifmanError
-from sifman.base.frozen import frozen
+from sifman.base.log import ignoring, logger
 from sifman.base.oci import digest_of
 from sifman.base.pasted import tidy
-from sifman.base.platform import Platform, parse_platform
+from sifman.base.platform import Platform
 from sifman.base.reference import Archive, Reference, parse_archive, parse_reference
-from sifman.base.settings import Settings, load_settings
+from sifman.base.settings import Settings
 from sifman.base.text import excerpt, format_list, nearest
+from sifman.images.session import Session
 from sifman.registry import catalogue, tags
-from sifman.store.stores import NameLookup, Stores
+from sifman.store.store import NameLookup
+from sifman.store.stores import Stores
 
 _ALIAS = re.compile(r"(?!localhost/)(?![^/]*\.[^/]*/)([a-z0-9][\w.-]*(?:/[a-z0-9][\w.-]*)*)(:\w[\w.-]*)?", re.A | re.I)
+_LONGEST_ALIAS = 120
 _ID = re.compile(r"(?:sha256:)?([0-9a-f]{12,64})")
 
 
-@frozen
-class Session:
-    """What a name is looked up in."""
+@dataclass(frozen=True)
+class ByTag:
+    """A reference with a tag. `lookup` is a store's record of the tag, if it has been pulled."""
 
-    settings: Settings
-    stores: Stores
-    platform: Platform
+    reference: Reference
+    lookup: NameLookup | None
 
-    @classmethod
-    def load(cls, platform: str | None = None) -> Session:
-        settings = load_settings()
-        return cls(settings, Stores(settings), parse_platform(platform))
+    @property
+    def name(self) -> str:
+        """The full reference."""
+        return str(self.reference)
 
-
-@frozen
-class Meaning:
-    name: str | None
-    """None for an ID."""
-    source: Reference | Archive | None = None
-    """Where it can be had. The tag is still a pattern if no stored image fits."""
-    digest: str | None = None
-    """What the stores say that it is, whether or not they still have that."""
-    named: NameLookup | None = None
+    @property
+    def digest(self) -> str | None:
+        """The image that the tag points at in the stores."""
+        return self.lookup.digest if self.lookup else None
 
 
-def local_path(image: str | os.PathLike[str]) -> Path | None:
-    """The file or folder that IMAGE names, if it has the form of a path."""
-    if not isinstance(image, str):
-        return Path(image).absolute()
-    text = image if os.path.lexists(image) else tidy(image)
-    has_scheme = "://" in text or parse_archive(text)
-    has_form = text.startswith(("/", "./", "../")) or (text.endswith((".sif", ".simg")) and not has_scheme)
-    return Path(text).absolute() if has_form else None
+@dataclass(frozen=True)
+class ByPattern:
+    """A reference whose tag has * or ?, and for which no tag has been chosen yet."""
+
+    reference: Reference
+
+    @property
+    def name(self) -> str:
+        """The full reference, with its pattern."""
+        return str(self.reference)
+
+    @property
+    def digest(self) -> None:
+        """None, because a pattern points at no image."""
+        return None
 
 
-def alias_name(text: str) -> str | None:
-    """The text as an alias is spelt, if it can be one."""
-    found = _ALIAS.fullmatch(tidy(text))
-    usable = found and len(found[0]) <= 120 and not _ID.fullmatch(found[0]) and not local_path(found[0])
-    return found[1].lower() + (found[2] or "") if found and usable else None
+@dataclass(frozen=True)
+class ByDigest:
+    """A reference with the digest of a manifest or an index. `digest` is the stored image that it leads to."""
+
+    reference: Reference
+    digest: str | None
+    lookup: NameLookup | None
+
+    @property
+    def name(self) -> str:
+        """The full reference."""
+        return str(self.reference)
 
 
-def meaning_of(image: str, session: Session, *, stored_match: bool = True) -> Meaning:
-    """With `stored_match`, a pattern means the newest stored image that fits it."""
+@dataclass(frozen=True)
+class ByAlias:
+    """An alias. `reference` is where its image can be pulled again; a built or imported image has none."""
+
+    lookup: NameLookup
+    reference: Reference | None
+
+    @property
+    def name(self) -> str:
+        """The alias."""
+        return self.lookup.record.name
+
+    @property
+    def digest(self) -> str:
+        """The image that the alias points at."""
+        return self.lookup.digest
+
+
+@dataclass(frozen=True)
+class ById:
+    """A stored image, asked for by the start of its digest."""
+
+    digest: str
+
+    @property
+    def name(self) -> None:
+        """None, because an ID says nothing about the image's names."""
+        return None
+
+
+@dataclass(frozen=True)
+class FromArchive:
+    """An image in a Docker or OCI archive. `digest` is the stored image, unless the file has changed since."""
+
+    archive: Archive
+    digest: str | None
+    lookup: NameLookup | None
+
+    @property
+    def name(self) -> str:
+        """The archive as KIND:FILE[:NAME]."""
+        return str(self.archive)
+
+
+ResolvedImage = Union[ByTag, ByPattern, ByDigest, ByAlias, ById, FromArchive]
+"""What an IMAGE stands for. Its `digest` is what the stores' records say, whether or not the file is still there."""
+
+
+def resolve(image: str, session: Session, *, match_stored: bool = True) -> ResolvedImage:
+    """Return what IMAGE stands for: an archive, an ID, a project's image, an alias or a reference, in that order.
+
+    With `match_stored`, a pattern stands for the newest stored tag that fits it, if there is one.
+    """
     text = tidy(image)
+    resolved: ResolvedImage
     if archive := parse_archive(text):
-        return _of_archive(archive, session)
-    if local_path(text):
-        raise SifmanError(f"{text} is a file, not an image in a registry or the store", f"sifman import {text}")
-    if digest := _by_id(text, session.stores):
-        return Meaning(None, digest=digest)
-    if pinned := _in_project(text, session):
-        return of_reference(pinned, session)
-    return of_alias(text, session) or of_reference(
-        reference_for(text, session.settings), session, stored_match=stored_match
+        resolved = _resolve_archive(archive, session)
+    elif local_path(text):
+        raise SifmanError(
+            f"{text} is a file, not an image in a registry or the store",
+            f"sifman import {text}",
+            code="image-is-a-file",
+        )
+    elif digest := _digest_of_id(text, session.stores):
+        resolved = ById(digest)
+    elif locked := _locked_reference(text, session):
+        resolved = resolve_reference(locked, session)
+    elif alias := resolve_alias(text, session):
+        resolved = alias
+    else:
+        resolved = resolve_reference(reference_for(text, session.settings), session, match_stored=match_stored)
+    logger.debug(
+        "resolved %s for %s: %s, stored as %s",
+        resolved.name or text,
+        session.platform,
+        type(resolved).__name__,
+        resolved.digest or "nothing",
     )
+    return resolved
 
 
-def reference_for(text: str, settings: Settings) -> Reference:
-    """A catalogue name or a registry reference. Its tag may be a pattern."""
-    found = re.fullmatch(r"([\w.-]+)([:@][^/]*)?", tidy(text))
-    if found and (entry := catalogue.load(settings.catalogues).get(found[1].lower())):
-        return parse_reference(entry.repository + found[2], patterns=True) if found[2] else entry.reference
-    return parse_reference(text, patterns=True)
-
-
-def of_reference(reference: Reference, session: Session, *, stored_match: bool = True) -> Meaning:
-    stores, platform = session.stores, str(session.platform)
+def resolve_reference(
+    reference: Reference, session: Session, *, match_stored: bool = True
+) -> ByTag | ByPattern | ByDigest:
+    """Return what the stores know of a reference. `match_stored` is as for `resolve`."""
     if reference.is_pattern:
-        matches = tags.matching(reference.version, stored_tags(reference, session)) if stored_match else []
+        matches = tags.matching(reference.version, stored_tags(reference, session)) if match_stored else []
         if not matches:
-            return Meaning(str(reference), reference)
-        log.info("%s is the newest stored match for %s", reference.tagged(matches[0]), reference.version)
+            return ByPattern(reference)
+        logger.info("%s is the newest stored match for %s", reference.tagged(matches[0]), reference.version)
         reference = reference.tagged(matches[0])
-    if named := stores.name(str(reference), platform):
-        return Meaning(str(reference), reference, named.record.current.digest, named)
-    return Meaning(str(reference), reference, reference.digest and known_digest(reference.digest, session))
+    lookup = session.stores.name(str(reference), str(session.platform))
+    if not reference.digest:
+        return ByTag(reference, lookup)
+    return ByDigest(reference, lookup.digest if lookup else stored_digest(reference.digest, session), lookup)
 
 
-def known_digest(top: str, session: Session) -> str | None:
-    """The stored image that a manifest's or an index's digest leads to."""
-    image = session.stores.recorded_image(session.stores.indexed_digest(top, str(session.platform)) or top)
-    return image.record.digest if image and Platform.read(image.record.platform).rank_for(session.platform) else None
+def resolve_alias(text: str, session: Session) -> ByAlias | None:
+    """Return the alias of this name, or None if the text may be something else.
 
-
-def stored_tags(reference: Reference, session: Session) -> list[str]:
-    records = (named.record for named in session.stores.names(f"{reference.repository}:"))
-    return [record.name.rpartition(":")[2] for record in records if record.platform == str(session.platform)]
-
-
-def of_alias(text: str, session: Session) -> Meaning | None:
+    A name that can only be meant as an alias is an error, so that a slip does not pull a stranger's image.
+    """
     name, stores = alias_name(text), session.stores
     if not name:
         return None
-    if named := stores.alias(name, str(session.platform)):
-        pointer = named.record.current
-        return Meaning(name, parse_source(pointer.source), pointer.digest, named)
+    if lookup := stores.alias(name, str(session.platform)):
+        return ByAlias(lookup, reference_in(lookup.record.current.source))
     if any(store.aliases.has(name) for store in stores.common):
-        others = [item.record.platform for item in stores.aliases(name) if item.record.name == name]
-        problem = f"is set for {format_list(others)}, not for {session.platform}" if others else "cannot be read"
-        raise NotFoundError(f"the alias {name} {problem}", f"sifman alias set {name} IMAGE")
+        platforms = [other.record.platform for other in stores.aliases(name) if other.record.name == name]
+        hint = f"sifman alias set {name} IMAGE"
+        if not platforms:
+            raise NotFoundError(f"the alias {name} cannot be read", hint, code="damaged-record")
+        raise NotFoundError(
+            f"the alias {name} is set for {format_list(platforms)}, not for {session.platform}",
+            hint,
+            code="wrong-platform",
+        )
     namespace = name.partition("/")[0] + "/"
     if "/" in name and any(store.aliases.has_any(namespace) for store in stores.common):
-        close = nearest(name, {item.record.name for item in stores.aliases(namespace)}, 3, cutoff=0)
+        similar = nearest(name, {other.record.name for other in stores.aliases(namespace)}, 3, cutoff=0)
         raise NotFoundError(
-            f"there is no alias {name}" + (f"; {namespace} has {format_list(close)}" if close else ""),
+            f"there is no alias {name}" + (f"; {namespace} has {format_list(similar)}" if similar else ""),
             f"sifman alias ls; or docker.io/{name}, if you mean the image on Docker Hub",
+            code="no-such-alias",
         )
     return None
 
 
-def not_stored(meaning: Meaning, session: Session) -> NotFoundError:
-    name = meaning.name or f"the image {meaning.digest}"
-    records = (named.record for named in session.stores.names(name))
-    if others := [item.platform for item in records if item.name == name and item.platform != str(session.platform)]:
+def source_of(image: ResolvedImage) -> Reference | Archive | None:
+    """Return where the image can be had, if anywhere."""
+    if isinstance(image, ById):
+        return None
+    return image.archive if isinstance(image, FromArchive) else image.reference
+
+
+def lookup_of(image: ResolvedImage) -> NameLookup | None:
+    """Return the record of the image's name, if a store has one."""
+    return None if isinstance(image, (ById, ByPattern)) else image.lookup
+
+
+def not_stored(image: ResolvedImage, session: Session) -> NotFoundError:
+    """Return the error for an image that no store has. It says so if another platform's image is there."""
+    name = image.name or f"the image {image.digest}"
+    records = (lookup.record for lookup in session.stores.names(name))
+    platforms = [record.platform for record in records if record.name == name]
+    if others := [platform for platform in platforms if platform != str(session.platform)]:
         return NotFoundError(
-            f"{name} is stored for {format_list(others)}, not for {session.platform}", f"--platform {others[0]}"
+            f"{name} is stored for {format_list(others)}, not for {session.platform}",
+            f"--platform {others[0]}",
+            code="wrong-platform",
         )
-    hint = f"sifman ls, or sifman pull {name}" if meaning.source else "sifman verify --repair, or import the file again"
-    return NotFoundError(f"{name} is not in the store", hint)
+    if source_of(image):
+        hint = f"sifman ls, or sifman pull {name}"
+    else:
+        hint = "sifman verify --repair, or import the file again"
+    return NotFoundError(f"{name} is not in the store", hint, code="not-stored")
 
 
-def parse_source(text: str) -> Reference | Archive | None:
-    """Where a record says that its image came from, if sifman can go back there."""
+def local_path(image: str | os.PathLike[str]) -> Path | None:
+    """Return the file or folder that IMAGE names, if it has the form of a path."""
+    if not isinstance(image, str):
+        return Path(image).absolute()
+    text = image if os.path.lexists(image) else tidy(image)
+    has_scheme = "://" in text or parse_archive(text)
+    is_path = text.startswith(("/", "./", "../")) or (text.endswith((".sif", ".simg")) and not has_scheme)
+    return Path(text).absolute() if is_path else None
+
+
+def alias_name(text: str) -> str | None:
+    """Return the text as an alias is spelt, or None if it would be taken for a file, an ID or a name with a host."""
+    match = _ALIAS.fullmatch(tidy(text))
+    if not match or len(match[0]) > _LONGEST_ALIAS or _ID.fullmatch(match[0]) or local_path(match[0]):
+        return None
+    return match[1].lower() + (match[2] or "")
+
+
+def reference_for(text: str, settings: Settings) -> Reference:
+    """Return the reference for a catalogue name or a registry name. Its tag may be a pattern."""
+    match = re.fullmatch(r"([\w.-]+)([:@][^/]*)?", tidy(text))
+    if match and (entry := catalogue.load(settings.catalogues).get(match[1].lower())):
+        return parse_reference(entry.repository + match[2], patterns=True) if match[2] else entry.reference
+    return parse_reference(text, patterns=True)
+
+
+def parse_origin(text: str) -> Reference | Archive | None:
+    """Return the reference or archive that a record names, or None if it names a file or a build."""
     with suppress(SifmanError):
         return parse_archive(text) or (None if text.startswith("/") else parse_reference(text))
     return None
 
 
-def stamp_of(archive: Archive) -> str | None:
-    """Stands for an archive's content without reading it. None if the file is gone."""
-    with suppress(OSError):
+def reference_in(text: str) -> Reference | None:
+    """Return the reference that a record names, or None if it names anything else."""
+    origin = parse_origin(text)
+    return origin if isinstance(origin, Reference) else None
+
+
+def stored_digest(root_digest: str, session: Session) -> str | None:
+    """Return the stored image for this platform that a manifest's digest, an index's or an archive's stamp leads to."""
+    stores = session.stores
+    image = stores.recorded_image(stores.indexed_digest(root_digest, str(session.platform)) or root_digest)
+    return image.record.digest if image and Platform.read(image.record.platform).rank_for(session.platform) else None
+
+
+def stored_tags(reference: Reference, session: Session) -> list[str]:
+    """Return the tags of a repository that the stores have for this platform."""
+    records = (lookup.record for lookup in session.stores.names(f"{reference.repository}:"))
+    return [record.name.rpartition(":")[2] for record in records if record.platform == str(session.platform)]
+
+
+def archive_stamp(archive: Archive) -> str | None:
+    """Return a digest of an archive's name, size and time, which stands for its content. None if the file is gone."""
+    with ignoring(OSError):
         status = archive.path.stat()
         return digest_of(os.fsencode(f"{archive} {status.st_size} {status.st_mtime_ns}"))
     return None
 
 
-def _of_archive(archive: Archive, session: Session) -> Meaning:
-    named = session.stores.name(str(archive), str(session.platform))
-    if stamp := stamp_of(archive):
-        digest = known_digest(stamp, session)
-        return Meaning(
-            str(archive), archive, digest if named and named.record.current.digest == digest else None, named
-        )
-    return Meaning(str(archive), archive, named.record.current.digest if named else None, named)
+def _resolve_archive(archive: Archive, session: Session) -> FromArchive:
+    lookup = session.stores.name(str(archive), str(session.platform))
+    digest = lookup.digest if lookup else None
+    stamp = archive_stamp(archive)
+    has_changed = stamp is not None and stored_digest(stamp, session) != digest
+    return FromArchive(archive, None if has_changed else digest, lookup)
 
 
-def _by_id(text: str, stores: Stores) -> str | None:
-    """An ID is 12 or more digits of an image's digest, as `ls` shows them."""
-    found = _ID.fullmatch(text)
-    if not found:
+def _digest_of_id(text: str, stores: Stores) -> str | None:
+    """Return the digest that an ID stands for. An ID is 12 or more of its digits, as `ls` shows them."""
+    match = _ID.fullmatch(text)
+    if not match:
         return None
-    matches = {digest for store in stores.all for digest in store.digests(found[1])}
-    if len(matches) > 1:
-        raise SifmanError(f"the ID {text} fits {len(matches)} images", "give more of its digits")
-    if not matches:
-        raise NotFoundError(f"no stored image has the ID {text}", "sifman ls")
-    return matches.pop()
+    digests = {digest for store in stores.all for digest in store.digests(match[1])}
+    if len(digests) > 1:
+        raise SifmanError(f"the ID {text} fits {len(digests)} images", "give more of its digits", code="ambiguous-id")
+    if not digests:
+        raise NotFoundError(f"no stored image has the ID {text}", "sifman ls", code="not-stored")
+    return digests.pop()
 
 
-def _in_project(name: str, session: Session) -> Reference | None:
-    found = project.find_project() if project.NAME.fullmatch(name) else None
-    if not found or name not in found.images:
+def _locked_reference(name: str, session: Session) -> Reference | None:
+    """Return what the lock file pins for a name, if the project around the working directory has that name."""
+    current = project.find_project() if project.NAME.fullmatch(name) else None
+    if not current or name not in current.images:
         return None
-    locked = found.locked().get(name)
-    if not locked or locked.image != found.images[name]:
+    locked = current.locked().get(name)
+    if not locked or locked.image != current.images[name]:
         problem = f"pins {excerpt(locked.image)} for it" if locked else "does not pin it"
-        raise SifmanError(f"{name} is {excerpt(found.images[name])}, but {found.lock_file} {problem}", "sifman lock")
+        raise SifmanError(
+            f"{name} is {excerpt(current.images[name])}, but {current.lock_file} {problem}",
+            "sifman lock",
+            code="lock-out-of-date",
+        )
     return locked.pinned(name, session.platform)

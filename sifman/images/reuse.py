@@ -1,39 +1,48 @@
-"""Finding the layers of a new image that a stored one has already.
+"""Finding the layers of a new image that a stored image has already.
 
-A run cannot be checked against its layer's digest, so reuse is a matter of trust in whoever made the SIF.
+A layer segment cannot be checked against its layer's digest, so reuse is a matter of trust in whoever made the SIF.
 """
 
 from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterator
-from contextlib import suppress
+from pathlib import Path
 
 from sifman.base.errors import SifmanError
+from sifman.base.log import ignoring, logger
 from sifman.base.oci import OciImage
 from sifman.sif.assembly import reusable_segments
 from sifman.sif.segments import Segment
+from sifman.store.privacy import may_lend_layers
 from sifman.store.store import StoredImage
 from sifman.store.stores import Stores
 
 
 def stored_segments(
-    source: OciImage, stores: Stores, deflate: str, *, private: bool, but: Collection[object]
+    image: OciImage, stores: Stores, deflate: str, *, private: bool, skip: Collection[Path]
 ) -> dict[str, Segment]:
-    """By layer. `private` says whether the new image is; `but` are files that have proved damaged."""
-    wanted = {layer.digest for layer in source.layers}
-    found: dict[str, Segment] = {}
-    for image in _candidates(stores):
-        missing = wanted.intersection(image.record.layers) - set(found)
-        if missing and image.path not in but and (private or not image.record.private):
-            with suppress(OSError, SifmanError):
-                if _is_trusted(image, stores) and not image.store.damage(image):
-                    found |= reusable_segments(image.path, missing, deflate)
-    return found
+    """Return the segments that a new image can copy from stored ones, keyed by their layer's digest.
+
+    `private` says whether the new image is private. `skip` holds the files that have proved damaged.
+    """
+    wanted = {layer.digest for layer in image.layers}
+    segments: dict[str, Segment] = {}
+    for donor in _recorded_images(stores):
+        # Only an image that sifman converted has layers in its record: never an imported file, nor one from oras://.
+        missing = wanted.intersection(donor.record.layers) - set(segments)
+        if not missing or donor.path in skip or not may_lend_layers(donor, to_private_image=private):
+            continue
+        with ignoring(OSError, SifmanError):
+            if not _is_trusted(donor, stores):
+                logger.debug("taking no layers from %s, which is another user's", donor.path)
+            elif not donor.store.damage(donor):
+                logger.debug("%s has %d of the layers", donor.path, len(missing))
+                segments |= reusable_segments(donor.path, missing, deflate)
+    return segments
 
 
-def _candidates(stores: Stores) -> Iterator[StoredImage]:
-    """Only an image that sifman converted has layers in its record: never an imported file, nor one from oras://."""
+def _recorded_images(stores: Stores) -> Iterator[StoredImage]:
     return filter(None, (store.recorded_image(digest) for store in stores.all for digest in store.digests()))
 
 

@@ -6,19 +6,19 @@ import grp
 import os
 import stat
 from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from sifman.base import log
 from sifman.base.errors import SifmanError, wrap_os_error
-from sifman.base.frozen import asdict, frozen, replace
+from sifman.base.log import logger
 from sifman.base.text import excerpt, format_count
-from sifman.images.resolve import Session
+from sifman.images.session import Session
 from sifman.store.layout import FOLDERS, FORMAT, IMAGES, MARKER, SIF, SURVEY, TMP, digest_in
 from sifman.store.store import Store
 
 
-@frozen
+@dataclass(frozen=True)
 class Summary:
     path: Path
     kind: str
@@ -29,8 +29,8 @@ class Summary:
     grace: int
 
 
-def summaries() -> list[Summary]:
-    stores = Session.load().stores
+def summaries(session: Session) -> list[Summary]:
+    stores = session.stores
     return [_summary(store, store not in stores.sites) for store in stores.all]
 
 
@@ -101,7 +101,7 @@ def _spread_permissions(store: Store) -> None:
             except PermissionError:
                 closed += 1
     if closed:
-        log.warning(
+        logger.warning(
             "%s of other users keep their permissions; their owners can run this too", format_count(closed, "file")
         )
 
@@ -112,7 +112,7 @@ def _note_closed_parents(root: Path) -> None:
         status = parent.stat()
         for_group = status.st_gid == own.st_gid and status.st_mode & 0o010 and not own.st_mode & 0o001
         if own.st_mode & 0o011 and not status.st_mode & 0o001 and not for_group:
-            log.warning("others may not be able to reach the store: %s has mode %o", parent, status.st_mode & 0o777)
+            logger.warning("others may not be able to reach the store: %s has mode %o", parent, status.st_mode & 0o777)
             return
 
 

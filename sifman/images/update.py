@@ -1,128 +1,162 @@
-"""Following a tag that has moved, and going back."""
+"""Following a tag that has moved, and going back to the image that a name had before."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from sifman.base import log
 from sifman.base.errors import SifmanError
-from sifman.base.frozen import frozen, replace
-from sifman.base.oci import Progress, short_digest
+from sifman.base.log import logger
+from sifman.base.oci import short_digest
 from sifman.base.platform import Platform
 from sifman.base.reference import Reference
-from sifman.images.download import PullOptions, fetch
-from sifman.images.pull import ensure_pulled, is_shared
-from sifman.images.resolve import Meaning, Session, known_digest, meaning_of, not_stored, parse_source
+from sifman.images.aliases import warn_if_others_are_affected
+from sifman.images.pull import PullOptions, ensure_pulled, fetch
+from sifman.images.resolve import (
+    ByAlias,
+    ById,
+    ByTag,
+    ResolvedImage,
+    lookup_of,
+    not_stored,
+    reference_in,
+    resolve,
+    stored_digest,
+)
+from sifman.images.session import Session
 from sifman.registry.access import with_repository
 from sifman.registry.client import Repository
 from sifman.registry.manifests import resolve_platform
 from sifman.store.records import HistoryEntry
-from sifman.store.store import Store
-from sifman.store.stores import NameLookup
+from sifman.store.store import NameLookup
+
+Status = Literal["current", "moved", "updated", "rolled back", "failed"]
 
 
-@frozen
-class Change:
+@dataclass(frozen=True)
+class NameChange:
+    """What has become of one name. `update --json` and `rollback --json` print these fields."""
+
     name: str
     platform: str
-    status: Literal["current", "moved", "updated", "rolled back", "failed"]
+    status: Status
     old: str
     new: str | None
     error: str | None = None
 
 
-def update(image: str, *, platform: str | None, check: bool, share: bool, progress: Progress) -> Change:
-    session = Session.load(platform)
-    meaning = meaning_of(image, session)
-    if not meaning.named:
-        if meaning.digest:
-            raise SifmanError(f"{image} is pinned by digest, so it never moves", "in a project, sifman lock --update")
-        raise not_stored(meaning, session)
-    if not _is_tag(meaning.named):
+def update_tag(image: str, session: Session, options: PullOptions, *, check: bool) -> NameChange:
+    """Point a stored tag at the image that its registry has now. With `check`, only tell whether it has moved."""
+    resolved = resolve(image, session)
+    lookup = lookup_of(resolved)
+    if isinstance(resolved, ByTag) and lookup:
+        return _update(resolved.reference, lookup, session, options, check=check)
+    if lookup:
         raise SifmanError(
-            f"{meaning.name} is not a tag in a registry, so it does not move by itself", "sifman alias set"
+            f"{resolved.name} is not a tag in a registry, so it does not move by itself",
+            "sifman alias set",
+            code="not-a-tag",
         )
-    return _update(meaning.named, session, check, share, progress)
+    if resolved.digest:
+        raise SifmanError(
+            f"{image} is pinned by digest, so it never moves", "in a project, sifman lock --update", code="not-a-tag"
+        )
+    raise not_stored(resolved, session)
 
 
-def update_all(*, platform: str | None, check: bool, share: bool, progress: Progress) -> list[Change]:
-    """The tags in the user's own stores. One that fails does not stop the others."""
-    session = Session.load(platform)
+def update_all(session: Session, options: PullOptions, *, all_platforms: bool, check: bool) -> list[NameChange]:
+    """Update every tag in the user's own stores. One that fails does not stop the others."""
     changes = []
-    for named in session.stores.names():
-        record = named.record
-        if (
-            named.store in session.stores.sites
-            or not _is_tag(named)
-            or (platform and record.platform != str(session.platform))
-        ):
+    for lookup in session.stores.names():
+        record, reference = lookup.record, reference_in(lookup.record.name)
+        if lookup.store in session.stores.sites or not reference or reference.digest:
+            continue
+        if not all_platforms and record.platform != str(session.platform):
             continue
         try:
-            changes.append(
-                _update(named, replace(session, platform=Platform.read(record.platform)), check, share, progress)
-            )
+            tag_session = session.for_platform(Platform.read(record.platform))
+            changes.append(_update(reference, lookup, tag_session, options, check=check))
         except SifmanError as error:
-            log.warning("%s: %s", record.name, error)
-            changes.append(Change(record.name, record.platform, "failed", record.current.digest, None, str(error)))
+            logger.warning("%s: %s", record.name, error)
+            changes.append(_change(lookup, "failed", None, error=str(error)))
     return changes
 
 
-def rollback(image: str, *, platform: str | None, progress: Progress) -> Change:
-    session = Session.load(platform)
-    meaning = meaning_of(image, session)
-    named = meaning.named
-    if not named:
-        raise not_stored(meaning, session)
-    record, earlier = named.record, named.record.previous
+def roll_back(image: str, session: Session, options: PullOptions) -> NameChange:
+    """Return a tag or an alias to the image that it had before, which is pulled again if need be."""
+    resolved = resolve(image, session)
+    lookup = lookup_of(resolved)
+    if not lookup:
+        raise not_stored(resolved, session)
+    record, earlier = lookup.record, lookup.record.previous
     if not earlier:
-        raise SifmanError(f"{record.name} has no earlier version to go back to")
-    source = parse_source(earlier.source) if named.is_alias else meaning.source
-    past = replace(named, record=replace(record, history=[earlier]))
-    again = Meaning(record.name, source if isinstance(source, Reference) else None, earlier.digest, past)
-    ensure_pulled(again, session, progress)
-    home = session.stores.writable if named.store in session.stores.sites else named.store
-    note_for_everyone(home, record.name)
-    pointer = HistoryEntry(earlier.digest, earlier.resolved, "rollback", earlier.source, earlier.private)
-    home.point(record.name, record.platform, pointer, record.history, alias=named.is_alias)
-    return Change(record.name, record.platform, "rolled back", record.current.digest, earlier.digest)
+        raise SifmanError(f"{record.name} has no earlier version to go back to", code="no-earlier-version")
+    ensure_pulled(_as_it_was(resolved, lookup, earlier), session, options)
+
+    store = session.stores.writable if lookup.store in session.stores.sites else lookup.store
+    warn_if_others_are_affected(store, record.name)
+    entry = HistoryEntry(
+        digest=earlier.digest,
+        resolved=earlier.resolved,
+        action="rollback",
+        source=earlier.source,
+        private=earlier.private,
+    )
+    store.point(record.name, record.platform, entry, record.history, alias=lookup.is_alias)
+    return _change(lookup, "rolled back", earlier.digest)
 
 
-def note_for_everyone(store: Store, name: str) -> None:
-    if store.disk.is_shared or store.config.site:
-        log.warning("this changes %s for everyone who uses the store %s", name, store.root)
+def _as_it_was(image: ResolvedImage, lookup: NameLookup, earlier: HistoryEntry) -> ResolvedImage:
+    """Return what the name would have resolved to at an earlier step of its history."""
+    past = replace(lookup, record=replace(lookup.record, history=[earlier]))
+    if isinstance(image, ByAlias):
+        return ByAlias(past, reference_in(earlier.source))
+    if isinstance(image, ByTag):
+        return ByTag(image.reference, past)
+    return ById(earlier.digest)  # an archive has been overwritten since, so only the store can have it
 
 
-def _is_tag(named: NameLookup) -> bool:
-    source = None if named.is_alias else parse_source(named.record.name)
-    return isinstance(source, Reference) and not source.digest
-
-
-def _update(named: NameLookup, session: Session, check: bool, share: bool, progress: Progress) -> Change:
-    record, reference = named.record, parse_source(named.record.name)
-    assert isinstance(reference, Reference)
-    old = record.current.digest
-
-    def look(repository: Repository) -> str:
-        top = repository.digest(reference.version)
-        if top == record.current.resolved:
-            return old
-        return known_digest(top, session) or resolve_platform(repository, record.name, top, session.platform).digest
-
+def _update(
+    reference: Reference, lookup: NameLookup, session: Session, options: PullOptions, *, check: bool
+) -> NameChange:
+    record, privacy = lookup.record, session.stores.privacy
     if check:
-        new = with_repository(reference, session.settings, look)
-        return Change(record.name, record.platform, "current" if new == old else "moved", old, new)
-    share = share or is_shared(Meaning(record.name, named=named), session)
-    fetched = fetch(reference, PullOptions(record.name, session, progress, share))
+        new = _digest_in_registry(reference, lookup, session)
+        return _change(lookup, "current" if new == lookup.digest else "moved", new)
+
+    options = replace(options, share=options.share or privacy.was_shared(lookup))
+    fetched = fetch(reference, record.name, session, options)
     new = fetched.image.record.digest
-    if new == old:
-        return Change(record.name, record.platform, "current", old, new)
-    if named.store is session.stores.writable and fetched.home is not named.store:
-        raise SifmanError(
-            f"the new {record.name} needs a login, and its name is in a shared store", "sifman update --share"
-        )
-    note_for_everyone(fetched.home, record.name)
+    if new == lookup.digest:
+        return _change(lookup, "current", new)
+    privacy.require_same_readers(lookup, fetched.destination_store)
+    warn_if_others_are_affected(fetched.destination_store, record.name)
     fetched.image.store.mark_use(new, "found")
-    pointer = HistoryEntry(new, fetched.resolved, "update", private=fetched.needs_login)
-    fetched.home.point(record.name, record.platform, pointer, record.history)
-    log.info("the old image %s stays for the jobs that use it; sifman rollback returns to it", short_digest(old))
-    return Change(record.name, record.platform, "updated", old, new)
+    entry = HistoryEntry(digest=new, resolved=fetched.root_digest, action="update", private=fetched.needs_login)
+    fetched.destination_store.point(record.name, record.platform, entry, record.history)
+    logger.info(
+        "the old image %s stays for the jobs that use it; sifman rollback returns to it", short_digest(lookup.digest)
+    )
+    return _change(lookup, "updated", new)
+
+
+def _digest_in_registry(reference: Reference, lookup: NameLookup, session: Session) -> str:
+    """Return the digest of the image that a tag has now, with as few requests as can be."""
+
+    def ask(repository: Repository) -> str:
+        root_digest = repository.digest(reference.version)
+        if root_digest == lookup.record.current.resolved:
+            return lookup.digest
+        return (
+            stored_digest(root_digest, session)
+            or resolve_platform(repository, lookup.record.name, root_digest, session.platform).digest
+        )
+
+    return with_repository(reference, session.settings, session.environ, ask)
+
+
+def _change(lookup: NameLookup, status: Status, new: str | None, *, error: str | None = None) -> NameChange:
+    record = lookup.record
+    return NameChange(
+        name=record.name, platform=record.platform, status=status, old=lookup.digest, new=new, error=error
+    )

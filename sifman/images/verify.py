@@ -4,125 +4,142 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from sifman.base import log
 from sifman.base.errors import SifmanError
-from sifman.base.frozen import frozen, replace
-from sifman.base.oci import Progress, short_digest
+from sifman.base.log import logger
+from sifman.base.oci import short_digest
 from sifman.base.platform import Platform
 from sifman.base.reference import Reference
-from sifman.images.download import PullOptions, fetch
-from sifman.images.ingest import add_file, file_chunks
-from sifman.images.resolve import Session, meaning_of, not_stored, parse_source
+from sifman.images.ingest import add_file
+from sifman.images.pull import PullOptions, fetch
+from sifman.images.resolve import not_stored, parse_origin, resolve
+from sifman.images.session import Session
 from sifman.store.layout import ALIASES, HOLDS, NAMES, RECORD
-from sifman.store.store import Store
-from sifman.store.stores import NameLookup
+from sifman.store.store import NameLookup, Store
 
 
-@frozen
+@dataclass(frozen=True)
 class VerifyResult:
+    """The state of one image, or of one damaged record. `verify --json` prints these fields."""
+
     name: str
     digest: str | None
     status: Literal["ok", "damaged", "repaired"]
     problem: str | None = None
 
 
-def verify(images: Sequence[str], *, platform: str | None, repair: bool, progress: Progress) -> Iterator[VerifyResult]:
-    """The images named, or else all of the user's own stores."""
-    session = Session.load(platform)
+def verify_images(
+    images: Sequence[str], session: Session, options: PullOptions, *, repair: bool
+) -> Iterator[VerifyResult]:
+    """Yield the state of each image named, or else of every image and damaged record in the user's own stores."""
     stores = session.stores
-    names = [*stores.names(), *stores.aliases()]
-    wanted = []
-    for image in images:
-        meaning = meaning_of(image, session)
-        if not meaning.digest:
-            raise not_stored(meaning, session)
-        wanted.append(meaning.digest)
-    own = [store for store in stores.all if store not in stores.sites]
-    if not images:
-        wanted = stores.writable.digests() + [item.record.current.digest for item in names if item.store in own]
+    all_names = [*stores.names(), *stores.aliases()]
+    if images:
+        digests = [_require_digest(image, session) for image in images]
+    else:
+        digests = stores.writable.digests() + [name.digest for name in all_names if name.store not in stores.sites]
 
-    for digest in dict.fromkeys(wanted):
-        mine = [named for named in names if named.record.current.digest == digest]
-        holders = [store for store in stores.all if store.has_folder(digest)]
-        store = next(iter([*holders, *(named.store for named in mine)]), stores.writable)
-        report = _check(store, digest, mine)
-        if report.problem:  # it may be only the work of an rm or a gc
+    for digest in dict.fromkeys(digests):
+        names = [name for name in all_names if name.digest == digest]
+        places = [store for store in stores.all if store.has_folder(digest)] + [name.store for name in names]
+        store = places[0] if places else stores.writable
+        result = _check_image(store, digest, names)
+        if result.problem:  # it may be only the work of an rm or a gc
             store.await_removal(digest)
-            mine = [named for named in mine if _still_points_at_it(named)]
-            if not mine and not store.has_folder(digest):
-                log.info("%s was removed meanwhile", short_digest(digest))
+            names = [name for name in names if _is_unchanged(name)]
+            if not names and not store.has_folder(digest):
+                logger.info("%s was removed meanwhile", short_digest(digest))
                 continue
-            report = _check(store, digest, mine)
-        if repair and report.problem:
+            result = _check_image(store, digest, names)
+        if repair and result.problem:
             try:
-                _repair(store, digest, mine, session, progress)
-                report = replace(report, status="repaired")
+                _repair(store, digest, names, session, options)
+                result = replace(result, status="repaired")
             except SifmanError as error:
-                report = replace(report, problem=f"{report.problem}; no repair: {error}")
-        yield report
+                result = replace(result, problem=f"{result.problem}; no repair: {error}")
+        yield result
 
-    for store in () if images else own:
-        yield from _records(store, repair)
-
-
-def _still_points_at_it(named: NameLookup) -> bool:
-    names = named.store.aliases if named.is_alias else named.store.names
-    current = names.get(named.record.name, named.record.platform)
-    return bool(current and current.current.digest == named.record.current.digest)
+    if not images:
+        for store in stores.own:
+            yield from _check_records(store, repair=repair)
 
 
-def _records(store: Store, repair: bool) -> Iterator[VerifyResult]:
-    """A pull writes a tag's name again. What an alias or a hold meant, only a person can know."""
-    store.holds.all()
+def _require_digest(image: str, session: Session) -> str:
+    resolved = resolve(image, session)
+    if not resolved.digest:
+        raise not_stored(resolved, session)
+    return resolved.digest
+
+
+def _is_unchanged(name: NameLookup) -> bool:
+    """Return whether a name still points at the image that it had when it was read."""
+    names = name.store.aliases if name.is_alias else name.store.names
+    record = names.get(name.record.name, name.record.platform)
+    return record is not None and record.current.digest == name.digest
+
+
+def _check_records(store: Store, *, repair: bool) -> Iterator[VerifyResult]:
+    """Yield the damaged names, aliases and holds.
+
+    A repair removes a tag's name, which a pull writes again. What an alias or a hold meant, only a person can know.
+    """
+    store.holds.all()  # reading them finds the damaged ones; the names have been read already
     for file, cause in sorted(store.disk.damaged.items()):
         folder = file.partition("/")[0]
         if folder == NAMES and repair:
             store.disk.remove(file)
-            yield VerifyResult(file, None, "repaired", f"{cause}; removed")
+            yield VerifyResult(name=file, digest=None, status="repaired", problem=f"{cause}; removed")
         elif folder in (NAMES, ALIASES, HOLDS):
-            yield VerifyResult(file, None, "damaged", cause)
+            yield VerifyResult(name=file, digest=None, status="damaged", problem=cause)
 
 
-def _check(store: Store, digest: str, names: Sequence[NameLookup]) -> VerifyResult:
-    image = store.recorded_image(digest)
-    if image:
+def _check_image(store: Store, digest: str, names: Sequence[NameLookup]) -> VerifyResult:
+    if image := store.recorded_image(digest):
         damage = store.damage(image, thorough=True)
-        problem = damage and f"{image.path} {damage}"
+        problem = f"{image.path} {damage}" if damage else None
     else:
         record = store.path(digest).with_name(RECORD)
         problem = f"{record} is damaged" if record.parent.exists() else "its image is not in the store"
-    return VerifyResult(names[0].record.name if names else "(no name)", digest, "damaged" if problem else "ok", problem)
+    return VerifyResult(
+        name=names[0].record.name if names else "(no name)",
+        digest=digest,
+        status="damaged" if problem else "ok",
+        problem=problem,
+    )
 
 
-def _repair(store: Store, digest: str, names: Sequence[NameLookup], session: Session, progress: Progress) -> None:
+def _repair(store: Store, digest: str, names: Sequence[NameLookup], session: Session, options: PullOptions) -> None:
+    """Get the image again from the first place that still has it: its own origin, or that of one of its names."""
     if store in session.stores.sites:
-        raise SifmanError("it is in a site's store; tell its administrator")
+        raise SifmanError("it is in a site's store; tell its administrator", code="read-only-store")
     image = store.recorded_image(digest)
     if not image and not names:
         store.remove_image(digest)  # nothing says what it was
         return
     origins = [image.record.origin] if image else []
-    origins += [named.record.current.source if named.is_alias else named.record.name for named in names]
-    session = replace(session, platform=Platform.read(image.record.platform if image else names[0].record.platform))
-    private = image.record.private if image else store is session.stores.private and names[0].record.current.private
+    origins += [name.record.current.source if name.is_alias else name.record.name for name in names]
+    session = session.for_platform(Platform.read(image.record.platform if image else names[0].record.platform))
+    private = session.stores.privacy.is_private_repair(store, image, names[0].record if names else None)
 
-    failure = SifmanError("it was built, or the file that it was imported from is gone; sifman rm removes it")
+    failure = SifmanError(
+        "it was built, or the file that it was imported from is gone; sifman rm removes it", code="origin-gone"
+    )
     for origin in dict.fromkeys(origins):
         try:
-            if source := parse_source(origin):
+            if source := parse_origin(origin):
                 source = source.at(digest) if isinstance(source, Reference) else source
-                found = fetch(source, PullOptions(origin, session, progress, not private, repair=store)).image
+                repaired = fetch(source, origin, session, replace(options, share=not private), repair_in=store).image
             elif os.path.isabs(origin) and os.path.isfile(origin):
-                chunks = file_chunks(Path(origin))
-                found = add_file(store, chunks, os.path.getsize(origin), origin, session.platform, progress)
+                repaired = add_file(store, Path(origin), session.platform, options.progress)
             else:
                 continue
-            if found.record.digest == digest:
+            if repaired.record.digest == digest:
                 return
-            failure = SifmanError(f"{origin} has changed since")
+            failure = SifmanError(f"{origin} has changed since", code="origin-gone")
         except SifmanError as error:
+            logger.debug("no repair from %s: %s", origin, error)
             failure = error
     raise failure

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from sifman.base.errors import SifmanError
-from sifman.base.frozen import frozen
 from sifman.base.text import is_utf8
 from sifman.launch.runtime import Runtime
 
@@ -15,7 +15,7 @@ BIND_VARIABLES = ("APPTAINER_BIND", "APPTAINER_BINDPATH", "SINGULARITY_BIND", "S
 _OPTION = re.compile(r"r[ow]|(image-src|id)=.*")
 
 
-@frozen
+@dataclass(frozen=True)
 class Bind:
     source: str
     destination: str

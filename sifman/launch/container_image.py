@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from sifman.base.contents import ImageContents, PathKind
-from sifman.base.frozen import frozen
 from sifman.base.oci import Config
 
 _STANDARD_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 
 
-@frozen
+@dataclass(frozen=True)
 class ContainerImage:
     path: Path
     key: str

@@ -5,15 +5,17 @@ from __future__ import annotations
 import itertools
 import os
 import re
+import select
 import signal
+import subprocess
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from sifman.base.links import follow
+from sifman.base.log import ignoring
 
 _NETWORK = {"lustre", "gpfs", "nfs", "nfs4", "beegfs", "panfs", "wekafs", "ceph", "fuse.ceph", "fuse.ceph-fuse"}
 _NETWORK |= {"cvmfs", "cvmfs2", "fuse.cvmfs", "fuse.cvmfs2"}
@@ -120,14 +122,14 @@ class Host:
             return True
         self._looks[folder] += 1
         if self._looks[folder] == _LOOKS_BEFORE_LISTING:
-            with suppress(OSError), os.scandir(folder) as entries:
+            with ignoring(OSError), os.scandir(folder) as entries:
                 links = {entry.name for entry in itertools.islice(entries, _LONGEST_LISTING) if entry.is_symlink()}
                 if next(entries, None) is None:
                     self._links[folder] = links
         return name in self._links[folder] if folder in self._links else self.link(path) is not None
 
     def links_in(self, folder: str, most: int) -> list[str]:
-        with suppress(OSError), os.scandir(folder) as entries:
+        with ignoring(OSError), os.scandir(folder) as entries:
             return sorted(entry.name for entry in itertools.islice(entries, most) if entry.is_symlink())
         return []
 
@@ -140,8 +142,6 @@ class Host:
 
 def _ask(paths: Sequence[str]) -> dict[int, bool]:
     """Other processes do the asking: a thread that hangs in the kernel would block our own exec."""
-    import select
-    import subprocess
 
     quiet = subprocess.DEVNULL
     process = subprocess.Popen(

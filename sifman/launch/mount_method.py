@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-from contextlib import suppress
+import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 from sifman.base.errors import SifmanError
-from sifman.base.frozen import frozen
-from sifman.base.programs import which
+from sifman.base.log import ignoring
 from sifman.launch.runtime import Runtime
 
 # In the kernel's order. Later ones are unknown to old runtimes, which therefore never ask for them.
@@ -25,7 +25,7 @@ _FUSE_HELPERS = ("squashfuse_ll", "squashfuse")
 _BINARY_PATH = "$PATH:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
-@frozen
+@dataclass(frozen=True)
 class MountMethod:
     flags: tuple[str, ...] = ()
     needs_namespace: bool = False
@@ -67,7 +67,7 @@ def find_mount_method(runtime: Runtime, *, user_namespace: bool = False) -> Moun
 
 def require_namespaces() -> None:
     for switch in _NAMESPACE_SWITCHES:
-        with suppress(OSError):
+        with ignoring(OSError):
             if Path("/proc/sys", *switch.split(".")).read_text().strip() == "0":
                 raise SifmanError(
                     f"containers cannot start on this node: user namespaces are blocked ({switch} = 0)",
@@ -85,9 +85,9 @@ def helper_folders(runtime: Runtime) -> tuple[list[str], list[str]]:
 def find_helper(runtime: Runtime, *names: str) -> str | None:
     """A program, looked for as the runtime looks for it."""
     ahead, behind = helper_folders(runtime)
-    search_path = runtime.environment.get("PATH", os.environ.get("PATH", ""))
-    folders = os.pathsep.join(filter(None, (*ahead, search_path, *behind)))
-    return next(filter(None, (which(name, folders) for name in names)), None)
+
+    folders = os.pathsep.join(filter(None, (*ahead, runtime.search_path, *behind)))
+    return next(filter(None, (shutil.which(name, path=folders) for name in names)), None)
 
 
 def _fuse_helper(runtime: Runtime) -> str | None:
@@ -95,7 +95,7 @@ def _fuse_helper(runtime: Runtime) -> str | None:
 
 
 def _opens(device: str) -> bool:
-    with suppress(OSError):  # a device cgroup can refuse what the mode allows
+    with ignoring(OSError):  # a device cgroup can refuse what the mode allows
         os.close(os.open(device, os.O_RDWR))
         return True
     return False
@@ -109,6 +109,6 @@ def _lacking_capabilities(runtime: Runtime) -> list[str]:
 
 
 def _in_first_namespace() -> bool:
-    with suppress(OSError):
+    with ignoring(OSError):
         return Path("/proc/self/uid_map").read_text().split() == ["0", "0", "4294967295"]
     return True

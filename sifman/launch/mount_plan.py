@@ -6,11 +6,11 @@ import os
 import pwd
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from sifman.base.errors import SifmanError
 from sifman.base.folders import current_folder
-from sifman.base.frozen import field, frozen, mutable
 from sifman.base.text import is_utf8
 from sifman.launch.binds import Bind, bind_flags, can_express, parse_bind
 from sifman.launch.container_image import ContainerImage
@@ -44,7 +44,7 @@ _SCANNED_ENTRIES = 1000
 _EMBEDDED_PATH = r"""(?<![^\s=,:;'"(<>\[])/[^\s=,:;'"()<>|&\]/][^\s,:;'"()<>|&\]]*"""
 
 
-@mutable
+@dataclass
 class MountPlan:
     flags: list[str] = field(default_factory=list)
     folder: str = "/"
@@ -57,7 +57,7 @@ class MountPlan:
     notes: list[str] = field(default_factory=list)
 
 
-@frozen
+@dataclass(frozen=True)
 class MountInputs:
     arguments: Sequence[str]
     asked: Sequence[Bind]

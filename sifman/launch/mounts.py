@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from sifman.base.contents import PathKind
-from sifman.base.frozen import frozen
 from sifman.launch.binds import Bind, can_express
 from sifman.launch.container_image import ContainerImage
 from sifman.launch.host import Host, within
@@ -25,7 +25,7 @@ _MOST_MOUNTS = 64
 _DEEPEST_SHORTCUT = 100
 
 
-@frozen
+@dataclass(frozen=True)
 class BindRequest:
     """A path that should work inside."""
 

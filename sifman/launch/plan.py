@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from sifman.base.contents import PathKind
 from sifman.base.errors import SifmanError
-from sifman.base.frozen import field, frozen
 from sifman.base.json_object import JsonObject
 from sifman.base.settings import Settings
 from sifman.base.text import is_utf8
@@ -26,14 +26,14 @@ from sifman.launch.variables import Variables, VariableValue, choose_variables
 _SHELL = ("/bin/sh", "-c", "if [ -x /bin/bash ]; then exec /bin/bash --norc; fi; exec /bin/sh")
 
 
-@frozen
+@dataclass(frozen=True)
 class Instance:
     name: str
     joins: bool
     """Whether it runs already. If not, it is started, and the command only says which paths to mount."""
 
 
-@frozen
+@dataclass(frozen=True)
 class ExecRequest:
     """What the user asked for."""
 
@@ -47,7 +47,7 @@ class ExecRequest:
     instance: Instance | None = None
 
 
-@frozen
+@dataclass(frozen=True)
 class WrapperDefaults:
     """What a wrapper adds to every request."""
 
@@ -65,7 +65,7 @@ class WrapperDefaults:
         return cls(binds, {name: env.get(name, str) for name in env.fields}, document.get("entrypoint", bool, False))
 
 
-@frozen
+@dataclass(frozen=True)
 class HostSetup:
     """What has been found out about, and prepared on, this node."""
 
@@ -82,18 +82,21 @@ class HostSetup:
     """Folders of the image that must lead its LD_LIBRARY_PATH."""
 
 
-@frozen
+@dataclass(frozen=True)
 class Plan:
     runtime: Runtime
     argv: Sequence[str]
+    caller_environ: Mapping[str, str] = field(repr=False)
     changes: Mapping[str, str | None]
     """To the caller's environment. None removes a variable."""
     view: MountPlan
     variables: Variables
     notes: Sequence[str]
 
-    def environment(self, environ: Mapping[str, str]) -> dict[str, str]:
-        return {name: value for name, value in {**environ, **self.changes}.items() if value is not None}
+    @property
+    def environment(self) -> dict[str, str]:
+        """The environment in which the runtime starts."""
+        return {name: value for name, value in {**self.caller_environ, **self.changes}.items() if value is not None}
 
 
 def plan_launch(request: ExecRequest, target: ContainerImage, node: HostSetup, settings: Settings) -> Plan:
@@ -173,7 +176,7 @@ def plan_launch(request: ExecRequest, target: ContainerImage, node: HostSetup, s
         words = ["instance", "start", *flags, *view.flags, *told.words, str(target.path), request.instance.name]
     argv = [runtime.program, "--quiet", *words]
     changes = {name: value for name, value in changes.items() if value != node.environ.get(name)}
-    return Plan(runtime, argv, changes, view, variables, notes)
+    return Plan(runtime, argv, node.environ, changes, view, variables, notes)
 
 
 def command_of(request: ExecRequest, target: ContainerImage, host: Host) -> tuple[str, list[str]]:

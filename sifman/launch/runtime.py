@@ -6,15 +6,14 @@ import os
 import re
 import stat
 from collections.abc import Mapping
-from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from sifman.base.errors import SifmanError
-from sifman.base.files import write_json
+from sifman.base.files import sha256_hex, write_json
 from sifman.base.folders import cache_folder
-from sifman.base.frozen import field, frozen, replace
-from sifman.base.hashing import small_sha256
 from sifman.base.json_object import JsonObject
+from sifman.base.log import ignoring
 from sifman.base.programs import run_command
 from sifman.base.text import excerpt
 
@@ -22,7 +21,7 @@ _SECONDS = 60
 _VERSION = re.compile(r"(?m)^(apptainer|singularity)(-ce|-?pro)? version v?(\d+)\.(\d+)(?:\.(\d+))?", re.IGNORECASE)
 
 
-@frozen
+@dataclass(frozen=True)
 class Runtime:
     program: str
     product: str
@@ -34,6 +33,8 @@ class Runtime:
     """Variables that it needs: its module's, or a PATH that leads to its helpers."""
     configuration: str = ""
     """The text of its apptainer.conf or singularity.conf."""
+    search_path: str = ""
+    """The PATH with which it starts."""
 
     def __str__(self) -> str:
         return f"{self.product} {'.'.join(map(str, self.version))}"
@@ -86,14 +87,14 @@ class Runtime:
 
     @property
     def has_setuid_starter(self) -> bool:
-        with suppress(OSError):
+        with ignoring(OSError):
             status = os.stat(os.path.join(self.libexec, "starter-suid"))
             return bool(self.libexec and status.st_mode & stat.S_ISUID and status.st_uid == 0)
         return False
 
 
-def identify(program: str, environment: Mapping[str, str]) -> Runtime:
-    environ = {**os.environ, **environment}
+def identify(program: str, environment: Mapping[str, str], environ: Mapping[str, str]) -> Runtime:
+    environ = {**environ, **environment}
     answers = _answers(program, environ)
     found = _VERSION.search(answers["version"])
     if not found:
@@ -105,13 +106,20 @@ def identify(program: str, environment: Mapping[str, str]) -> Runtime:
     version = (int(found[3]), int(found[4]), int(found[5] or 0))
     libexec = re.search(r"(?m)^LIBEXECDIR=(.+)$", answers["buildcfg"])
     helpers = os.path.join(libexec[1], family, "bin") if libexec else ""
-    runtime = Runtime(program, family + ("-ce" if found[2] else ""), version, helpers, environment)
+    runtime = Runtime(
+        program,
+        family + ("-ce" if found[2] else ""),
+        version,
+        helpers,
+        environment,
+        search_path=environ.get("PATH", ""),
+    )
     if not runtime.since(singularity=(3, 6)):
         raise SifmanError(f"{program} is {runtime}, and sifman needs 3.6 or later", "sifman runtime install")
     built_in = re.search(r"(?m)^\w+_CONF_FILE=(.+)$", answers["buildcfg"])
     file = runtime.variable("CONFIG_FILE", environ) or (built_in[1] if built_in else os.devnull)
-    with suppress(OSError):  # the runtime itself will say what is wrong with it
-        runtime = replace(runtime, configuration=os.fsdecode(Path(file).read_bytes()))
+    with ignoring(OSError):  # the runtime itself will say what is wrong with it
+        return replace(runtime, configuration=os.fsdecode(Path(file).read_bytes()))
     return runtime
 
 
@@ -119,15 +127,15 @@ def _answers(program: str, environ: Mapping[str, str]) -> dict[str, str]:
     """Asking takes as long as starting a container, so the answers are kept while the program is unchanged."""
     status = os.stat(program)
     key = f"{os.path.realpath(program)} {status.st_ino} {status.st_size} {status.st_mtime_ns}"
-    cache = cache_folder() / "runtimes" / f"{small_sha256(key)[:32]}.json"
-    with suppress(OSError, SifmanError):
+    cache = cache_folder(environ) / "runtimes" / f"{sha256_hex(key)[:32]}.json"
+    with ignoring(OSError, SifmanError):
         known = JsonObject.parse(cache.read_bytes(), str(cache))
         return {name: known.get(name, str) for name in ("version", "buildcfg")}
 
     answers = {"version": _ask(program, "--version", environ)}
     if _VERSION.search(answers["version"]):
         answers["buildcfg"] = _ask(program, "buildcfg", environ)
-        with suppress(OSError), open(program, "rb") as file:
+        with ignoring(OSError), open(program, "rb") as file:
             if file.read(4) == b"\x7fELF":  # a script may lead elsewhere tomorrow
                 cache.parent.mkdir(parents=True, exist_ok=True)
                 write_json(cache, answers)

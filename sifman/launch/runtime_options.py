@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-from sifman.base.frozen import frozen
 from sifman.launch.runtime import Runtime
 
 _SHORT = {"c": "contain", "C": "containall", "e": "cleanenv", "f": "fakeroot", "H": "home", "u": "userns"}
@@ -16,7 +16,7 @@ _SHORT_WITHOUT_VALUE = "cCefinpuw"
 _FALSE = ("", "0", "f", "false")
 
 
-@frozen
+@dataclass(frozen=True)
 class RuntimeOptions:
     words: Sequence[str]
     """Flags to put after sifman's own."""

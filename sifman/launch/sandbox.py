@@ -14,14 +14,13 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-from sifman.base import log
-from sifman.base.cpus import usable_cpus
 from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.files import append_range, remove_tree
 from sifman.base.folders import private_folder
+from sifman.base.log import ignoring, logger
 from sifman.base.text import excerpt, format_duration, format_size
 from sifman.base.waiting import Wait
 from sifman.launch.host import Host
@@ -49,7 +48,9 @@ def choose_place(stage_dir: Path | None, environ: Mapping[str, str], host: Host,
     return None
 
 
-def unpack_sandbox(image: Path, offset: int, key: str, place: Path, unsquashfs: str, why: str = "") -> Path:
+def unpack_sandbox(
+    image: Path, offset: int, key: str, place: Path, unsquashfs: str, why: str = "", *, cpus: int = 1
+) -> Path:
     """The unpacked tree. Of many processes that ask at once, one unpacks and the others wait for it."""
     with wrap_os_error(f"stage the image in {place}", when_unusable=_ELSEWHERE):
         folder = private_folder(place) / "stages" / key
@@ -58,7 +59,7 @@ def unpack_sandbox(image: Path, offset: int, key: str, place: Path, unsquashfs: 
         folder.parent.mkdir(exist_ok=True)
         with _locked(folder):
             if not (folder / "ready").exists():
-                _unpack(image, offset, folder, unsquashfs, why)
+                _unpack(image, offset, folder, unsquashfs, why, cpus)
     return folder / "root"
 
 
@@ -91,7 +92,7 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _take(lock: int) -> bool:
-    with suppress(BlockingIOError):
+    with ignoring(BlockingIOError):
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return True
     return False
@@ -103,7 +104,7 @@ def _remove(folder: Path) -> None:
         remove_tree(path)
 
 
-def _unpack(image: Path, offset: int, folder: Path, unsquashfs: str, why: str) -> None:
+def _unpack(image: Path, offset: int, folder: Path, unsquashfs: str, why: str, cpus: int) -> None:
     _remove(folder)
     draft = folder.with_suffix(f".draft-{os.getpid()}")
     draft.mkdir()
@@ -123,8 +124,8 @@ def _unpack(image: Path, offset: int, folder: Path, unsquashfs: str, why: str) -
                 f"staging the image needs {format_size(size)}, but {folder.parent} has {format_size(free)} free",
                 _ELSEWHERE,
             )
-        log.info("unpacking %s into %s%s", format_size(size), folder, why and f", because {why}")
-        threads = str(usable_cpus())
+        logger.info("unpacking %s into %s%s", format_size(size), folder, why and f", because {why}")
+        threads = str(cpus)
         small = ["-processors", threads, "-data-queue", "32", "-frag-queue", "32"]
         _call(unsquashfs, "-no-progress", "-no-xattrs", *small, "-dest", str(draft / "root"), *source)
         (draft / "partition").unlink(missing_ok=True)
@@ -161,7 +162,7 @@ def _is_noexec(place: Path) -> bool:
 def _in_use(root: Path) -> bool:
     mark = b"_CONTAINER=" + os.fsencode(root) + b"\0"
     for process in filter(str.isdigit, os.listdir("/proc")):
-        with suppress(OSError):
+        with ignoring(OSError):
             if mark in Path("/proc", process, "environ").read_bytes():
                 return True
     return False

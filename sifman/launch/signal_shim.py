@@ -10,13 +10,12 @@ import os
 import re
 import shlex
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
 from sifman.base.errors import SifmanError
-from sifman.base.files import replacing
+from sifman.base.files import replacing, sha256_hex
 from sifman.base.folders import cache_folder, private_folder
-from sifman.base.hashing import small_sha256
+from sifman.base.log import ignoring
 from sifman.launch.mount_method import find_helper, helper_folders
 from sifman.launch.runtime import Runtime
 
@@ -36,7 +35,7 @@ def fuse_signal_shim(runtime: Runtime, helper: str, environ: Mapping[str, str]) 
         os.path.basename(path): f"#!/bin/sh\ntrap '' {_JOB_SIGNALS}\nexec {shlex.quote(path)} \"$@\"\n"
         for path in helpers
     }
-    shims = _keep(scripts)
+    shims = _keep(scripts, environ)
     if not shims:
         return None
     ahead_of_path, behind_path = helper_folders(runtime)
@@ -48,16 +47,17 @@ def fuse_signal_shim(runtime: Runtime, helper: str, environ: Mapping[str, str]) 
     # Apptainer expands "$PATH:", with its colon, so a folder has to follow.
     binary_path = os.pathsep.join([str(shims), *ahead_of_path, "$PATH", *(behind_path or ["/usr/bin"])])
     rest = re.sub(r"(?m)^\s*binary path\s*=.*$", "", runtime.configuration)
-    folder = _keep({"apptainer.conf": f"binary path = {binary_path}\n{rest}"})
+    folder = _keep({"apptainer.conf": f"binary path = {binary_path}\n{rest}"}, environ)
     return {"APPTAINER_CONFIG_FILE": str(folder / "apptainer.conf")} if folder else None
 
 
-def _keep(files: Mapping[str, str]) -> Path | None:
+def _keep(files: Mapping[str, str], environ: Mapping[str, str]) -> Path | None:
     """Return a folder with these files, named after their content. None if no folder can hold a program."""
-    key = small_sha256("\0".join(f"{name}\0{text}" for name, text in files.items()))[:16]
-    for place in (cache_folder, lambda: private_folder(Path("/tmp"))):
-        with suppress(OSError, SifmanError):
-            folder = place() / "shims" / key
+    key = sha256_hex("\0".join(f"{name}\0{text}" for name, text in files.items()))[:16]
+    for is_in_home in (True, False):
+        with ignoring(OSError, SifmanError):
+            place = cache_folder(environ) if is_in_home else private_folder(Path("/tmp"))
+            folder = place / "shims" / key
             if re.search("[:,\n]", str(folder)):  # separators in PATH and in the configuration
                 continue
             for name, text in files.items():

@@ -8,9 +8,9 @@ import select
 import signal
 import subprocess
 from collections.abc import Iterator
-from contextlib import suppress
+from dataclasses import dataclass
 
-from sifman.base.frozen import frozen
+from sifman.base.log import ignoring
 from sifman.base.process_id import processes
 from sifman.base.programs import CommandResult, run_command
 from sifman.launch.plan import Plan
@@ -21,7 +21,7 @@ START_SECONDS = 60
 STAT_SECONDS = 5
 
 
-@frozen
+@dataclass(frozen=True)
 class Trial:
     failure: str | None
     """What the runtime said, if the container did not start."""
@@ -31,13 +31,13 @@ class Trial:
 
 
 def run_in_container(plan: Plan, seconds: float, input: bytes = b"") -> CommandResult:
-    return run_command(plan.argv, seconds, env=plan.environment(os.environ), input=input)
+    return run_command(plan.argv, seconds, env=plan.environment, input=input)
 
 
 def try_plan(plan: Plan) -> Trial:
     """For a plan whose command is COMMAND."""
     pipe = subprocess.PIPE
-    with subprocess.Popen(plan.argv, env=plan.environment(os.environ), stdin=pipe, stdout=pipe, stderr=pipe) as process:
+    with subprocess.Popen(plan.argv, env=plan.environment, stdin=pipe, stdout=pipe, stderr=pipe) as process:
         assert process.stdout
         if not select.select([process.stdout], [], [], START_SECONDS)[0]:
             _kill_family(process.pid)
@@ -71,7 +71,7 @@ def _family(ancestor: int) -> dict[int, dict[str, str]]:
 def _kill_family(ancestor: int) -> None:
     """Kill a process and its descendants. A program that waits for its FUSE helper dies only once the helper has."""
     for number in (*_family(ancestor), ancestor):
-        with suppress(OSError):
+        with ignoring(OSError):
             os.kill(number, signal.SIGKILL)
 
 

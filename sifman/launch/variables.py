@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
-from sifman.base.frozen import field, frozen, mutable
 from sifman.base.settings import Settings
 from sifman.launch.container_image import ContainerImage
 
@@ -46,13 +46,13 @@ _DROPPED = {
 }
 
 
-@frozen
+@dataclass(frozen=True)
 class VariableValue:
     value: str
     reason: str
 
 
-@mutable
+@dataclass
 class Variables:
     dropped: dict[str, str] = field(default_factory=dict)
     """With the reason."""

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from typing import TypeVar
 
-from sifman.base import log
 from sifman.base.errors import IncompatibleError, OfflineError, SifmanError, StoreError
+from sifman.base.log import logger
 from sifman.base.reference import Reference
 from sifman.base.settings import Settings
 from sifman.registry.client import Repository
@@ -24,15 +24,20 @@ def require_online(settings: Settings, what: str) -> None:
 
 
 def with_repository(
-    reference: Reference, settings: Settings, action: Callable[[Repository], T], *, listing: bool = False
+    reference: Reference,
+    settings: Settings,
+    environ: Mapping[str, str],
+    action: Callable[[Repository], T],
+    *,
+    listing: bool = False,
 ) -> T:
     """`listing` asks the registry first, because a mirror knows only the tags that somebody has pulled."""
     require_online(settings, f"{reference.repository} must be asked for")
-    places = endpoints(reference, settings)
+    places = endpoints(reference, settings, environ)
     if listing:
         places.insert(0, places.pop())
     failures = []
-    with closing(Transport(settings)) as transport:
+    with closing(Transport(settings, environ)) as transport:
         transport.insecure |= {place.host for place in places if place.insecure}
         for place, following in zip(places, [*places[1:], None]):
             try:
@@ -45,5 +50,5 @@ def with_repository(
                     raise
                 failures.append(error)
                 if following:
-                    log.warning("%s failed (%s); asking %s", place.host, error, following.host)
+                    logger.warning("%s failed (%s); asking %s", place.host, error, following.host)
     raise failures[0 if listing else -1]

@@ -13,7 +13,7 @@ import shutil
 import tarfile
 import zlib
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any, BinaryIO
 
@@ -22,6 +22,7 @@ import zstandard
 from sifman.base import limits
 from sifman.base.errors import NotFoundError, SifmanError, wrap_os_error
 from sifman.base.json_object import JsonObject
+from sifman.base.log import ignoring
 from sifman.base.oci import digest_of, short_digest
 from sifman.base.reference import Archive, parse_reference
 from sifman.base.text import excerpt, format_list, format_size
@@ -55,8 +56,8 @@ class ArchivedRepository:
             )
         is_docker = has[0 if archive.kind == "docker-archive" else -1] == "manifest.json"
         top = json.dumps(self._docker_manifest() if is_docker else self._oci_index()).encode()
-        self.top = digest_of(top)
-        self._made[self.top] = top
+        self.root_digest = digest_of(top)
+        self._made[self.root_digest] = top
 
     def manifest(self, version: str) -> tuple[bytes, str]:
         data = self._made.get(version) or self._read(_blob_path(version), limits.MANIFEST_BYTES)
@@ -208,6 +209,6 @@ def _blob_path(digest: str) -> str:
 
 
 def _same(name: str, other: str) -> bool:
-    with suppress(SifmanError):
+    with ignoring(SifmanError):
         return parse_reference(name) == parse_reference(other)
     return False

@@ -11,9 +11,10 @@ from urllib.parse import urljoin, urlsplit
 
 import requests
 
-from sifman.base import limits, log
+from sifman.base import limits
 from sifman.base.errors import NotFoundError, SifmanError
 from sifman.base.json_object import JsonObject
+from sifman.base.log import logger
 from sifman.base.reference import DOCKER_HUB
 from sifman.registry.authfile import Credential
 from sifman.registry.challenge import Challenge, parse_challenge
@@ -99,7 +100,7 @@ class AuthSession:
     def _accept(self, login: Credential | None, authorization: str) -> None:
         if not self._accepted:
             for refused in self._refused:
-                log.warning("%s refused %s; going on with %s", self._host, refused, login or "no login")
+                logger.warning("%s refused %s; going on with %s", self._host, refused, login or "no login")
         self.login, self._authorization, self._accepted = login, authorization, True
 
     def _answer(self, challenge: Challenge, login: Credential | None) -> str | None:

@@ -6,13 +6,14 @@ import base64
 import os
 import re
 import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.files import write_json
 from sifman.base.folders import config_folder
-from sifman.base.frozen import field, frozen
 from sifman.base.json_object import JsonObject
 from sifman.base.leases import changing
 from sifman.base.reference import DOCKER_HUB, canonical_host
@@ -22,7 +23,7 @@ from sifman.base.textfile import read_text
 _HELPER_SECONDS = 30
 
 
-@frozen
+@dataclass(frozen=True)
 class Credential:
     user: str
     secret: str = field(repr=False)
@@ -38,15 +39,15 @@ class Credential:
         return f"the {what} from {self.origin}"
 
 
-def own_authfile() -> Path:
-    return config_folder() / "auth.json"
+def own_authfile(environ: Mapping[str, str]) -> Path:
+    return config_folder(environ) / "auth.json"
 
 
-def from_authfile(file: Path, host: str, path: str) -> Credential | None:
+def from_authfile(file: Path, host: str, path: str, environ: Mapping[str, str]) -> Credential | None:
     document = _read(file)
     helpers = document.child("credHelpers")
     helper = next((helpers.get(key, str) for key in helpers.fields if _scope(key) == host), "")
-    if helper and (found := _from_helper(helper, host, file)):
+    if helper and (found := _from_helper(helper, host, file, environ)):
         return found
     entries = document if file.name == ".dockercfg" and "auths" not in document.fields else document.child("auths")
     keys = [key for key in entries.fields if f"{host}/{path}/".startswith(f"{_scope(key)}/")]
@@ -54,12 +55,12 @@ def from_authfile(file: Path, host: str, path: str) -> Credential | None:
         if found := _from_entry(entries.child(key), str(file)):
             return found
     default = document.get("credsStore", str, "")
-    return _from_helper(default, host, file) if default and not helper else None
+    return _from_helper(default, host, file, environ) if default and not helper else None
 
 
-def store_login(host: str, credential: Credential | None) -> bool:
+def store_login(host: str, credential: Credential | None, environ: Mapping[str, str]) -> bool:
     """Set or remove a host's entry in sifman's own file. Returns whether there was one."""
-    file = Path(os.path.realpath(own_authfile()))
+    file = Path(os.path.realpath(own_authfile(environ)))
     with wrap_os_error(f"write {file}"):
         if credential:
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -108,14 +109,19 @@ def _from_entry(entry: JsonObject, origin: str) -> Credential | None:
     return Credential(user, secret.rstrip("\r\n"), origin) if secret else None
 
 
-def _from_helper(name: str, host: str, file: Path) -> Credential | None:
+def _from_helper(name: str, host: str, file: Path, environ: Mapping[str, str]) -> Credential | None:
     program = f"docker-credential-{name}"
     if not re.fullmatch(r"[\w.-]+", name):
         raise SifmanError(f"{file} names '{excerpt(name)}', which is no credential helper's name")
     address = "https://index.docker.io/v1/" if host == DOCKER_HUB else host
     try:
         done = subprocess.run(
-            [program, "get"], input=address.encode(), capture_output=True, timeout=_HELPER_SECONDS, check=False
+            [program, "get"],
+            env=environ,
+            input=address.encode(),
+            capture_output=True,
+            timeout=_HELPER_SECONDS,
+            check=False,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         cause = f"cannot be started: {error.strerror}" if isinstance(error, OSError) else "does not answer"

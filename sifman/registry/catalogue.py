@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from sifman.base import log
 from sifman.base.errors import SifmanError
-from sifman.base.frozen import frozen
 from sifman.base.json_object import JsonObject
+from sifman.base.log import warn_once
 from sifman.base.reference import Reference, parse_reference
 from sifman.base.text import excerpt, nearest
 from sifman.base.textfile import read_text
@@ -18,7 +18,7 @@ _FORMAT = 1
 _FIELDS = ("repository", "summary", "keywords", "tags", "commands", "cpu_only", "limits", "releases", "$comment")
 
 
-@frozen
+@dataclass(frozen=True)
 class Limit:
     """What the hardware must be, for all tags of a repository or for the releases from `since` on."""
 
@@ -29,7 +29,7 @@ class Limit:
     cpu_flags: tuple[str, ...]
 
 
-@frozen
+@dataclass(frozen=True)
 class CatalogueEntry:
     name: str
     repository: str
@@ -80,7 +80,7 @@ def _entry(name: str, entry: JsonObject) -> CatalogueEntry:
         problem = f"{entry.what} has no field '{excerpt(key)}'; the nearest is '{match}'"
         if "repository" not in entry.fields:
             raise SifmanError(problem)
-        log.warn_once(f"{problem}; it is ignored")
+        warn_once(f"{problem}; it is ignored")
     repository, tags = entry.get("repository", str), entry.get("tags", str, "latest")
     try:
         repository = parse_reference(f"{repository}:{tags}", patterns=True).repository

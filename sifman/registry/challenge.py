@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from urllib.parse import parse_qsl, urlencode, urlsplit
-
-from sifman.base.frozen import frozen
 
 _PIECE = re.compile(r'([\w.-]+)(?:\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^\s,"]*)))?')
 
 
-@frozen
+@dataclass(frozen=True)
 class Challenge:
     scheme: str
     parameters: Mapping[str, str]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Generator, Iterable
-from contextlib import suppress
 from functools import partial
 from urllib.parse import urljoin
 
@@ -14,6 +13,7 @@ import requests
 from sifman.base import limits
 from sifman.base.errors import CorruptBlobError, NotFoundError, SifmanError
 from sifman.base.json_object import JsonObject
+from sifman.base.log import ignoring
 from sifman.base.oci import digest_of, short_digest
 from sifman.base.reference import DIGEST
 from sifman.base.text import format_list
@@ -48,7 +48,7 @@ class Repository:
         self._endpoint = endpoint
         self._transport = transport
         if offered is None:
-            offered = logins(endpoint.host, endpoint.path, mirror=endpoint.is_mirror)
+            offered = logins(endpoint.host, endpoint.path, transport.environ, mirror=endpoint.is_mirror)
         self._session = AuthSession(transport, endpoint.host, endpoint.path, offered)
         self._splitter = Splitter()
         self._manifests: dict[str, bytes] = {}
@@ -152,7 +152,7 @@ class Repository:
         if DIGEST.fullmatch(version):
             return NotFoundError(f"{self.name} has no image {version}")
         known: list[str] = []
-        with suppress(SifmanError):
+        with ignoring(SifmanError):
             known = [] if self._endpoint.is_mirror else self.tags()
         if not known:
             return NotFoundError(f"{self.name} has no tag {version}", "check the spelling of the name")

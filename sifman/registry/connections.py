@@ -9,6 +9,7 @@ import selectors
 import socket
 import ssl
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -102,8 +103,8 @@ class _TlsPool(HTTPSConnectionPool):
 
 
 class Adapter(HTTPAdapter):
-    def __init__(self, ca_file: Path | None) -> None:
-        self._tls = _trusting(ca_file)
+    def __init__(self, ca_file: Path | None, environ: Mapping[str, str]) -> None:
+        self._tls = _trusting(ca_file, environ)
         super().__init__()
         self.poolmanager.pool_classes_by_scheme = {"http": _PlainPool, "https": _TlsPool}
 
@@ -122,14 +123,14 @@ class Adapter(HTTPAdapter):
         """The context holds all that is trusted; requests would add its own bundle for each connection."""
 
 
-def _trusting(ca_file: Path | None) -> ssl.SSLContext:
+def _trusting(ca_file: Path | None, environ: Mapping[str, str]) -> ssl.SSLContext:
     """The system's authorities, among which is a site's own, plus those that the user names."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     system = next(filter(os.path.isfile, _SYSTEM_BUNDLES), None) or ssl.get_default_verify_paths().cafile
     sources = {system or requests.utils.DEFAULT_CA_BUNDLE_PATH: "the system"}
-    sources |= {os.environ.get(name, ""): name for name in _CA_VARIABLES}
+    sources |= {environ.get(name, ""): name for name in _CA_VARIABLES}
     sources |= {str(ca_file or ""): "the setting ca_file"}
-    for folder in filter(os.path.isdir, os.environ.get("SSL_CERT_DIR", "").split(":")):
+    for folder in filter(os.path.isdir, environ.get("SSL_CERT_DIR", "").split(":")):
         context.load_verify_locations(capath=folder)
     for path, origin in sources.items():
         try:

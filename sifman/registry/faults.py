@@ -9,8 +9,8 @@ from collections.abc import Callable
 from email.utils import mktime_tz, parsedate_tz
 from typing import TypeVar
 
-from sifman.base import log
 from sifman.base.errors import SifmanError
+from sifman.base.log import logger
 from sifman.base.text import format_duration
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ class Retries:
         backoff = FIRST_WAIT * 2 ** (self._failures - 1) * random.uniform(1, 1.25) if self._failures else 0
         wait = max(backoff, fault.wait or 0)
         if wait or not self._noted:
-            log.warning("%s; %s%s", fault, next_step, f" in {format_duration(wait)}" if wait >= 1 else "")
+            logger.warning("%s; %s%s", fault, next_step, f" in {format_duration(wait)}" if wait >= 1 else "")
         self._noted = True
         if self._closed.wait(wait):
             raise fault

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import closing
 
-from sifman.base import log
 from sifman.base.errors import SifmanError
-from sifman.base.settings import load_settings
+from sifman.base.log import logger
+from sifman.base.settings import Settings
 from sifman.registry.access import require_online
 from sifman.registry.auth_session import AuthSession, RefusedError
 from sifman.registry.authfile import Credential, store_login
@@ -16,16 +17,16 @@ from sifman.registry.replies import failure
 from sifman.registry.transport import Transport
 
 
-def login(host: str, user: str, secret: str) -> None:
+def log_in(host: str, user: str, secret: str, settings: Settings, environ: Mapping[str, str]) -> None:
     """Check a login with the registry, and store it."""
     if not user or ":" in user:
         raise SifmanError("a user name cannot be empty or hold a colon")
     if not secret or "\n" in secret:
         raise SifmanError("the password or key " + ("has several lines" if secret else "is empty"))
-    settings = load_settings()
+
     require_online(settings, f"{host} must check the login")
     credential = Credential(user, secret, "the command line")
-    with closing(Transport(settings)) as transport:
+    with closing(Transport(settings, environ)) as transport:
         session = AuthSession(transport, host, "", [credential])
 
         def check() -> None:
@@ -40,13 +41,13 @@ def login(host: str, user: str, secret: str) -> None:
                 str(error).replace(" from the command line", ""), "check the key; nothing was stored"
             ) from error
     if not session.login:
-        log.warning("%s asks for no login, so this one could not be checked", host)
-    store_login(host, credential)
+        logger.warning("%s asks for no login, so this one could not be checked", host)
+    store_login(host, credential, environ)
 
 
-def logout(host: str) -> bool:
+def log_out(host: str, environ: Mapping[str, str]) -> bool:
     """Returns whether sifman had a login. Those of other tools are theirs to remove."""
-    existed = store_login(host, None)
-    if other := next(logins(host, "")):
-        log.info("sifman will still use %s", other)
+    existed = store_login(host, None, environ)
+    if other := next(logins(host, "", environ)):
+        logger.info("sifman will still use %s", other)
     return existed

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Generator, Sequence
-from contextlib import suppress
 from datetime import datetime
 from typing import Protocol
 
 from sifman.base import limits
 from sifman.base.errors import NotFoundError, PlatformError, SifmanError
 from sifman.base.json_object import JsonObject
+from sifman.base.log import ignoring
 from sifman.base.oci import Config, Layer, OciImage, SifArtifact
 from sifman.base.platform import Platform
 from sifman.base.reference import DIGEST
@@ -45,7 +45,7 @@ def platforms(images: ImageSource, reference: str, top: str) -> dict[str, str]:
             found.setdefault(str(platform), _digest(entry))
     if any(map(_may_be_any_image, entries)):
         for platform in map(Platform, ("amd64", "arm64", "ppc64le")):
-            with suppress(NotFoundError):
+            with ignoring(NotFoundError):
                 found.setdefault(str(platform), resolve_platform(images, reference, top, platform).digest)
     return found
 

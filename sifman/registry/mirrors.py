@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import glob
 import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sifman.base.errors import SifmanError
 from sifman.base.folders import config_folder
-from sifman.base.frozen import frozen, replace
 from sifman.base.json_object import JsonObject
 from sifman.base.reference import Reference, canonical_host
-from sifman.base.settings import Settings, parse_toml
+from sifman.base.settings import Settings
 from sifman.base.textfile import read_text
+from sifman.base.toml import parse_toml
 
 
-@frozen
+@dataclass(frozen=True)
 class Endpoint:
     host: str
     path: str
@@ -23,13 +25,13 @@ class Endpoint:
     insecure: bool = False
 
 
-def endpoints(reference: Reference, settings: Settings) -> list[Endpoint]:
+def endpoints(reference: Reference, settings: Settings, environ: Mapping[str, str]) -> list[Endpoint]:
     """The mirrors in the order of their turns, and last the registry."""
     name = reference.repository
     rules = (rule.partition("=") for rule in settings.mirrors)
     mirrors = [_moved(name, prefix, location) for prefix, _, location in rules if _matched(name, prefix)]
     primary = Endpoint(reference.host, reference.path)
-    entries = _registries_conf()
+    entries = _registries_conf(environ)
     if matching := [prefix for prefix in entries if _matched(name, prefix)]:
         prefix = max(matching, key=len)
         entry = entries[prefix]
@@ -62,10 +64,10 @@ def _moved(name: str, prefix: str, location: str) -> Endpoint:
     return Endpoint(canonical_host(host), path)
 
 
-def _registries_conf() -> dict[str, JsonObject]:
+def _registries_conf(environ: Mapping[str, str]) -> dict[str, JsonObject]:
     """Each [[registry]] by its prefix. A later file replaces an earlier one's entry."""
-    own, system = config_folder().parent / "containers/registries.conf", Path("/etc/containers/registries.conf")
-    named = os.environ.get("CONTAINERS_REGISTRIES_CONF")
+    own, system = config_folder(environ).parent / "containers/registries.conf", Path("/etc/containers/registries.conf")
+    named = environ.get("CONTAINERS_REGISTRIES_CONF")
     mains = [Path(named)] if named else [own] if os.path.isfile(own) else [system, own]
     entries = {}
     for main in mains:

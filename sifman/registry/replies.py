@@ -7,9 +7,10 @@ from urllib.parse import urlsplit
 
 import requests
 
-from sifman.base import limits, log
+from sifman.base import limits
 from sifman.base.errors import SifmanError
 from sifman.base.json_object import JsonObject
+from sifman.base.log import logger
 from sifman.base.reference import canonical_host
 from sifman.base.text import excerpt, format_duration
 from sifman.registry.faults import TRIES, RetryableError, retry_after
@@ -46,7 +47,7 @@ def _remedy(response: requests.Response) -> str | None:
 def note_few_pulls(response: requests.Response) -> None:
     left = _pulls(response, "remaining")
     if left is not None and 0 < left < _FEW_PULLS:
-        log.warning("pulls left at %s: %d%s", host_of(response.url), left, _allowance(response))
+        logger.warning("pulls left at %s: %d%s", host_of(response.url), left, _allowance(response))
 
 
 def _pulls(response: requests.Response, which: str) -> int | None:

@@ -57,10 +57,11 @@ def same_origin(url: str, other: str) -> bool:
 class Transport:
     """Sends requests through a bare adapter, so that no cookie and no ~/.netrc login is ever added."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, environ: Mapping[str, str]) -> None:
+        self.environ = environ
         self.closed = threading.Event()
         self.insecure = set(settings.insecure_registries)
-        self._adapter = connections.Adapter(settings.ca_file)
+        self._adapter = connections.Adapter(settings.ca_file, environ)
         self._silence = settings.timeout
         self._answered: set[str] = set()
 

@@ -38,7 +38,7 @@ class _Watched(io.FileIO):
 class Upload:
     def __init__(self, reference: Reference, transport: Transport) -> None:
         self._reference, self._transport = reference, transport
-        offered = logins(reference.host, reference.path)
+        offered = logins(reference.host, reference.path, transport.environ)
         self._session = AuthSession(transport, reference.host, reference.path, offered, actions="pull,push")
 
     def sif(self, file: Path, digest: str, annotations: Mapping[str, str], progress: Progress = no_progress) -> str:

@@ -9,23 +9,30 @@ import os
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from sifman.base import log as notes
 from sifman.base.errors import SifmanError, wrap_os_error
-from sifman.base.frozen import frozen
+from sifman.base.log import logger
 from sifman.base.text import excerpt
-from sifman.gpu.requirements import Requirements
-from sifman.gpu.tables import dotted, tables
-from sifman.gpu.verdict import capability_range
-from sifman.images.job_holds import call
+from sifman.scheduler.commands import call
 from sifman.scheduler.job import TASK_ID, Job, Submitted, array_tasks, megabytes, require_one_line, seconds
 
 _WHERE = "a submit file"
 _LONGEST_POLL = 2
 
 
-@frozen
+@dataclass(frozen=True)
+class GpuLimits:
+    """Which GPUs an image can use."""
+
+    min_capability: str
+    capability_below: str
+    min_cuda: tuple[int, int] | None
+    """The CUDA version that the driver must support."""
+
+
+@dataclass(frozen=True)
 class Payload:
     image: Path
     transfer: bool
@@ -34,14 +41,14 @@ class Payload:
     passed: Sequence[str]
     """Variables that HTCondor takes from the submitter's environment, so that no value stands in the file."""
     inputs: Sequence[str]
-    needs: Requirements
+    gpu_limits: GpuLimits
 
 
 def submit_file(job: Job, about: str, payload: Payload) -> str:
     stem = job.log or "sifman-$(Cluster).$(Process)"
     stem = stem if not job.log else _text("--log", job.log.removesuffix(".out")) + ".$(Process)" * bool(job.array)
     own = [_directive(item) for item in job.directives]
-    wanted = [*_gpu_terms(payload.needs), *(value for key, value in own if key.lower() == "require_gpus")]
+    wanted = [*_gpu_terms(payload.gpu_limits), *(value for key, value in own if key.lower() == "require_gpus")]
     task = [f"{TASK_ID}=$(task)"] * bool(job.array)
     tasks, at_once = array_tasks(job.array) if job.array else ([], None)
     values = {
@@ -97,7 +104,7 @@ def wait(job: Submitted, text: str) -> int:
                 rf"(?ms)^([0-9]{{3}}) \(0*{job.id}\.([0-9]+)\.[0-9]+\)(.*?)^\.\.\.$", log.read_text(errors="replace")
             )
         for _, _, body in (event for event in events if event[0] == "021" and not warned):
-            notes.warning("job %s could not start, and HTCondor tries again: %s", job.id, _cause(body))
+            logger.warning("job %s could not start, and HTCondor tries again: %s", job.id, _cause(body))
             warned = True
         last = {task: (code, body) for code, task, body in events if code in ("005", "009", "012", "013")}
         for body in (body for code, body in last.values() if code == "012"):
@@ -119,17 +126,14 @@ def _status(event: str) -> int:
     return int(found[2]) + 128 * (found[1] == "signal") if found else 1
 
 
-def _gpu_terms(needs: Requirements) -> Iterator[str]:
-    """There is no sifman on the node to switch on forward compatibility, so the driver itself must serve."""
-    least, beyond = capability_range(needs)
-    if least:
-        yield f"Capability >= {dotted(least)}"
-    if beyond:
-        yield f"Capability < {dotted(beyond)}"
-    if needs.cuda and not needs.hint:
-        major, minor = needs.cuda
-        wanted = major * 1000 + minor * 10 * (major < min(tables().minor))
-        yield f"MaxSupportedVersion =?= undefined || MaxSupportedVersion >= {wanted}"
+def _gpu_terms(limits: GpuLimits) -> Iterator[str]:
+    if limits.min_capability:
+        yield f"Capability >= {limits.min_capability}"
+    if limits.capability_below:
+        yield f"Capability < {limits.capability_below}"
+    if limits.min_cuda:
+        major, minor = limits.min_cuda
+        yield f"MaxSupportedVersion =?= undefined || MaxSupportedVersion >= {major * 1000 + minor * 10}"
 
 
 def _file(text: str, key: str, cluster: str, process: str) -> str:

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from sifman.base.amounts import parse_period, parse_size
 from sifman.base.errors import SifmanError
-from sifman.base.frozen import frozen
 from sifman.base.text import excerpt
 
 TASK_ID = "SIFMAN_TASK_ID"
 _MOST_TASKS = 1_000_000
 
 
-@frozen
+@dataclass(frozen=True)
 class Job:
     name: str | None = None
     partition: str | None = None
@@ -44,7 +44,7 @@ class Job:
         return int(found[1])
 
 
-@frozen
+@dataclass(frozen=True)
 class Submitted:
     scheduler: str
     id: str

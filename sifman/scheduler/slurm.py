@@ -8,10 +8,10 @@ import shlex
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
-from sifman.base import log as notes
 from sifman.base.errors import SifmanError
+from sifman.base.log import logger
 from sifman.base.text import excerpt, format_duration
-from sifman.images.job_holds import call, is_unknown_job
+from sifman.scheduler.commands import call, is_unknown_job
 from sifman.scheduler.job import TASK_ID, Job, Submitted, array_tasks, megabytes, require_one_line, seconds
 
 _RENDEZVOUS = """
@@ -114,7 +114,7 @@ def wait(job: Submitted) -> int:
                 raise SifmanError(f"Slurm has forgotten job {job.id}", f"sacct -j {job.id}") from error
             if silent_since is None:  # the controller is busy, or restarting
                 silent_since = time.monotonic()
-                notes.warning("%s; still waiting for job %s", error, job.id)
+                logger.warning("%s; still waiting for job %s", error, job.id)
             elif time.monotonic() - silent_since > SILENCE_SECONDS:
                 message = (
                     f"Slurm has not answered for {format_duration(SILENCE_SECONDS)}, and job {job.id} may still run"

@@ -6,13 +6,13 @@ import json
 import os
 from collections.abc import Container, Sequence
 from concurrent.futures import Executor
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from sifman.base.errors import SifmanError
 from sifman.base.files import append_range, sha256_of
-from sifman.base.frozen import frozen, replace
 from sifman.base.json_object import JsonObject
 from sifman.base.threads import Pool
 from sifman.sif import sif_format, squashfs
@@ -31,7 +31,7 @@ Checksums = list[tuple[int, str]]
 """The size and SHA-256 of each stretch of a file, from its start to its end."""
 
 
-@frozen
+@dataclass(frozen=True)
 class Parts:
     header: sif_format.Sif
     objects: Sequence[tuple[int, str, bytes]]

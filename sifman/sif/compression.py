@@ -8,6 +8,8 @@ import zlib
 from collections.abc import Callable
 from typing import Any, BinaryIO, cast
 
+import zstandard
+
 from sifman.base.errors import SifmanError
 
 try:
@@ -41,7 +43,7 @@ def deflater(name: str) -> Callable[[bytes | memoryview], bytes]:
     if name != SMALL:
         return deflate
     try:
-        from deflate import zlib_compress
+        from deflate import zlib_compress  # noqa: PLC0415  (some processors have no build of it)
     except ImportError as error:
         raise SifmanError("--compression small needs the deflate package", "pip install deflate") from error
     return lambda block: bytes(zlib_compress(block, 6))
@@ -61,8 +63,6 @@ def decompressed(layer: io.BufferedReader) -> tuple[BinaryIO, tuple[type[Excepti
         return _open_gzip(layer), (OSError, EOFError, _zlib.error)
     skippable_frame = magic[1:] == b"\x2a\x4d\x18" and magic[0] >> 4 == 5
     if magic == b"\x28\xb5\x2f\xfd" or skippable_frame:
-        import zstandard
-
         reader = zstandard.ZstdDecompressor().stream_reader(layer, read_across_frames=True)
         return reader, (zstandard.ZstdError,)
     return layer, ()

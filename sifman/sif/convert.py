@@ -10,7 +10,7 @@ from typing import BinaryIO
 from sifman.base.errors import SifmanError
 from sifman.base.files import private_opener
 from sifman.base.oci import OciImage, Progress, short_digest
-from sifman.base.threads import Pool, busy_threads
+from sifman.base.threads import Pool
 from sifman.sif.assembly import Checksums, Parts, assemble, segments_start
 from sifman.sif.layers import LayerReader, pack_layers
 from sifman.sif.segments import Packing, pack_entries
@@ -39,7 +39,7 @@ def convert(
     """Write `source` to a new `file`. That lies in a scratch folder, which also takes the runs."""
     scaffold = SingularityMetadata.of(source)
     layers = source.unique_layers
-    with busy_threads(), Pool(packing.threads) as pool, _new(file) as output:
+    with Pool(packing.threads) as pool, _new(file) as output:
         runs = pack_layers(layers, read, SifWriter(output, segments_start(scaffold.objects())), pool, progress, packing)
         numbers = {layer.digest: number for number, layer in enumerate(layers)}
         order = [numbers[layer.digest] for layer in source.layers]

@@ -6,10 +6,10 @@ import json
 import os
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-from sifman.base.frozen import field, frozen
 from sifman.base.oci import OciImage
 from sifman.base.threads import Pool
 from sifman.sif import sif_format
@@ -21,7 +21,7 @@ from sifman.sif.singularity_metadata import SingularityMetadata, in_blocks
 from sifman.sif.tree import Tree
 
 
-@frozen
+@dataclass(frozen=True)
 class Changes:
     folder: Path
     place: str = "/"

@@ -14,13 +14,13 @@ from __future__ import annotations
 import struct
 import zlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple, Union
 
 from sifman.base.errors import SifmanError
-from sifman.base.frozen import frozen
 from sifman.sif.compression import deflate
 from sifman.sif.squashfs_format import DATA_UNCOMPRESSED
 
@@ -60,7 +60,7 @@ class Entry(NamedTuple):
         return range(self.place, self.place + count)
 
 
-@frozen
+@dataclass(frozen=True)
 class Listing:
     entries: Sequence[Entry]
     words: Sequence[int]

@@ -6,13 +6,16 @@ import os
 import struct
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import zstandard
+
 from sifman.base.contents import START_BYTES, ImageContents, PathKind
 from sifman.base.errors import SifmanError, wrap_os_error
-from sifman.base.frozen import frozen
+from sifman.base.log import ignoring
 from sifman.base.oci import Config
 from sifman.sif import sif_format, squashfs_format
 
@@ -20,7 +23,7 @@ _Inflate = Callable[[bytes, int], bytes]
 """Takes a compressed block, and the most bytes to give of it."""
 
 
-@frozen
+@dataclass(frozen=True)
 class OpenedImage:
     contents: ImageContents[Any] | None
     """None for a file system or a compression that sifman cannot read."""
@@ -29,11 +32,13 @@ class OpenedImage:
     squashfs_offset: int | None = None
 
 
-def open_image(path: Path) -> OpenedImage:
-    with wrap_os_error(f"read the image {path}"):
+def open_image(path: Path, *, name: str | None = None) -> OpenedImage:
+    """Return what is known of an image. Errors call it `name`, if its path would mean nothing to the user."""
+    name = name or str(path)
+    with wrap_os_error(f"read the image {name}"):
         if path.is_dir():
             return OpenedImage(_Folder(path))
-        with open(path, "rb") as file:
+        with open(name, "rb", opener=lambda _, flags: os.open(path, flags)) as file:  # errors use file.name
             config = architecture = None
             if sif_format.is_sif(file):
                 header = sif_format.read_header(file)
@@ -43,7 +48,7 @@ def open_image(path: Path) -> OpenedImage:
                 head = file.read(2048)
                 start = head.find(squashfs_format.MAGIC, 0, 64)  # a .simg has a launch line first
                 if start < 0 and b"\x53\xef" not in head[1080:1120]:  # ext3's magic number
-                    raise SifmanError(f"{path} is not a container image: no SIF, squashfs or ext3 file system")
+                    raise SifmanError(f"{name} is not a container image: no SIF, squashfs or ext3 file system")
             superblock = (
                 b"" if start is None or start < 0 else os.pread(file.fileno(), squashfs_format.SUPERBLOCK.size, start)
             )
@@ -55,7 +60,7 @@ def open_image(path: Path) -> OpenedImage:
         return OpenedImage(None, config, architecture)
     fields = squashfs_format.Superblock(*squashfs_format.SUPERBLOCK.unpack(superblock))
     if start + fields.bytes_used > path.stat().st_size:
-        raise SifmanError(f"{path} is cut short")
+        raise SifmanError(f"{name} is cut short")
     inflate = _inflater(fields.compression) if fields.major == 4 else None
     return OpenedImage(_Squashfs(path, start, fields, inflate) if inflate else None, config, architecture, start)
 
@@ -64,8 +69,6 @@ def _inflater(compression: int) -> _Inflate | None:
     if compression == squashfs_format.GZIP:
         return lambda data, most: zlib.decompressobj().decompress(data, most)
     if compression == squashfs_format.ZSTD:
-        import zstandard
-
         return lambda data, most: zstandard.ZstdDecompressor().stream_reader(data).read(most)
     return None
 
@@ -94,12 +97,12 @@ class _Folder(ImageContents[str]):
             return PathKind.FOLDER
 
     def _names(self, folder: str) -> list[str]:
-        with suppress(OSError):
+        with ignoring(OSError):
             return os.listdir(folder)
         return []
 
     def _start(self, file: str) -> bytes:
-        with suppress(OSError):
+        with ignoring(OSError):
             if os.path.isfile(file):
                 with open(file, "rb") as data:
                     return data.read(START_BYTES)

@@ -13,10 +13,10 @@ import hashlib
 import os
 import struct
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
 from sifman.base.files import private_opener, sha256_of
+from sifman.base.log import ignoring
 from sifman.base.oci import Layer
 from sifman.sif.listing import Listing
 from sifman.sif.segments import CONVERTER, Segment
@@ -31,7 +31,7 @@ def resume_file_names(layers: Iterable[Layer]) -> set[str]:
 def seal(run: Segment, folder: Path, layer: Layer, deflate: str) -> None:
     link, record = _files(folder, layer)
     listing = run.listing.encoded
-    with suppress(OSError):  # a file system without hard links only costs a killed pull its layers
+    with ignoring(OSError):  # a file system without hard links only costs a killed pull its layers
         for path in (link, record):
             path.unlink(missing_ok=True)  # another pull may have taken it up
         with open(record, "xb", opener=private_opener) as output:
@@ -42,7 +42,7 @@ def seal(run: Segment, folder: Path, layer: Layer, deflate: str) -> None:
 
 def unseal(folder: Path, layer: Layer, deflate: str) -> Segment | None:
     link, record = _files(folder, layer)
-    with suppress(OSError, struct.error), open(link, "rb") as source:
+    with ignoring(OSError, struct.error), open(link, "rb") as source:
         data = record.read_bytes()
         (offset, size, proof), listing = _SEAL.unpack_from(data), data[_SEAL.size :]
         if offset + size <= os.fstat(source.fileno()).st_size:

@@ -7,12 +7,12 @@ import os
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, Future
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
 from sifman.base.files import private_opener
-from sifman.base.frozen import field, frozen
 from sifman.sif.compression import DEFLATE, deflater, inflate
 from sifman.sif.listing import BLOCK_SIZE, Block, Entry, Listing
 from sifman.sif.squashfs_format import DATA_UNCOMPRESSED
@@ -24,7 +24,7 @@ _BATCH_BLOCKS = 8
 _BATCHES_IN_FLIGHT = 32
 
 
-@frozen
+@dataclass(frozen=True)
 class Segment:
     layer: str | None
     """The layer's digest. None for the files that sifman adds."""
@@ -38,7 +38,7 @@ class Segment:
     """Whether it lies in another SIF, and so must be checked against its hash."""
 
 
-@frozen
+@dataclass(frozen=True)
 class Packing:
     threads: int = 2
     deflate: str = DEFLATE

@@ -12,10 +12,10 @@ from __future__ import annotations
 import os
 import struct
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import BinaryIO
 
 from sifman.base.errors import SifmanError
-from sifman.base.frozen import frozen
 from sifman.base.json_object import JsonObject
 from sifman.base.oci import Config
 
@@ -43,7 +43,7 @@ _ARCHITECTURES = {
 }
 
 
-@frozen
+@dataclass(frozen=True)
 class Descriptor:
     type: int
     name: str
@@ -53,7 +53,7 @@ class Descriptor:
     """Whether this is the partition with the root file system."""
 
 
-@frozen
+@dataclass(frozen=True)
 class Sif:
     architecture: str | None
     uuid: bytes

@@ -10,9 +10,9 @@ import re
 import shlex
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 
-from sifman.base import log
-from sifman.base.frozen import frozen
+from sifman.base.log import logger
 from sifman.base.oci import Config, OciImage
 from sifman.base.text import excerpt
 from sifman.sif import sif_format
@@ -78,7 +78,7 @@ _ACTIONS = {
 }
 
 
-@frozen
+@dataclass(frozen=True)
 class SingularityMetadata:
     """The texts that stand both in the file system and in the SIF's descriptors."""
 
@@ -160,9 +160,9 @@ def _env_script(env: Mapping[str, str], *, forced: bool = False) -> str:
     lines = [_SHELL]
     for name, value in env.items():
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or name in _READ_ONLY:
-            log.warning("skipped the image's variable '%s': a shell cannot set that name", excerpt(name))
+            logger.warning("skipped the image's variable '%s': a shell cannot set that name", excerpt(name))
         elif re.search("[\0\ud800-\udfff]", value):
-            log.warning("skipped the image's variable '%s': no environment can hold its value", name)
+            logger.warning("skipped the image's variable '%s': no environment can hold its value", name)
         elif name == "PATH" or forced:
             lines.append(f"export {name}={_quoted(value)}\n")
         else:

@@ -10,12 +10,12 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
 from sifman.base.errors import SifmanError
 from sifman.base.files import append_range, hash_range, private_opener, sha256_of, start_writing, uncache
-from sifman.base.frozen import replace
 from sifman.sif.segments import Segment
 
 _STRETCH = 32 << 20

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from sifman.base.frozen import frozen
 from sifman.base.text import format_age, format_duration, format_list
 from sifman.store.records import Hold, StoreConfig
 from sifman.store.store import Uses
 
 
-@frozen
+@dataclass(frozen=True)
 class GcCandidate:
     """What speaks for keeping an image."""
 

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import os
 import stat
-from _thread import allocate_lock
+import subprocess
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from io import FileIO
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sifman.base import leases, log
+from sifman.base import leases
 from sifman.base.client_cache import confirming_absence, refresh
 from sifman.base.errors import SifmanError, StoreError, wrap_os_error
 from sifman.base.files import set_mode, write_json
 from sifman.base.json_object import JsonObject
+from sifman.base.log import ignoring, logger
 from sifman.store.layout import FOLDERS, FORMAT, LEASES, MARKER, TMP
 
 T = TypeVar("T")
@@ -23,7 +24,6 @@ T = TypeVar("T")
 ELSEWHERE = "free some space there (sifman gc), or set SIFMAN_STORE to a folder with room that you can write to"
 _SHARED = stat.S_ISGID | stat.S_IWGRP
 _LONGEST_RECORD = 16 << 20
-_umask_lock = allocate_lock()
 
 
 class Disk:
@@ -63,7 +63,7 @@ class Disk:
         except (OSError, SifmanError) as error:
             cause = f"cannot read {path}: {error.strerror}" if isinstance(error, OSError) else str(error)
             if name not in self.damaged:
-                log.warning("ignored a damaged record: %s", cause)
+                logger.warning("ignored a damaged record: %s", cause)
             self.damaged[name] = cause
         return None
 
@@ -91,7 +91,7 @@ class Disk:
         self, key: str, work: str, *, seconds: float | None = None, until: Callable[[], object] = lambda: None
     ) -> AbstractContextManager[None]:
         """Return the store's claim of this key. All versions of sifman that share a store use the same keys."""
-        with suppress(OSError):
+        with ignoring(OSError):
             self.create()
         seconds = seconds or leases.SHORT_WORK_SECONDS
         return leases.lease(self.lease_folder(key), work, drafts=self.tmp, seconds=seconds, until=until)
@@ -126,16 +126,18 @@ class Disk:
 
 
 def _is_shared(folder: Path) -> bool:
-    with suppress(OSError):
+    with ignoring(OSError):
         return folder.stat().st_mode & _SHARED == _SHARED
     return False
 
 
 def _make_folder(folder: Path, mode: int) -> None:
-    """In one step. Between a mkdir and a chmod, a colleague would be shut out, and after a kill for good."""
-    with _umask_lock:
-        umask = os.umask(~mode & 0o777)
-        try:
-            folder.mkdir(exist_ok=True)
-        finally:
-            os.umask(umask)
+    """Make a folder with exactly this mode, whatever the umask."""
+    if mode & stat.S_IWGRP:
+        # Between a mkdir and a chmod a colleague would be shut out, and after a kill for good. Only the umask gives
+        # a mode in one step, and ours belongs to the caller. If the child fails, the mkdir below tells why.
+        with ignoring(OSError):
+            subprocess.run(["/bin/mkdir", "--", folder], umask=~mode & 0o777, capture_output=True, check=False)
+    if not os.path.isdir(folder):
+        folder.mkdir(exist_ok=True)
+        set_mode(folder, mode)

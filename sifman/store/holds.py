@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import asdict
 
-from sifman.base.frozen import asdict
 from sifman.store.disk import Disk
 from sifman.store.layout import HOLDS, digest_in, folder_of, hashed
 from sifman.store.records import Hold, NameRecord

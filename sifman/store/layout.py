@@ -17,7 +17,7 @@ from __future__ import annotations
 
 import re
 
-from sifman.base.hashing import small_sha256
+from sifman.base.files import sha256_hex
 
 FORMAT = 1
 MARKER = "store.json"
@@ -43,7 +43,7 @@ def readable(text: str) -> str:
 
 def hashed(*parts: str) -> str:
     """Keeps apart what `readable` confuses, and letter case on file systems that ignore it."""
-    return small_sha256("\n".join(parts))[:32]
+    return sha256_hex("\n".join(parts))[:32]
 
 
 def folder_of(digest: str) -> str:

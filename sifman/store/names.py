@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import asdict
 
-from sifman.base.frozen import asdict
 from sifman.store.disk import Disk
 from sifman.store.layout import hashed, readable
 from sifman.store.records import HistoryEntry, NameRecord

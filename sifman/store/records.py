@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from sifman.base.frozen import asdict, field, frozen
 from sifman.base.json_object import JsonObject
 from sifman.base.process_id import user_name
 from sifman.base.reference import DIGEST
@@ -19,7 +19,7 @@ def _now() -> int:
     return int(time.time())
 
 
-@frozen
+@dataclass(frozen=True)
 class StoreConfig:
     quota: int = 0
     """Bytes. 0 is none."""
@@ -37,7 +37,7 @@ class StoreConfig:
         )
 
 
-@frozen
+@dataclass(frozen=True)
 class ImageRecord:
     digest: str
     platform: str
@@ -84,7 +84,7 @@ class ImageRecord:
         return {**asdict(self), "checksums": [{"size": size, "sha256": sha256} for size, sha256 in self.checksums]}
 
 
-@frozen
+@dataclass(frozen=True)
 class HistoryEntry:
     """What a name meant from some moment on."""
 
@@ -106,7 +106,7 @@ class HistoryEntry:
         return cls(_digest(item, "digest"), _digest(item, "resolved"), *texts, item.get("private", bool, False), *stamp)
 
 
-@frozen
+@dataclass(frozen=True)
 class NameRecord:
     name: str
     platform: str
@@ -136,7 +136,7 @@ class NameRecord:
         return cls(document.get("name", str), document.get("platform", str), history)
 
 
-@frozen
+@dataclass(frozen=True)
 class Hold:
     reason: str
     owner: str = field(default_factory=user_name)

@@ -6,16 +6,16 @@ import errno
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field, replace
 from io import FileIO
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple
 
-from sifman.base import client_cache, leases, log
+from sifman.base import client_cache, leases
 from sifman.base.errors import SifmanError, StoreError, wrap_os_error
-from sifman.base.files import discard_tree, flush_folder, replacing, set_mode, sha256_of, write_json
-from sifman.base.frozen import field, frozen, replace
-from sifman.base.hashing import small_sha256
+from sifman.base.files import discard_tree, flush_folder, replacing, set_mode, sha256_hex, sha256_of, write_json
 from sifman.base.json_object import JsonObject
+from sifman.base.log import ignoring, logger
 from sifman.base.oci import short_digest
 from sifman.base.process_id import owner_token
 from sifman.base.text import format_size
@@ -39,18 +39,32 @@ class Uses(NamedTuple):
     unnamed: float = 0
 
 
-@frozen
+@dataclass(frozen=True)
 class StoredImage:
     path: Path
     record: ImageRecord
     store: Store = field(compare=False)
 
 
+@dataclass(frozen=True)
+class NameLookup:
+    """A name or an alias, with the store that records it."""
+
+    store: Store
+    record: NameRecord
+    is_alias: bool = False
+
+    @property
+    def digest(self) -> str:
+        """The image that the name points at now."""
+        return self.record.current.digest
+
+
 def sample_of(file: BinaryIO) -> str:
     """The start holds the SIF's header and the superblock; the end is what a broken copy loses first."""
     descriptor = file.fileno()
     end = max(os.fstat(descriptor).st_size - _SAMPLE, 0)
-    return small_sha256(os.pread(descriptor, _SAMPLE, 0) + os.pread(descriptor, _SAMPLE, end))
+    return sha256_hex(os.pread(descriptor, _SAMPLE, 0) + os.pread(descriptor, _SAMPLE, end))
 
 
 class Store:
@@ -115,7 +129,7 @@ class Store:
         image = self.recorded_image(digest)
         if image and (damage := self.damage(image)):
             if image.path.parent.exists() and str(image.path) not in self.disk.damaged:
-                log.warning("%s %s", image.path, damage)
+                logger.warning("%s %s", image.path, damage)
                 self.disk.damaged[str(image.path)] = damage
             return None
         return image
@@ -149,7 +163,7 @@ class Store:
 
     def mark_use(self, digest: str, use: Use) -> None:
         marker = self._marker(digest, use)
-        with suppress(OSError):  # a read-only or full store still serves
+        with ignoring(OSError):  # a read-only or full store still serves
             try:
                 os.utime(marker)
             except (FileNotFoundError, PermissionError):
@@ -246,7 +260,7 @@ class Store:
                 self.path(digest).parent.rename(doomed)
             discard_tree(doomed)
         for use in Uses._fields:  # now, because after the removal's claim they may be those of a new copy
-            with suppress(OSError):
+            with ignoring(OSError):
                 self._marker(digest, use).unlink()
 
     def await_removal(self, digest: str) -> None:
@@ -275,7 +289,7 @@ class Store:
             if (found := marker.fields.get("format")) == FORMAT:
                 return StoreConfig.read(marker)
         except SifmanError as error:
-            log.warning("%s; sifman store init %s writes it again", error, self.root)
+            logger.warning("%s; sifman store init %s writes it again", error, self.root)
             return StoreConfig(site=True)  # the most cautious ones
         raise StoreError(
             f"the store {self.root} has format {found}, and this sifman knows only format {FORMAT}",

@@ -3,112 +3,144 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
-from sifman.base import log
 from sifman.base.errors import SifmanError, StoreError
-from sifman.base.folders import personal_folder
-from sifman.base.frozen import frozen
+from sifman.base.log import logger
 from sifman.base.settings import Settings
 from sifman.store.layout import MARKER
-from sifman.store.records import NameRecord
-from sifman.store.store import Store, StoredImage, Use
-
-
-@frozen
-class NameLookup:
-    """A name or an alias, and where it is recorded."""
-
-    store: Store
-    record: NameRecord
-    is_alias: bool = False
+from sifman.store.privacy import Privacy, can_hold_private_images
+from sifman.store.store import NameLookup, Store, StoredImage, Use
 
 
 class Stores:
-    def __init__(self, settings: Settings) -> None:
-        own, sites = os.path.realpath(settings.store), {os.path.realpath(root): root for root in settings.site_stores}
-        personal = os.path.realpath(personal_folder())
-        # A home is closed once a Kerberos ticket has expired. The images of other stores, and files, must still run.
-        self._home_fault = _why_unreachable(personal_folder())
-        is_reachable = own != personal or not self._home_fault
-        self.writable = Store(settings.store, site=own in sites, is_reachable=is_reachable)
-        self.private = self.writable
-        """Where images that need a login go."""
-        if own != personal and not _is_closed(own):
-            self.private = Store(personal_folder(), is_reachable=not self._home_fault)
-        self.sites: list[Store] = []
-        for root in (root for real, root in sites.items() if real != own):
+    """The writable store, the personal one and the site's. Each is opened when it is first needed."""
+
+    def __init__(self, settings: Settings, personal_root: Path) -> None:
+        self._writable_root = settings.store
+        self._site_roots = settings.site_stores
+        self._personal_root = personal_root
+
+    @cached_property
+    def writable(self) -> Store:
+        """The store that the setting `store` names, into which images are pulled."""
+        is_site = os.path.realpath(self._writable_root) in map(os.path.realpath, self._site_roots)
+        return Store(self._writable_root, site=is_site, is_reachable=self._is_writable_reachable)
+
+    @cached_property
+    def sites(self) -> list[Store]:
+        """The read-only stores that the setting `site_stores` names."""
+        roots = {os.path.realpath(root): root for root in self._site_roots}
+        roots.pop(os.path.realpath(self._writable_root), None)
+        stores = []
+        for root in roots.values():
             try:
-                self.sites.append(Store(root, site=True))
+                stores.append(Store(root, site=True))
             except SifmanError as error:
-                log.warning("skipped a site store: %s", error)
-        self.common = [self.writable, *self.sites] if is_reachable else self.sites
-        """Those whose images all who use the writable store can read."""
+                logger.warning("skipped a site store: %s", error)
+        return stores
+
+    @cached_property
+    def common(self) -> list[Store]:
+        """The stores that every user of the writable store can read."""
+        return [self.writable, *self.sites] if self._is_writable_reachable else self.sites
+
+    @cached_property
+    def privacy(self) -> Privacy:
+        """The rules for private images among these stores."""
+        if self._is_writable_personal or can_hold_private_images(os.path.realpath(self._writable_root)):
+            personal = self.writable
+        else:
+            personal = Store(self._personal_root, is_reachable=not self._home_fault)
+        return Privacy(writable=self.writable, personal=personal, common=self.common)
 
     @cached_property
     def all(self) -> list[Store]:
         """The stores that can be read, in the order in which they are searched."""
         if not self._home_fault:
-            return list(dict.fromkeys([self.writable, self.private, *self.sites]))
+            return list(dict.fromkeys([self.writable, self.privacy.personal, *self.sites]))
         if not self.common:
             raise StoreError(
-                self._home_fault, "kinit, if your ticket has expired; or set SIFMAN_STORE to another folder"
+                self._home_fault,
+                "kinit, if your ticket has expired; or set SIFMAN_STORE to another folder",
+                code="home-unreachable",
             )
         return self.common
 
+    @property
+    def own(self) -> list[Store]:
+        """The stores that this user may change: all but the site's."""
+        return [store for store in self.all if store not in self.sites]
+
     def name(self, name: str, platform: str) -> NameLookup | None:
-        records = ((store, store.names.get(name, platform)) for store in self.all)
-        return next((NameLookup(store, item) for store, item in records if item and self._shows(store, item)), None)
+        """Return the first store's record of a reference or an archive."""
+        for store in self.all:
+            record = store.names.get(name, platform)
+            if record and self.privacy.is_name_visible(store, record):
+                return NameLookup(store, record)
+        return None
 
     def alias(self, name: str, platform: str) -> NameLookup | None:
-        records = ((store, store.aliases.get(name, platform)) for store in self.common)
-        return next((NameLookup(store, item, is_alias=True) for store, item in records if item), None)
+        """Return the first store's record of an alias."""
+        for store in self.common:
+            if record := store.aliases.get(name, platform):
+                return NameLookup(store, record, is_alias=True)
+        return None
 
     def names(self, prefix: str = "") -> list[NameLookup]:
-        """Without those that an earlier store overrides."""
-        found = (NameLookup(store, item) for store in self.all for item in store.names.all(prefix))
-        return _first_of_each([named for named in found if self._shows(named.store, named.record)])
+        """Return the names that start with `prefix`, sorted, without those that an earlier store overrides."""
+        return _first_of_each(
+            NameLookup(store, record)
+            for store in self.all
+            for record in store.names.all(prefix)
+            if self.privacy.is_name_visible(store, record)
+        )
 
     def aliases(self, prefix: str = "") -> list[NameLookup]:
+        """Return the aliases that start with `prefix`, sorted, without those that an earlier store overrides."""
         return _first_of_each(
-            [NameLookup(store, item, True) for store in self.common for item in store.aliases.all(prefix)]
+            NameLookup(store, record, is_alias=True) for store in self.common for record in store.aliases.all(prefix)
         )
 
     def indexed_digest(self, index: str, platform: str) -> str | None:
+        """Return the digest of the image that an index has for a platform, if a store has recorded it."""
         return next(filter(None, (store.indexed_digest(index, platform) for store in self.all)), None)
 
     def recorded_image(self, digest: str) -> StoredImage | None:
+        """Return the first store's image of this digest, whatever the state of its file."""
         return next(filter(None, (store.recorded_image(digest) for store in self.all)), None)
 
     def image(self, digest: str, use: Use | None = None) -> StoredImage | None:
-        found = (store.use(digest, use) if use else store.image(digest) for store in self.all)
-        return next(filter(None, found), None)
+        """Return the first copy of an image that passes the cheap check. With `use`, record that use of it."""
+        copies = (store.use(digest, use) if use else store.image(digest) for store in self.all)
+        return next(filter(None, copies), None)
 
-    def _shows(self, store: Store, record: NameRecord) -> bool:
-        """Beside another store, the personal one counts only for what could not go there."""
-        return store in self.common or record.current.private
-
-
-def _first_of_each(found: list[NameLookup]) -> list[NameLookup]:
-    unique = {(named.record.name, named.record.platform): named for named in reversed(found)}
-    return [unique[key] for key in sorted(unique)]
-
-
-def _why_unreachable(root: Path) -> str | None:
-    try:
-        os.stat(root / MARKER)
-    except FileNotFoundError:
+    @cached_property
+    def _home_fault(self) -> str | None:
+        """Why the personal store cannot be read, as after a Kerberos ticket has expired. Other stores still serve."""
+        marker = self._personal_root / MARKER
+        try:
+            os.stat(marker)
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            logger.debug("the personal store is out of reach: %s", error)
+            return f"cannot read {marker}: {error.strerror}"
         return None
-    except OSError as error:
-        return f"cannot read {root / MARKER}: {error.strerror}"
-    return None
+
+    @cached_property
+    def _is_writable_personal(self) -> bool:
+        return os.path.realpath(self._writable_root) == os.path.realpath(self._personal_root)
+
+    @property
+    def _is_writable_reachable(self) -> bool:
+        return not (self._is_writable_personal and self._home_fault)
 
 
-def _is_closed(root: str) -> bool:
-    """A store that only its owner can enter is as good as the personal one."""
-    with suppress(OSError):
-        status = os.stat(root)
-        return status.st_uid == os.getuid() and not status.st_mode & 0o077
-    return False
+def _first_of_each(lookups: Iterable[NameLookup]) -> list[NameLookup]:
+    first: dict[tuple[str, str], NameLookup] = {}
+    for lookup in lookups:
+        first.setdefault((lookup.record.name, lookup.record.platform), lookup)
+    return [first[key] for key in sorted(first)]

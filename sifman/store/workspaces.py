@@ -7,13 +7,14 @@ import shutil
 import stat
 import time
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from sifman.base import leases
 from sifman.base.client_cache import modified_ns
 from sifman.base.errors import StoreError
 from sifman.base.files import private_opener, remove_tree, size_of_files
+from sifman.base.log import ignoring
 from sifman.base.process_id import is_alive, is_owner_token, owner_token
 from sifman.store.disk import Disk
 from sifman.store.layout import LEASES, TMP
@@ -50,7 +51,7 @@ def leftovers(disk: Disk, *, kept: bool) -> list[Path]:
     stopped, writers = [], {}
     entries = [disk.tmp / name for name in disk.entries(TMP)]
     for entry in [*entries, *(disk.root / LEASES).glob("*/*")]:
-        with suppress(OSError):
+        with ignoring(OSError):
             if not kept and time.time() - entry.lstat().st_mtime < _KEPT_SECONDS and any(entry.glob("*.run")):
                 continue
             if entry.name.startswith(_KEPT) and is_owner_token(entry.name.removeprefix(_KEPT)):
@@ -64,7 +65,7 @@ def abandoned(writers: Mapping[Path, str]) -> list[Path]:
     """Return the paths whose writer is dead. Each comes with its writer's private name, or else it stays."""
     dead, doubtful = [], {}
     for entry, writer in writers.items():
-        with suppress(OSError):
+        with ignoring(OSError):
             if not is_owner_token(writer) or (is_running := is_alive(writer)):
                 continue
             if is_running is False:
@@ -77,7 +78,7 @@ def abandoned(writers: Mapping[Path, str]) -> list[Path]:
 
 
 def size_of(leftover: Path) -> int:
-    with suppress(OSError):
+    with ignoring(OSError):
         return size_of_files(path for path in (leftover, *leftover.rglob("*")) if path.is_file())
     return 0
 
@@ -85,13 +86,13 @@ def size_of(leftover: Path) -> int:
 def discard(leftover: Path) -> None:
     shutil.rmtree(leftover, ignore_errors=True)
     if not leftover.is_symlink():
-        with suppress(OSError):
+        with ignoring(OSError):
             remove_tree(leftover)  # an unpacked image has read-only folders
     for remove in (leftover.rmdir, leftover.unlink):  # rmdir serves for an empty one that is closed to us
-        with suppress(OSError):
+        with ignoring(OSError):
             remove()
     if leftover.parent.parent.name == LEASES:
-        with suppress(OSError):
+        with ignoring(OSError):
             leftover.parent.rmdir()
 
 
@@ -100,7 +101,7 @@ def _is_left(entry: Path) -> bool:
 
 
 def _keep(folder: Path, reusable: Collection[str]) -> None:
-    with suppress(OSError):
+    with ignoring(OSError):
         # Renamed first, because threads that are still winding down write to the old name.
         kept = folder.rename(folder.with_name(_KEPT + folder.name))
         for entry in kept.iterdir():
@@ -112,7 +113,7 @@ def _keep(folder: Path, reusable: Collection[str]) -> None:
 def _gather(disk: Disk, folder: Path, reusable: Collection[str]) -> None:
     """Only our own files count: nothing can tell whether a run really holds its layer."""
     for other in (disk.tmp / name for name in disk.entries(TMP) if reusable):
-        with suppress(OSError):
+        with ignoring(OSError):
             for name in set(os.listdir(other)) & set(reusable) - set(os.listdir(folder)):
                 if not _is_ours(other / name):
                     continue

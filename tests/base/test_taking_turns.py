@@ -1,6 +1,7 @@
 """Commands that read, change and write the same files lose nothing when they run at once."""
 
 import json
+import os
 import re
 import threading
 import time
@@ -12,13 +13,15 @@ import sifman as api
 from sifman import SifmanError
 from sifman.base import files, settings_file
 from sifman.base.oci import no_progress
-from sifman.base.settings import load_settings
+from sifman.base.settings import load_settings, user_file
 from sifman.cluster import kernels, modules, workflow_links
-from sifman.images import import_sif, lock, store_setup, verify
+from sifman.images import import_sif, lock, store_setup
+from sifman.images.verify import verify_images
 from sifman.launch.plan import WrapperDefaults
 from sifman.registry.authfile import Credential, own_authfile, store_login
 from sifman.store.store import Store
 from tests.lab.images import marked
+from tests.lab.sessions import PULL, new_session
 from tests.lab.trees import make_sif
 
 
@@ -72,14 +75,14 @@ def test_a_kernel_is_of_one_image_and_holds_it(together, images, home, monkeypat
 
 def test_every_setting_is_kept(together):
     values = {"timeout": "5", "jobs": "3", "gpu": "never"}
-    together(lambda item: settings_file.set_setting(item[0], [item[1]]), list(values.items()))
-    assert {key: str(getattr(load_settings(), key)) for key in values} == values
+    together(lambda item: settings_file.set_setting(user_file(os.environ), item[0], [item[1]]), list(values.items()))
+    assert {key: str(getattr(load_settings(os.environ), key)) for key in values} == values
 
 
 def test_every_login_is_kept(together):
     hosts = ["a.example.org", "b.example.org", "c.example.org"]
-    together(lambda host: store_login(host, Credential("me", "secret", "the test")), hosts)
-    assert sorted(json.loads(own_authfile().read_text())["auths"]) == hosts
+    together(lambda host: store_login(host, Credential("me", "secret", "the test"), os.environ), hosts)
+    assert sorted(json.loads(own_authfile(os.environ).read_text())["auths"]) == hosts
 
 
 def test_every_rule_of_a_store_is_kept(together, store):
@@ -94,10 +97,10 @@ def test_every_rule_of_a_store_is_kept(together, store):
 def test_every_update_of_a_lock_file_is_kept(together, registry, tmp_path):
     names = {name: registry.push(f"test/locked:{name}", marked("old")) for name in "abc"}
     (tmp_path / "sifman.toml").write_text("[images]\n" + "".join(f'{name} = "{names[name]}"\n' for name in names))
-    lock.lock()
+    lock.lock_project(new_session())
     for name in names:
         registry.push(f"test/locked:{name}", marked("new"))
-    together(lambda name: lock.lock([name], update=True), list(names))
+    together(lambda name: lock.lock_project(new_session(), [name], update=True), list(names))
     assert (tmp_path / "sifman.lock").read_text().count(marked("new").digest) == 3
 
 
@@ -113,7 +116,7 @@ def test_a_link_holds_the_image_that_it_leads_to(together, registry, home):
 def test_two_files_of_one_name_do_not_both_get_the_alias(together, tmp_path):
     def import_from(folder):
         try:
-            return import_sif.import_file(folder / "x.sif", name=None, platform=None, progress=no_progress).name
+            return import_sif.import_file(folder / "x.sif", new_session(), no_progress).name
         except SifmanError as error:
             return str(error)
 
@@ -126,7 +129,7 @@ def test_two_files_of_one_name_do_not_both_get_the_alias(together, tmp_path):
 
 @pytest.mark.parametrize("repair", [False, True])
 def test_verify_raises_no_alarm_about_an_image_that_is_removed_meanwhile(images, repair):
-    reports = verify.verify((), platform=None, repair=repair, progress=no_progress)
+    reports = verify_images((), new_session(), PULL, repair=repair)
     first = next(reports)
     removed, other = (name for name in images if name != first.name)
     api.rm(removed)

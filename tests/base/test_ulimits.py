@@ -25,7 +25,7 @@ def test_a_program_that_cannot_start_names_the_limit(user, image):
 
 def test_memory_that_runs_out_names_the_limit(user):
     hungry = (
-        "from sifman.images import listing; listing.ls = lambda: bytes(1 << 30); "
+        "from sifman.images import listing; listing.list_images = lambda session: bytes(1 << 30); "
         "from sifman.cli.main import main; main()"
     )
     done = user.shell(f"ulimit -v 500000; exec {user.program[0].with_name('python')} -c '{hungry}' ls", status=1)

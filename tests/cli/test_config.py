@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 
@@ -7,8 +8,8 @@ from sifman.base.settings import load_settings, user_file
 
 
 def write_settings(data):
-    user_file().parent.mkdir(parents=True)
-    user_file().write_bytes(data)
+    user_file(os.environ).parent.mkdir(parents=True)
+    user_file(os.environ).write_bytes(data)
 
 
 def test_variables_outrank_the_user_who_outranks_the_site(sifman):
@@ -20,7 +21,7 @@ def test_variables_outrank_the_user_who_outranks_the_site(sifman):
     rows = json.loads(sifman("config", "--json", env={"SIFMAN_STORE": "/variable"}).stdout)
     shown = {row["key"]: (row["value"], row["origin"]) for row in rows}
     assert shown["store"] == ("/variable", "SIFMAN_STORE")
-    assert shown["stage_dir"] == (str(sifman.home / "relative"), str(user_file()))
+    assert shown["stage_dir"] == (str(sifman.home / "relative"), str(user_file(os.environ)))
     assert shown["gpu"] == ("always", str(site))
     assert shown["runtime"] == (None, "default")
 
@@ -31,7 +32,7 @@ def test_set_and_unset_keep_the_rest_of_the_file(sifman):
     sifman("config", "set", "site_mounts", "/a b", '/c"d')
     assert sifman("config", "get", "site_mounts").stdout == '/a b\n/c"d\n'
     sifman("config", "unset", "site_mounts")
-    assert user_file().read_text() == '# mine\ngpu = "never"  # for now\n'
+    assert user_file(os.environ).read_text() == '# mine\ngpu = "never"  # for now\n'
 
 
 @pytest.mark.parametrize(
@@ -44,7 +45,7 @@ def test_set_and_unset_keep_the_rest_of_the_file(sifman):
 )
 def test_a_bad_value_is_not_written(sifman, arguments, cause):
     assert cause in sifman("config", "set", *arguments, status=1).stderr
-    assert not user_file().exists()
+    assert not user_file(os.environ).exists()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -53,7 +54,7 @@ def test_the_file_reads_the_same_however_it_is_saved(home, monkeypatch, encoding
     monkeypatch.setenv("ME", "zoë")
     text = '\n  store = "~/é/$ME" \n\ngpu="Always"\nsite_mounts = [\n "/a",\n "$UNSET/b",\n]'
     write_settings(text.replace("\n", ending).encode(encoding))
-    settings = load_settings()
+    settings = load_settings(os.environ)
     assert (settings.store, settings.gpu, [str(path) for path in settings.site_mounts]) == (
         home / "é/zoë",
         "always",
@@ -76,7 +77,7 @@ def test_the_file_reads_the_same_however_it_is_saved(home, monkeypatch, encoding
 def test_a_mistake_names_the_file_and_the_line(line, cause):
     write_settings(f'gpu = "auto"\n\n{line}\n'.encode())
     with pytest.raises(SifmanError, match=f"config.toml, line 3: .*{cause}"):
-        load_settings()
+        load_settings(os.environ)
 
 
 @pytest.mark.parametrize(

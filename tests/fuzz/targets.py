@@ -15,19 +15,22 @@ from sifman.base import limits, project
 from sifman.base.oci import digest_of
 from sifman.base.platform import Platform
 from sifman.base.reference import Reference
-from sifman.base.settings import Settings, parse_settings
+from sifman.base.settings import parse_settings
 from sifman.base.textfile import read_text
 from sifman.build.conda import read_environment
 from sifman.build.definition import plan_definition
 from sifman.build.recipes import find_recipe
-from sifman.container.compatibility import ImageFacts, requirements_of
+from sifman.container.compatibility import requirements_of
 from sifman.container.service.profiles import read_profile
 from sifman.gpu import smi
 from sifman.gpu.node_info import GpuDevice, NodeInfo, select
 from sifman.gpu.requirements import Requirements
 from sifman.gpu.verdict import check_compatibility
-from sifman.images import aliases, remove, verify
-from sifman.images.resolve import Session, meaning_of
+from sifman.images import aliases
+from sifman.images.facts import ImageFacts
+from sifman.images.gc import collect_garbage
+from sifman.images.resolve import resolve
+from sifman.images.verify import verify_images
 from sifman.launch.envfile import read_env_file
 from sifman.registry import catalogue
 from sifman.registry.authfile import from_authfile
@@ -45,6 +48,7 @@ from tests.fuzz.mutation import overwritten, spliced, with_other_values
 from tests.gpu.test_smi import LISTING, QUERY
 from tests.lab.driver import ngc_pytorch
 from tests.lab.images import Image, Layer, file, folder, hard_link, layer, symlink, tar
+from tests.lab.sessions import PULL, default_settings, new_session
 from tests.lab.tools import CHECKOUT
 from tests.lab.trees import make_sif
 
@@ -69,7 +73,7 @@ def saved(name, data):
 
 
 def reference(data):
-    meaning_of(os.fsdecode(data), Session.load())
+    resolve(os.fsdecode(data), new_session())
 
 
 def challenge(data):
@@ -98,7 +102,7 @@ def sif(data):
         opened.contents.find(path)
         opened.contents.start_of(path)
         opened.contents.has_files(os.path.dirname(path))
-    check_compatibility(requirements_of(ImageFacts.of_file(opened, "x"), Settings()), _NODE)
+    check_compatibility(requirements_of(ImageFacts.of_file(opened, "x"), default_settings()), _NODE)
 
 
 def records(data):
@@ -114,8 +118,8 @@ def records(data):
             with suppress(sifman.SifmanError):
                 look(name, platform="amd64")
     sifman.ls()
-    list(verify.verify((), platform=None, repair=False, progress=print))
-    remove.gc(unused_for=0)
+    list(verify_images((), new_session(), PULL, repair=False))
+    collect_garbage(new_session(), unused_for=0)
 
 
 def configuration(data):
@@ -127,7 +131,7 @@ def configuration(data):
 def _resolved(manifest, config=_IMAGE.config_blob):
     images = SimpleNamespace(name="a.io/b", manifest=lambda version: (manifest, _DIGEST), blob=lambda *blob: [config])
     source = resolve_platform(images, "a.io/b:1", _DIGEST, Platform(_IMAGE.architecture))
-    check_compatibility(requirements_of(ImageFacts.of_source(source, "a.io/b:1"), Settings()), _NODE)
+    check_compatibility(requirements_of(ImageFacts.of_manifest(source, "a.io/b:1"), default_settings()), _NODE)
     if hasattr(source, "layers"):
         list(SingularityMetadata.of(source).entries(Tree()))
         SingularityMetadata.of(source).objects()
@@ -144,12 +148,12 @@ def project_files(data):
     saved("sifman.toml", b'[images]\ntrain = "a.io/b:1"')
     saved("sifman.lock" if data.startswith(b"{") else "sifman.toml", data)
     project.find_project()
-    meaning_of("train", Session.load())
+    resolve("train", new_session())
 
 
 def registries_conf(data):
     os.environ["CONTAINERS_REGISTRIES_CONF"] = str(saved("registries.conf", data))
-    endpoints(Reference("docker.io", "library/a", "1"), Settings())
+    endpoints(Reference("docker.io", "library/a", "1"), default_settings(), os.environ)
 
 
 def dockerfile(data):
@@ -196,7 +200,7 @@ TARGETS = {
     "manifest": Target(_resolved, [_IMAGE.manifest, json.dumps(_INDEX).encode()], with_other_values),
     "configuration": Target(configuration, [_IMAGE.config_blob], with_other_values),
     "settings": Target(
-        lambda data: list(parse_settings(read_text(saved("x.toml", data)), Path("/x.toml"))),
+        lambda data: list(parse_settings(read_text(saved("x.toml", data)), Path("/x.toml"), os.environ)),
         [b'store = "~/$HOME/a"\nmirrors = ["a.io=b.io/c"]\njobs = 2\nkeep_env = "A*"\ninsecure_registries = ["a:5"]'],
     ),
     "project": Target(project_files, [b'[images]\ntrain = "a.io/b:1"\n"a.b" = "c:*"', json.dumps(_LOCK).encode()]),
@@ -207,7 +211,7 @@ TARGETS = {
         with_other_values,
     ),
     "logins": Target(
-        lambda data: (found := from_authfile(saved("x.json", data), "a.io", "b")) and found.encoded,
+        lambda data: (found := from_authfile(saved("x.json", data), "a.io", "b", os.environ)) and found.encoded,
         [json.dumps(_AUTHS).encode()],
         with_other_values,
     ),

@@ -58,7 +58,7 @@ def test_no_visible_device_is_put_in_words(sifman):
 
 
 def test_the_kernels_files_and_the_tables_agree_with_nvidia_smi(card):
-    quick, asked = local.from_kernel(), local.ask_smi(shutil.which("nvidia-smi"))
+    quick, asked = local.from_kernel(), local.ask_smi(shutil.which("nvidia-smi"), os.environ)
     assert quick.driver == asked.driver == card["driver_version"]
     assert card["name"] in [item.name for item in quick.cards]
     assert tables().model(card["name"])[0] in (None, card["compute_cap"])
@@ -70,7 +70,11 @@ def test_a_real_framework_computes_on_the_card(name):
     if not probe.is_installed(name):
         pytest.skip(f"{name} is not installed")
     report = DeviceReport(gpus=[QueriedGpu()])
-    add_framework(report, name, run_command([sys.executable, "-", name], 280, input=Path(probe.__file__).read_bytes()))
+    add_framework(
+        report,
+        name,
+        run_command([sys.executable, "-", name], 280, env=os.environ, input=Path(probe.__file__).read_bytes()),
+    )
     assert (report.problems, report.unchecked) == ([], [])
 
 

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -77,7 +79,7 @@ def test_the_visible_devices(visible, endings):
 
 
 def test_an_old_nvidia_smi_is_asked_again_without_the_capability(node):
-    found = local.ask_smi(str(node("470.57.02") / "nvidia-smi"))
+    found = local.ask_smi(str(node("470.57.02") / "nvidia-smi"), os.environ)
     assert (found.driver, found.cuda, len(found.cards)) == ("470.57.02", "11.4", 2)
     assert (found.cards[0].capability, found.cards[0].generation) == (None, (8, 0))
 
@@ -87,7 +89,7 @@ def test_a_hung_nvidia_smi_is_given_up(tmp_path, monkeypatch):
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\ntrap '' TERM\nsleep 3 &\nexec sleep 1000\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     with pytest.raises(SifmanError, match="nvidia-smi hangs"):
-        local.ask_smi(str(tmp_path / "nvidia-smi"))
+        local.ask_smi(str(tmp_path / "nvidia-smi"), os.environ)
 
 
 def test_a_failure_is_put_in_words():

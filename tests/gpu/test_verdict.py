@@ -7,12 +7,13 @@ from hypothesis import strategies as st
 from sifman.base.json_object import JsonObject
 from sifman.base.oci import Config
 from sifman.base.reference import parse_reference
-from sifman.base.settings import Settings
-from sifman.container.compatibility import ImageFacts, requirements_of
+from sifman.container.compatibility import requirements_of
 from sifman.gpu.node_info import GpuDevice, NodeInfo, parse_gpu
 from sifman.gpu.tables import tables, version
 from sifman.gpu.verdict import check_compatibility
+from sifman.images.facts import ImageFacts
 from tests.lab.driver import ngc_pytorch
+from tests.lab.sessions import default_settings
 
 OLD_TARGETS = "5.2 6.0 6.1 7.0 7.5 8.0 8.6+PTX"
 REQUIRE = "NVIDIA_REQUIRE_CUDA=cuda>={} brand=tesla,driver>={},driver<{}"
@@ -47,7 +48,7 @@ def subject(ending):
 
 def verdict(image, driver, gpu, **more):
     cards = tuple(map(parse_gpu, gpu.split("+"))) if gpu else ()
-    return check_compatibility(requirements_of(image, Settings()), NodeInfo("amd64", driver, cards, **more))
+    return check_compatibility(requirements_of(image, default_settings()), NodeInfo("amd64", driver, cards, **more))
 
 
 @pytest.mark.parametrize(
@@ -163,7 +164,7 @@ SOUND = ((12, 2), "535.104.05", (8, 0), "")
 def test_any_versions_get_a_verdict(cuda, driver, capability, targets):
     env = {"CUDA_VERSION": "{}.{}".format(*cuda), "TORCH_CUDA_ARCH_LIST": targets, "CUDA_DRIVER_VERSION": targets}
     machine = NodeInfo("amd64", driver, (GpuDevice("", "{}.{}".format(*capability)),))
-    found = check_compatibility(requirements_of(ImageFacts("x", config=Config(env=env)), Settings()), machine)
+    found = check_compatibility(requirements_of(ImageFacts("x", config=Config(env=env)), default_settings()), machine)
     assert found.reasons
     assert all(reason.text and reason.level in ("ok", "warn", "fail", "unknown") for reason in found.reasons)
     assert found.level == "ok" or (cuda, driver, capability, targets) != SOUND

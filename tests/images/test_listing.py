@@ -12,6 +12,7 @@ from sifman.images import remove
 from sifman.store.disk import Disk
 from sifman.store.store import Store
 from tests.lab.images import HOST, Image, Index, file, layer
+from tests.lab.sessions import new_session
 
 
 @pytest.fixture
@@ -128,7 +129,7 @@ def test_removing_many_names_reads_the_store_once(pulled, monkeypatch):
     names = [pulled(f"many:{number}", str(number // 2)).name for number in range(6)]
     read, reads = Disk.read, Counter()
     monkeypatch.setattr(Disk, "read", lambda disk, file: reads.update([file]) or read(disk, file))
-    removals = [removal for _, removal in remove.remove_each(names[:4], platform=None, force=False)]
+    removals = [removal for _, removal in remove.remove_each(names[:4], new_session(), all_platforms=True, force=False)]
     assert [len(removal.digests) for removal in removals] == [0, 1, 0, 1]
     assert [count for file, count in reads.items() if file.startswith("names/") and "many=5" in file] == [1]
     assert [image.name for image in sifman.ls()] == names[4:]

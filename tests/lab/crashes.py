@@ -20,9 +20,9 @@ from pathlib import Path
 
 import sifman
 from sifman.cli import main as cli
-from sifman.images import verify
-from sifman.images.resolve import Session
+from sifman.images.verify import verify_images
 from sifman.registry import connections
+from tests.lab.sessions import PULL, new_session
 
 WRITES = {"os.rename", "os.mkdir", "os.rmdir", "os.remove", "os.chmod", "os.link", "os.symlink", "os.utime"}
 
@@ -54,13 +54,13 @@ def run(arguments, kill_at=None):
 
 
 def state():
-    stores = Session.load().stores
+    stores = new_session().stores
     found = {item.record.name: item.record.current.digest for item in (*stores.names(), *stores.aliases())}
     return found | {path.name: path.read_bytes() for path in (*Path().glob("*.lock"), *Path().glob("links/*.img"))}
 
 
 def damage():
-    reports = verify.verify((), platform=None, repair=False, progress=print)
+    reports = verify_images((), new_session(), PULL, repair=False)
     return {report.digest for report in reports if report.status != "ok"}
 
 

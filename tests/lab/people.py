@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import re
 import subprocess
 import time
 from contextlib import suppress
@@ -86,8 +87,14 @@ class Person:
         assert "internal error" not in err, err
         return subprocess.CompletedProcess(command, status, out, err)
 
-    def __call__(self, *arguments, **options):
+    def __call__(self, *arguments, code=None, **options):
+        """Run sifman. With `code`, it must report an error that has that code."""
+        if code:
+            options["env"] = {**options.get("env", {}), "SIFMAN_LOG": "debug"}
         done = self.call(*self.program, *arguments, **options)
+        if code:  # only the debug log shows it, and the test gets the rest
+            assert code in re.findall(r"(?m)^debug: .*: error code (\S+)", done.stderr), done.stderr
+            done.stderr = re.sub(r"(?m)^debug: .*\n", "", done.stderr)
         if "--json" in arguments and done.stdout.startswith(("[", "{")):
             require_promised(arguments, done.stdout)
         return done

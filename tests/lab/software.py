@@ -85,7 +85,7 @@ PYTHON_ENV = ["PATH=/usr/local/bin:/usr/bin:/bin", "LD_LIBRARY_PATH=/lib"]
 @functools.cache
 def packages(name):
     """A package of the running Python, with all that it needs, for the layer of `python`."""
-    from packaging.requirements import Requirement  # make demo runs without it
+    from packaging.requirements import Requirement  # noqa: PLC0415  (make demo runs without it)
 
     wanted, files = [name], {}
     for package in map(importlib.metadata.distribution, wanted):

@@ -34,7 +34,7 @@ def find(program):
 
 def missing(reason):
     """Skip the test; in CI, where every part must be there, fail it."""
-    import pytest
+    import pytest  # noqa: PLC0415  (make demo runs without it)
 
     if os.environ.get("CI") == "true":
         pytest.fail(f"missing part: {reason}")

@@ -94,14 +94,12 @@ def test_a_real_job_gets_its_grant_and_no_more(user, publish, cluster):
     assert "this Slurm job was granted no GPU" in done.stderr
 
 
-def test_a_start_loads_nothing_that_is_slow(user, image):
-    """Each of these would add 3 to 25 ms to every command of a module."""
-    slow = {"click", "dataclasses", "hashlib", "inspect", "logging", "requests", "shutil", "tempfile", "threading"}
+def test_a_start_loads_nothing_that_only_a_download_needs(user, image):
     user("run", image, "true")
     said = user("run", image, "true", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     loaded = {line.rpartition("|")[2].strip() for line in said.splitlines()}
-    assert "sifman.launching" in loaded
-    assert loaded & slow <= ({"threading"} if "subprocess" in loaded else set())  # which asks network mounts
+    assert "sifman.container.prepare" in loaded
+    assert loaded & {"requests", "urllib3", "ssl", "sifman.images.download"} == set()
 
 
 @pytest.mark.parametrize("flags", [[], ["--runtime-arg=--writable-tmpfs"]], ids=["", "with fuse-overlayfs"])

@@ -33,7 +33,9 @@ def test_the_product_and_version_come_from_the_program(anyone, runtime):
     ],
 )
 def test_flags_follow_the_version(sifman, answer, name, flags):
-    found = identify(str(sifman.write(sifman.home / "singularity", f"#!/bin/sh\necho '{answer}'", 0o755)), {})
+    found = identify(
+        str(sifman.write(sifman.home / "singularity", f"#!/bin/sh\necho '{answer}'", 0o755)), {}, os.environ
+    )
     assert str(found) == name
     assert (found.has_no_mount, found.has_mount, found.has_no_eval, found.mounts_with_fuse) == flags
 

@@ -12,6 +12,7 @@ from sifman.base import limits
 from sifman.images import search
 from tests.lab.front import Reply
 from tests.lab.images import Image, Index, file, layer, marked
+from tests.lab.sessions import new_session
 
 SMALL = marked("limits")
 FIELDS = json.loads(SMALL.manifest)
@@ -57,7 +58,7 @@ def test_endless_tag_pages_end(front, monkeypatch, limit, cause):
     front.tamper = endless
     monkeypatch.setattr(limits, limit, 5)
     with pytest.raises(SifmanError, match=cause):
-        search.tags("nvcr.io/a/b")
+        search.find_tags("nvcr.io/a/b", new_session())
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Proxies, certificates, mirrors and nodes without internet."""
 
+import os
 import socket
 import ssl
 
@@ -8,12 +9,12 @@ import pytest
 import sifman as api
 from sifman import SifmanError
 from sifman.base.reference import parse_reference
-from sifman.base.settings import Settings
 from sifman.images import search
 from sifman.registry.mirrors import endpoints
 from tests.lab.front import LOGINS, Reply
 from tests.lab.images import Image, file, layer, marked
 from tests.lab.registry import free_port
+from tests.lab.sessions import default_settings, new_session
 
 
 @pytest.mark.parametrize("name", ["https_proxy", "HTTPS_PROXY", "all_proxy"])
@@ -87,7 +88,7 @@ def test_offline_serves_what_is_stored_and_asks_nobody(front, monkeypatch):
         api.pull("nvcr.io/a/offline:2")
     assert "on a login node" in raised.value.hint
     with pytest.raises(SifmanError, match="offline is on"):
-        search.tags("nvcr.io/a/offline")
+        search.find_tags("nvcr.io/a/offline", new_session())
     assert front.requests == []
 
 
@@ -123,9 +124,9 @@ def test_the_registry_takes_over_from_a_mirror_that_fails(front, mirrored, caplo
 
 def test_tags_come_from_the_registry_unless_it_is_out_of_reach(front, mirrored):
     front.push("nvcr.io/a/mirrored:2", mirrored)
-    assert [item.tag for item in search.tags("nvcr.io/a/mirrored")] == ["2", "1"]
+    assert [item.tag for item in search.find_tags("nvcr.io/a/mirrored", new_session())] == ["2", "1"]
     front.blocked = {"nvcr.io"}
-    assert [item.tag for item in search.tags("nvcr.io/a/mirrored")] == ["1"]
+    assert [item.tag for item in search.find_tags("nvcr.io/a/mirrored", new_session())] == ["1"]
 
 
 CONF = """
@@ -159,6 +160,8 @@ blocked = true
 def test_registries_conf_is_followed(tmp_path, monkeypatch, name, expected):
     (tmp_path / "registries.conf").write_text(CONF)
     monkeypatch.setenv("CONTAINERS_REGISTRIES_CONF", str(tmp_path / "registries.conf"))
-    assert [f"{item.host}/{item.path}" for item in endpoints(parse_reference(name), Settings())] == expected
+    assert [
+        f"{item.host}/{item.path}" for item in endpoints(parse_reference(name), default_settings(), os.environ)
+    ] == expected
     with pytest.raises(SifmanError, match=r"blocks pulls from \*\.example\.com"):
         api.pull("a.example.com/x")

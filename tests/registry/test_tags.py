@@ -13,6 +13,7 @@ from sifman.registry import catalogue
 from sifman.registry.tags import matching, newest_first
 from tests.lab.front import Reply
 from tests.lab.images import marked
+from tests.lab.sessions import new_session
 from tests.lab.tools import CHECKOUT
 
 ORDERS = [
@@ -77,7 +78,9 @@ def test_all_pages_are_read(front):
     front.push("quay.io/a/many:0", image)
     for number in range(1, 210):
         front.registry.push_manifest(f"quay.io/a/many:{number}", image.manifest, image.media_type)
-    assert [item.tag for item in search.tags("quay.io/a/many")] == [str(number) for number in range(209, -1, -1)]
+    assert [item.tag for item in search.find_tags("quay.io/a/many", new_session())] == [
+        str(number) for number in range(209, -1, -1)
+    ]
     assert len(front.requests) == 4
 
 
@@ -93,7 +96,7 @@ def test_all_pages_are_read(front):
 def test_an_odd_list_does_no_harm(front, releases, tags, link, expected):
     odd = Reply(200, json.dumps({"tags": tags}).encode(), {"Link": link})
     front.tamper = lambda request, reply: odd if "tags/list" in request.path and reply.status == 200 else None
-    assert [item.tag for item in search.tags(releases)] == expected
+    assert [item.tag for item in search.find_tags(releases, new_session())] == expected
     assert {request.host for request in front.requests} == {"nvcr.io"}
 
 

@@ -8,6 +8,7 @@ import pytest
 from sifman import SifmanError
 from sifman.scheduler import job as jobs
 from sifman.scheduler import slurm
+from tests.container.test_check import RELEASES, release
 from tests.lab.driver import uuid
 from tests.lab.images import file
 from tests.lab.people import wait_for
@@ -133,7 +134,6 @@ def test_an_interactive_job_sees_exactly_its_two_gpus(user, python_image):
 
 
 def test_after_a_survey_the_login_node_judges_for_each_partition(user, front):
-    from tests.gpu.test_check import RELEASES, release
 
     for name in RELEASES:
         front.push(f"nvcr.io/survey/pytorch:{name}-py3", release(name))

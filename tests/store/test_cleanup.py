@@ -14,15 +14,17 @@ import sifman as api
 from sifman import SifmanError
 from sifman.base.amounts import parse_period, parse_size
 from sifman.images import remove as removing
+from sifman.images.gc import collect_garbage
 from sifman.images.local import open_local
 from sifman.images.pull import ensure_pulled
-from sifman.images.resolve import Session, meaning_of
+from sifman.images.resolve import resolve
 from sifman.store import cleanup
 from sifman.store.disk import Disk
 from sifman.store.store import Store
 from tests.lab import software
 from tests.lab.images import Image, file, layer, marked
 from tests.lab.people import wait_for
+from tests.lab.sessions import PULL, new_session
 from tests.lab.tools import CHECKOUT
 from tests.lab.trees import mark_in
 
@@ -110,7 +112,7 @@ def test_a_quota_is_checked_before_the_download(sifman, front, store):
 def test_a_use_after_gcs_scan_saves_the_image(aged, monkeypatch):
     image, plan = aged(40), cleanup.plan
     monkeypatch.setattr(cleanup, "plan", lambda *given, **options: api.pull(image.name) and plan(*given, **options))
-    assert [item.reason for item in removing.gc().kept] == ["was taken into use during the clean-up"]
+    assert [item.reason for item in collect_garbage(new_session()).kept] == ["was taken into use during the clean-up"]
     assert image.path.exists()
 
 
@@ -133,10 +135,10 @@ def test_a_use_after_gcs_last_look_waits_and_pulls_again(aged, store, monkeypatc
 
 
 def test_a_pull_restores_a_name_that_gc_took_after_it_was_read(aged):
-    image, session = aged(40), Session.load()
-    meaning = meaning_of(image.name, session)
-    assert len(removing.gc().removed) == 1
-    ensure_pulled(meaning, session)
+    image, session = aged(40), new_session()
+    meaning = resolve(image.name, session)
+    assert len(collect_garbage(new_session()).removed) == 1
+    ensure_pulled(meaning, session, PULL)
     assert [(item.name, item.digest) for item in api.ls()] == [(image.name, image.digest)]
 
 
@@ -146,13 +148,13 @@ def test_a_gc_right_after_every_download_wins_only_once(registry, store, monkeyp
 
     def add_and_collect(self, *given):
         image = add(self, *given)
-        collections.append(removing.gc(unused_for=0))
+        collections.append(collect_garbage(new_session(), unused_for=0))
         return image
 
     monkeypatch.setattr(Store, "add", add_and_collect)
-    assert mark_in(open_local(name, Session.load(), None, use=use).target.path) == "always"
+    assert mark_in(open_local(name, new_session(), PULL, use=use).container.path) == "always"
     assert [(len(item.removed), len(item.kept)) for item in collections] == [(1, 0), (0, 1)]
-    assert len(removing.gc(unused_for=0).removed) == (use == "found")
+    assert len(collect_garbage(new_session(), unused_for=0).removed) == (use == "found")
     assert list(store.glob("claims/*")) == []
 
 
@@ -162,12 +164,14 @@ def test_a_gc_does_not_forget_the_start_of_an_image_that_came_back(aged, monkeyp
     def start_before_the_sweep(self, folder, *given):
         if folder == "used" and not started:
             started.append(True)
-            open_local(image.name, Session.load(), None, use="started")
+            open_local(image.name, new_session(), PULL, use="started")
         return entries(self, folder, *given)
 
     monkeypatch.setattr(Disk, "entries", start_before_the_sweep)
-    assert len(removing.gc().removed) == len(started) == 1
-    assert ["may still be reading" in item.reason for item in removing.gc(unused_for=0).kept] == [True]
+    assert len(collect_garbage(new_session()).removed) == len(started) == 1
+    assert ["may still be reading" in item.reason for item in collect_garbage(new_session(), unused_for=0).kept] == [
+        True
+    ]
 
 
 def test_a_gc_that_races_pulls_and_runs_breaks_none(sifman, registry):
@@ -176,7 +180,7 @@ def test_a_gc_that_races_pulls_and_runs_breaks_none(sifman, registry):
 
     def collect():
         while not stop.wait(0.02):
-            removing.gc(unused_for=0)
+            collect_garbage(new_session(), unused_for=0)
 
     with ThreadPoolExecutor(3) as pool:
         collecting = pool.submit(collect)

@@ -9,6 +9,7 @@ import pytest
 import sifman as api
 from sifman.images import aliases, lock, update
 from tests.lab.images import Image, file, layer, marked
+from tests.lab.sessions import PULL, new_session
 from tests.lab.tools import CHECKOUT
 from tests.lab.trees import make_sif
 
@@ -42,12 +43,12 @@ def crash(sifman, registry, front, tmp_path, monkeypatch):
     names = {tag: registry.push(f"test/crash:{tag}", marked(tag)) for tag in ("moved", "updated", "locked")}
     names["new"] = registry.push("test/crash:new", Image([layer(file("a")), layer(file("b"))]))
     api.pull(names["moved"])
-    aliases.set_alias("ml/production", names["updated"], **options)
+    aliases.set_alias("ml/production", names["updated"], new_session(), PULL)
     (start / "sifman.toml").write_text(f'[images]\na = "{names["locked"]}"')
-    lock.lock()
+    lock.lock_project(new_session())
     for tag in ("moved", "updated", "locked"):
         registry.push(f"test/crash:{tag}", marked(f"{tag} again"))
-    update.update(names["updated"], check=False, **options)
+    update.update_tag(names["updated"], new_session(), PULL, check=False)
     make_sif(marked("imported"), tmp_path / "x.sif")
 
     def run(fault, command):

@@ -13,9 +13,10 @@ import pytest
 import sifman
 from sifman.base import leases, waiting
 from sifman.base.process_id import is_alive, owner_token
-from sifman.images import remove
+from sifman.images.gc import collect_garbage
 from sifman.store.disk import Disk
 from tests.lab.images import marked
+from tests.lab.sessions import new_session
 
 FOREIGN = "0123456789ab-7-7-0123456789ab"
 SKEWS = [-400 * 86400, 0, 400 * 86400]
@@ -95,7 +96,7 @@ def test_gc_takes_a_foreign_workspace_only_if_it_does_not_beat(disk, skew):
 
     threading.Thread(target=beat).start()
     try:
-        remove.gc()
+        collect_garbage(new_session())
     finally:
         stop.set()
     assert [path.exists() for path in (dead, live, recent, own)] == [False, True, True, True]

@@ -8,12 +8,13 @@ import time
 import pytest
 
 from sifman.base import client_cache
-from sifman.images import remove
+from sifman.images.gc import collect_garbage
 from sifman.store.store import Store
 from tests.lab.file_systems import beegfs_rule, caching_client, private_mounts
 from tests.lab.front import Reply
 from tests.lab.images import marked
 from tests.lab.people import wait_for
+from tests.lab.sessions import new_session
 
 NAME = "nvcr.io/network/image:1"
 IMAGE = marked("network")
@@ -98,9 +99,9 @@ def test_gc_sees_a_start_on_another_nfs_client(sifman, image, clients, monkeypat
     for marker in clients[0].glob("used/*"):
         os.utime(marker, (0, time.time() - 40 * 86400))
     monkeypatch.setenv("SIFMAN_STORE", str(clients[0]))
-    assert len(remove.gc(unused_for=0, dry_run=True).removed) == 1
+    assert len(collect_garbage(new_session(), unused_for=0, dry_run=True).removed) == 1
     assert there.use(digest, "started")
-    assert remove.gc(unused_for=0).removed == []
+    assert collect_garbage(new_session(), unused_for=0).removed == []
 
 
 def test_a_start_sees_a_removal_on_another_nfs_client(sifman, image, clients):

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from spython.instance.cmd import generate_instance_commands
+from spython.logger import bot
+
 from sifman.base.errors import SifmanError
 from sifman.launch.runtime import Runtime
 
@@ -22,8 +25,6 @@ def stop(runtime: Runtime, name: str) -> None:
 
 
 def _client(runtime: Runtime, name: str) -> Any:
-    from spython.instance.cmd import generate_instance_commands
-    from spython.logger import bot
 
     def command(action: Sequence[str], flags: object = None) -> list[str]:
         return ["env", *(f"{key}={value}" for key, value in runtime.environment.items()), runtime.program, *action]

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import socket
-from contextlib import suppress
 from http.client import HTTPConnection, HTTPException
 
 from sifman.base.errors import wrap_os_error
+from sifman.base.log import ignoring
 
 
 def answers(netloc: str, path: str) -> bool:
     """A demand for a login is an answer too. No proxy is used."""
-    with suppress(OSError, HTTPException, ValueError):
+    with ignoring(OSError, HTTPException, ValueError):
         connection = HTTPConnection(netloc, timeout=2)
         try:
             connection.request("GET", path)
@@ -23,7 +23,7 @@ def answers(netloc: str, path: str) -> bool:
 
 
 def listens(host: str, port: int) -> bool:
-    with suppress(OSError), socket.create_connection((host, port), timeout=2):
+    with ignoring(OSError), socket.create_connection((host, port), timeout=2):
         return True
     return False
 

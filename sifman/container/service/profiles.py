@@ -6,19 +6,19 @@ import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from sifman.base.errors import NotFoundError, SifmanError
 from sifman.base.folders import RECIPES
-from sifman.base.frozen import field, fields, frozen
-from sifman.base.settings import line_of, parse_toml
 from sifman.base.text import excerpt, format_list, nearest
 from sifman.base.textfile import read_text
+from sifman.base.toml import line_of, parse_toml
 from sifman.launch.envfile import require_name
 
 
-@frozen
+@dataclass(frozen=True)
 class Profile:
     image: str = ""
     command: Sequence[str] = ()

@@ -7,21 +7,22 @@ import re
 import shlex
 import socket
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from sifman.base import leases
 from sifman.base.errors import NotFoundError, SifmanError, wrap_os_error
 from sifman.base.files import write_json
 from sifman.base.folders import personal_folder
-from sifman.base.frozen import asdict, frozen
 from sifman.base.json_object import JsonObject
+from sifman.base.log import ignoring
 from sifman.base.process_id import user_name
 from sifman.base.text import excerpt, format_list
 from sifman.container.service import ports
 
 
-@frozen
+@dataclass(frozen=True)
 class Service:
     name: str
     image: str
@@ -50,7 +51,7 @@ class Service:
     @property
     def address(self) -> str | None:
         """With the token that a server such as Jupyter has printed."""
-        with suppress(OSError):
+        with ignoring(OSError):
             if found := re.search(rf"http://127\.0\.0\.1:{self.port}/[!-~]*", self.log.read_text(errors="replace")):
                 return found[0].rstrip(").")
         return f"http://127.0.0.1:{self.port}/" if self.port else None
@@ -68,7 +69,7 @@ def log_of(name: str) -> Path:
 
 def _folder() -> Path:
     """A home is shared between nodes, and an instance is not."""
-    return personal_folder() / "services" / os.uname().nodename
+    return personal_folder(os.environ) / "services" / os.uname().nodename
 
 
 def require_name(name: str) -> None:

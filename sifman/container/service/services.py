@@ -9,21 +9,24 @@ import subprocess
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.files import private_opener
-from sifman.base.frozen import replace
+from sifman.base.log import ignoring
 from sifman.base.oci import Progress
 from sifman.base.process_id import is_alive, owner_token, processes
 from sifman.base.text import format_duration
+from sifman.container.compatibility import warn_if_incompatible
 from sifman.container.prepare import ExecOptions, Launch, prepare
 from sifman.container.service import instances, ports, records
 from sifman.container.service.profiles import Profile
 from sifman.container.service.records import Service
 from sifman.images.holds import release_all
-from sifman.images.pinning import pin
-from sifman.images.resolve import Session
+from sifman.images.local import open_pinned
+from sifman.images.pull import PullOptions
+from sifman.images.session import Session
 from sifman.launch.binds import parse_bind
 from sifman.launch.discovery import find_runtime
 from sifman.launch.host import Host
@@ -46,8 +49,8 @@ def start(
     name: str, profile: Profile, options: ExecOptions, runtime_args: Sequence[str], progress: Progress
 ) -> Service:
     """Returns when it answers. One that does not is stopped again."""
-    session = Session.load()
-    runtime = find_runtime(session.settings)
+    session = Session.open(os.environ)
+    runtime = find_runtime(session.settings, os.environ)
     records.require_name(name)
     if not profile.image:
         raise SifmanError("a service needs an image", "IMAGE after its name, or image = ... in the profile")
@@ -59,28 +62,44 @@ def start(
     def filled(text: str) -> str:
         return text.replace("{host}", profile.host).replace("{port}", str(port))
 
-    pinned = pin(profile.image, session, progress)
+    pinned = open_pinned(profile.image, session, PullOptions(warn_if_incompatible, progress))
     env = {key: filled(value) for key, value in profile.env.items()}
     words = list(map(filled, profile.command))
     # The command and the script are named here so that their paths get mounted.
     request = ExecRequest([*words, profile.activate or "true"], binds=binds, env=env, runtime_args=runtime_args)
     launch = prepare(
-        pinned.image, replace(request, instance=Instance(name, joins=False)), replace(options, gpu=profile.gpu)
+        pinned.pinned_reference,
+        replace(request, instance=Instance(name, joins=False)),
+        replace(options, gpu=profile.gpu),
+        session,
     )
     folder = working_directory(os.environ)
     service = Service(
-        name, pinned.name, pinned.image, folder, env, profile.activate, launch.gpus.wanted, profile.host, port
+        name,
+        pinned.name,
+        pinned.pinned_reference,
+        folder,
+        env,
+        profile.activate,
+        launch.gpus.wanted,
+        profile.host,
+        port,
     )
     with records.changing(name):
         _require_not_running(name, runtime)
         try:
             with wrap_os_error(f"write {service.log}"):
                 records.save(service)
-            pinned.hold(session, progress, _holder(name), f"service {name} on {os.uname().nodename}")
+            pinned.hold(
+                session,
+                PullOptions(warn_if_incompatible, progress),
+                _holder(name),
+                f"service {name} on {os.uname().nodename}",
+            )
             if process := _start_processes(service, launch, words):
                 records.save(service := replace(service, process=owner_token(pid=process.pid)))
         except BaseException:
-            with suppress(SifmanError):
+            with ignoring(SifmanError):
                 _stop(service)
             raise
     try:
@@ -90,7 +109,7 @@ def start(
         ready = _check(service, filled(profile.ready), launch.plan_for, profile.timeout)
         _await(service, process, ready, profile.timeout)
     except BaseException:
-        with suppress(SifmanError), records.changing(name):
+        with ignoring(SifmanError), records.changing(name):
             if records.read(name) == service:  # else the name has gone to another start
                 _stop(service)
         raise
@@ -107,7 +126,7 @@ def _start_processes(service: Service, launch: Launch, words: Sequence[str]) -> 
     with open(service.log, "wb", opener=private_opener) as log:
 
         def spawn(plan: Plan) -> subprocess.Popen[bytes]:
-            env = plan.environment(os.environ)
+            env = plan.environment
             return subprocess.Popen(
                 plan.argv, env=env, start_new_session=True, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
@@ -131,7 +150,7 @@ def stop(name: str) -> None:
 
 
 def _stop(service: Service) -> None:
-    session, name = Session.load(), service.name
+    session, name = Session.open(os.environ), service.name
     if service.process and is_alive(service.process):
         # The runtime's own process would die of the signal, and take the command with it.
         parent = int(service.process.split("-")[1])
@@ -141,7 +160,7 @@ def _stop(service: Service) -> None:
         deadline = time.monotonic() + _GRACE_SECONDS
         while is_alive(service.process) and time.monotonic() < deadline:
             time.sleep(0.05)
-    runtime = find_runtime(session.settings)
+    runtime = find_runtime(session.settings, os.environ)
     if name in instances.running(runtime):
         instances.stop(runtime, name)
     release_all(session, _holder(name))
@@ -151,7 +170,7 @@ def _stop(service: Service) -> None:
 def services() -> list[tuple[Service, str]]:
     """Those of this user on this node, each with its state."""
     found = records.recorded()
-    running = instances.running(find_runtime(Session.load().settings)) if found else set()
+    running = instances.running(find_runtime(Session.open(os.environ).settings, os.environ)) if found else set()
 
     def state(service: Service) -> str:
         if service.name not in running:
@@ -162,11 +181,11 @@ def services() -> list[tuple[Service, str]]:
 
 
 def exec_plan(name: str, command: Sequence[str]) -> Plan:
-    service, session = records.read(name), Session.load()
-    if name not in instances.running(find_runtime(session.settings)):
+    service, session = records.read(name), Session.open(os.environ)
+    if name not in instances.running(find_runtime(session.settings, os.environ)):
         raise SifmanError(f"{name} is not running any more", f"sifman service logs {name}")
     shell = ExecRequest(["true"], instance=Instance(name, joins=True))
-    launch = prepare(service.pinned, shell, ExecOptions(gpu=service.gpu, check=False), session=session)
+    launch = prepare(service.pinned, shell, ExecOptions(gpu=service.gpu, check=False), session)
     words = (
         command_of(ExecRequest(command), launch.target, Host())[1] if command else [launch.target.which("bash") or "sh"]
     )

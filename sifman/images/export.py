@@ -1,0 +1,43 @@
+"""A pull that also leaves a copy of the SIF outside the store."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from sifman.base.errors import SifmanError, wrap_os_error
+from sifman.base.files import replacing
+from sifman.images.pull import PullOptions, pull
+from sifman.images.session import Session
+from sifman.sif.assembly import export
+from sifman.store.layout import IMAGES
+from sifman.store.store import StoredImage
+
+
+def pull_and_export(
+    image: str, output: str | os.PathLike[str], session: Session, options: PullOptions
+) -> tuple[StoredImage, str | None]:
+    """Do as `pull` does, and write a copy to `output`, without the files that upper layers hide."""
+    target = _writable_path(output, session)  # before the download, which may take minutes
+    stored, name = pull(image, session, options)
+    with wrap_os_error(f"write {target}"), replacing(target, mode=0o700 if stored.record.private else 0o777) as copy:
+        export(stored.path, copy, converted=stored.record.is_written_by_sifman)
+    return stored, name
+
+
+def _writable_path(output: str | os.PathLike[str], session: Session) -> Path:
+    def refusal(cause: str, hint: str | None = None) -> SifmanError:
+        return SifmanError(f"cannot write the copy to {output}: {cause}", hint, code="unusable-output")
+
+    target = Path(os.path.realpath(output))
+    if os.path.isdir(target):
+        raise refusal("it is a folder", "give a file name")
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise refusal("it is not a regular file", "give a file name")
+    if any(Path(os.path.realpath(store.root), IMAGES) in target.parents for store in session.stores.all):
+        raise refusal("it would be inside a stored image")
+    if not os.path.isdir(target.parent):
+        raise refusal(f"{target.parent} is not a folder")
+    if not os.access(target.parent, os.W_OK):
+        raise refusal(f"{target.parent} is not writable")
+    return target

@@ -1,0 +1,126 @@
+"""The clean-up: removing from the writable store what dead writers left, and the images that nobody needs."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sifman.base.errors import SifmanError
+from sifman.base.log import logger
+from sifman.base.text import format_list
+from sifman.images.job_holds import release_ended_jobs
+from sifman.images.scratch import abandoned_scratch
+from sifman.images.session import Session
+from sifman.store import cleanup, workspaces
+from sifman.store.cleanup import GcCandidate
+from sifman.store.orphans import remove_orphans
+from sifman.store.store import Store
+
+
+@dataclass(frozen=True)
+class GcDecision:
+    """What the clean-up has decided about one image."""
+
+    digest: str
+    names: Sequence[str]
+    size: int
+    reason: str | None
+    """Why the image stays, or None if it goes."""
+
+
+@dataclass(frozen=True)
+class GcResult:
+    """What a clean-up has done, or would do. `gc --json` prints these fields."""
+
+    removed: Sequence[GcDecision]
+    kept: Sequence[GcDecision]
+    leftovers: int
+    """The bytes that dead writers had left."""
+    freed: int
+    """The bytes of the leftovers and of the removed images."""
+
+
+def collect_garbage(
+    session: Session,
+    *,
+    unused_for: int | None = None,
+    max_size: int | None = None,
+    dry_run: bool = False,
+    force: bool = False,
+) -> GcResult:
+    """Remove the least recently used images that nothing holds. The options are those of `sifman gc`."""
+    store = session.stores.writable
+    release_ended_jobs(session)
+    leftovers = _remove_leftovers(session, dry_run=dry_run)  # first, because on a full disk it makes room for the rest
+
+    plan = cleanup.plan(
+        _candidates(store), store.config, time.time(), unused_for=unused_for, max_size=max_size, force=force
+    )
+    decisions = []
+    for image, reason in plan:
+        if not reason and not dry_run:
+            reason = _remove_unless_taken(store, image)
+        logger.debug("%s %s", image.digest, f"stays: it {reason}" if reason else "goes")
+        decisions.append(
+            GcDecision(digest=image.digest, names=sorted(set(image.names)), size=image.size, reason=reason)
+        )
+    if not dry_run:
+        remove_orphans(store)
+
+    removed = [decision for decision in decisions if not decision.reason]
+    return GcResult(
+        removed=removed,
+        kept=[decision for decision in decisions if decision.reason],
+        leftovers=leftovers,
+        freed=leftovers + sum(decision.size for decision in removed),
+    )
+
+
+def _remove_leftovers(session: Session, *, dry_run: bool) -> int:
+    """Remove what killed pulls and builds left, and return its size."""
+    paths = [*workspaces.leftovers(session.stores.writable.disk, kept=True), *abandoned_scratch(session)]
+    sizes = {path: workspaces.size_of(path) for path in paths}
+    if not dry_run:
+        for path in sizes:
+            workspaces.discard(path)
+    return sum(sizes.values())
+
+
+def _candidates(store: Store) -> list[GcCandidate]:
+    names: dict[str, list[str]] = {}
+    for record in store.names.all():
+        names.setdefault(record.current.digest, []).append(record.name)
+    if store.config.site and (damaged := store.names.damaged()):
+        raise SifmanError(
+            f"cannot tell which images have a name: {format_list(list(damaged.values()), 2)}",
+            "sifman verify",
+            code="damaged-record",
+        )
+    holds = store.holds.all()
+    return [
+        GcCandidate(
+            digest=digest,
+            size=image.record.size,
+            stored=image.record.stored,
+            names=names.get(digest, ()),
+            holds=list(holds.get(digest, {}).values()),
+            uses=store.uses(digest),
+        )
+        for digest in store.digests()
+        if (image := store.recorded_image(digest))
+    ]
+
+
+def _remove_unless_taken(store: Store, image: GcCandidate) -> str | None:
+    """Remove an image and its names. Return the reason why it stays, if somebody has used or held it meanwhile."""
+    with store.removing(image.digest):
+        was_used = store.uses(image.digest, fresh=True) != image.uses
+        if was_used or store.holds.on(image.digest) or store.is_spared(image.digest):
+            return "was taken into use during the clean-up"
+        for name in set(image.names):
+            for record in store.names.all(name):
+                if record.current.digest == image.digest:
+                    store.remove_name(record)
+        store.remove_image(image.digest)
+    return None

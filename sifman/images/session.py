@@ -1,0 +1,42 @@
+"""The session: all that one command knows about its surroundings. It is made once, and passed down."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from sifman.base.folders import personal_folder
+from sifman.base.platform import Platform, parse_platform
+from sifman.base.settings import Settings, load_settings
+from sifman.store.stores import Stores
+
+
+@dataclass(frozen=True)
+class Session:
+    """The settings, the stores, the platform and the environment of one command or one call of the API."""
+
+    settings: Settings
+    stores: Stores
+    platform: Platform
+    """The platform whose images are meant. It is this machine's unless the user has named another."""
+    environ: Mapping[str, str] = field(repr=False)
+    """The caller's environment variables. Code below the edge reads these, and never `os.environ`."""
+
+    @classmethod
+    def open(cls, environ: Mapping[str, str], platform: str | None = None) -> Session:
+        """Read the settings, and return a session with them. `platform` is spelt as a user would type it."""
+        return cls.with_settings(load_settings(environ), environ, platform)
+
+    @classmethod
+    def with_settings(cls, settings: Settings, environ: Mapping[str, str], platform: str | None = None) -> Session:
+        """Return a session with settings that the caller has read, and perhaps changed."""
+        return cls(
+            settings=settings,
+            stores=Stores(settings, personal_folder(environ)),
+            platform=parse_platform(platform),
+            environ=dict(environ),
+        )
+
+    def for_platform(self, platform: Platform) -> Session:
+        """Return the same session for the images of another platform."""
+        return replace(self, platform=platform)
