@@ -90,7 +90,7 @@ def test_every_rule_of_a_store_is_kept(together, store):
     together(
         lambda rule: store_setup.init_store(store, **unchanged | rule), [{"quota": 5}, {"grace": 7}, {"reuse": True}]
     )
-    rules = Store(store).rules
+    rules = Store(store).config
     assert (rules.quota, rules.grace, rules.reuse) == (5, 7, True)
 
 

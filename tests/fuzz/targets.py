@@ -163,7 +163,7 @@ def dockerfile(data):
 
 
 def definition(data):
-    base = SimpleNamespace(target=SimpleNamespace(path="/x"))
+    base = SimpleNamespace(container=SimpleNamespace(path="/x"))
     plan_definition(find_recipe(str(saved("x.def", data))), {"BASE": "x", "LAST": "y"}, lambda name: base, set())
 
 

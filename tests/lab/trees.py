@@ -111,4 +111,4 @@ def contents(root):
 
 def mark_in(sif):
     with tempfile.TemporaryDirectory() as folder:
-        return contents(unsquash(Path(shutil.copy(sif_format, folder))))["which"]
+        return contents(unsquash(Path(shutil.copy(sif, folder))))["which"]

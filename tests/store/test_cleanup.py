@@ -13,7 +13,6 @@ import pytest
 import sifman as api
 from sifman import SifmanError
 from sifman.base.amounts import parse_period, parse_size
-from sifman.images import remove as removing
 from sifman.images.gc import collect_garbage
 from sifman.images.local import open_local
 from sifman.images.pull import ensure_pulled
@@ -127,7 +126,7 @@ def test_a_use_after_gcs_last_look_waits_and_pulls_again(aged, store, monkeypatc
 
     monkeypatch.setattr(Store, "remove_image", slow)
     with ThreadPoolExecutor(1) as pool:
-        collecting = pool.submit(removing.gc)
+        collecting = pool.submit(collect_garbage, new_session())
         assert inside.wait(30)
         again = api.pull(image.name)
         assert len(collecting.result().removed) == 1

@@ -35,7 +35,6 @@ NEED_NO_SPACE = {"alias rm", "rm", "gc"}
 @pytest.fixture
 def crash(sifman, registry, front, tmp_path, monkeypatch):
     """Prepares a group store in which each of the commands has something to do."""
-    start, options = tmp_path / "start", {"platform": None, "share": False, "progress": print}
     (start / "store").mkdir(parents=True)
     (start / "store").chmod(0o2770)
     monkeypatch.setenv("SIFMAN_STORE", str(start / "store"))
