@@ -16,7 +16,7 @@ class JsonObject:
 
     def __init__(self, fields: object, what: str) -> None:
         if not isinstance(fields, dict):
-            raise SifmanError(f"{what} is not a JSON object")
+            raise SifmanError(f"{what} is not a JSON object", code="invalid-json")
         self.fields: dict[str, Any] = fields
         self.what = what
 
@@ -27,10 +27,12 @@ class JsonObject:
         except (ValueError, RecursionError) as error:
             if data.lstrip()[:1] == b"<":
                 raise SifmanError(
-                    f"{what} is a web page, not JSON", "check whether a proxy or a firewall answers instead"
+                    f"{what} is a web page, not JSON",
+                    "check whether a proxy or a firewall answers instead",
+                    code="web-page",
                 ) from error
             where = f": {error.msg.lower()} in line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
-            raise SifmanError(f"{what} is not valid JSON{where}") from error
+            raise SifmanError(f"{what} is not valid JSON{where}", code="invalid-json") from error
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         """A field of that kind. Without a default it must be there; null counts as missing."""
@@ -51,7 +53,7 @@ class JsonObject:
         return tuple(self._items(key, str, "a list of texts"))
 
     def invalid(self, key: str, expected: str) -> SifmanError:
-        return SifmanError(f"{self.what} is invalid: '{key}' should be {expected}")
+        return SifmanError(f"{self.what} is invalid: '{key}' should be {expected}", code="invalid-field")
 
     def _items(self, key: str, kind: type[T], expected: str) -> list[T]:
         items: list[T] = self.get(key, list, [])

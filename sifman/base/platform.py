@@ -69,5 +69,6 @@ def parse_platform(text: str | None) -> Platform:
         raise SifmanError(
             f"'{excerpt(text)}' is not a platform that Singularity runs on",
             "--platform linux/amd64, linux/arm64 or linux/ppc64le",
+            code="invalid-platform",
         )
     return platform

@@ -39,7 +39,8 @@ class Locked:
         best = min(((rank, digest) for rank, digest in ranks if rank), default=(None, self.digests.get("any")))[1]
         if not best:
             raise SifmanError(
-                f"the project's {name} is locked for {format_list(list(self.digests))}, not for {platform}"
+                f"the project's {name} is locked for {format_list(list(self.digests))}, not for {platform}",
+                code="wrong-platform",
             )
         return self.reference.at(best)
 
@@ -61,9 +62,13 @@ class Project:
             if (found := lock.get("format", int)) == _FORMAT:
                 return {name: _locked(lock.child("images").child(name)) for name in lock.get("images", dict)}
         except SifmanError as error:
-            raise SifmanError(str(error), "restore the file, or remove it and run sifman lock") from error
+            raise SifmanError(
+                str(error), "restore the file, or remove it and run sifman lock", code=error.code
+            ) from error
         raise SifmanError(
-            f"{self.lock_file} has format {found}, and this sifman knows only {_FORMAT}", "upgrade sifman"
+            f"{self.lock_file} has format {found}, and this sifman knows only {_FORMAT}",
+            "upgrade sifman",
+            code="newer-format",
         )
 
     def lock(self, entries: Mapping[str, Locked]) -> None:
@@ -89,7 +94,9 @@ def find_project() -> Project | None:
 def require_project() -> Project:
     if project := find_project():
         return project
-    raise SifmanError(f"there is no {PROJECT_FILE} in {current_folder()} or above it", f"write one with {_EXAMPLE}")
+    raise SifmanError(
+        f"there is no {PROJECT_FILE} in {current_folder()} or above it", f"write one with {_EXAMPLE}", code="no-project"
+    )
 
 
 def _is_trusted(file: Path) -> bool:
@@ -106,7 +113,9 @@ def _read(file: Path) -> Project:
     for key, value in tables.items():
         if key != "images" or not isinstance(value, dict):
             raise SifmanError(
-                f"{line_of(key, text, file)}a project can name images only, not '{excerpt(key)}'", _EXAMPLE
+                f"{line_of(key, text, file)}a project can name images only, not '{excerpt(key)}'",
+                _EXAMPLE,
+                code="invalid-project",
             )
     images = {}
     for name, image in tables.get("images", {}).items():
@@ -115,13 +124,18 @@ def _read(file: Path) -> Project:
             raise SifmanError(
                 f"{where}'{excerpt(name)}' should be an image's name in quotes; a project can name images only",
                 'put a name with a dot in quotes too: "tf2.15" = "..."',
+                code="invalid-project",
             )
         if not NAME.fullmatch(name) or name.endswith((".sif", ".simg")):
-            raise SifmanError(f"{where}'{excerpt(name)}' is not a name: use letters, digits, '_', '.' and '-'")
+            raise SifmanError(
+                f"{where}'{excerpt(name)}' is not a name: use letters, digits, '_', '.' and '-'", code="invalid-project"
+            )
         try:
             parse_reference(image, patterns=True)
         except SifmanError as error:
-            raise SifmanError(f"{where}{error}", "a project's images come from registries") from error
+            raise SifmanError(
+                f"{where}{error}", "a project's images come from registries", code="invalid-project"
+            ) from error
         images[name] = image.strip()
     return Project(file, images)
 

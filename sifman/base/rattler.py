@@ -54,7 +54,9 @@ def install(
         import rattler.exceptions  # noqa: PLC0415  (an optional extra)
     except ImportError as error:
         raise SifmanError(
-            "conda packages need the py-rattler package", f"{sys.executable} -m pip install py-rattler"
+            "conda packages need the py-rattler package",
+            f"{sys.executable} -m pip install py-rattler",
+            code="missing-package",
         ) from error
 
     def virtual(name: str, version: str, build: str = "0") -> rattler.GenericVirtualPackage:
@@ -105,6 +107,7 @@ def install(
             None
             if unsolvable
             else "a machine with internet access, or --channel with your site's mirror of conda-forge",
+            code="conda-failed",
         ) from error
 
 

@@ -74,7 +74,7 @@ def parse_archive(text: str) -> Archive | None:
     ends = [len(rest), *(at for at, letter in enumerate(rest) if letter == ":")]
     end = next((end for end in ends if os.path.isfile(rest[:end])), min(ends))
     if not end:
-        raise SifmanError(f"'{excerpt(text)}' names no file", f"{kind}:FILE")
+        raise SifmanError(f"'{excerpt(text)}' names no file", f"{kind}:FILE", code="invalid-reference")
     return Archive(kind.lower(), Path(os.path.abspath(rest[:end])), rest[end + 1 :])
 
 
@@ -85,6 +85,7 @@ def parse_reference(text: str, *, patterns: bool = False) -> Reference:
         return SifmanError(
             f"'{excerpt(text)}' is not an image reference: {cause}",
             "[HOST/]NAME[:TAG], such as nvcr.io/nvidia/pytorch:24.10-py3",
+            code="invalid-reference",
         )
 
     rest = pasted.tidy(text)
@@ -130,7 +131,9 @@ def parse_host(text: str) -> str:
     host = canonical_host(pasted.tidy(text).rpartition("://")[2].partition("/")[0])
     host = {"ngc": NGC, "dockerhub": DOCKER_HUB, "hub.docker.com": DOCKER_HUB}.get(host, host)
     if not is_host(host):
-        raise SifmanError(f"'{excerpt(text)}' is not a registry's host name", "nvcr.io, docker.io or HOST[:PORT]")
+        raise SifmanError(
+            f"'{excerpt(text)}' is not a registry's host name", "nvcr.io, docker.io or HOST[:PORT]", code="invalid-host"
+        )
     return host
 
 

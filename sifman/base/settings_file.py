@@ -52,9 +52,11 @@ def set_setting(file: Path, key: str, words: Sequence[str]) -> Path:
     elif len(values) == 1:
         value = values[0]
     else:
-        raise SifmanError(f"'{key}' takes one value, not {len(values)}")
+        raise SifmanError(f"'{key}' takes one value, not {len(values)}", code="invalid-setting")
     if not all(map(is_utf8, words)):
-        raise SifmanError(f"a settings file can only hold UTF-8, which this value of '{key}' is not")
+        raise SifmanError(
+            f"a settings file can only hold UTF-8, which this value of '{key}' is not", code="invalid-setting"
+        )
     if isinstance(kind, (Folder, Folders)) and not (isinstance(kind, Program) and "/" not in words[0]):
         value = [_anchored(item) for item in value] if isinstance(value, list) else _anchored(str(value))
     check_value(key, value)
@@ -73,7 +75,7 @@ def _anchored(path: str) -> str:
 def _edit(file: Path, key: str, value: object) -> Path:
     file = Path(os.path.realpath(file))
     if os.path.exists(file) and not os.path.isfile(file):
-        raise SifmanError(f"cannot write {file}: it is not a regular file")
+        raise SifmanError(f"cannot write {file}: it is not a regular file", code="unusable-output")
     if not os.path.exists(file):
         kind_of(key)
     with wrap_os_error(f"write {file}"):

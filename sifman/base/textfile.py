@@ -19,15 +19,18 @@ def read_text(file: Path) -> str:
         raise SifmanError(
             f"{file} is over the limit of {format_size(TEXT_FILE_BYTES)} for a text file",
             "check that it is the right file",
+            code="over-limit",
         )
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise SifmanError(f"{file}, line {line}: the text is not UTF-8", "save the file as UTF-8") from error
+        raise SifmanError(
+            f"{file}, line {line}: the text is not UTF-8", "save the file as UTF-8", code="not-utf-8"
+        ) from error
     if "\0" in text:
-        raise SifmanError(f"{file} is not a text file: it has NUL bytes", "save the file as UTF-8")
+        raise SifmanError(f"{file} is not a text file: it has NUL bytes", "save the file as UTF-8", code="not-text")
     text = text.removeprefix("\N{BYTE ORDER MARK}").replace("\r\n", "\n").replace("\r", "\n")
     _refuse_conflict(text, file)
     return text
@@ -38,5 +41,7 @@ def _refuse_conflict(text: str, file: Path) -> None:
     if opening and "\n>>>>>>> " in after.partition("\n=======")[2]:
         line = before.count("\n") + 1
         raise SifmanError(
-            f"{file}, line {line}: the file has git's conflict markers", "finish the merge, and remove the markers"
+            f"{file}, line {line}: the file has git's conflict markers",
+            "finish the merge, and remove the markers",
+            code="merge-conflict",
         )

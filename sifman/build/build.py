@@ -71,7 +71,7 @@ class _Builder:
 
     def build(self, order: BuildOptions, depth: int) -> tuple[StoredImage, str]:
         if depth > _DEEPEST:
-            raise SifmanError(f"{order.recipe} builds on itself")
+            raise SifmanError(f"{order.recipe} builds on itself", code="recipe-loop")
         recipe = find_recipe(order.recipe) if order.recipe else None
         name = require_alias_name(order.name or _default_name(recipe))
         planned = self._plan(recipe, order, name, depth)
@@ -111,10 +111,12 @@ class _Builder:
 
         kind = recipe.kind if recipe else "pip"
         if order.packages and kind != "pip":
-            raise SifmanError("--pip goes with --from IMAGE, not with a recipe of another kind")
+            raise SifmanError(
+                "--pip goes with --from IMAGE, not with a recipe of another kind", code="conflicting-options"
+            )
         if kind == "pip":
             if not order.base:
-                raise SifmanError("Python packages need an image to go into", "--from IMAGE")
+                raise SifmanError("Python packages need an image to go into", "--from IMAGE", code="missing-option")
             return plan_pip(base(order.base), recipe.file if recipe else None, order.packages)
         assert recipe
         if kind == "conda":
@@ -128,7 +130,9 @@ class _Builder:
             )
         if order.base:
             raise SifmanError(
-                f"{recipe.file} names its own base, so --from cannot", "--build-arg, if it has an argument"
+                f"{recipe.file} names its own base, so --from cannot",
+                "--build-arg, if it has an argument",
+                code="conflicting-options",
             )
         if kind == "definition":
             return plan_definition(recipe, order.arguments, base, self.used)
@@ -171,7 +175,7 @@ class _Builder:
 
 def _default_name(recipe: Recipe | None) -> str:
     if not recipe or recipe.kind == "pip":
-        raise SifmanError("the new image needs a name", "--name NAME")
+        raise SifmanError("the new image needs a name", "--name NAME", code="missing-option")
     return (recipe.kind == "conda" and conda.read_environment(recipe).name) or recipe.default_name
 
 

@@ -56,31 +56,37 @@ def read_environment(recipe: Recipe) -> Environment:
         mark = getattr(error, "problem_mark", None)
         where = f"{recipe.file}, line {mark.line + 1}" if mark else recipe.file
         raise SifmanError(
-            f"{where}: this is not YAML: {getattr(error, 'problem', None) or 'it is malformed'}"
+            f"{where}: this is not YAML: {getattr(error, 'problem', None) or 'it is malformed'}", code="invalid-recipe"
         ) from error
     if not isinstance(fields, dict):
-        raise SifmanError(f"{recipe.file} is not a conda environment: it has no 'dependencies:'")
+        raise SifmanError(f"{recipe.file} is not a conda environment: it has no 'dependencies:'", code="invalid-recipe")
     fields = {str(key).lower(): value for key, value in fields.items()}
     if unknown := [key for key in fields if key not in _KEYS]:
         match = nearest(unknown[0], _KEYS, 1, cutoff=0)[0]
-        raise SifmanError(f"{recipe.file} has no key '{excerpt(unknown[0])}'; the nearest is '{match}'")
+        raise SifmanError(
+            f"{recipe.file} has no key '{excerpt(unknown[0])}'; the nearest is '{match}'", code="invalid-recipe"
+        )
 
     def texts(value: Any, key: str) -> list[str]:
         if not isinstance(value or [], list) or not all(isinstance(item, str) for item in value or []):
-            raise SifmanError(f"{recipe.file}: '{key}' should be a list, with '- ' before each item")
+            raise SifmanError(
+                f"{recipe.file}: '{key}' should be a list, with '- ' before each item", code="invalid-recipe"
+            )
         return [item.strip() for item in value or [] if item.strip()]
 
     listed = fields.get("dependencies")
     sections = [item for item in listed if isinstance(item, dict)] if isinstance(listed, list) else []
     if other := [key for section in sections for key in section if key.lower() != "pip"]:
-        raise SifmanError(f"{recipe.file}: '{excerpt(other[0])}:' is not a package or the pip: section")
+        raise SifmanError(
+            f"{recipe.file}: '{excerpt(other[0])}:' is not a package or the pip: section", code="invalid-recipe"
+        )
     specs = texts([item for item in listed if item not in sections] if sections and listed else listed, "dependencies")
     pip = [line for section in sections for value in section.values() for line in texts(value, "pip")]
     variables, name = fields.get("variables") or {}, fields.get("name")
     if not specs and not pip:
-        raise SifmanError(f"{recipe.file} lists no dependencies")
+        raise SifmanError(f"{recipe.file} lists no dependencies", code="invalid-recipe")
     if not isinstance(variables, dict) or not all(isinstance(value, str) for value in variables.values()):
-        raise SifmanError(f"{recipe.file}: 'variables' should hold lines of NAME: VALUE")
+        raise SifmanError(f"{recipe.file}: 'variables' should hold lines of NAME: VALUE", code="invalid-recipe")
     for variable in variables:
         require_name(variable, f"{recipe.file}: ")
     channels = texts(fields.get("channels"), "channels")
@@ -92,7 +98,11 @@ def plan_conda(
 ) -> BuildPlan:
     """`cuda` is the newest version that the GPU nodes' driver runs."""
     if base.container.find(PREFIX) is PathKind.FOLDER:
-        raise SifmanError(f"{base.name} has a conda environment from sifman already", "--from, with that image's base")
+        raise SifmanError(
+            f"{base.name} has a conda environment from sifman already",
+            "--from, with that image's base",
+            code="unsupported-recipe",
+        )
     if "defaults" in environment.channels:
         logger.warning("left out the channel 'defaults', which has licence terms; to use it, write its address")
     named = [name for name in environment.channels if name not in ("defaults", "nodefaults")] or ["conda-forge"]

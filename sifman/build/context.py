@@ -22,7 +22,7 @@ def inside(root: Path, path: str) -> Path:
     """Where a path leads if `root` is /. It need not exist."""
     found = follow(root, path, Path.joinpath, lambda step: os.readlink(step) if step.is_symlink() else None)
     if found is None:
-        raise SifmanError(f"{path} leads into a loop of symbolic links")
+        raise SifmanError(f"{path} leads into a loop of symbolic links", code="symlink-loop")
     return found
 
 
@@ -128,4 +128,4 @@ def _ignore_pattern(line: str) -> re.Pattern[str]:
     try:
         return re.compile(f"{text}(/.*)?", re.DOTALL)
     except re.error as error:
-        raise SifmanError(f".dockerignore: '{line}' is not a pattern") from error
+        raise SifmanError(f".dockerignore: '{line}' is not a pattern", code="invalid-recipe") from error

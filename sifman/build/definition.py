@@ -35,7 +35,7 @@ def plan_definition(recipe: Recipe, arguments: Mapping[str, str], bases: Bases, 
     text = _with_arguments(recipe, arguments, used)
     starts = [found.start() for found in re.finditer(r"(?im)^[ \t]*bootstrap[ \t]*:", text)]
     if not starts:
-        raise SifmanError(f"{recipe.file} has no 'Bootstrap:' line")
+        raise SifmanError(f"{recipe.file} has no 'Bootstrap:' line", code="invalid-recipe")
     stages = [_stage(text[start:end], recipe, bases) for start, end in zip(starts, [*starts[1:], None])]
     last, pins = stages[-1][1], [base for _, base in stages if base]
     text = "".join(stage for stage, _ in stages)
@@ -93,7 +93,11 @@ def _with_arguments(recipe: Recipe, given: Mapping[str, str], used: set[str]) ->
             return found[0]
         if found[1] not in values:
             line = recipe.text.count("\n", 0, found.start()) + 1
-            raise SifmanError(f"{recipe.file}, line {line}: {found[1]} has no value", f"--build-arg {found[1]}=VALUE")
+            raise SifmanError(
+                f"{recipe.file}, line {line}: {found[1]} has no value",
+                f"--build-arg {found[1]}=VALUE",
+                code="invalid-recipe",
+            )
         used.add(found[1])
         return values[found[1]]
 
@@ -118,7 +122,7 @@ def _stage(text: str, recipe: Recipe, bases: Bases) -> tuple[str, LocalImage | N
     if agent not in _THROUGH_SIFMAN:
         return text, None
     if not header.get("from"):
-        raise SifmanError(f"{recipe.file}: 'Bootstrap: {agent}' needs a 'From:' line")
+        raise SifmanError(f"{recipe.file}: 'Bootstrap: {agent}' needs a 'From:' line", code="invalid-recipe")
     name = "/".join(filter(None, (header.get("registry"), header.get("namespace"), header["from"])))
     if agent == "localimage" and os.path.exists(name):
         name = os.path.abspath(name)

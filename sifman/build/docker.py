@@ -38,7 +38,7 @@ def plan_dockerfile(
     context = Context.of(recipe.file, folder)
     stages = Reader(context, arguments, used, base).read(instructions(recipe.text, str(recipe.file)))
     if not stages:
-        raise SifmanError(f"{recipe.file} has no FROM")
+        raise SifmanError(f"{recipe.file} has no FROM", code="invalid-recipe")
     last = stages[-1]
 
     def run(executor: BuildExecutor) -> BuildResult:

@@ -26,7 +26,7 @@ class Instruction:
         return f"{self.where}: {excerpt(f'{self.verb} {self.text}', 100)}"
 
     def refusal(self, cause: str, hint: str | None = None) -> SifmanError:
-        return SifmanError(f"{self.where}: {cause}", hint)
+        return SifmanError(f"{self.where}: {cause}", hint, code="invalid-recipe")
 
     @property
     def json_words(self) -> list[str] | None:
@@ -84,7 +84,10 @@ def split(text: str) -> list[str]:
 
 def instructions(text: str, file: str) -> Iterator[Instruction]:
     if found := re.match(r"(?i)(?:\s*#\s*\w+\s*=.*\n)*?\s*#\s*escape\s*=\s*`", text):
-        raise SifmanError(f"{file}, line {found[0].count(chr(10)) + 1}: sifman takes only the backslash for an escape")
+        raise SifmanError(
+            f"{file}, line {found[0].count(chr(10)) + 1}: sifman takes only the backslash for an escape",
+            code="unsupported-recipe",
+        )
     whole, first = "", 0
     for number, line in [*enumerate(text.split("\n"), 1), (0, None)]:
         if line is not None and (not line.strip() or line.lstrip().startswith("#")):

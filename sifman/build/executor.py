@@ -59,6 +59,8 @@ Bases = Callable[[str], LocalImage]
 
 
 class StepError(SifmanError):
+    code = "build-step-failed"
+
     def __init__(self, step: str, status: int, tail: Sequence[str]) -> None:
         super().__init__(
             f"{step} failed with status {status}" + "".join(f": {excerpt(line, 200)}" for line in tail[-1:])
@@ -87,6 +89,7 @@ class BuildExecutor:
                 f"the build needs about {format_size(size)} of scratch, "
                 f"but {self.scratch.parent} has {format_size(free)}",
                 "set TMPDIR or stage_dir to a local disk with room",
+                code="no-space",
             )
 
     def call(self, step: str, argv: Sequence[str], env: Mapping[str, str], cwd: Path | None = None) -> None:
@@ -121,7 +124,9 @@ class BuildExecutor:
         shell = "bash" if before and base.container.which("bash") else "/bin/sh"
         shown = self.ask_in(base, replace(request, command=[shell, "-c", f"{before}\n{_SHOW_ENV}"], clean_env=True))
         if "\n@sifman\n" not in shown:
-            raise SifmanError(f"cannot read the variables of {base.name}: it has no /bin/sh or no cat")
+            raise SifmanError(
+                f"cannot read the variables of {base.name}: it has no /bin/sh or no cat", code="missing-in-image"
+            )
         pairs = (item.partition("=") for item in shown.rpartition("\n@sifman\n")[2].split("\0") if item)
         return {
             name: value.removesuffix("/.singularity.d/libs").rstrip(":") if name == "LD_LIBRARY_PATH" else value

@@ -33,10 +33,12 @@ PIP_ENV = {
 def plan_pip(base: LocalImage, file: Path | None, packages: Sequence[str]) -> BuildPlan:
     python = base.container.which("python", "python3") if base.container.contents else "python3"
     if not python:
-        raise SifmanError(f"{base.name} has no Python on its PATH to install packages for")
+        raise SifmanError(f"{base.name} has no Python on its PATH to install packages for", code="missing-in-image")
     lines = [*packages, *(requirement_lines(file) if file else ())]
     if any(re.match(r"(-e|--editable)\b", line) for line in lines):
-        raise SifmanError("an editable install (-e) would point outside the image", "leave out the -e")
+        raise SifmanError(
+            "an editable install (-e) would point outside the image", "leave out the -e", code="unsupported-recipe"
+        )
     arguments = [*(["-r", str(file)] if file else []), *packages]
 
     def run(executor: BuildExecutor) -> BuildResult:
@@ -52,7 +54,9 @@ def plan_pip(base: LocalImage, file: Path | None, packages: Sequence[str]) -> Bu
             executor.run_in(base, "pip install", request)
         except StepError as error:
             if "No module named" in str(error) and "pip" in error.tail[-1]:
-                raise SifmanError(f"the {python} of {base.name} has no pip", "a Dockerfile that installs it") from error
+                raise SifmanError(
+                    f"the {python} of {base.name} has no pip", "a Dockerfile that installs it", code="missing-in-image"
+                ) from error
             raise
         removed = json.loads((work / "removed.json").read_bytes())
         return executor.over(base, Changes(work / "root", removed=removed), {})

@@ -42,7 +42,9 @@ def find_recipe(text: str) -> Recipe:
     file = file or (_in_folder(RECIPES / text.lower()) if text.lower() in shipped() else None)
     if not file:
         problem = "holds no Dockerfile, Apptainer.def or environment.yml" if path.is_dir() else "is no file"
-        raise NotFoundError(f"{excerpt(text)} {problem}, nor one of sifman's recipes: {format_list(shipped())}")
+        raise NotFoundError(
+            f"{excerpt(text)} {problem}, nor one of sifman's recipes: {format_list(shipped())}", code="no-such-recipe"
+        )
     content = read_text(file)
     kind = _kind(file, content)
     if "\N{NO-BREAK SPACE}" in content and kind != "pip":
@@ -65,4 +67,7 @@ def _kind(file: Path, content: str) -> Kind:
         return "dockerfile"
     if name.endswith((".txt", ".in")):
         return "pip"
-    raise SifmanError(f"{file} is not a Dockerfile, a definition file, an environment.yml or a requirements.txt")
+    raise SifmanError(
+        f"{file} is not a Dockerfile, a definition file, an environment.yml or a requirements.txt",
+        code="unknown-recipe-kind",
+    )

@@ -31,7 +31,11 @@ def is_ours(path: Path) -> bool:
 def require_ours_or_free(*paths: Path) -> None:
     for path in paths:
         if os.path.lexists(path) and not is_ours(path):
-            raise SifmanError(f"{path} was not written by sifman, or was edited since", "move it away, or use --name")
+            raise SifmanError(
+                f"{path} was not written by sifman, or was edited since",
+                "move it away, or use --name",
+                code="foreign-file",
+            )
 
 
 def make_folders(top: Path, folder: Path) -> None:

@@ -52,4 +52,5 @@ def interpreter() -> Interpreter:
     raise SifmanError(
         f"{sys.executable} cannot start sifman without your environment: {answer.complaint}",
         "install sifman into a virtual environment",
+        code="python-not-isolated",
     )

@@ -45,7 +45,9 @@ def add_kernel(
     image: str, *, name: str | None, title: str | None, folder: str | None, extras: WrapperDefaults, progress: Progress
 ) -> Kernel:
     if name is not None and not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,200}", name):
-        raise SifmanError(f"'{excerpt(name)}' cannot be a kernel's name: use letters, digits, '_', '.' and '-'")
+        raise SifmanError(
+            f"'{excerpt(name)}' cannot be a kernel's name: use letters, digits, '_', '.' and '-'", code="invalid-name"
+        )
     session = Session.open(os.environ)
     pinned = open_pinned(image, session, PullOptions(warn_if_incompatible, progress))
     python = pinned.container.which("python3", "python") or "python3"
@@ -64,7 +66,11 @@ def add_kernel(
         top.mkdir(parents=True, exist_ok=True)
     with changing(kernel.folder), wrap_os_error(f"write {kernel.folder}"):
         if os.path.lexists(kernel.folder / _SPEC) and not _read(kernel.folder):
-            raise SifmanError(f"{kernel.folder} is a kernel that sifman did not write", "--name, for another name")
+            raise SifmanError(
+                f"{kernel.folder} is a kernel that sifman did not write",
+                "--name, for another name",
+                code="foreign-file",
+            )
         generated.require_ours_or_free(kernel.folder / _START)
         generated.make_folders(top, kernel.folder)
         pinned.hold(session, PullOptions(warn_if_incompatible, progress), _holder(kernel), f"kernel {name}")
@@ -81,7 +87,7 @@ def kernels(folder: str | None) -> list[Kernel]:
 def remove_kernel(name: str, folder: str | None) -> Kernel:
     kernel = next((item for item in kernels(folder) if item.name == name.lower()), None)
     if not kernel:
-        raise NotFoundError(f"sifman has made no kernel {excerpt(name)}", "sifman kernel ls")
+        raise NotFoundError(f"sifman has made no kernel {excerpt(name)}", "sifman kernel ls", code="no-such-kernel")
     with changing(kernel.folder), wrap_os_error(f"remove {kernel.folder}"):
         generated.require_ours_or_free(kernel.folder / _START)
         for file in (_SPEC, _START):
@@ -103,8 +109,11 @@ def _ipykernel(pinned: LocalImage, python: str, extras: WrapperDefaults) -> Vers
         raise SifmanError(
             f"{pinned.name} lacks ipykernel ({excerpt(answer.complaint)})",
             f"sifman run {pinned.name} {python} -m pip install --user ipykernel",
+            code="missing-in-image",
         )
-    raise SifmanError(f"cannot start {python} in {pinned.name}: {excerpt(answer.complaint, 200)}")
+    raise SifmanError(
+        f"cannot start {python} in {pinned.name}: {excerpt(answer.complaint, 200)}", code="container-failed"
+    )
 
 
 def _kernels_folder(folder: str | None) -> Path:

@@ -75,14 +75,18 @@ def modules(folder: str | None = None) -> list[Module]:
 def reread(module: Module) -> Module:
     """Return the module as its record has it now."""
     if not client_cache.modified_ns(module.record):
-        raise NotFoundError(f"somebody has just removed the module {module.name}", "sifman module ls")
+        raise NotFoundError(
+            f"somebody has just removed the module {module.name}", "sifman module ls", code="no-such-module"
+        )
     return _read_file(module.record, module.folder)
 
 
 def require_name(name: str) -> str:
     if not re.fullmatch(rf"{_PART}(/{_PART}){{0,2}}", name) or name.endswith((".lua", "/default")):
         raise SifmanError(
-            f"'{excerpt(name)}' cannot be a module's name", "--name NAME/VERSION, of letters, digits and _ . + -"
+            f"'{excerpt(name)}' cannot be a module's name",
+            "--name NAME/VERSION, of letters, digits and _ . + -",
+            code="invalid-name",
         )
     return name
 
@@ -93,7 +97,7 @@ def named(name: str, folder: str | None) -> list[Module]:
     if not found:
         close = nearest(name, [module.name for module in every], 3)
         problem = f"sifman has made no module {excerpt(name)}" + (f"; the nearest is {close[0]}" if close else "")
-        raise NotFoundError(problem, "sifman module ls, or --dir")
+        raise NotFoundError(problem, "sifman module ls, or --dir", code="no-such-module")
     return found
 
 
@@ -116,7 +120,7 @@ def _read_file(file: Path, folder: Path) -> Module:
     with wrap_os_error(f"read {file}"):
         record = JsonObject.parse(file.read_bytes(), str(file))
     if record.get("format", int) != _FORMAT:
-        raise SifmanError(f"{record.what} is from a newer sifman")
+        raise SifmanError(f"{record.what} is from a newer sifman", code="newer-format")
     name, image, pinned, syntax = (record.get(key, str) for key in ("name", "image", "pinned", "syntax"))
     extras = WrapperDefaults.read(record.child("extras"))
     return Module(require_name(name), folder, image, pinned, record.texts("commands"), syntax, extras)

@@ -45,7 +45,7 @@ def add_module(
     place = Path(os.path.abspath(folder)) if folder else session.settings.module_dir
     if found := re.search(r"[:\\]|\]=*\]", printable(str(place))):
         what = "a backslash or a control code" if found[0] == "\\" else f"'{found[0]}'"
-        raise SifmanError(f"a module cannot put {place} on PATH: it has {what}", "another --dir")
+        raise SifmanError(f"a module cannot put {place} on PATH: it has {what}", "another --dir", code="unusable-path")
     if name is not None:
         require_name(name := name.strip().strip("/"))
     pinned = open_pinned(image, session, PullOptions(warn_if_incompatible, progress, share))
@@ -63,7 +63,7 @@ def remove_module(name: str, folder: str | None) -> Module:
     found = named(name, folder)
     if len(found) > 1:
         places = format_list([str(item.file) for item in found])
-        raise SifmanError(f"{name} fits several modules: {places}", "NAME/VERSION, and --dir")
+        raise SifmanError(f"{name} fits several modules: {places}", "NAME/VERSION, and --dir", code="ambiguous-name")
     with found[0].changing(), wrap_os_error(f"remove {found[0].file}"):
         module = reread(found[0])
         generated.require_ours_or_free(module.file)
@@ -113,11 +113,17 @@ def _commands(pinned: LocalImage, asked: Sequence[str], settings: Settings, extr
     commands = list(dict.fromkeys(word.strip() for item in asked for word in item.split(",") if word.strip()))
     for command in commands:
         if not re.fullmatch(r"(/.*/|/)?[\w+][\w.+@-]*", command):
-            raise SifmanError(f"'{excerpt(command)}' is not a command's name or its absolute path in the image")
+            raise SifmanError(
+                f"'{excerpt(command)}' is not a command's name or its absolute path in the image", code="invalid-name"
+            )
         if is_missing(command):
-            raise SifmanError(f"{pinned.name} has no command {command}", "--entrypoint, if that puts it on PATH")
+            raise SifmanError(
+                f"{pinned.name} has no command {command}",
+                "--entrypoint, if that puts it on PATH",
+                code="missing-in-image",
+            )
     if len({os.path.basename(command) for command in commands}) < len(commands):
-        raise SifmanError(f"two of these commands have the same name: {format_list(commands)}")
+        raise SifmanError(f"two of these commands have the same name: {format_list(commands)}", code="ambiguous-name")
     if not commands and reference:
         entries = catalogue.load(settings.catalogues).values()
         suggested = (word for entry in entries if entry.repository == reference.repository for word in entry.commands)

@@ -75,10 +75,17 @@ def draft(image: str, job: Job, launching: JobLaunch, scheduler: str | None, pro
     (other,) = set(_ONLY) - {scheduler}
     if foreign := [name for name in _ONLY[other] if getattr(job, name) not in (None, ())]:
         option = "--" + {"inputs": "input", "outputs": "output"}.get(foreign[0], foreign[0])
-        raise SifmanError(f"{option} is for {_TITLES[other]}, and this job is for {_TITLES[scheduler]}", "--scheduler")
+        raise SifmanError(
+            f"{option} is for {_TITLES[other]}, and this job is for {_TITLES[scheduler]}",
+            "--scheduler",
+            code="conflicting-options",
+        )
     least = job.min_capability and parse_capability(job.min_capability)
     if job.min_capability and not least:
-        raise SifmanError(f"--min-capability: '{excerpt(job.min_capability)}' is not a capability such as 8.0")
+        raise SifmanError(
+            f"--min-capability: '{excerpt(job.min_capability)}' is not a capability such as 8.0",
+            code="invalid-argument",
+        )
     session = Session.open(os.environ)
     gpus = slurm.wants_gpus(job) if scheduler == "slurm" else htcondor.wants_gpus(job)
     nodes = _nodes(job, scheduler, session, gpus=gpus)
@@ -190,15 +197,17 @@ def _payload(job: Job, pinned: LocalImage, launching: JobLaunch, needs: Requirem
     given = {"--bind": request.binds, "--runtime-arg": request.runtime_args, "--stage": options.stage}
     if unusable := [flag for flag, value in {**given, "--cuda-compat": options.compat}.items() if value]:
         raise SifmanError(
-            f"HTCondor starts the container itself, so {format_list(unusable)} cannot apply", "--input FILE"
+            f"HTCondor starts the container itself, so {format_list(unusable)} cannot apply",
+            "--input FILE",
+            code="conflicting-options",
         )
     env = next((path for path in ("/usr/bin/env", "/bin/env") if target.find(path) in (PathKind.FILE, None)), None)
     if not env:
-        raise SifmanError(f"{pinned.name} has no /usr/bin/env to start the command with")
+        raise SifmanError(f"{pinned.name} has no /usr/bin/env to start the command with", code="missing-in-image")
     verb, command = command_of(request, target, Host())
     inputs = [os.path.normpath(file) + "/" * file.endswith("/") for file in job.inputs]
     if missing := [file for file in inputs if not os.path.exists(file)]:
-        raise SifmanError(f"--input: {missing[0]} does not exist")
+        raise SifmanError(f"--input: {missing[0]} does not exist", code="no-such-file")
     for number, word in enumerate(command):
         start, equals, file = word.partition("=") if word.startswith("-") else ("", "", word)
         is_own = word in request.command and os.path.isfile(file) and not (number == 0 and target.which(file))

@@ -56,7 +56,11 @@ def scheduler_here() -> str:
     for program, scheduler in (("sinfo", "slurm"), ("condor_status", "htcondor")):
         if find_program(program, os.environ):
             return scheduler
-    raise SifmanError("found neither Slurm's sinfo nor condor_status", "--driver and --gpu describe a node by hand")
+    raise SifmanError(
+        "found neither Slurm's sinfo nor condor_status",
+        "--driver and --gpu describe a node by hand",
+        code="no-scheduler",
+    )
 
 
 def plan_visits(partitions: Sequence[str], account: str | None, extra: Sequence[str], patience: int) -> list[Visit]:
@@ -68,7 +72,9 @@ def plan_visits(partitions: Sequence[str], account: str | None, extra: Sequence[
             kinds.setdefault((name.rstrip("*"), name.endswith("*")), set()).update(types or [None])
     names = [name for name, _ in kinds]
     if unknown := [name for name in partitions if name not in names]:
-        raise SifmanError(f"Slurm has no partition {excerpt(unknown[0])}; it has {format_list(names, 20)}")
+        raise SifmanError(
+            f"Slurm has no partition {excerpt(unknown[0])}; it has {format_list(names, 20)}", code="no-such-partition"
+        )
     common = ["--job-name=sifman-survey", "--nodes=1", "--ntasks=1", "--time=2", f"--immediate={patience}"]
     common += [*[f"--account={account}"] * bool(account), *extra]
     visits = []
@@ -122,7 +128,7 @@ def survey_pool() -> list[Partition]:
     now = int(time.time())
     found = [Partition(_pool_name(machine), "htcondor", "", machine, now) for machine in machines]
     if not found:
-        raise SifmanError("the pool shows no machine")
+        raise SifmanError("the pool shows no machine", code="scheduler-failed")
     record(Session.open(os.environ).stores.writable, found, whole=True)
     return sorted(found, key=lambda item: item.name)
 
@@ -142,7 +148,9 @@ def _ads(*arguments: str) -> list[Mapping[str, Any]]:
     try:
         return [{key.lower(): value for key, value in ad.items()} for ad in json.loads(answer.strip() or "[]")]
     except (ValueError, AttributeError, TypeError) as error:
-        raise SifmanError(f"condor_status -json gave no list of ads: {excerpt(answer)}") from error
+        raise SifmanError(
+            f"condor_status -json gave no list of ads: {excerpt(answer)}", code="scheduler-failed"
+        ) from error
 
 
 def _machines_of(ad: Mapping[str, Any]) -> Iterator[NodeInfo]:

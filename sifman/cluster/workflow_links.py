@@ -36,7 +36,11 @@ def link(tool: str, folder: str, image: str, *, platform: str | None, progress: 
     meaning = expand_tag_pattern(resolve(image, session), session)
     with wrap_os_error(f"write {path}"):
         if os.path.lexists(path) and not _is_ours(path):
-            raise SifmanError(f"{path} is there already, and is not a link into a store", "remove it, if it may go")
+            raise SifmanError(
+                f"{path} is there already, and is not a link into a store",
+                "remove it, if it may go",
+                code="foreign-file",
+            )
         path.parent.mkdir(parents=True, exist_ok=True)
         holder = f"link {os.path.realpath(path.parent)}/{path.name}"
         with changing(path, seconds=LONG_WORK_SECONDS):

@@ -60,7 +60,10 @@ def machines(where: NodeSelector, session: Session) -> Mapping[str, NodeInfo]:
     """By what to call each."""
     if where.partition is not None:
         if where.driver or where.gpu or where.cpu:
-            raise SifmanError("--for-partition says what the node has, so --driver, --gpu and --cpu cannot")
+            raise SifmanError(
+                "--for-partition says what the node has, so --driver, --gpu and --cpu cannot",
+                code="conflicting-options",
+            )
         return _partitions(where.partition, session)
     architecture = parse_platform(where.platform).architecture
     vendor = where.cpu and CPU_VENDORS[where.cpu]
@@ -84,7 +87,11 @@ def _partitions(name: str | None, session: Session) -> dict[str, NodeInfo]:
     chosen = {label: item for label, item in known.items() if name in (None, item.name, label)}
     if name is not None and not chosen:
         others = f"; surveyed are {format_list(list(known), 20)}" if known else ""
-        raise NotFoundError(f"the partition {excerpt(name)} has not been surveyed{others}", f"sifman survey -p {name}")
+        raise NotFoundError(
+            f"the partition {excerpt(name)} has not been surveyed{others}",
+            f"sifman survey -p {name}",
+            code="not-surveyed",
+        )
     if chosen and (age := time.time() - min(item.time for item in chosen.values())) > _STALE_SECONDS:
         logger.warning("the survey is from %s, and drivers change; sifman survey renews it", format_age(age))
     return {label: item.machine for label, item in chosen.items()}
@@ -163,6 +170,7 @@ def newest_fit(pattern: str, where: NodeSelector, session: Session) -> tuple[str
         raise NotFoundError(
             f"no tag of {excerpt(pattern)} is known to run; for {candidates[number].version}, {doubt}",
             f"sifman tags {reference.repository} --fits",
+            code="no-compatible-tag",
         )
     logger.info("%s is the newest that fits: %s", candidates[number], verdict.reasons[0].text)
     return str(candidates[number]), str(session.platform)
@@ -194,9 +202,12 @@ def gpu_nodes(where: NodeSelector, session: Session) -> list[NodeInfo]:
         raise SifmanError(
             f"this needs to know the NVIDIA driver, and {what} has none",
             "--driver 535.104.05 --gpu A100; or sifman survey, and --for-partition",
+            code="driver-unknown",
         )
     if not where.partition and len({(item.driver, item.cards) for item in found.values()}) > 1:
-        raise SifmanError(f"the partitions differ: {format_list(list(found), 20)}", "--for-partition NAME")
+        raise SifmanError(
+            f"the partitions differ: {format_list(list(found), 20)}", "--for-partition NAME", code="partitions-differ"
+        )
     return [item for item in found.values() if item.architecture == next(iter(found.values())).architecture]
 
 

@@ -67,7 +67,7 @@ def query_image(image: str, request: ExecRequest, options: ExecOptions, progress
         progress=progress,
     )
     if not launch.gpus.wanted:
-        raise SifmanError(f"the container gets no GPU: {launch.gpus.reason}", "--gpu")
+        raise SifmanError(f"the container gets no GPU: {launch.gpus.reason}", "--gpu", code="no-gpu")
     start, report = _starter(launch, request), DeviceReport()
     target = launch.target
     pythons = [name for name in _PYTHONS if request.entrypoint or not target.converted or target.which(name)]
@@ -120,6 +120,7 @@ def _query_with_smi(report: DeviceReport, start: _Start, visible: str | None) ->
             raise SifmanError(
                 f"neither a Python with ctypes nor nvidia-smi starts in the image: {excerpt(answer.complaint)}",
                 "sifman gpus without an image, for the node alone",
+                code="missing-in-image",
             )
         return answer
 
@@ -151,11 +152,11 @@ def _completed(report: DeviceReport, visible: str | None) -> DeviceReport:
 def _require_grant() -> None:
     scheduler = scheduler_of(os.environ)
     if scheduler and not is_granted(os.environ) and load_settings(os.environ).gpu != "always":
-        raise SifmanError(f"this {scheduler} job was granted no GPU", _how_to_get_one())
+        raise SifmanError(f"this {scheduler} job was granted no GPU", _how_to_get_one(), code="gpu-not-granted")
 
 
 def _no_gpu() -> SifmanError:
-    return SifmanError("there is no NVIDIA GPU on this node: it has no driver", _how_to_get_one())
+    return SifmanError("there is no NVIDIA GPU on this node: it has no driver", _how_to_get_one(), code="no-gpu")
 
 
 def _how_to_get_one() -> str:

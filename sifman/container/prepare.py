@@ -90,7 +90,9 @@ def prepare(
     located = open_local(image, session, PullOptions(on_manifest=gate.admit, progress=progress), use=use)
     built_for, here = located.facts.architecture, host_platform().architecture
     if built_for not in (None, here) and not _emulates_other_processors():
-        raise SifmanError(f"{os.fspath(image)} is built for {built_for}, and this node is {here}")
+        raise SifmanError(
+            f"{os.fspath(image)} is built for {built_for}, and this node is {here}", code="wrong-platform"
+        )
     verdict = gate.admit(located.facts, session)
     libraries = _compat_libraries(located.facts, verdict, options.compat)
     host = Host()
@@ -124,12 +126,18 @@ def ensure_sandbox(located: LocalImage, runtime: Runtime, session: Session, plac
     if target.path.is_dir():
         return target.path
     if located.squashfs_offset is None:
-        raise SifmanError(f"cannot stage {target.path}: only squashfs images can be unpacked")
+        raise SifmanError(f"cannot stage {target.path}: only squashfs images can be unpacked", code="cannot-unpack")
     if place is None:
-        raise SifmanError("found no local folder for a stage", "sifman config set stage_dir FOLDER")
+        raise SifmanError(
+            "found no local folder for a stage", "sifman config set stage_dir FOLDER", code="no-local-disk"
+        )
     unsquashfs = find_helper(runtime, "unsquashfs")
     if not unsquashfs:
-        raise SifmanError("staging needs unsquashfs, which is not installed", "sifman runtime install, which brings it")
+        raise SifmanError(
+            "staging needs unsquashfs, which is not installed",
+            "sifman runtime install, which brings it",
+            code="missing-program",
+        )
     return sandbox.unpack_sandbox(
         target.path,
         located.squashfs_offset,
@@ -158,7 +166,9 @@ def _compat_libraries(facts: ImageFacts, verdict: CheckResult, flag: bool | None
         return None
     folders = compat_folder(facts.contents) if facts.contents else ":".join(COMPAT_FOLDERS)
     if not folders:
-        raise SifmanError(f"{facts.name} has no forward-compatibility libraries", "leave out --cuda-compat")
+        raise SifmanError(
+            f"{facts.name} has no forward-compatibility libraries", "leave out --cuda-compat", code="missing-in-image"
+        )
     if not flag:
         logger.warning("switched on %s: %s", folders, next(item.text for item in verdict.reasons if item.compat))
     return folders
@@ -176,6 +186,7 @@ def _usable(
             f"the image must be unpacked, because {access.why_not_mountable}; "
             "but the temporary folders here are in memory",
             "sifman config set stage_dir FOLDER, on a disk; or --stage, to use memory all the same",
+            code="no-local-disk",
         )
     return replace(
         located.container,

@@ -54,7 +54,7 @@ def choose_gpus(flag: bool | None, setting: str, driver: bool, environ: Mapping[
     if flag is False:
         return GpuChoice(False, "--no-gpu was given")
     if flag and granted and not driver:
-        raise SifmanError(f"{SHORTFALL}: this node has no NVIDIA driver", ANOTHER_NODE)
+        raise SifmanError(f"{SHORTFALL}: this node has no NVIDIA driver", ANOTHER_NODE, code="gpu-shortfall")
     if flag:
         return GpuChoice(True, "--gpu was given", None if driver else "found no NVIDIA driver on this node")
     if not driver or setting == "never":
@@ -75,4 +75,5 @@ def require_within_grant(devices: str, environ: Mapping[str, str]) -> None:
         raise SifmanError(
             f"{VISIBLE}={devices} names GPUs that this job was not granted; it has '{granted}'",
             "leave the variable out, or choose among the job's",
+            code="gpu-not-granted",
         )

@@ -38,15 +38,27 @@ def shortfall(environ: Mapping[str, str]) -> SifmanError | None:
     if ldconfig := shutil.which("ldconfig", path=f"{environ.get('PATH', '')}:/sbin:/usr/sbin"):
         known = run_command([ldconfig, "-p"], smi.SECONDS, env=environ)
         if known.status == 0 and "libcuda.so" not in known.out:
-            return SifmanError(f"{SHORTFALL}: --nv looks for libcuda in ldconfig -p, which lacks it", ANOTHER_NODE)
+            return SifmanError(
+                f"{SHORTFALL}: --nv looks for libcuda in ldconfig -p, which lacks it",
+                ANOTHER_NODE,
+                code="gpu-shortfall",
+            )
     found = from_kernel()
     if found.driver and not os.path.exists(_UVM):
-        return SifmanError(f"{SHORTFALL}: {_UVM} is missing, and a container cannot load it", "nvidia-modprobe -u -c=0")
+        return SifmanError(
+            f"{SHORTFALL}: {_UVM} is missing, and a container cannot load it",
+            "nvidia-modprobe -u -c=0",
+            code="gpu-shortfall",
+        )
     visible = environ.get(VISIBLE, "")
     granted, present = len(listed_devices(visible)), len(select(found.cards, visible))
     # The kernel's files know no MIG devices, and hide a UUID until the GPU has been used.
     if present < granted and "MIG-" not in visible and found.cards and all(card.uuid for card in found.cards):
-        return SifmanError(f"this job was granted the GPUs {visible}, but the node has {present} of them", ANOTHER_NODE)
+        return SifmanError(
+            f"this job was granted the GPUs {visible}, but the node has {present} of them",
+            ANOTHER_NODE,
+            code="gpu-shortfall",
+        )
     return None
 
 

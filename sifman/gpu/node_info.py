@@ -73,7 +73,11 @@ class NodeInfo:
 def parse_driver(text: str) -> str:
     found = re.fullmatch(r"[rRvV]?([0-9]{3,4}(?:\.[0-9]{1,4}){0,2})", text.strip())
     if not found:
-        raise SifmanError(f"'{excerpt(text)}' is not a driver's version", "--driver 535.104.05, as nvidia-smi shows it")
+        raise SifmanError(
+            f"'{excerpt(text)}' is not a driver's version",
+            "--driver 535.104.05, as nvidia-smi shows it",
+            code="invalid-argument",
+        )
     return found[1]
 
 
@@ -86,7 +90,9 @@ def parse_capability(text: str) -> str | None:
 def parse_gpu(text: str) -> GpuDevice:
     """A model that the tables lack is no error: it may be newer than they are."""
     if not text.strip():
-        raise SifmanError("--gpu is empty", "a model such as A100, or a capability such as 8.0")
+        raise SifmanError(
+            "--gpu is empty", "a model such as A100, or a capability such as 8.0", code="invalid-argument"
+        )
     capability = parse_capability(text)
     return GpuDevice("", capability) if capability else GpuDevice(excerpt(text.strip(), 60))
 

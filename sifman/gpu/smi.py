@@ -43,12 +43,14 @@ def inventory(ask: Ask) -> Inventory:
     if answer.status == 2:
         answer = ask([f"--query-gpu={FIELDS}", FORMAT])
     if answer.status is None:
-        raise SifmanError("nvidia-smi hangs, so the driver or a GPU is stuck", ANOTHER_NODE)
+        raise SifmanError("nvidia-smi hangs, so the driver or a GPU is stuck", ANOTHER_NODE, code="nvidia-smi-failed")
     if answer.status == _NOTHING_FOUND:
         return Inventory()
     if answer.status:
         cause = _CAUSES.get(answer.status) or excerpt(" ".join((answer.out + answer.err).split()), 200)
-        raise SifmanError(f"nvidia-smi failed with status {answer.status}: {cause}", ANOTHER_NODE)
+        raise SifmanError(
+            f"nvidia-smi failed with status {answer.status}: {cause}", ANOTHER_NODE, code="nvidia-smi-failed"
+        )
     listing = ask(["-L"])
     return parse(answer.out, listing.out, "" if listing.status is None else ask([]).out)
 

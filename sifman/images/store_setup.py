@@ -42,7 +42,11 @@ def init_store(
     store, gid = Store(root), None if group is None else _group(group)
     with wrap_os_error(f"set up {root}"):
         if root.exists() and not (root / MARKER).exists() and set(os.listdir(root)) - {*FOLDERS, "lost+found"}:
-            raise SifmanError(f"{root} holds other files, whose access this would change", f"{root / 'sifman'}")
+            raise SifmanError(
+                f"{root} holds other files, whose access this would change",
+                f"{root / 'sifman'}",
+                code="folder-not-empty",
+            )
         missing = [path for path in root.parents if not path.exists()]
         store.disk.create()
         if gid is not None or site:
@@ -54,7 +58,7 @@ def init_store(
             writers = 0o2070 if gid is not None or store.disk.is_shared else 0
             root.chmod(root.stat().st_mode & stat.S_ISGID | 0o700 | writers | (0o055 if public else 0))
             if root.stat().st_mode & writers != writers:
-                raise SifmanError(f"the file system of {root} does not let a group write to it")
+                raise SifmanError(f"the file system of {root} does not let a group write to it", code="group-unusable")
         _spread_permissions(store)
     changes: dict[str, Any] = {"site": site or None, "quota": quota, "grace": grace, "reuse": reuse}
     with store.disk.changing(MARKER, "rules", "changing the store's rules"):
@@ -68,9 +72,11 @@ def _group(name: str) -> int:
     try:
         gid = grp.getgrgid(int(name)).gr_gid if name.isdecimal() else grp.getgrnam(name).gr_gid
     except (KeyError, ValueError, OverflowError):
-        raise SifmanError(f"there is no group '{excerpt(name)}'", "id -Gn, which lists your groups") from None
+        raise SifmanError(
+            f"there is no group '{excerpt(name)}'", "id -Gn, which lists your groups", code="no-such-group"
+        ) from None
     if os.geteuid() != 0 and gid not in (os.getegid(), *os.getgroups()):
-        raise SifmanError(f"you are not in the group {name}", "id -Gn, which lists your groups")
+        raise SifmanError(f"you are not in the group {name}", "id -Gn, which lists your groups", code="group-unusable")
     return gid
 
 

@@ -41,7 +41,7 @@ def parse_bind(text: str, reason: str = "--bind") -> list[Bind]:
             cause = (
                 "write SRC[:DST[:ro]], with an absolute DST" if os.path.exists(source) else f"'{source}' does not exist"
             )
-            raise SifmanError(f"{reason} {piece}: {cause}")
+            raise SifmanError(f"{reason} {piece}: {cause}", code="invalid-bind")
         mounts.append(mount)
     return mounts
 
@@ -64,6 +64,7 @@ def bind_flags(mount: Bind, runtime: Runtime) -> list[str]:
             raise SifmanError(
                 f"{runtime} cannot mount {path}: its name has a character that it does not take",
                 "mount a folder above it",
+                code="unusable-path",
             )
     fields = ["type=bind", f"src={mount.source}", f"dst={mount.destination}"]
     fields += [option for option in mount.options if option != "rw"]

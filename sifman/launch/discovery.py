@@ -51,17 +51,20 @@ def find_runtime(settings: Settings, environ: Mapping[str, str], spare: str | No
         raise SifmanError(
             f"the runtime {settings.runtime} is not a program that can be started here",
             "sifman config, to see where that is set",
+            code="no-runtime",
         )
     if settings.runtime_module:
         raise SifmanError(
             f"the module {settings.runtime_module} does not load, or brings no apptainer or singularity",
             f"module load {settings.runtime_module}, to see why",
+            code="no-runtime",
         )
     if runtime := _search([str(own_runtime(environ) / "bin/apptainer"), *filter(None, [spare])], {}, environ):
         return runtime
     raise SifmanError(
         "found no apptainer or singularity on PATH or among the modules",
         "sifman runtime install, which needs no root; or set SIFMAN_RUNTIME",
+        code="no-runtime",
     )
 
 

@@ -20,7 +20,9 @@ def parse_assignment(text: str, environ: Mapping[str, str], option: str = "--env
     name, equals, value = text.partition("=")
     require_name(name, f"{option}: ")
     if not equals and name not in environ:
-        raise SifmanError(f"{option} {name}: that variable is not set", f"{option} {name}=VALUE")
+        raise SifmanError(
+            f"{option} {name}: that variable is not set", f"{option} {name}=VALUE", code="variable-not-set"
+        )
     return {name: value if equals else environ[name]}
 
 
@@ -36,7 +38,7 @@ def read_env_file(file: Path, environ: Mapping[str, str]) -> dict[str, str]:
         name, equals, value = assignment.partition("=")
         name = name.strip()
         if not equals and not NAME.fullmatch(name):
-            raise SifmanError(f"{where}this is not NAME=VALUE")
+            raise SifmanError(f"{where}this is not NAME=VALUE", code="invalid-variable")
         require_name(name, where)
         if value.lstrip().startswith(("'", '"')):
             values[name] = _quoted_value(value.lstrip(), f"{where}the value of {name}")
@@ -56,9 +58,9 @@ def _quoted_value(text: str, what: str) -> str:
         at = piece.end()
     rest = text[at:]
     if rest.startswith(("'", '"')):
-        raise SifmanError(f"{what} has a quote that is not closed on this line")
+        raise SifmanError(f"{what} has a quote that is not closed on this line", code="invalid-variable")
     if not re.fullmatch(r"\s*;?(\s+#.*)?", rest):
-        raise SifmanError(f"{what} goes on after its closing quote", _QUOTE_IT)
+        raise SifmanError(f"{what} goes on after its closing quote", _QUOTE_IT, code="invalid-variable")
     return value
 
 
@@ -66,12 +68,18 @@ def _bare_value(text: str, what: str, *, is_exported: bool) -> str:
     """Return a value without a first quote as Docker would read it, up to a comment. Shell syntax in it is refused."""
     value = re.split(r"\s#", text)[0].strip()
     if re.search(r"""\\([\s$#']|$)""", value) or value.startswith("$'"):
-        raise SifmanError(f"{what} has one of the shell's escapes outside quotes", _QUOTE_IT)
+        raise SifmanError(f"{what} has one of the shell's escapes outside quotes", _QUOTE_IT, code="invalid-variable")
     if re.search(r";\s*export\s", value) or (is_exported and re.search(r"\s\w+=|;$", value)):
-        raise SifmanError(f"{what} is followed by more of a shell's line", f"one variable a line; or {_QUOTE_IT}")
+        raise SifmanError(
+            f"{what} is followed by more of a shell's line",
+            f"one variable a line; or {_QUOTE_IT}",
+            code="invalid-variable",
+        )
     return value
 
 
 def require_name(name: str, where: str = "") -> None:
     if not NAME.fullmatch(name):
-        raise SifmanError(f"{where}'{excerpt(name, 40)}' is not a variable name: use letters, digits and _")
+        raise SifmanError(
+            f"{where}'{excerpt(name, 40)}' is not a variable name: use letters, digits and _", code="invalid-variable"
+        )

@@ -72,6 +72,7 @@ def require_namespaces() -> None:
                 raise SifmanError(
                     f"containers cannot start on this node: user namespaces are blocked ({switch} = 0)",
                     f'ask your administrator: "Please raise the sysctl {switch}, or install apptainer-suid."',
+                    code="no-user-namespaces",
                 )
 
 

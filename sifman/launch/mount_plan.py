@@ -119,7 +119,7 @@ def plan_mounts(
             view.notes.append(f"{cwd} is mounted as {_OWN_FOLDER}/cwd, because under its own name {why}")
             cwd = extra[-1].destination
         else:
-            raise SifmanError(f"cannot start in {cwd}: {why}", "cd to another folder")
+            raise SifmanError(f"cannot start in {cwd}: {why}", "cd to another folder", code="unusable-workdir")
     extra += _plan_certificates(view, host, planner, runtime, environ, may_mount=told.allows_binds)
 
     # The runtime's own mount of the working directory would hide whatever the image has there.

@@ -151,10 +151,14 @@ def plan_launch(request: ExecRequest, target: ContainerImage, node: HostSetup, s
             prepended = {name: item.value for name, item in variables.prepended.items()}
             verb, command = "exec", literal.restoring([*start, *command], encoded, variables.unset, prepended)
         elif node.libraries:
-            raise SifmanError(f"the image has no /bin/sh to switch on {node.libraries}", "--no-cuda-compat")
+            raise SifmanError(
+                f"the image has no /bin/sh to switch on {node.libraries}", "--no-cuda-compat", code="missing-in-image"
+            )
         elif encoded or not all(map(is_utf8, command)):
             what = f"the value of {encoded[0]}" if encoded else "an argument that is not UTF-8"
-            raise SifmanError(f"{runtime} would alter {what}, and the image has no /bin/sh to restore it")
+            raise SifmanError(
+                f"{runtime} would alter {what}, and the image has no /bin/sh to restore it", code="text-would-change"
+            )
 
     flags = [
         *node.flags,
@@ -193,7 +197,9 @@ def command_of(request: ExecRequest, target: ContainerImage, host: Host) -> tupl
         return "run", command
     words = [*config.entrypoint, *(command or config.cmd)]
     if not words:
-        raise SifmanError("the image has no ENTRYPOINT or CMD to run", "give a command, or use sifman shell")
+        raise SifmanError(
+            "the image has no ENTRYPOINT or CMD to run", "give a command, or use sifman shell", code="no-command"
+        )
     if config.entrypoint or not command:
         # Docker starts in the image's WORKDIR, and we start in the user's folder.
         in_workdir = os.path.normpath(os.path.join("/", config.working_dir, words[0]))

@@ -101,6 +101,7 @@ def identify(program: str, environment: Mapping[str, str], environ: Mapping[str,
         raise SifmanError(
             f"{program} is not a runtime that sifman knows: its --version says '{excerpt(answers['version'])}'",
             "set SIFMAN_RUNTIME to apptainer 1.0 or singularity 3.6, or a later one",
+            code="unsupported-runtime",
         )
     family = found[1].lower()
     version = (int(found[3]), int(found[4]), int(found[5] or 0))
@@ -115,7 +116,11 @@ def identify(program: str, environment: Mapping[str, str], environ: Mapping[str,
         search_path=environ.get("PATH", ""),
     )
     if not runtime.since(singularity=(3, 6)):
-        raise SifmanError(f"{program} is {runtime}, and sifman needs 3.6 or later", "sifman runtime install")
+        raise SifmanError(
+            f"{program} is {runtime}, and sifman needs 3.6 or later",
+            "sifman runtime install",
+            code="unsupported-runtime",
+        )
     built_in = re.search(r"(?m)^\w+_CONF_FILE=(.+)$", answers["buildcfg"])
     file = runtime.variable("CONFIG_FILE", environ) or (built_in[1] if built_in else os.devnull)
     with ignoring(OSError):  # the runtime itself will say what is wrong with it
@@ -145,5 +150,5 @@ def _answers(program: str, environ: Mapping[str, str]) -> dict[str, str]:
 def _ask(program: str, question: str, environ: Mapping[str, str]) -> str:
     answer = run_command([program, question], _SECONDS, env=environ)
     if answer.status is None:
-        raise SifmanError(f"{program} {question} gave no answer in {_SECONDS} seconds")
+        raise SifmanError(f"{program} {question} gave no answer in {_SECONDS} seconds", code="runtime-failed")
     return (answer.out or answer.err).strip()

@@ -86,7 +86,9 @@ def _locked(folder: Path) -> Iterator[None]:
         while not _take(lock.fileno()):
             if not wait.pause(lambda: awaited):
                 raise SifmanError(
-                    f"waited {format_duration(LOCK_SECONDS)} for {awaited}", f"fuser -v {shlex.quote(lock.name)}"
+                    f"waited {format_duration(LOCK_SECONDS)} for {awaited}",
+                    f"fuser -v {shlex.quote(lock.name)}",
+                    code="waited-too-long",
                 )
         yield
 
@@ -123,6 +125,7 @@ def _unpack(image: Path, offset: int, folder: Path, unsquashfs: str, why: str, c
             raise SifmanError(
                 f"staging the image needs {format_size(size)}, but {folder.parent} has {format_size(free)} free",
                 _ELSEWHERE,
+                code="no-space",
             )
         logger.info("unpacking %s into %s%s", format_size(size), folder, why and f", because {why}")
         threads = str(cpus)
@@ -146,7 +149,11 @@ def _call(*command: str) -> bytes:
     only_devices = done.returncode == 2 and all(b"not superuser" in line for line in complaints)
     if done.returncode and not only_devices:
         cause = excerpt(complaints[0], 200) if complaints else f"exit status {done.returncode}"
-        raise SifmanError(f"unsquashfs cannot unpack the image: {cause}", _ELSEWHERE if "space" in cause else None)
+        raise SifmanError(
+            f"unsquashfs cannot unpack the image: {cause}",
+            _ELSEWHERE if "space" in cause else None,
+            code="cannot-unpack",
+        )
     return done.stdout
 
 

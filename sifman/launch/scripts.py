@@ -38,7 +38,9 @@ def with_interpreter(command: Sequence[str], target: ContainerImage, real: str |
     with wrap_os_error(f"read {script}"), open(real, "rb") as file:
         head = file.read(1 << 16)
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise SifmanError(f"{script} is saved as UTF-16, which interpreters cannot read", "save it as UTF-8")
+        raise SifmanError(
+            f"{script} is saved as UTF-16, which interpreters cannot read", "save it as UTF-8", code="unreadable-script"
+        )
 
     first_line = os.fsdecode(head.removeprefix(codecs.BOM_UTF8).partition(b"\n")[0])
     if first_line.startswith("#!") and first_line[2:].strip():
@@ -79,10 +81,13 @@ def _first_of(names: Sequence[str], target: ContainerImage) -> str:
 def _require_unix_text(script: str, head: bytes) -> None:
     if head.partition(b"\n")[0].endswith(b"\r") or head.count(b"\r") > head.count(b"\n") / 2:
         raise SifmanError(
-            f"{script} has Windows line ends, which a shell cannot read", f"sed -i 's/\\r$//' {shlex.quote(script)}"
+            f"{script} has Windows line ends, which a shell cannot read",
+            f"sed -i 's/\\r$//' {shlex.quote(script)}",
+            code="unreadable-script",
         )
     if head.startswith(codecs.BOM_UTF8):
         raise SifmanError(
             f"{script} starts with a byte-order mark, which a shell cannot read",
             f"sed -i '1s/^\\xef\\xbb\\xbf//' {shlex.quote(script)}",
+            code="unreadable-script",
         )

@@ -53,6 +53,7 @@ class ArchivedRepository:
             raise SifmanError(
                 f"{archive.path} is not an image archive: it has no manifest.json or index.json",
                 "write it with docker save, not docker export",
+                code="not-an-archive",
             )
         is_docker = has[0 if archive.kind == "docker-archive" else -1] == "manifest.json"
         top = json.dumps(self._docker_manifest() if is_docker else self._oci_index()).encode()
@@ -125,6 +126,7 @@ class ArchivedRepository:
         raise NotFoundError(
             f"{path} {problem}" + (f"; it has {format_list(known)}" if known else ""),
             f"{self._archive.kind}:{path}:{known[0]}" if known else None,
+            code="not-in-archive",
         )
 
     def _list(self) -> dict[str, tarfile.TarInfo]:
@@ -133,10 +135,14 @@ class ArchivedRepository:
             with tarfile.open(fileobj=self._file, mode="r:", tarinfo=_BoundedInfo) as archive:
                 for count, member in enumerate(archive):
                     if count == _MOST_MEMBERS:
-                        raise SifmanError(f"{self._archive.path} is over the limit of {_MOST_MEMBERS:,} files")
+                        raise SifmanError(
+                            f"{self._archive.path} is over the limit of {_MOST_MEMBERS:,} files", code="over-limit"
+                        )
                     members[posixpath.normpath(member.name)] = member
         except (tarfile.TarError, RecursionError) as error:
-            raise SifmanError(f"{self._archive.path} is {'cut short' if members else 'not a tar archive'}") from error
+            raise SifmanError(
+                f"{self._archive.path} is {'cut short' if members else 'not a tar archive'}", code="damaged-archive"
+            ) from error
         return members
 
     def _member(self, name: str) -> tarfile.TarInfo:
@@ -157,16 +163,18 @@ class ArchivedRepository:
             with wrap_os_error(f"read {self._archive.path}"):
                 chunk = os.pread(self._file.fileno(), wanted, member.offset_data + done)
             if len(chunk) < wanted:
-                raise SifmanError(f"{self._archive.path} is cut short")
+                raise SifmanError(f"{self._archive.path} is cut short", code="damaged-archive")
             yield chunk
 
     def _read(self, name: str, limit: int) -> bytes:
         if self._member(name).size > limit:
-            raise SifmanError(f"{excerpt(name)} in {self._archive.path} is over the limit of {format_size(limit)}")
+            raise SifmanError(
+                f"{excerpt(name)} in {self._archive.path} is over the limit of {format_size(limit)}", code="over-limit"
+            )
         return b"".join(self._chunks(name))
 
     def _damaged(self, cause: str) -> SifmanError:
-        return SifmanError(f"{self._archive.path} is damaged: {cause}")
+        return SifmanError(f"{self._archive.path} is damaged: {cause}", code="damaged-archive")
 
 
 class _BoundedInfo(tarfile.TarInfo):
@@ -174,7 +182,9 @@ class _BoundedInfo(tarfile.TarInfo):
     def frombuf(cls, buf: Any, encoding: Any, errors: Any) -> Any:
         info = super().frombuf(buf, encoding, errors)
         if info.type in b"xgXLK" and info.size > limits.TAR_HEADER_BYTES:  # tarfile reads these whole
-            raise SifmanError(f"a tar header is over the limit of {format_size(limits.TAR_HEADER_BYTES)}")
+            raise SifmanError(
+                f"a tar header is over the limit of {format_size(limits.TAR_HEADER_BYTES)}", code="over-limit"
+            )
         return info
 
 
@@ -184,7 +194,10 @@ def open_archive(archive: Archive, work: Path) -> Iterator[ArchivedRepository]:
     with ExitStack() as files:
         with wrap_os_error(f"read {archive.path}"):
             if not archive.path.is_file():
-                raise NotFoundError(f"{archive.path} {'is not a file' if archive.path.exists() else 'does not exist'}")
+                raise NotFoundError(
+                    f"{archive.path} {'is not a file' if archive.path.exists() else 'does not exist'}",
+                    code="no-such-file",
+                )
             file: BinaryIO = files.enter_context(open(archive.path, "rb"))
             head = os.pread(file.fileno(), 8, 0)
         if unpacker := next((opener for magic, opener in _UNPACKERS.items() if head.startswith(magic)), None):
@@ -200,7 +213,7 @@ def _unpack(packed: IO[bytes], plain: BinaryIO, path: Path) -> None:
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
         if getattr(error, "errno", None):
             raise
-        raise SifmanError(f"{path} is damaged or cut short: {error}") from error
+        raise SifmanError(f"{path} is damaged or cut short: {error}", code="damaged-archive") from error
     plain.seek(0)
 
 

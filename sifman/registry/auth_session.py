@@ -28,6 +28,8 @@ _REFUSED = (401, 403)
 class RefusedError(NotFoundError):
     """No login opened the repository. Registries say the same of one that does not exist."""
 
+    code = "login-refused"
+
 
 class AuthSession:
     def __init__(
@@ -112,7 +114,7 @@ class AuthSession:
             return f"Basic {login.encoded}" if login and login.kind == "password" else None
         token = login.secret if login and login.kind == "registry token" else self._token(challenge, login)
         if token and not re.fullmatch(r"[!-~]+", token):
-            raise SifmanError(f"the token for {self._host} is not printable text")
+            raise SifmanError(f"the token for {self._host} is not printable text", code="invalid-reply")
         return token and f"Bearer {token}"
 
     def _token(self, challenge: Challenge, login: Credential | None) -> str | None:
@@ -121,7 +123,7 @@ class AuthSession:
             url = challenge.token_url(scope)
             self._transport.require_tls(url, named_by=self._base)
         except ValueError as error:
-            raise SifmanError(f"{self._host} names a malformed token service") from error
+            raise SifmanError(f"{self._host} names a malformed token service", code="invalid-reply") from error
         if login and not is_confidential(url):
             self._withhold()
             return None
@@ -148,10 +150,11 @@ class AuthSession:
         tried = " or ".join(map(str, self._refused))
         plain = "; a login is never sent without TLS" if self._withheld else ""
         if not self._path:
-            return RefusedError(f"{self._host} refused {tried or 'the request'}{plain}")
+            return RefusedError(f"{self._host} refused {tried or 'the request'}{plain}", code="login-refused")
         return RefusedError(
             f"{self._host}/{self._path} was not found, or is not open to {tried or 'anonymous pulls'}{plain}",
             f"check the spelling of the name; for a private image, sifman login {self._host}",
+            code="not-found-or-private",
         )
 
     def _refuses(self, response: requests.Response, statuses: tuple[int, ...]) -> bool:

@@ -112,7 +112,9 @@ def _from_entry(entry: JsonObject, origin: str) -> Credential | None:
 def _from_helper(name: str, host: str, file: Path, environ: Mapping[str, str]) -> Credential | None:
     program = f"docker-credential-{name}"
     if not re.fullmatch(r"[\w.-]+", name):
-        raise SifmanError(f"{file} names '{excerpt(name)}', which is no credential helper's name")
+        raise SifmanError(
+            f"{file} names '{excerpt(name)}', which is no credential helper's name", code="credential-helper-failed"
+        )
     address = "https://index.docker.io/v1/" if host == DOCKER_HUB else host
     try:
         done = subprocess.run(
@@ -125,11 +127,13 @@ def _from_helper(name: str, host: str, file: Path, environ: Mapping[str, str]) -
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         cause = f"cannot be started: {error.strerror}" if isinstance(error, OSError) else "does not answer"
-        raise SifmanError(f"{file} names {program}, which {cause}") from error
+        raise SifmanError(f"{file} names {program}, which {cause}", code="credential-helper-failed") from error
     if done.returncode:
         if b"not found" in (done.stdout + done.stderr).lower():
             return None
-        raise SifmanError(f"{program}, which {file} names, failed with status {done.returncode}")
+        raise SifmanError(
+            f"{program}, which {file} names, failed with status {done.returncode}", code="credential-helper-failed"
+        )
     reply = JsonObject.parse(done.stdout or b"{}", f"the reply of {program}")
     user, secret = _texts(reply, "Username", "Secret")
     kind: Literal["password", "identity token"] = "identity token" if user == "<token>" else "password"

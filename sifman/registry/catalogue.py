@@ -55,7 +55,11 @@ def load(site_files: Sequence[Path], needed: Container[str] | None = None) -> di
     for file in (_INDEX, *site_files):
         index = JsonObject.parse(read_text(file).encode(), str(file))
         if (found := index.get("format", int, _FORMAT)) != _FORMAT:
-            raise SifmanError(f"{file} has format {found}, and this sifman knows only {_FORMAT}", "upgrade sifman")
+            raise SifmanError(
+                f"{file} has format {found}, and this sifman knows only {_FORMAT}",
+                "upgrade sifman",
+                code="newer-format",
+            )
         for name, fields in index.get("images", dict).items():
             if needed is not None and file is _INDEX and fields["repository"] not in needed:
                 continue
@@ -79,13 +83,13 @@ def _entry(name: str, entry: JsonObject) -> CatalogueEntry:
         match = nearest(key, _FIELDS, 1, cutoff=0)[0]
         problem = f"{entry.what} has no field '{excerpt(key)}'; the nearest is '{match}'"
         if "repository" not in entry.fields:
-            raise SifmanError(problem)
+            raise SifmanError(problem, code="invalid-catalogue")
         warn_once(f"{problem}; it is ignored")
     repository, tags = entry.get("repository", str), entry.get("tags", str, "latest")
     try:
         repository = parse_reference(f"{repository}:{tags}", patterns=True).repository
     except SifmanError as error:
-        raise SifmanError(f"{entry.what} is invalid: {error}") from error
+        raise SifmanError(f"{entry.what} is invalid: {error}", code="invalid-catalogue") from error
     limits = tuple(
         Limit(
             limit.get("since", str, "") or None,

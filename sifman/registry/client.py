@@ -95,7 +95,9 @@ class Repository:
                     found.update(chunk)
                     yield chunk
                 if received < size:
-                    raise RetryableError(f"the download of blob {short_digest(digest)} ended early")
+                    raise RetryableError(
+                        f"the download of blob {short_digest(digest)} ended early", code="download-interrupted"
+                    )
             except RetryableError as fault:
                 if received > before:
                     retries.progressed()
@@ -112,12 +114,14 @@ class Repository:
         target: str | None = "tags/list?n=1000"
         while target and target not in visited:
             if len(visited) == limits.TAG_PAGES:
-                raise SifmanError(f"the tags of {self.name} are over the limit of {limits.TAG_PAGES} pages")
+                raise SifmanError(
+                    f"the tags of {self.name} are over the limit of {limits.TAG_PAGES} pages", code="over-limit"
+                )
             visited.add(page := target)
             names, target = self._retries().call(lambda: self._get_tags(page))
             found.update(filter(ordering.is_image, names))
             if len(found) > limits.TAGS:
-                raise SifmanError(f"{self.name} is over the limit of {limits.TAGS:,} tags")
+                raise SifmanError(f"{self.name} is over the limit of {limits.TAGS:,} tags", code="over-limit")
         return ordering.newest_first(found)
 
     def _head(self, version: str) -> requests.Response:
@@ -145,22 +149,30 @@ class Repository:
         if DIGEST.fullmatch(promised) and digest_of(data, promised) != promised:
             if JsonObject.parse(data, what).fields.get("schemaVersion") == 1:  # a web page has a better message too
                 raise obsolete_schema(self._named(version))
-            raise RetryableError(f"{what} does not match its digest {promised}", CorruptBlobError.REMEDY, tries=2)
+            raise RetryableError(
+                f"{what} does not match its digest {promised}",
+                CorruptBlobError.REMEDY,
+                tries=2,
+                code="corrupt-manifest",
+            )
         return data
 
     def _missing(self, version: str) -> NotFoundError:
         if DIGEST.fullmatch(version):
-            return NotFoundError(f"{self.name} has no image {version}")
+            return NotFoundError(f"{self.name} has no image {version}", code="no-such-digest")
         known: list[str] = []
         with ignoring(SifmanError):
             known = [] if self._endpoint.is_mirror else self.tags()
         if not known:
-            return NotFoundError(f"{self.name} has no tag {version}", "check the spelling of the name")
+            return NotFoundError(
+                f"{self.name} has no tag {version}", "check the spelling of the name", code="no-such-tag"
+            )
         close = ordering.suggestions(version, known)
         kind = "newest" if version == "latest" else "nearest"
         return NotFoundError(
             f"{self.name} has no tag {version}; the {kind} {'are' if len(close) > 1 else 'is'} {format_list(close)}",
             f"{self.name}:{close[0]}, or sifman tags {self.name}",
+            code="no-such-tag",
         )
 
     def _blob_from(self, digest: str, size: int, start: int, *, eager: bool) -> Generator[bytes, None, None]:
@@ -175,7 +187,7 @@ class Repository:
             if response.status_code not in (200, 206):
                 error = failure(self._transport, response, f"blob {short_digest(digest)} of {self.name}")
                 expired = response.status_code in (401, 403)
-                raise RetryableError(str(error), error.hint, tries=2) if expired else error
+                raise RetryableError(str(error), error.hint, tries=2, code=error.code) if expired else error
             if response.status_code == 200 and response.raw.length_remaining not in (None, size):
                 is_page = "html" in response.headers.get("Content-Type", "")
                 raise self._damaged(digest, f"size, and {host_of(response.url)} sent a web page" if is_page else "size")
@@ -199,7 +211,9 @@ class Repository:
         response = self._session.request("GET", target, {})
         if response.status_code == 404:
             self._transport.discard(response)
-            raise NotFoundError(f"{self.name} was not found", "check the spelling of the name")
+            raise NotFoundError(
+                f"{self.name} was not found", "check the spelling of the name", code="no-such-repository"
+            )
         if response.status_code != 200:
             raise failure(self._transport, response, what)
         names = JsonObject.parse(self._transport.body(response, limits.MANIFEST_BYTES, what), what).texts("tags")
@@ -207,7 +221,7 @@ class Repository:
             following = response.links.get("next", {}).get("url")
             return names, following and urljoin(response.url, following)
         except ValueError as error:
-            raise SifmanError(f"{what} has a malformed link to its next page") from error
+            raise SifmanError(f"{what} has a malformed link to its next page", code="invalid-reply") from error
 
     def _damaged(self, digest: str, what: str) -> SifmanError:
         return CorruptBlobError(

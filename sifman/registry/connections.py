@@ -140,7 +140,7 @@ def _trusting(ca_file: Path | None, environ: Mapping[str, str]) -> ssl.SSLContex
             _load_der(context, path, origin)
         except OSError as error:
             cause = "does not exist" if error.errno == errno.ENOENT else f"cannot be read: {error.strerror}"
-            raise SifmanError(f"{origin} names {path}, which {cause}") from error
+            raise SifmanError(f"{origin} names {path}, which {cause}", code="unusable-certificate") from error
     return context
 
 
@@ -148,4 +148,6 @@ def _load_der(context: ssl.SSLContext, path: str, origin: str) -> None:
     try:
         context.load_verify_locations(cadata=Path(path).read_bytes())
     except (OSError, ValueError) as error:
-        raise SifmanError(f"{origin} names {path}, which holds no certificate in PEM or DER form") from error
+        raise SifmanError(
+            f"{origin} names {path}, which holds no certificate in PEM or DER form", code="unusable-certificate"
+        ) from error

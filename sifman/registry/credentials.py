@@ -100,7 +100,9 @@ def _from_enroot_file(file: Path, host: str, environ: Mapping[str, str]) -> Cred
         if {"auth.docker.io": DOCKER_HUB, "authn.nvidia.com": NGC}.get(machine, canonical_host(machine)) != host:
             continue
         if re.search(r"\spassword\s+[\"']?\$\(", entry):
-            raise SifmanError(f"the password for {host} in {file} is a command, which sifman does not run")
+            raise SifmanError(
+                f"the password for {host} in {file} is a command, which sifman does not run", code="unsupported-login"
+            )
         lexer = shlex.shlex(entry, posix=True)
         lexer.whitespace_split, lexer.commenters, lexer.escape, lexer.quotes = True, "", "", '"'
         try:

@@ -23,8 +23,18 @@ LONGEST_WAIT = 300
 class RetryableError(SifmanError):
     """A failure that may pass. `tries` is how many in a row make it final; `wait` is what the server asked for."""
 
-    def __init__(self, message: str, hint: str | None = None, *, tries: int = TRIES, wait: float | None = None) -> None:
-        super().__init__(message, hint)
+    code = "registry-unavailable"
+
+    def __init__(
+        self,
+        message: str,
+        hint: str | None = None,
+        *,
+        code: str | None = None,
+        tries: int = TRIES,
+        wait: float | None = None,
+    ) -> None:
+        super().__init__(message, hint, code=code)
         self.tries = tries
         self.wait = wait
 
@@ -32,9 +42,13 @@ class RetryableError(SifmanError):
 class UnreachableError(RetryableError):
     """No answer came."""
 
+    code = "unreachable"
+
 
 class NotTlsError(UnreachableError):
     """The server answered a TLS greeting with something else."""
+
+    code = "not-tls"
 
 
 class Retries:
@@ -54,11 +68,11 @@ class Retries:
         self._failures += 1
         if fault.wait and fault.wait > LONGEST_WAIT:
             raise RetryableError(
-                f"{fault}; it asks to wait {format_duration(fault.wait)}", fault.hint, tries=1
+                f"{fault}; it asks to wait {format_duration(fault.wait)}", fault.hint, tries=1, code=fault.code
             ) from fault
         if self._failures >= min(fault.tries, self._most):
             gave_up = f"; gave up after {self._failures} tries" if self._failures > 1 else ""
-            raise type(fault)(f"{fault}{gave_up}", fault.hint, tries=1) from fault
+            raise type(fault)(f"{fault}{gave_up}", fault.hint, code=fault.code, tries=1) from fault
         # Spread out, so that the tasks of a job array do not come back together.
         backoff = FIRST_WAIT * 2 ** (self._failures - 1) * random.uniform(1, 1.25) if self._failures else 0
         wait = max(backoff, fault.wait or 0)

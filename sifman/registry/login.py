@@ -20,9 +20,11 @@ from sifman.registry.transport import Transport
 def log_in(host: str, user: str, secret: str, settings: Settings, environ: Mapping[str, str]) -> None:
     """Check a login with the registry, and store it."""
     if not user or ":" in user:
-        raise SifmanError("a user name cannot be empty or hold a colon")
+        raise SifmanError("a user name cannot be empty or hold a colon", code="invalid-argument")
     if not secret or "\n" in secret:
-        raise SifmanError("the password or key " + ("has several lines" if secret else "is empty"))
+        raise SifmanError(
+            "the password or key " + ("has several lines" if secret else "is empty"), code="invalid-argument"
+        )
 
     require_online(settings, f"{host} must check the login")
     credential = Credential(user, secret, "the command line")
@@ -38,7 +40,9 @@ def log_in(host: str, user: str, secret: str, settings: Settings, environ: Mappi
             Retries(transport.closed).call(check)
         except RefusedError as error:
             raise SifmanError(
-                str(error).replace(" from the command line", ""), "check the key; nothing was stored"
+                str(error).replace(" from the command line", ""),
+                "check the key; nothing was stored",
+                code="login-refused",
             ) from error
     if not session.login:
         logger.warning("%s asks for no login, so this one could not be checked", host)

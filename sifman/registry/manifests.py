@@ -70,7 +70,9 @@ def resolve_platform(repository: ImageSource, reference: str, top: str, platform
         for entry in reversed(_candidates(entries, platform)):
             budget -= 1
             if depth > limits.INDEX_DEPTH or budget < 0:
-                raise SifmanError(f"{reference} is over the limit of {limits.INDEX_DEPTH} nested indexes")
+                raise SifmanError(
+                    f"{reference} is over the limit of {limits.INDEX_DEPTH} nested indexes", code="over-limit"
+                )
             data, digest = repository.manifest(_digest(entry))
             pending.append((JsonObject.parse(data, what), digest, depth + 1))
 
@@ -119,6 +121,7 @@ def obsolete_schema(reference: str) -> SifmanError:
     return SifmanError(
         f"{reference} is in Docker's obsolete schema 1 format",
         f"a newer tag; or skopeo copy docker://{reference} oci-archive:old.tar && sifman pull oci-archive:old.tar",
+        code="unsupported-image",
     )
 
 
@@ -134,16 +137,20 @@ def _source(repository: ImageSource, reference: str, manifest: JsonObject, diges
         noted = Config.read(facts), facts.get("architecture", str, "") or None
         return SifArtifact(origin, digest, _digest(layers[0]), _size(layers[0]), *noted)
     if any("squashfs" in layer.get("mediaType", str, "") for layer in layers):
-        raise SifmanError(f"{reference} is an OCI-SIF, which only SingularityCE 4 reads", "singularity pull --oci")
+        raise SifmanError(
+            f"{reference} is an OCI-SIF, which only SingularityCE 4 reads",
+            "singularity pull --oci",
+            code="unsupported-image",
+        )
     descriptor = JsonObject(manifest.get("config", dict), manifest.what)
     kind = descriptor.get("mediaType", str, "")
     if kind not in (*_IMAGE_CONFIGS, "application/octet-stream"):
-        raise SifmanError(f"{reference} is not a container image: its type is '{excerpt(kind)}'")
+        raise SifmanError(f"{reference} is not a container image: its type is '{excerpt(kind)}'", code="not-an-image")
     what = f"the configuration of {reference}"
     if _size(descriptor) > limits.CONFIG_BYTES:
-        raise SifmanError(f"{what} is over the limit of {format_size(limits.CONFIG_BYTES)}")
+        raise SifmanError(f"{what} is over the limit of {format_size(limits.CONFIG_BYTES)}", code="over-limit")
     if len(layers) > limits.LAYERS:
-        raise SifmanError(f"{reference} is over the limit of {limits.LAYERS} layers")
+        raise SifmanError(f"{reference} is over the limit of {limits.LAYERS} layers", code="over-limit")
 
     config = JsonObject.parse(b"".join(repository.blob(_digest(descriptor), _size(descriptor))), what)
     diff_ids = config.child("rootfs").texts("diff_ids")
@@ -162,7 +169,9 @@ def _source(repository: ImageSource, reference: str, manifest: JsonObject, diges
 def _layer(descriptor: JsonObject, diff_id: str) -> Layer:
     kind = descriptor.get("mediaType", str, "")
     if kind.endswith("+encrypted"):
-        raise SifmanError(f"{descriptor.what} has an encrypted layer, which sifman cannot read")
+        raise SifmanError(
+            f"{descriptor.what} has an encrypted layer, which sifman cannot read", code="unsupported-image"
+        )
     return Layer(_digest(descriptor), _size(descriptor), kind, diff_id)
 
 

@@ -36,7 +36,7 @@ def endpoints(reference: Reference, settings: Settings, environ: Mapping[str, st
         prefix = max(matching, key=len)
         entry = entries[prefix]
         if entry.get("blocked", bool, False):
-            raise SifmanError(f"{entry.what} blocks pulls from {prefix}")
+            raise SifmanError(f"{entry.what} blocks pulls from {prefix}", code="registry-blocked")
         default = "digest-only" if entry.get("mirror-by-digest-only", bool, False) else "all"
         for mirror in entry.children("mirror"):
             if mirror.get("pull-from-mirror", str, default) != ("tag-only" if reference.digest else "digest-only"):

@@ -29,7 +29,11 @@ def failure(transport: Transport, response: requests.Response, wanted: str) -> S
         message = f"the pull limit of {host_of(response.url)} is used up{_allowance(response)}"
         return RetryableError(message, _MORE_PULLS, tries=TRIES if wait else 1, wait=wait)
     message = f"{host_of(response.url)} answered HTTP {status} for {wanted}{complaint}"
-    return RetryableError(message, wait=wait) if status in _PASSING else SifmanError(message, _remedy(response))
+    return (
+        RetryableError(message, wait=wait)
+        if status in _PASSING
+        else SifmanError(message, _remedy(response), code="registry-failed")
+    )
 
 
 def _remedy(response: requests.Response) -> str | None:

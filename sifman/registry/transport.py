@@ -87,8 +87,8 @@ class Transport:
                 self.require_tls(target, named_by=url)
                 url = target
         except ValueError as error:
-            raise SifmanError(f"{host_of(first)} named a malformed address or header") from error
-        raise SifmanError(f"{host_of(url)} redirects more than {limits.REDIRECTS} times")
+            raise SifmanError(f"{host_of(first)} named a malformed address or header", code="invalid-reply") from error
+        raise SifmanError(f"{host_of(url)} redirects more than {limits.REDIRECTS} times", code="too-many-redirects")
 
     def require_tls(self, url: str, *, named_by: str) -> None:
         """Plain HTTP is for loopback and insecure registries, and no other can send us there."""
@@ -96,7 +96,10 @@ class Transport:
             return
         allowed = is_loopback(named_by) if is_loopback(url) else host_of(url).lower() in self.insecure
         if not allowed:
-            raise SifmanError(f"{host_of(named_by)} points to {host_of(url)} without TLS, which sifman refuses")
+            raise SifmanError(
+                f"{host_of(named_by)} points to {host_of(url)} without TLS, which sifman refuses",
+                code="insecure-redirect",
+            )
 
     def chunks(self, response: requests.Response, *, eager: bool = False) -> Iterator[bytes]:
         """`eager` hands on whatever has arrived. That is slower, but loses nothing to a reset."""
@@ -112,8 +115,8 @@ class Transport:
             what = f"the download from {host_of(response.url)}"
             if _timed_out(error):
                 message = f"{what} stalled: nothing came for {format_duration(self._silence)}"
-                raise RetryableError(message, tries=_TRIES_AFTER_SILENCE) from error
-            raise RetryableError(f"{what} broke off: {_cause(error)}") from error
+                raise RetryableError(message, tries=_TRIES_AFTER_SILENCE, code="download-interrupted") from error
+            raise RetryableError(f"{what} broke off: {_cause(error)}", code="download-interrupted") from error
 
     def body(self, response: requests.Response, limit: int, what: str) -> bytes:
         data = bytearray()
@@ -121,7 +124,7 @@ class Transport:
             for chunk in self.chunks(response):
                 data += chunk
                 if len(data) > limit:
-                    raise SifmanError(f"{what} is over the limit of {format_size(limit)}")
+                    raise SifmanError(f"{what} is over the limit of {format_size(limit)}", code="over-limit")
         return bytes(data)
 
     def discard(self, response: requests.Response) -> None:
@@ -139,7 +142,9 @@ class Transport:
         except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
             proxy = requests.utils.select_proxy(url, proxies)
             if proxy and isinstance(error, ValueError):  # the library's text would show its password
-                raise SifmanError("the proxy's address is malformed", "HTTPS_PROXY=http://HOST:PORT") from None
+                raise SifmanError(
+                    "the proxy's address is malformed", "HTTPS_PROXY=http://HOST:PORT", code="invalid-proxy"
+                ) from None
             raise _explain(error, url, first, proxy, known=host_of(url) in self._answered) from error
         self._answered.add(host_of(url))
         return response

@@ -62,7 +62,9 @@ class Upload:
         except RefusedError as error:
             message = str(error).replace("was not found, or is not open to", "takes no push from")
             raise SifmanError(
-                message.replace("anonymous pulls", "strangers"), f"sifman login {self._reference.host}"
+                message.replace("anonymous pulls", "strangers"),
+                f"sifman login {self._reference.host}",
+                code="push-refused",
             ) from error
         return digest_of(manifest)
 
@@ -75,7 +77,7 @@ class Upload:
                 return
         opened = self._send("POST", "blobs/uploads/", None, None)
         if "Location" not in opened.headers:
-            raise SifmanError(f"{self._reference.host} did not say where to upload to")
+            raise SifmanError(f"{self._reference.host} did not say where to upload to", code="invalid-reply")
         place = urljoin(opened.url, opened.headers["Location"])
         self._send("PUT", f"{place}{'&' if '?' in place else '?'}digest={digest}", "application/octet-stream", data)
 

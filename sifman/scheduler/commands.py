@@ -20,11 +20,13 @@ def call(
     argv: Sequence[str], *, env: Mapping[str, str] = os.environ, input: bytes = b"", seconds: float = _SECONDS
 ) -> str:
     if not find_program(argv[0], env):
-        raise SifmanError(f"there is no {argv[0]} on PATH", "a login node of the cluster, or --scheduler")
+        raise SifmanError(
+            f"there is no {argv[0]} on PATH", "a login node of the cluster, or --scheduler", code="no-scheduler"
+        )
     answer = run_command(argv, seconds, env=env, input=input)
     if answer.status != 0:
         said = " ".join(re.sub(rf"(?m)^{argv[0]}: (error: )?", "", answer.err).split()) or answer.complaint
-        raise SifmanError(f"{argv[0]} failed: {excerpt(said, 400)}")
+        raise SifmanError(f"{argv[0]} failed: {excerpt(said, 400)}", code="scheduler-failed")
     return answer.out
 
 

@@ -90,7 +90,7 @@ def submit(text: str, job: Job, environ: Mapping[str, str]) -> Submitted:
     answer = call(["condor_submit", "-terse", "-"], env=environ, input=os.fsencode(text))
     found = re.search(r"(?m)^([0-9]+)\.[0-9]+ - ", answer)
     if not found:
-        raise SifmanError(f"condor_submit gave no job id: {excerpt(answer)}")
+        raise SifmanError(f"condor_submit gave no job id: {excerpt(answer)}", code="scheduler-failed")
     return Submitted("htcondor", found[1], _file(text, "output", found[1], "*" if job.array else "0"))
 
 
@@ -109,7 +109,7 @@ def wait(job: Submitted, text: str) -> int:
         last = {task: (code, body) for code, task, body in events if code in ("005", "009", "012", "013")}
         for body in (body for code, body in last.values() if code == "012"):
             remedy = f"condor_release {job.id}, or condor_rm {job.id}"
-            raise SifmanError(f"job {job.id} is held: {_cause(body)}", remedy)
+            raise SifmanError(f"job {job.id} is held: {_cause(body)}", remedy, code="job-held")
         ended = [body for code, body in last.values() if code in ("005", "009")]
         if len(ended) >= count:
             return max(map(_status, ended))
@@ -146,13 +146,19 @@ def _directive(text: str) -> tuple[str, str]:
     """The user's own line, in which macros keep their meaning."""
     found = re.fullmatch(r"\s*(\+?[A-Za-z_][\w.]*)\s*=\s*(.*?)\s*", require_one_line("--set", text, _WHERE))
     if not found or found[2].endswith("\\"):
-        raise SifmanError(f"--set: '{excerpt(text)}' is not a line of a submit file", "--set KEY=VALUE")
+        raise SifmanError(
+            f"--set: '{excerpt(text)}' is not a line of a submit file", "--set KEY=VALUE", code="invalid-argument"
+        )
     return found[1], found[2]
 
 
 def _text(what: str, text: str) -> str:
     if "$$(" in require_one_line(what, text, _WHERE):
-        raise SifmanError(f"{what} '{excerpt(text)}' has $$(, which HTCondor always expands", "put it into a script")
+        raise SifmanError(
+            f"{what} '{excerpt(text)}' has $$(, which HTCondor always expands",
+            "put it into a script",
+            code="text-would-change",
+        )
     return text.replace("$", "$(DOLLAR)") + "$(sifman_nothing)" * text.endswith("\\")
 
 
@@ -163,5 +169,8 @@ def _word(word: str) -> str:
 
 def _path(what: str, path: str, *, listed: bool = True) -> str:
     if (listed and "," in path) or path != path.strip():
-        raise SifmanError(f"{what} '{excerpt(path)}' has a comma or outer spaces, which HTCondor cannot transfer")
+        raise SifmanError(
+            f"{what} '{excerpt(path)}' has a comma or outer spaces, which HTCondor cannot transfer",
+            code="unusable-path",
+        )
     return _text(what, path)

@@ -40,7 +40,10 @@ class Job:
     def gpu_count(self) -> int:
         found = re.fullmatch(r"(?:gpu:)?(?:[\w.-]+:)?([0-9]{1,4})", (self.gpus or "0").strip(), re.ASCII)
         if not found:
-            raise SifmanError(f"--gpus: '{excerpt(self.gpus or '')}' is not a number, or a type and a number (a100:2)")
+            raise SifmanError(
+                f"--gpus: '{excerpt(self.gpus or '')}' is not a number, or a type and a number (a100:2)",
+                code="invalid-argument",
+            )
         return int(found[1])
 
 
@@ -61,7 +64,7 @@ def megabytes(option: str, text: str) -> int:
             else -(-parse_size(re.sub(r"(?i)(?<=[kmgtp])i?b\s*$", "", text)) >> 20)
         )
     except ValueError as error:
-        raise SifmanError(f"{option}: '{excerpt(text)}' is not a size such as 4GB") from error
+        raise SifmanError(f"{option}: '{excerpt(text)}' is not a size such as 4GB", code="invalid-argument") from error
 
 
 def seconds(text: str) -> int:
@@ -73,7 +76,9 @@ def seconds(text: str) -> int:
     try:
         return parse_period(re.sub(r"(?i)(?<=[0-9 ])m$", "min", text.strip()))
     except ValueError as error:
-        raise SifmanError(f"--time: '{excerpt(text)}' is not a time such as 30:00, 1-12:00:00 or 2h") from error
+        raise SifmanError(
+            f"--time: '{excerpt(text)}' is not a time such as 30:00, 1-12:00:00 or 2h", code="invalid-argument"
+        ) from error
 
 
 def array_tasks(text: str) -> tuple[list[int], int | None]:
@@ -83,11 +88,15 @@ def array_tasks(text: str) -> tuple[list[int], int | None]:
     spans = [range(int(part[1]), int(part[2] or part[1]) + 1, int(part[3] or 1)) for part in parts if part]
     is_limit = re.fullmatch("[1-9][0-9]{0,6}", limit)
     if len(spans) < len(parts) or not all(spans) or sum(map(len, spans)) > _MOST_TASKS or (percent and not is_limit):
-        raise SifmanError(f"--array: '{excerpt(text)}' is not a list of tasks such as 0-9, 1,3,5 or 0-99%4")
+        raise SifmanError(
+            f"--array: '{excerpt(text)}' is not a list of tasks such as 0-9, 1,3,5 or 0-99%4", code="invalid-argument"
+        )
     return list(dict.fromkeys(task for span in spans for task in span)), int(limit) if percent else None
 
 
 def require_one_line(what: str, text: str, where: str) -> str:
     if re.search(r"[\n\r\0]", text):
-        raise SifmanError(f"{what} '{excerpt(text)}' has a line break, which {where} cannot hold")
+        raise SifmanError(
+            f"{what} '{excerpt(text)}' has a line break, which {where} cannot hold", code="text-would-change"
+        )
     return text

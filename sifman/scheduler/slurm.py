@@ -93,7 +93,7 @@ def submit(text: str, job: Job, environ: Mapping[str, str]) -> Submitted:
     answer = call(["sbatch", "--parsable", *flags], env=environ, input=os.fsencode(text))
     found = re.search(r"(?m)^([0-9]+)(;\S+)?$", answer)
     if not found:
-        raise SifmanError(f"sbatch gave no job id: {excerpt(answer)}")
+        raise SifmanError(f"sbatch gave no job id: {excerpt(answer)}", code="scheduler-failed")
     pattern = [flag.partition("=")[2] for flag in flags if flag.startswith("--output=")][-1]
     is_array = any(flag.startswith(("--array", "-a")) for flag in flags)
     name = [flag.partition("=")[2] for flag in flags if flag.startswith("--job-name=")][-1]
@@ -111,7 +111,9 @@ def wait(job: Submitted) -> int:
             silent_since = None
         except SifmanError as error:
             if is_unknown_job(error):
-                raise SifmanError(f"Slurm has forgotten job {job.id}", f"sacct -j {job.id}") from error
+                raise SifmanError(
+                    f"Slurm has forgotten job {job.id}", f"sacct -j {job.id}", code="job-forgotten"
+                ) from error
             if silent_since is None:  # the controller is busy, or restarting
                 silent_since = time.monotonic()
                 logger.warning("%s; still waiting for job %s", error, job.id)
@@ -119,7 +121,7 @@ def wait(job: Submitted) -> int:
                 message = (
                     f"Slurm has not answered for {format_duration(SILENCE_SECONDS)}, and job {job.id} may still run"
                 )
-                raise SifmanError(message, f"squeue -j {job.id}") from error
+                raise SifmanError(message, f"squeue -j {job.id}", code="scheduler-silent") from error
             shown = ""
         tasks = re.findall(r"(?m)^ +JobState=(\w+).*\n(?:.*\n)*? +Requeue=.* ExitCode=([0-9]+):([0-9]+)", shown)
         waiting = [state for state, *_ in tasks if state in _WAITING or state.startswith(("REQUEUE", "RES"))]
@@ -155,7 +157,9 @@ def _directives(job: Job) -> Iterator[str]:
             r"(?:#SBATCH\s+)?(-{0,2})([A-Za-z][\w-]*)(?:(?:\s*=\s*|\s+)(.*))?", directive.strip(), re.S
         )
         if not found:
-            raise SifmanError(f"--set: '{excerpt(directive)}' is not an option of sbatch", "--set qos=high")
+            raise SifmanError(
+                f"--set: '{excerpt(directive)}' is not an option of sbatch", "--set qos=high", code="invalid-argument"
+            )
         flag = f"-{found[2]}" if found[1] == "-" or len(found[2]) == 1 else f"--{found[2]}"
         value = "" if found[3] is None else _quoted(found[2], found[3])
         yield flag + ("=" if flag.startswith("--") else " ") + value if value else flag
@@ -167,10 +171,14 @@ def _log(job: Job) -> str:
     whole = os.path.join(os.getcwd().replace("%", "%%"), name)
     if "\\" in whole:
         raise SifmanError(
-            f"the log {excerpt(whole)} has a backslash, which Slurm drops", "--log, with an absolute path"
+            f"the log {excerpt(whole)} has a backslash, which Slurm drops",
+            "--log, with an absolute path",
+            code="unusable-path",
         )
     if "%" not in os.path.dirname(name) and not os.path.isdir(folder := os.path.dirname(name) or "."):
-        raise SifmanError(f"--log: the folder {folder} does not exist")  # the job would fail without a word
+        raise SifmanError(
+            f"--log: the folder {folder} does not exist", code="no-such-file"
+        )  # the job would fail without a word
     return whole if "%" in os.getcwd() else name
 
 

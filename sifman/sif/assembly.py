@@ -124,7 +124,7 @@ def assemble(output: BinaryIO, parts: Parts, pool: Executor, *, drop: bool) -> C
     sif_format.write_header(output, header)
 
     if sif_format.read_header(output) != header or os.fstat(output.fileno()).st_size != end:
-        raise SifmanError(f"{output.name} did not read back as it was written")
+        raise SifmanError(f"{output.name} did not read back as it was written", code="write-not-verified")
     return [
         (data_start, sha256_of(output, 0, data_start)),
         *((record["size"], record["sha256"]) for record in records if record["size"]),

@@ -45,7 +45,9 @@ def deflater(name: str) -> Callable[[bytes | memoryview], bytes]:
     try:
         from deflate import zlib_compress  # noqa: PLC0415  (some processors have no build of it)
     except ImportError as error:
-        raise SifmanError("--compression small needs the deflate package", "pip install deflate") from error
+        raise SifmanError(
+            "--compression small needs the deflate package", "pip install deflate", code="missing-package"
+        ) from error
     return lambda block: bytes(zlib_compress(block, 6))
 
 

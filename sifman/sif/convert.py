@@ -48,7 +48,7 @@ def convert(
             try:
                 tree.apply(runs[number].listing.entries, number)
             except SifmanError as error:
-                raise SifmanError(f"layer {short_digest(layer.digest)} is invalid: {error}") from error
+                raise SifmanError(f"layer {short_digest(layer.digest)} is invalid: {error}", code=error.code) from error
 
         order.append(len(runs))
         runs.append(pack_entries(in_blocks(scaffold.entries(tree)), file.with_suffix(".scaffold"), pool, packing))

@@ -50,5 +50,5 @@ def _blocks(path: bytes, size: int) -> Iterator[bytes]:
         for left in range(size, 0, -BLOCK_SIZE):
             block = file.read(min(left, BLOCK_SIZE))
             if len(block) < min(left, BLOCK_SIZE):
-                raise SifmanError(f"{os.fsdecode(path)} changed while it was packed")
+                raise SifmanError(f"{os.fsdecode(path)} changed while it was packed", code="file-changed")
             yield block

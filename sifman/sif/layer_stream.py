@@ -45,15 +45,21 @@ class Tally:
         if self.abandoned:
             raise _AbandonedError
         if self.entries > limits.ENTRIES:
-            raise SifmanError(f"the image is over the limit of {limits.ENTRIES:,} files")
+            raise SifmanError(f"the image is over the limit of {limits.ENTRIES:,} files", code="over-limit")
         if self.names > limits.NAME_BYTES:
-            raise SifmanError(f"the names of the image's files are over the limit of {format_size(limits.NAME_BYTES)}")
+            raise SifmanError(
+                f"the names of the image's files are over the limit of {format_size(limits.NAME_BYTES)}",
+                code="over-limit",
+            )
         if self.inflated > self._most_inflated:
             raise SifmanError(
-                f"the image inflates to over the limit of {format_size(self._most_inflated)} for its size"
+                f"the image inflates to over the limit of {format_size(self._most_inflated)} for its size",
+                code="over-limit",
             )
         if self.content > limits.UNPACKED_BYTES:  # sparse files make this the larger figure
-            raise SifmanError(f"the image unpacks to over the limit of {format_size(limits.UNPACKED_BYTES)}")
+            raise SifmanError(
+                f"the image unpacks to over the limit of {format_size(limits.UNPACKED_BYTES)}", code="over-limit"
+            )
 
 
 class _Download(io.RawIOBase):

@@ -99,5 +99,5 @@ class Listing:
                 at += target_size
                 entries.append(Entry(path, EntryType(kind), mode, mtime, target, size, place, offset))
         except (zlib.error, struct.error, ValueError) as error:
-            raise SifmanError("the list of a layer's files inside the SIF is damaged") from error
+            raise SifmanError("the list of a layer's files inside the SIF is damaged", code="damaged-image") from error
         return cls(entries, numbers[:blocks], numbers[blocks:])

@@ -48,7 +48,9 @@ def open_image(path: Path, *, name: str | None = None) -> OpenedImage:
                 head = file.read(2048)
                 start = head.find(squashfs_format.MAGIC, 0, 64)  # a .simg has a launch line first
                 if start < 0 and b"\x53\xef" not in head[1080:1120]:  # ext3's magic number
-                    raise SifmanError(f"{name} is not a container image: no SIF, squashfs or ext3 file system")
+                    raise SifmanError(
+                        f"{name} is not a container image: no SIF, squashfs or ext3 file system", code="not-an-image"
+                    )
             superblock = (
                 b"" if start is None or start < 0 else os.pread(file.fileno(), squashfs_format.SUPERBLOCK.size, start)
             )
@@ -60,7 +62,7 @@ def open_image(path: Path, *, name: str | None = None) -> OpenedImage:
         return OpenedImage(None, config, architecture)
     fields = squashfs_format.Superblock(*squashfs_format.SUPERBLOCK.unpack(superblock))
     if start + fields.bytes_used > path.stat().st_size:
-        raise SifmanError(f"{name} is cut short")
+        raise SifmanError(f"{name} is cut short", code="damaged-image")
     inflate = _inflater(fields.compression) if fields.major == 4 else None
     return OpenedImage(_Squashfs(path, start, fields, inflate) if inflate else None, config, architecture, start)
 
@@ -142,7 +144,9 @@ class _Squashfs(ImageContents[_Inode]):
         try:
             yield
         except Exception as error:  # of the file, of struct or of any decompressor
-            raise SifmanError(f"cannot read the file system in {self._path}: it is damaged") from error
+            raise SifmanError(
+                f"cannot read the file system in {self._path}: it is damaged", code="damaged-image"
+            ) from error
 
     def _root(self) -> _Inode:
         return self._inode(*divmod(self._superblock.root_inode, 1 << 16))

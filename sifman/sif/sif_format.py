@@ -97,10 +97,10 @@ def read_header(file: BinaryIO) -> Sif:
     length = os.fstat(file.fileno()).st_size
     header = os.pread(file.fileno(), _HEADER.size, 0)
     if len(header) < _HEADER.size or not is_sif(file):
-        raise SifmanError(f"{file.name} is not a SIF file")
+        raise SifmanError(f"{file.name} is not a SIF file", code="not-an-image")
     _, _, _, code, uuid, created, _, _, slots, start, *_ = _HEADER.unpack(header)
     if not 0 <= slots <= 10_000 or not 0 <= start <= length - slots * _DESCRIPTOR.size:
-        raise SifmanError(f"{file.name} is cut short, or its header is damaged")
+        raise SifmanError(f"{file.name} is cut short, or its header is damaged", code="damaged-image")
 
     descriptors = []
     table = os.pread(file.fileno(), slots * _DESCRIPTOR.size, start)
@@ -108,7 +108,9 @@ def read_header(file: BinaryIO) -> Sif:
         if not used:
             continue
         if min(offset, size) < 0 or offset + size > length:
-            raise SifmanError(f"{file.name} is cut short: it has {length} of {offset + size} bytes or more")
+            raise SifmanError(
+                f"{file.name} is cut short: it has {length} of {offset + size} bytes or more", code="damaged-image"
+            )
         primary = kind == PARTITION and _PARTITION.unpack_from(extra)[1] == _PRIMARY
         descriptors.append(Descriptor(kind, name.rstrip(b"\0").decode(errors="replace"), offset, size, primary))
     architecture = next((name for name, known in _ARCHITECTURES.items() if known == code[:2]), None)

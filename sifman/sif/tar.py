@@ -46,6 +46,8 @@ _PAX_KEYS = {b"path", b"linkpath", b"size", b"mtime"} | {
 class DamagedTarError(SifmanError):
     """The bytes are not the archive that they claim to be."""
 
+    code = "damaged-tar"
+
 
 class Stream(Protocol):
     def read(self, size: int, /) -> bytes: ...
@@ -104,7 +106,9 @@ def _named(header: bytes, name: bytes, flag: bytes, extended: dict[bytes, bytes]
     if 0 in path + target:
         raise DamagedTarError(f"the name or target of '{excerpt(path)}' has a NUL byte")
     if len(path) > limits.PATH_BYTES or len(target) > limits.PATH_BYTES:
-        raise SifmanError(f"the name or target of '{excerpt(path)}' is over {limits.PATH_BYTES} bytes")
+        raise SifmanError(
+            f"the name or target of '{excerpt(path)}' is over {limits.PATH_BYTES} bytes", code="over-limit"
+        )
     return path, kind, target
 
 
@@ -238,4 +242,4 @@ def _decimal(text: bytes) -> int:
 
 
 def _oversized_header() -> SifmanError:
-    return SifmanError(f"a tar header is over the limit of {format_size(limits.TAR_HEADER_BYTES)}")
+    return SifmanError(f"a tar header is over the limit of {format_size(limits.TAR_HEADER_BYTES)}", code="over-limit")

@@ -53,7 +53,8 @@ class Tree:
                 if node is None or node.entry.kind in (EntryType.FOLDER, EntryType.HARD_LINK):
                     raise SifmanError(
                         f"'{excerpt(path)}' is a hard link to '{excerpt(entry.target)}', "
-                        "which is not a file in the image"
+                        "which is not a file in the image",
+                        code="invalid-layer",
                     )
                 self._put(path, node)
 
@@ -82,7 +83,7 @@ class Tree:
         for path in sorted(markers, key=lambda path: path.count(b"/")):
             parent, _, name = path.rpartition(b"/")
             if name == _WHITEOUT:
-                raise SifmanError(f"the whiteout '{excerpt(path)}' names no file")
+                raise SifmanError(f"the whiteout '{excerpt(path)}' names no file", code="invalid-layer")
             folder = self._walk(parent, stop_at=replaced)[-1][1]
             if folder and folder.children and name == _OPAQUE:
                 folder.children.clear()
@@ -93,7 +94,9 @@ class Tree:
         parent, _, name = path.rpartition(b"/")
         if not name:
             if node.children is None:
-                raise SifmanError(f"'{excerpt(node.entry.path)}' would replace the root folder with a file")
+                raise SifmanError(
+                    f"'{excerpt(node.entry.path)}' would replace the root folder with a file", code="invalid-layer"
+                )
             self.root.entry = node.entry
             return
         # Files come folder by folder, so the way to the last one usually holds.
@@ -110,7 +113,9 @@ class Tree:
             if existing is None or existing.children is None:
                 self._implied += 1
                 if self._implied > limits.ENTRIES // 4:
-                    raise SifmanError(f"it is over the limit of {limits.ENTRIES // 4:,} folders that have no entry")
+                    raise SifmanError(
+                        f"it is over the limit of {limits.ENTRIES // 4:,} folders that have no entry", code="over-limit"
+                    )
                 existing = _attach(folder, step, TreeNode(Entry(b"", EntryType.FOLDER, 0o755, mtime)))
             folder = existing
         return folder
@@ -137,19 +142,23 @@ class Tree:
                     return [(name, None)]
                 links += 1
                 if links > MOST_LINKS:
-                    raise SifmanError(f"'{excerpt(path)}' leads into a loop of symbolic links")
+                    raise SifmanError(f"'{excerpt(path)}' leads into a loop of symbolic links", code="symlink-loop")
                 if node.entry.target.startswith(b"/"):
                     del trail[1:]
                 pending += node.entry.target.split(b"/")[::-1]
         if len(trail) > limits.PATH_DEPTH:
-            raise SifmanError(f"'{excerpt(path)}' is over the limit of {limits.PATH_DEPTH} nested folders")
+            raise SifmanError(
+                f"'{excerpt(path)}' is over the limit of {limits.PATH_DEPTH} nested folders", code="over-limit"
+            )
         return trail
 
 
 def _attach(folder: TreeNode, name: bytes, node: TreeNode) -> TreeNode:
     assert folder.children is not None
     if len(name) > _LONGEST_NAME:
-        raise SifmanError(f"the file name '{excerpt(name)}' is over Linux's limit of {_LONGEST_NAME} bytes")
+        raise SifmanError(
+            f"the file name '{excerpt(name)}' is over Linux's limit of {_LONGEST_NAME} bytes", code="over-limit"
+        )
     old = folder.children.get(name)
     if old and old.children is not None and node.children is not None:
         node.children = old.children

@@ -24,6 +24,8 @@ _STRETCH = 32 << 20
 class DamagedSegmentError(SifmanError):
     """A run in another SIF does not match its hash."""
 
+    code = "damaged-image"
+
     def __init__(self, file: Path) -> None:
         super().__init__(f"{file} is damaged or gone", "sifman verify --repair")
         self.file = file

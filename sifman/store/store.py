@@ -200,6 +200,7 @@ class Store:
                 f"{purpose} needs about {format_size(final)}, but {self.root} holds {format_size(used)} "
                 f"of its quota of {format_size(quota)}",
                 f"sifman gc --max-size {format_size(max(quota - final, 0)).replace(' ', '')}",
+                code="over-quota",
             )
         with self.disk.writing():
             usage = os.statvfs(self.root)
@@ -207,7 +208,9 @@ class Store:
             usage.f_blocks and (free := usage.f_bavail * usage.f_frsize) < peak
         ):  # some FUSE file systems report no figures
             raise StoreError(
-                f"{purpose} needs about {format_size(peak)}, but {self.root} has {format_size(free)} free", ELSEWHERE
+                f"{purpose} needs about {format_size(peak)}, but {self.root} has {format_size(free)} free",
+                ELSEWHERE,
+                code="no-space",
             )
 
     def add(self, sif: Path, record: ImageRecord) -> StoredImage:
@@ -294,4 +297,5 @@ class Store:
         raise StoreError(
             f"the store {self.root} has format {found}, and this sifman knows only format {FORMAT}",
             "upgrade sifman, or set SIFMAN_STORE to another folder",
+            code="newer-format",
         )

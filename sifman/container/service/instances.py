@@ -16,12 +16,16 @@ def running(runtime: Runtime) -> set[str]:
     try:
         return {item["instance"] for item in _client(runtime, "any")._list(return_json=True, quiet=True)}
     except (ValueError, LookupError) as error:
-        raise SifmanError(f"cannot list the instances of {runtime}", f"{runtime.program} instance list") from error
+        raise SifmanError(
+            f"cannot list the instances of {runtime}", f"{runtime.program} instance list", code="runtime-failed"
+        ) from error
 
 
 def stop(runtime: Runtime, name: str) -> None:
     if _client(runtime, name).stop(timeout=5) and name in running(runtime):
-        raise SifmanError(f"{runtime} could not stop {name}", f"{runtime.program} instance stop --force {name}")
+        raise SifmanError(
+            f"{runtime} could not stop {name}", f"{runtime.program} instance stop --force {name}", code="runtime-failed"
+        )
 
 
 def _client(runtime: Runtime, name: str) -> Any:

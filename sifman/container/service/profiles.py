@@ -55,17 +55,22 @@ def read_profile(name: str) -> Profile:
     shipped = {path.name: path for path in RECIPES.glob("*.toml")}
     file = Path(os.path.abspath(name)) if os.path.isfile(name) else shipped.get(name) or shipped.get(f"{name}.toml")
     if not file:
-        raise NotFoundError(f"{excerpt(name)} is no file, nor one of sifman's profiles: {format_list(sorted(shipped))}")
+        raise NotFoundError(
+            f"{excerpt(name)} is no file, nor one of sifman's profiles: {format_list(sorted(shipped))}",
+            code="no-such-profile",
+        )
     text, values = read_text(file).replace("\N{NO-BREAK SPACE}", " "), {}
     for spelt, value in parse_toml(text, file).items():
         key, where = {"mounts": "binds", "gpus": "gpu"}.get(spelt.lower(), spelt.lower()), line_of(spelt, text, file)
         if key not in _KINDS:
             match = nearest(key, [item.name for item in fields(Profile)], 1, cutoff=0)[0]
-            raise SifmanError(f"{where}a profile has no '{excerpt(spelt)}'; the nearest is '{match}'")
+            raise SifmanError(
+                f"{where}a profile has no '{excerpt(spelt)}'; the nearest is '{match}'", code="invalid-profile"
+            )
         try:
             values[key] = _checked(key, value, file.parent, where)
         except ValueError as error:
-            raise SifmanError(f"{where}'{spelt}' should be {_KINDS[key][1]}") from error
+            raise SifmanError(f"{where}'{spelt}' should be {_KINDS[key][1]}", code="invalid-profile") from error
     return Profile(**values)
 
 

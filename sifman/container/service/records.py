@@ -74,7 +74,9 @@ def _folder() -> Path:
 
 def require_name(name: str) -> None:
     if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}", name):
-        raise SifmanError(f"'{excerpt(name)}' cannot be a service's name: use letters, digits, '_', '.' and '-'")
+        raise SifmanError(
+            f"'{excerpt(name)}' cannot be a service's name: use letters, digits, '_', '.' and '-'", code="invalid-name"
+        )
 
 
 def file_of(name: str, suffix: str) -> Path:
@@ -111,4 +113,5 @@ def _unknown(name: str) -> NotFoundError:
     return NotFoundError(
         f"there is no service {name} on this node" + (f"; it was started on {format_list(nodes)}" if nodes else ""),
         "sifman service ls",
+        code="no-such-service",
     )

@@ -40,6 +40,8 @@ _START_SECONDS = 300
 
 
 class StartError(SifmanError):
+    code = "service-failed"
+
     def __init__(self, message: str, log: Sequence[str]) -> None:
         super().__init__(message)
         self.log = log
@@ -53,7 +55,9 @@ def start(
     runtime = find_runtime(session.settings, os.environ)
     records.require_name(name)
     if not profile.image:
-        raise SifmanError("a service needs an image", "IMAGE after its name, or image = ... in the profile")
+        raise SifmanError(
+            "a service needs an image", "IMAGE after its name, or image = ... in the profile", code="missing-option"
+        )
     _require_not_running(name, runtime)
     binds = [mount for bind in profile.binds for mount in parse_bind(bind)]
     wants_port = profile.port is not None or "{port}" in " ".join([*profile.command, *profile.env.values()])
@@ -105,7 +109,9 @@ def start(
     try:
         only_sources = service.activate and not process
         if only_sources and run_in_container(launch.plan_for(_joining(service, ["true"])), profile.timeout).status:
-            raise SifmanError(f"{name} failed: cannot source {service.activate} in {service.image}")
+            raise SifmanError(
+                f"{name} failed: cannot source {service.activate} in {service.image}", code="service-failed"
+            )
         ready = _check(service, filled(profile.ready), launch.plan_for, profile.timeout)
         _await(service, process, ready, profile.timeout)
     except BaseException:
@@ -118,7 +124,7 @@ def start(
 
 def _require_not_running(name: str, runtime: Runtime) -> None:
     if name in instances.running(runtime):
-        raise SifmanError(f"{name} is running already", f"sifman service stop {name}")
+        raise SifmanError(f"{name} is running already", f"sifman service stop {name}", code="service-running")
 
 
 def _start_processes(service: Service, launch: Launch, words: Sequence[str]) -> subprocess.Popen[bytes] | None:
@@ -183,7 +189,7 @@ def services() -> list[tuple[Service, str]]:
 def exec_plan(name: str, command: Sequence[str]) -> Plan:
     service, session = records.read(name), Session.open(os.environ)
     if name not in instances.running(find_runtime(session.settings, os.environ)):
-        raise SifmanError(f"{name} is not running any more", f"sifman service logs {name}")
+        raise SifmanError(f"{name} is not running any more", f"sifman service logs {name}", code="service-not-running")
     shell = ExecRequest(["true"], instance=Instance(name, joins=True))
     launch = prepare(service.pinned, shell, ExecOptions(gpu=service.gpu, check=False), session)
     words = (
