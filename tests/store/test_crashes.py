@@ -35,6 +35,7 @@ NEED_NO_SPACE = {"alias rm", "rm", "gc"}
 @pytest.fixture
 def crash(sifman, registry, front, tmp_path, monkeypatch):
     """Prepares a group store in which each of the commands has something to do."""
+    start = tmp_path / "start"
     (start / "store").mkdir(parents=True)
     (start / "store").chmod(0o2770)
     monkeypatch.setenv("SIFMAN_STORE", str(start / "store"))
