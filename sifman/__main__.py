@@ -1,3 +1,5 @@
+"""`python -m sifman`, which released job scripts call."""
+
 from sifman.cli.main import main
 
 main()

@@ -15,8 +15,7 @@ from sifman.container.prepare import ExecOptions
 from sifman.container.run import run_and_wait
 from sifman.images.export import pull_and_export
 from sifman.images.listing import Image, ImageInfo, describe, image_info, image_path, list_images
-from sifman.images.pull import PullOptions
-from sifman.images.pull import pull as pull_to_store
+from sifman.images.pull import PullOptions, pull_image
 from sifman.images.remove import Removal, remove_each
 from sifman.images.session import Session
 from sifman.launch.binds import parse_bind
@@ -34,7 +33,9 @@ def pull(
     progress: Progress | None = None,
     share: bool = False,
 ) -> Image:
-    """Make sure that `image` is in a store, and return it. For a stored image no request is made, but for a pattern.
+    """Make sure that `image` is in a store, and return it.
+
+    No request is made for an image that is stored already, unless its tag is a pattern.
 
     `output` names a file for a copy. `progress` is called with the bytes downloaded and the bytes in all.
     `share` lets an image that needs a login into a store that others can read.
@@ -42,7 +43,7 @@ def pull(
     session = Session.open(os.environ, platform)
     options = PullOptions(on_manifest=warn_if_incompatible, progress=progress or no_progress, share=share)
     if output is None:
-        stored, name = pull_to_store(image, session, options)
+        stored, name = pull_image(image, session, options)
     else:
         stored, name = pull_and_export(image, output, session, options)
     return describe(stored, name)

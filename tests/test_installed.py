@@ -75,9 +75,11 @@ def channel():
 def test_without_a_runtime_run_says_how_to_install_one_and_that_works(sifman, image, channel, store, tmp_path):
     (tmp_path / "bin").mkdir()
     sifman.env["PATH"] = tmp_path / "bin"
-    assert "try: sifman runtime install" in sifman("run", image, "true", status=125).stderr
+    assert "try: sifman runtime install" in sifman("run", image, "true", status=125, code="no-runtime").stderr
 
-    assert "cannot install apptainer" in sifman("runtime", "install", "--channel", f"{channel}/x", status=1).stderr
+    assert (
+        "apptainer" in sifman("runtime", "install", "--channel", f"{channel}/x", status=1, code="conda-failed").stderr
+    )
     assert os.listdir(store / "runtime") == []
 
     assert sifman("runtime", "install", "--channel", channel).stdout == f"{store}/runtime/current/bin/apptainer\n"
@@ -92,7 +94,7 @@ def test_without_a_runtime_run_says_how_to_install_one_and_that_works(sifman, im
 
 
 def test_without_the_extra_the_installer_says_what_to_add(user):
-    assert "pip install py-rattler" in user("runtime", "install", status=1).stderr
+    assert "pip install py-rattler" in user("runtime", "install", status=1, code="missing-package").stderr
 
 
 def test_the_demo_pulls_and_runs(sifman):

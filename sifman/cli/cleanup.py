@@ -8,7 +8,7 @@ from sifman.base.oci import short_digest
 from sifman.base.text import format_count, format_size
 from sifman.cli import options, output
 from sifman.cli.session import open_session, pull_options
-from sifman.images.gc import collect_garbage
+from sifman.images.gc import GcDecision, collect_garbage
 from sifman.images.holds import hold_by_hand, release_by_hand
 from sifman.images.remove import remove_each
 from sifman.images.verify import verify_images
@@ -44,26 +44,29 @@ def gc(unused_for: int | None, max_size: int | None, dry_run: bool, force: bool,
       sifman gc --dry-run
       sifman gc --unused-for 30d --max-size 500GB
     """
-    done = collect_garbage(open_session(), unused_for=unused_for, max_size=max_size, dry_run=dry_run, force=force)
-    size = sum(item.size for item in done.kept)
-    too_large = max_size is not None and size > max_size
+    result = collect_garbage(open_session(), unused_for=unused_for, max_size=max_size, dry_run=dry_run, force=force)
+    size_left = sum(decision.size for decision in result.kept)
+    is_too_large = max_size is not None and size_left > max_size
     if as_json:
-        output.show_json(done)
+        output.show_json(result)
     else:
-        explain = dry_run or too_large or not done.removed
-        output.show_table(
-            (
-                "kept" if item.reason else "would remove" if dry_run else "removed",
-                *(", ".join(item.names) or "(no name)", short_digest(item.digest), format_size(item.size)),
-                item.reason or "",
-            )
-            for item in (*done.removed, *(done.kept if explain else ()))
-        )
-    leftovers = f" ({format_size(done.leftovers)} left by stopped writers)" if done.leftovers else ""
-    rest = (
-        f"left: {format_count(len(done.kept), 'image')}, {format_size(size)}" + ", which is over --max-size" * too_large
-    )
-    output.say(f"{'would free' if dry_run else 'freed'} {format_size(done.freed)}{leftovers}; {rest}")
+        rows = [_gc_row("would remove" if dry_run else "removed", decision) for decision in result.removed]
+        if dry_run or is_too_large or not result.removed:
+            rows += [_gc_row("kept", decision) for decision in result.kept]
+        output.show_table(rows)
+
+    summary = f"{'would free' if dry_run else 'freed'} {format_size(result.freed)}"
+    if result.leftovers:
+        summary += f" ({format_size(result.leftovers)} left by stopped writers)"
+    summary += f"; left: {format_count(len(result.kept), 'image')}, {format_size(size_left)}"
+    if is_too_large:
+        summary += ", which is over --max-size"
+    output.say(summary)
+
+
+def _gc_row(outcome: str, decision: GcDecision) -> tuple[str, ...]:
+    names = ", ".join(decision.names) or "(no name)"
+    return outcome, names, short_digest(decision.digest), format_size(decision.size), decision.reason or ""
 
 
 @click.command()
@@ -98,16 +101,16 @@ def verify(images: tuple[str, ...], repair: bool, platform: str | None, as_json:
       sifman verify --repair
     """
 
-    reports = []
-    for item in verify_images(images, open_session(platform), pull_options(), repair=repair):
-        reports.append(item)
-        if not as_json:
-            output.show_table(
-                [(item.status.ljust(8), short_digest(item.digest or ":-"), item.name, item.problem or "")]
-            )
+    results = []
+    for result in verify_images(images, open_session(platform), pull_options(), repair=repair):
+        results.append(result)
+        if not as_json:  # at once, because checking a large store takes minutes
+            image_id = short_digest(result.digest) if result.digest else "-"
+            output.show_table([(result.status.ljust(len("repaired")), image_id, result.name, result.problem or "")])
     if as_json:
-        output.show_json(reports)
-    damaged = sum(item.status == "damaged" for item in reports)
-    if damaged:
-        output.fail(f"{damaged} of {len(reports)} damaged", None if repair else "sifman verify --repair")
-    return int(bool(damaged))
+        output.show_json(results)
+    damaged = [result for result in results if result.status == "damaged"]
+    if not damaged:
+        return 0
+    output.fail(f"{len(damaged)} of {len(results)} damaged", None if repair else "sifman verify --repair")
+    return 1

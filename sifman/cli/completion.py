@@ -27,6 +27,7 @@ complete -F %(complete_func)s %(prog_name)s
 
 
 def offer_images(command: click.Command) -> None:
+    """Make every IMAGE of a command and its subcommands complete to the names of stored images."""
     for parameter in command.params:
         if parameter.name in ("image", "images", "base"):
             parameter.shell_complete = _stored_names  # type: ignore[method-assign]
@@ -39,8 +40,8 @@ def _stored_names(ctx: click.Context, incomplete: str) -> list[CompletionItem]:
         return [CompletionItem(incomplete, type="file")]
     try:
         stores = open_session().stores
-        names = {named.record.name for named in (*stores.names(incomplete), *stores.aliases(incomplete))}
-    except SifmanError:
+        names = {lookup.record.name for lookup in (*stores.names(incomplete), *stores.aliases(incomplete))}
+    except SifmanError:  # a message would spoil the line that the user is typing
         return []
     return list(map(CompletionItem, sorted(names)))
 
@@ -49,7 +50,10 @@ _Standard: Any = get_completion_class("bash")
 
 
 class _Bash(_Standard):  # type: ignore[misc]
-    """bash splits words at a colon, and replaces only the last piece. Scripts that click wrote work as before."""
+    """Completion for bash, which splits words at a colon and replaces only the last piece.
+
+    Scripts that click itself wrote work as before.
+    """
 
     source_template = _BASH
 
@@ -71,4 +75,5 @@ class _Bash(_Standard):  # type: ignore[misc]
 
 
 def register() -> None:
+    """Replace click's completion for bash with ours."""
     add_completion_class(_Bash)

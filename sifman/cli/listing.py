@@ -28,7 +28,7 @@ def ls(as_json: bool) -> None:
     elif not images:
         output.say("the store is empty; sifman pull IMAGE adds to it")
     else:
-        several = len({image.store for image in images}) > 1
+        has_several_stores = len({image.store for image in images}) > 1
         rows = [
             (
                 image.name or "(no name)",
@@ -37,13 +37,23 @@ def ls(as_json: bool) -> None:
                 format_size(image.size),
                 image.cuda or "-",
                 format_age(time.time() - image.last_used.timestamp()),
-                image.owner + " (private)" * image.private,
+                f"{image.owner} (private)" if image.private else image.owner,
                 ", ".join(image.holds) or "-",
-                str(image.store) if several else "",
+                str(image.store) if has_several_stores else "",
             )
             for image in images
         ]
-        titles = ("IMAGE", "ID", "PLATFORM", "SIZE", "CUDA", "LAST USE", "OWNER", "HELD BY", "STORE" * several)
+        titles = (
+            "IMAGE",
+            "ID",
+            "PLATFORM",
+            "SIZE",
+            "CUDA",
+            "LAST USE",
+            "OWNER",
+            "HELD BY",
+            "STORE" if has_several_stores else "",
+        )
         output.show_table([titles, *rows])
 
 
@@ -57,25 +67,25 @@ def info(image: str, platform: str | None, as_json: bool) -> None:
     \b
       sifman info nvcr.io/nvidia/tensorflow:21.12-tf2-py3
     """
-    found = image_info(image, open_session(platform))
+    details = image_info(image, open_session(platform))
     if as_json:
-        output.show_json(found)
+        output.show_json(details)
         return
     facts = {
-        "Names": found.names,
-        "Digest": [found.digest],
-        "Platform": [found.platform],
-        "Path": [str(found.path)],
-        "Size": [format_size(found.size)],
-        "CUDA": [found.cuda or ""],
-        "Created": [f"{found.created:%Y-%m-%d %H:%M} UTC"] if found.created else [],
-        "Pulled": [f"{found.pulled:%Y-%m-%d %H:%M} UTC by {found.owner}"],
-        "Last use": [f"{found.last_used:%Y-%m-%d %H:%M} UTC"],
-        "Held by": found.holds,
-        "Entrypoint": [shlex.join(found.entrypoint)],
-        "Command": [shlex.join(found.cmd)],
-        "Variables": [f"{name}={value}" for name, value in found.env.items()],
-        "Labels": [f"{name}={value}" for name, value in found.labels.items()],
+        "Names": details.names,
+        "Digest": [details.digest],
+        "Platform": [details.platform],
+        "Path": [str(details.path)],
+        "Size": [format_size(details.size)],
+        "CUDA": [details.cuda or ""],
+        "Created": [f"{details.created:%Y-%m-%d %H:%M} UTC"] if details.created else [],
+        "Pulled": [f"{details.pulled:%Y-%m-%d %H:%M} UTC by {details.owner}"],
+        "Last use": [f"{details.last_used:%Y-%m-%d %H:%M} UTC"],
+        "Held by": details.holds,
+        "Entrypoint": [shlex.join(details.entrypoint)],
+        "Command": [shlex.join(details.cmd)],
+        "Variables": [f"{name}={value}" for name, value in details.env.items()],
+        "Labels": [f"{name}={value}" for name, value in details.labels.items()],
     }
     output.show_table(
         (title if number == 0 else "", line)

@@ -13,7 +13,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 
 class _Amount(click.ParamType):  # type: ignore[type-arg, unused-ignore]
-    """With a plain function as the type, click 8.1 drops the text of its error."""
+    """A size or a period. With a plain function as the type, click 8.1 would drop the text of its error."""
 
     def __init__(self, name: str, parse: Callable[[str], int]) -> None:
         self.name = name
@@ -27,6 +27,8 @@ class _Amount(click.ParamType):  # type: ignore[type-arg, unused-ignore]
 
 
 def together(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    """Return one decorator that applies several options, in the order given."""
+
     def decorate(function: Command) -> Command:
         for decorator in reversed(decorators):
             function = decorator(function)
@@ -68,4 +70,5 @@ node = together(
 
 
 def describes_node(values: Mapping[str, object]) -> bool:
+    """Return whether any option of `node` is given. `values` may hold the platform too, which does not count."""
     return any(value is not None for name, value in values.items() if name != "platform")

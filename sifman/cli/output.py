@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import io
 import json
 import logging
 import os
@@ -10,23 +11,25 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, TextIO
+from datetime import datetime
+from typing import Any, NoReturn, TextIO
 
 from tqdm import tqdm
 
 from sifman.base.errors import SifmanError, code_of_os_error
-from sifman.base.log import ignoring, logger
+from sifman.base.log import logger
 from sifman.base.text import format_size, printable
 from sifman.cli.tables import layout
 
 _LOG_SECONDS = 15
+_NARROWEST_TABLE = 40
 
 
 class _Progress:
-    """A bar on a terminal, and now and then a plain line in a log."""
+    """Shows the progress of a transfer: as a bar on a terminal, and in a log as a plain line now and then."""
 
     def __init__(self) -> None:
-        self._bar: Any = None
+        self._bar: tqdm[NoReturn] | None = None
         self._began: float | None = None
         self._reported = 0.0
 
@@ -35,18 +38,22 @@ class _Progress:
             self.close()
         elif sys.stderr and sys.stderr.isatty():
             if self._bar is None:
-                layout = "{percentage:3.0f}% |{bar}| {n_fmt}B of {total_fmt}B, {rate_fmt}, {remaining} left"
-                self._bar = tqdm(total=total, unit="B", unit_scale=True, leave=False, bar_format=layout, smoothing=0.1)
+                bar_format = "{percentage:3.0f}% |{bar}| {n_fmt}B of {total_fmt}B, {rate_fmt}, {remaining} left"
+                self._bar = tqdm(
+                    total=total, unit="B", unit_scale=True, leave=False, bar_format=bar_format, smoothing=0.1
+                )
             self._bar.update(done - self._bar.n)
         else:
             self._log(done, total)
 
     def close(self) -> None:
+        """End the present transfer's display."""
         if self._bar is not None:
             self._bar.close()
         self._bar = self._began = None
 
     def clear(self) -> None:
+        """Take the bar off the screen, to make room for a message."""
         if self._bar is not None:
             self._bar.clear()
 
@@ -63,6 +70,13 @@ class _Progress:
 
 
 progress = _Progress()
+"""The `Progress` callback of every command."""
+
+
+def prepare_streams() -> None:
+    """Have a letter that the locale cannot show spelt out, so that it is no error. Standard error does so already."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def say(message: str, label: str = "sifman: ") -> None:
@@ -99,6 +113,7 @@ def show_error(error: SifmanError, about: str = "") -> None:
 
 
 def show_path(path: os.PathLike[str]) -> None:
+    """Write a path to stdout, on a line of its own."""
     show_line(os.fspath(path))
 
 
@@ -116,6 +131,7 @@ def show_bytes(data: bytes) -> None:
 
 
 def flush_results() -> None:
+    """Flush stdout, so that a failure to write is reported as such."""
     show_bytes(b"")
 
 
@@ -139,33 +155,37 @@ def _writing_results() -> Iterator[None]:
 
 
 def show_json(result: object) -> None:
+    """Write a result to stdout as JSON. A record's fields become its keys, so they may never be renamed."""
+
     def plain(value: Any) -> object:
         if isinstance(value, os.PathLike):
             return os.fspath(value)
-        return value.strftime("%Y-%m-%dT%H:%M:%SZ") if hasattr(value, "strftime") else vars(value)
+        if isinstance(value, datetime):
+            return value.strftime("%Y-%m-%dT%H:%M:%SZ")
+        return vars(value)
 
     show_line(json.dumps(result, indent=2, default=plain))
 
 
 def show_table(rows: Iterable[Sequence[str]], *, err: bool = False) -> None:
-
+    """Write rows in columns, to stdout or with `err` to stderr."""
     stream = sys.stderr if err else sys.stdout
     lines = layout([[printable(cell) for cell in row] for row in rows], _width(stream))
-    with ignoring(OSError) if err else _writing_results():
+    with suppress(OSError) if err else _writing_results():
         _write("".join(f"{line}\n" for line in lines), stream)
 
 
 def _width(stream: TextIO | None) -> int:
-    """In a pipe each row stays one line, for grep and awk, unless COLUMNS says otherwise."""
+    """Return the width for a table. In a pipe each row stays one line for grep and awk, unless COLUMNS is set."""
     with suppress(ValueError):
-        return max(int(os.environ.get("COLUMNS", "")), 40)
-    with ignoring(OSError, ValueError):
+        return max(int(os.environ.get("COLUMNS", "")), _NARROWEST_TABLE)
+    with suppress(OSError, ValueError):
         if stream and (columns := os.get_terminal_size(stream.fileno()).columns):
-            return max(columns, 40)
+            return max(columns, _NARROWEST_TABLE)
     return sys.maxsize
 
 
 def _write(text: str, stream: TextIO | None) -> None:
     if stream:
-        stream.write(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding))
+        stream.write(text)
         stream.flush()

@@ -34,6 +34,7 @@ def guarded(work: Callable[[], int | None], *, failure: int, show_traceback: boo
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, _stop)
+    output.prepare_streams()
     verbosity.start_logging()
     _drop_wrappers_from_path()
     _drop_coerced_locale()

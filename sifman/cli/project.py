@@ -24,14 +24,19 @@ def lock(names: tuple[str, ...], update: bool, as_json: bool) -> None:
     """
     if names and not update:
         raise click.UsageError("NAME goes with --update")
-    entries = lock_project(open_session(), names, update=update).items()
+    entries = lock_project(open_session(), names, update=update)
     if as_json:
-        output.show_json([{"name": name, **vars(item), "reference": str(item.reference)} for name, item in entries])
+        output.show_json(
+            [
+                {"name": name, "image": entry.image, "reference": str(entry.reference), "digests": entry.digests}
+                for name, entry in entries.items()
+            ]
+        )
     else:
         output.show_table(
-            (name, str(item.reference), platform, short_digest(digest))
-            for name, item in entries
-            for platform, digest in sorted(item.digests.items())
+            (name, str(entry.reference), platform, short_digest(digest))
+            for name, entry in entries.items()
+            for platform, digest in sorted(entry.digests.items())
         )
 
 

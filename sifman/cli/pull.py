@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import click
 
 from sifman.base.platform import Platform
@@ -11,7 +9,7 @@ from sifman.cli import options, output
 from sifman.cli.session import open_session, pull_options
 from sifman.container.check import NodeSelector, newest_fit
 from sifman.images.export import pull_and_export
-from sifman.images.pull import pull as pull_to_store
+from sifman.images.pull import pull_image
 
 
 @click.command()
@@ -24,12 +22,16 @@ from sifman.images.pull import pull as pull_to_store
 @options.node
 def pull(
     images: tuple[str, ...],
+    platform: str | None,
     copy: str | None,
     share: bool,
-    fits: bool,
     jobs: int | None,
     compression: str | None,
-    **node: Any,
+    fits: bool,
+    driver: str | None,
+    gpu: str | None,
+    cpu: str | None,
+    partition: str | None,
 ) -> None:
     """Convert images to SIFs in the store, and print their paths.
 
@@ -43,16 +45,17 @@ def pull(
     """
     if copy is not None and len(images) > 1:
         raise click.UsageError("-o takes a single image")
-    if options.describes_node(node) and not fits:
+    node = NodeSelector(driver=driver, gpu=gpu, cpu=cpu, partition=partition, platform=platform)
+    if node != NodeSelector(platform=platform) and not fits:
         raise click.UsageError("the options that describe a node go with --fits")
-    session, how = open_session(node["platform"], jobs=jobs, compression=compression), pull_options(share=share)
+    session = open_session(platform, jobs=jobs, compression=compression)
     for image in images:
         image_session = session
         if fits:
-            image, platform = newest_fit(image, NodeSelector(**node), session)
-            image_session = session.for_platform(Platform.read(platform))
+            image, node_platform = newest_fit(image, node, session)
+            image_session = session.for_platform(Platform.read(node_platform))
         if copy is None:
-            stored, _ = pull_to_store(image, image_session, how)
+            stored, _ = pull_image(image, image_session, pull_options(share=share))
         else:
-            stored, _ = pull_and_export(image, copy, image_session, how)
+            stored, _ = pull_and_export(image, copy, image_session, pull_options(share=share))
         output.show_path(stored.path)

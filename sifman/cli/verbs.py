@@ -16,23 +16,50 @@ from sifman.cli.completion import offer_images, register
 _SECTIONS = {
     "Find images": {"search": "find", "tags": "find", "check": "gpus"},
     "Get and run them": {"pull": "pull", "run": "run", "shell": "run", "gpus": "gpus", "stage": "stage"},
-    "On the cluster": {"submit": "jobs", "survey": "jobs", "module": "modules", "kernel": "modules"}
-    | {"service": "service"},
+    "On the cluster": {
+        "submit": "jobs",
+        "survey": "jobs",
+        "module": "modules",
+        "kernel": "modules",
+        "service": "service",
+    },
     "Make your own": {"build": "build", "push": "build"},
-    "Keep versions": {"update": "versions", "rollback": "versions", "history": "versions", "alias": "versions"}
-    | {"lock": "project", "sync": "project"},
-    "Tend the store": {"ls": "listing", "info": "listing", "path": "listing"}
-    | {"rm": "cleanup", "gc": "cleanup", "hold": "cleanup", "verify": "cleanup", "import": "files", "links": "files"},
-    "Set up": {"doctor": "doctor", "config": "config", "login": "login", "logout": "login"}
-    | {"store": "store", "runtime": "runtime"},
+    "Keep versions": {
+        "update": "versions",
+        "rollback": "versions",
+        "history": "versions",
+        "alias": "versions",
+        "lock": "project",
+        "sync": "project",
+    },
+    "Tend the store": {
+        "ls": "listing",
+        "info": "listing",
+        "path": "listing",
+        "rm": "cleanup",
+        "gc": "cleanup",
+        "hold": "cleanup",
+        "verify": "cleanup",
+        "import": "files",
+        "links": "files",
+    },
+    "Set up": {
+        "doctor": "doctor",
+        "config": "config",
+        "login": "login",
+        "logout": "login",
+        "store": "store",
+        "runtime": "runtime",
+    },
 }
-_ELSEWHERE = {"exec": "run", "inspect": "info", "instance": "service", "images": "ls", "list": "ls", "cache": "gc"}
-"""What Singularity and Docker call our verbs."""
+"""The sections of `--help`, with each verb and the module of `sifman.cli` that has it."""
 _MODULES = {verb: module for verbs in _SECTIONS.values() for verb, module in verbs.items()}
+_FOREIGN_VERBS = {"exec": "run", "inspect": "info", "instance": "service", "images": "ls", "list": "ls", "cache": "gc"}
+"""What Singularity and Docker call our verbs."""
 
 
 class _Verbs(click.Group):
-    """Loads only the verb that is used."""
+    """The top-level group, which imports only the module of the verb that is used."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
@@ -41,7 +68,7 @@ class _Verbs(click.Group):
         if cmd_name not in _MODULES:
             if ctx.resilient_parsing:
                 return None
-            similar = [_ELSEWHERE[cmd_name]] if cmd_name in _ELSEWHERE else nearest(cmd_name, _MODULES, 1)
+            similar = [_FOREIGN_VERBS[cmd_name]] if cmd_name in _FOREIGN_VERBS else nearest(cmd_name, _MODULES, 1)
             ctx.fail(f"there is no command '{cmd_name}'" + (f"; did you mean '{similar[0]}'?" if similar else ""))
         module = import_module(f"sifman.cli.{_MODULES[cmd_name]}")
         command: click.Command = getattr(module, f"{cmd_name}_" if iskeyword(cmd_name) else cmd_name)
@@ -75,8 +102,8 @@ def sifman(context: click.Context, verbose: bool, quiet: bool, debug: bool) -> N
 
 
 def dispatch(verb: str, arguments: list[str], *, misused: int) -> int | None:
-    """The exit status. That of wrong usage is `misused`."""
-    if verb not in ("run", "submit", "service"):  # whose arguments are the program's
+    """Run the command line, and return the exit status. After wrong usage, that is `misused`."""
+    if verb not in ("run", "submit", "service"):  # the words of these may be the program's own
         arguments = _without_pasted_command(arguments)
     if os.environ.get("_SIFMAN_COMPLETE"):
         register()
@@ -93,8 +120,8 @@ def dispatch(verb: str, arguments: list[str], *, misused: int) -> int | None:
 
 
 def _without_pasted_command(arguments: list[str]) -> list[str]:
-    """NGC's copy button gives `docker pull IMAGE`, and people paste all three words."""
-    for at in range(1, len(arguments) - 2):
-        if arguments[at] in ("docker", "podman") and arguments[at + 1] == "pull":
-            return _without_pasted_command(arguments[:at] + arguments[at + 2 :])
+    """Return the arguments without a `docker pull`, which people paste along from NGC's copy button."""
+    for index in range(1, len(arguments) - 2):
+        if arguments[index] in ("docker", "podman") and arguments[index + 1] == "pull":
+            return _without_pasted_command(arguments[:index] + arguments[index + 2 :])
     return arguments

@@ -39,13 +39,13 @@ def update(
     """
     if (images and everything) or not (images or everything or check):
         raise click.UsageError("give either IMAGE or --all")
-    session, how = open_session(platform, jobs=jobs, compression=compression), pull_options(share=share)
+    session = open_session(platform, jobs=jobs, compression=compression)
     if images:
-        changes = [update_tag(item, session, how, check=check) for item in images]
+        changes = [update_tag(image, session, pull_options(share=share), check=check) for image in images]
     else:
-        changes = update_all(session, how, all_platforms=platform is None, check=check)
+        changes = update_all(session, pull_options(share=share), all_platforms=platform is None, check=check)
     _show_changes(changes, as_json)
-    return int(any(change.status == "failed" for change in changes))
+    return 1 if any(change.status == "failed" for change in changes) else 0
 
 
 @click.command()
@@ -124,15 +124,13 @@ def _show_changes(changes: Sequence[NameChange], as_json: bool) -> None:
         return
     if not changes:
         output.say("the store has no tag to update")
-    output.show_table(
-        (
-            item.name,
-            item.platform,
-            item.status,
-            " -> ".join(map(short_digest, dict.fromkeys([item.old, item.new or item.old]))),
-        )
-        for item in changes
-    )
+    output.show_table((change.name, change.platform, change.status, _old_and_new(change)) for change in changes)
+
+
+def _old_and_new(change: NameChange) -> str:
+    if change.new and change.new != change.old:
+        return f"{short_digest(change.old)} -> {short_digest(change.new)}"
+    return short_digest(change.old)
 
 
 def _show_steps(steps: Sequence[aliases.HistoryStep], as_json: bool) -> None:
@@ -141,8 +139,13 @@ def _show_steps(steps: Sequence[aliases.HistoryStep], as_json: bool) -> None:
     elif steps:
         rows = [
             (
-                *(step.name, step.platform.removeprefix("linux/"), short_digest(step.digest), step.action),
-                *(step.user, f"{step.time:%Y-%m-%d %H:%M}", (step.source or "").partition("@")[0]),
+                step.name,
+                step.platform.removeprefix("linux/"),
+                short_digest(step.digest),
+                step.action,
+                step.user,
+                f"{step.time:%Y-%m-%d %H:%M}",
+                (step.source or "").partition("@")[0],
             )
             for step in steps
         ]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.files import replacing
-from sifman.images.pull import PullOptions, pull
+from sifman.images.pull import PullOptions, pull_image
 from sifman.images.session import Session
 from sifman.sif.assembly import export
 from sifman.store.layout import IMAGES
@@ -17,9 +17,9 @@ from sifman.store.store import StoredImage
 def pull_and_export(
     image: str, output: str | os.PathLike[str], session: Session, options: PullOptions
 ) -> tuple[StoredImage, str | None]:
-    """Do as `pull` does, and write a copy to `output`, without the files that upper layers hide."""
+    """Do as `pull_image` does, and write a copy to `output`, without the files that upper layers hide."""
     target = _writable_path(output, session)  # before the download, which may take minutes
-    stored, name = pull(image, session, options)
+    stored, name = pull_image(image, session, options)
     with wrap_os_error(f"write {target}"), replacing(target, mode=0o700 if stored.record.private else 0o777) as copy:
         export(stored.path, copy, converted=stored.record.is_written_by_sifman)
     return stored, name

@@ -72,7 +72,7 @@ class Fetched:
 # 1. Resolve.
 
 
-def pull(image: str, session: Session, options: PullOptions) -> tuple[StoredImage, str | None]:
+def pull_image(image: str, session: Session, options: PullOptions) -> tuple[StoredImage, str | None]:
     """Make sure that IMAGE is in a store, and return it with its full name. A pattern asks the registry each time."""
     resolved = expand_tag_pattern(resolve(image, session, match_stored=False), session)
     if isinstance(source_of(resolved), Reference) and "/" not in image and resolved.name != tidy(image):

@@ -60,25 +60,26 @@ def test_listings_come_as_text_and_as_json(sifman, publish):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "status", "cause"),
+    ("arguments", "status", "code", "fact"),
     [
-        (["pull", "a b:c"], 1, "is not an image reference"),
-        (["pull", "--platform", "mips", "a"], 1, "is not a platform"),
-        (["pull", "./x.sif"], 1, "is a file"),
-        (["pull", "nvcr.io/a/b"], 1, "cannot reach nvcr.io"),
-        (["pull"], 2, "Missing argument"),
-        (["pull", "-o", "x.sif", "a", "b"], 2, "takes a single image"),
-        (["pul", "a"], 2, "did you mean 'pull'"),
-        (["rm", "a"], 1, "is not in the store"),
-        (["run", "a b:c", "true"], 125, "is not an image reference"),
-        (["run", "--gpus", "a"], 125, "No such option"),
-        (["shell", "./missing.sif"], 125, "No such file"),
+        (["pull", "a b:c"], 1, "invalid-reference", "'a b:c'"),
+        (["pull", "--platform", "mips", "a"], 1, "invalid-platform", "'mips'"),
+        (["pull", "./x.sif"], 1, "image-is-a-file", "./x.sif"),
+        (["pull", "nvcr.io/a/b"], 1, "unreachable", "nvcr.io"),
+        (["pull"], 2, None, "Missing argument"),
+        (["pull", "-o", "x.sif", "a", "b"], 2, None, "-o takes a single image"),
+        (["pul", "a"], 2, None, "did you mean 'pull'"),
+        (["-v", "-q", "ls"], 2, None, "-v and -q"),
+        (["rm", "a"], 1, "not-stored", "docker.io/library/a:latest"),
+        (["run", "a b:c", "true"], 125, "invalid-reference", "'a b:c'"),
+        (["run", "--gpus", "a"], 125, None, "No such option"),
+        (["shell", "./missing.sif"], 125, "no-such-file", "missing.sif: No such file"),
     ],
 )
-def test_an_error_is_short_and_names_the_cause(sifman, arguments, status, cause):
-    done = sifman(*arguments, status=status)
+def test_an_error_is_short_and_names_the_cause(sifman, arguments, status, code, fact):
+    done = sifman(*arguments, status=status, code=code)
     assert done.stdout == ""
-    assert re.fullmatch(f"sifman: .*{cause}.*\n(try: .*\n)?", done.stderr)
+    assert re.fullmatch(f"sifman: .*{re.escape(fact)}.*\n(try: .*\n)?", done.stderr)
 
 
 def test_debug_shows_the_traceback(sifman):
@@ -157,7 +158,7 @@ def test_a_read_only_store_serves_hits_and_explains_misses(user, publish):
     user("pull", name)
     user.shell("chmod -R a-w .local")
     assert user("run", name, "echo", "hit").stdout == "hit\n"
-    assert "cannot write to the store" in user("pull", publish(file("new")), status=1).stderr
+    assert f"the store {user.home}" in user("pull", publish(file("new")), status=1, code="permission-denied").stderr
 
 
 def test_a_closed_pipe_prints_no_traceback(sifman):

@@ -128,10 +128,10 @@ def test_a_deleted_working_directory_is_named(sifman, command):
 def test_gits_conflict_markers_are_named(sifman, home):
     sifman.write(home / "sifman.toml", '[images]\ntrain = "ubuntu"\n')
     sifman.write(home / "sifman.lock", '{\n<<<<<<< HEAD\n "format": 1\n=======\n "format": 1,\n>>>>>>> main\n}\n')
-    assert "sifman.lock, line 2: the file has git's conflict markers" in sifman("sync", status=1).stderr
+    assert "sifman.lock, line 2" in sifman("sync", status=1, code="merge-conflict").stderr
 
 
 def test_an_image_that_only_the_execute_nodes_have_can_be_submitted(sifman):
-    """It stands here because CI runs this file on Python 3.9 too, whose classes inherit their annotations."""
+
     text = sifman("submit", "--scheduler", "htcondor", "--dry-run", "/cvmfs/x.example.org/tf:2", "train.py").stdout
     assert "container_image = /cvmfs/x.example.org/tf:2\n" in text

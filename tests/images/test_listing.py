@@ -7,10 +7,11 @@ from collections import Counter
 import pytest
 
 import sifman
-from sifman import NotFoundError, SifmanError
+from sifman import NotFoundError
 from sifman.images import remove
 from sifman.store.disk import Disk
 from sifman.store.store import Store
+from tests.lab.errors import fails
 from tests.lab.images import HOST, Image, Index, file, layer
 from tests.lab.sessions import new_session
 
@@ -26,7 +27,7 @@ def pulled(registry):
 def test_looking_at_an_empty_store_creates_nothing(store):
     assert sifman.ls() == []
     for verb in (sifman.path, sifman.info, sifman.rm):
-        with pytest.raises(NotFoundError, match=r"docker\.io/library/ubuntu:latest is not in the store"):
+        with fails("not-stored", "docker.io/library/ubuntu:latest", kind=NotFoundError):
             verb("ubuntu")
     assert not store.exists()
 
@@ -75,7 +76,7 @@ def test_rm_takes_one_platform_or_all(registry):
     for platform in (HOST, "ppc64le", "s390x"):
         sifman.pull(name, platform=platform)
     sifman.rm(name, platform=HOST)
-    with pytest.raises(NotFoundError, match=f"is stored for linux/(ppc64le|s390x), .* not for linux/{HOST}"):
+    with fails("wrong-platform", "linux/ppc64le", "linux/s390x", f"not for linux/{HOST}", kind=NotFoundError):
         sifman.path(name)
     assert len(sifman.rm(name).digests) == 2
 
@@ -83,7 +84,7 @@ def test_rm_takes_one_platform_or_all(registry):
 def test_an_image_that_a_job_may_be_reading_needs_force(pulled, store):
     image = pulled("rm:1")
     Store(store).mark_use(image.digest, "started")
-    with pytest.raises(SifmanError, match="was started just now"):
+    with fails("image-in-use", image.name, "just now"):
         sifman.rm(image.name)
     assert sifman.ls() == [image]
     assert sifman.rm(image.name, force=True).freed == image.size
@@ -116,7 +117,7 @@ def test_a_damaged_name_hides_no_other_image_and_is_mended_by_a_pull(pulled, sto
 def test_a_store_of_a_newer_format_is_refused_untouched(store):
     store.mkdir(parents=True)
     (store / "store.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(SifmanError, match="has format 2"):
+    with fails("newer-format", store, "format 2"):
         sifman.pull("ubuntu")
     assert os.listdir(store) == ["store.json"]
 

@@ -6,7 +6,7 @@ import os
 import pytest
 
 import sifman as api
-from sifman import SifmanError
+from tests.lab.errors import fails
 from tests.lab.images import HOST, Attestation, Index, marked
 from tests.lab.people import need_root
 from tests.lab.trees import mark_in
@@ -33,7 +33,7 @@ def test_sync_fetches_exactly_what_was_locked_on_another_cluster(sifman, front, 
     sifman("sync")
     front.reset()
     assert (mark_in(api.pull("train").path), front.requests) == ("locked", [])
-    with pytest.raises(SifmanError, match="not for linux/s390x"):
+    with fails("wrong-platform", "not for linux/s390x"):
         api.pull("train", platform="s390x")
 
 
@@ -55,11 +55,11 @@ def test_lock_pins_the_stored_image_that_the_project_has_run_with(sifman, front,
 
 
 def test_a_lock_that_is_missing_or_out_of_date_is_never_guessed_around(sifman, project):
-    assert "does not pin it" in sifman("pull", "train", status=1).stderr
+    assert "sifman.lock" in sifman("pull", "train", status=1, code="lock-out-of-date").stderr
     sifman("lock")
     project.write_text('[images]\ntrain = "ubuntu:24.04"')
     for command in (["pull", "train"], ["sync"]):
-        assert "try: sifman lock" in sifman(*command, status=1).stderr
+        assert "try: sifman lock" in sifman(*command, status=1, code="lock-out-of-date").stderr
 
 
 def test_a_format_1_lock_file_opens(sifman, project):
@@ -69,18 +69,22 @@ def test_a_format_1_lock_file_opens(sifman, project):
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"),
+    ("text", "code", "facts"),
     [
-        ('\nbind = ["/"]', "line 2: a project can name images only, not 'bind'"),
-        ('\n[images.train]\nimage = "a"\ncommand = "b"', "can name images only"),
-        ('[images]\ntrain = "./evil.sif"', "line 2: .* is not an image reference"),
-        ('[images]\ntrain = "docker-archive:/x.tar"', "line 2: .* is not an image reference"),
-        ("[images]\ntrain = ubuntu", "line 2: Invalid value"),
+        ('\nbind = ["/"]', "invalid-project", ["line 2", "'bind'"]),
+        ('\n[images.train]\nimage = "a"\ncommand = "b"', "invalid-project", ["'train'"]),
+        ('[images]\ntrain = "./evil.sif"', "invalid-project", ["line 2", "'./evil.sif'", "reference"]),
+        (
+            '[images]\ntrain = "docker-archive:/x.tar"',
+            "invalid-project",
+            ["line 2", "'docker-archive:/x.tar'", "reference"],
+        ),
+        ("[images]\ntrain = ubuntu", "invalid-toml", ["line 2", "train = ubuntu"]),
     ],
 )
-def test_a_project_file_can_name_images_only(project, text, cause):
+def test_a_project_file_can_name_images_only(project, text, code, facts):
     project.write_text(text)
-    with pytest.raises(SifmanError, match=cause):
+    with fails(code, *facts):
         api.pull("train")
     assert mark_in(api.pull(TAG).path) == "locked"
 
@@ -90,5 +94,5 @@ def test_a_strangers_project_file_in_an_open_folder_is_ignored(sifman, project):
     sifman("lock")
     os.chown(project, 12345, 12345)
     sifman.home.chmod(0o1777)
-    with pytest.raises(SifmanError, match=r"docker\.io/library/train:latest is not in the store"):
+    with fails("not-stored", "docker.io/library/train:latest"):
         api.path("train")

@@ -1,15 +1,23 @@
 """`sifman.pull` against a real registry, directly and under the names of NGC and Docker Hub."""
 
+import gc
 import hashlib
 import json
+import logging
+import os
 import random
+import re
+import signal
+import stat
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import sifman
-from sifman import NotFoundError, SifmanError
+from sifman import NotFoundError
 from sifman.sif.reader import open_image
+from tests.lab.errors import fails
 from tests.lab.front import Reply
 from tests.lab.images import DOCKER, HOST, OCI, Attestation, Image, Index, file, layer, marked
 from tests.lab.registry import free_port
@@ -56,8 +64,9 @@ def test_the_baseline_variant_leads_unless_another_is_asked_for(registry):
 @pytest.mark.parametrize("wrap", [lambda image: image, lambda image: Index([Attestation(), image])])
 def test_a_wrong_platform_names_those_on_offer(registry, wrap):
     name = registry.push("test/foreign:1", wrap(marked("x", architecture=OTHER)))
-    with pytest.raises(NotFoundError, match=f"no image for linux/{HOST}, only for linux/{OTHER}$"):
+    with fails("wrong-platform", kind=NotFoundError) as raised:
         sifman.pull(name)
+    assert re.findall(r"\w+/\w+", str(raised.value).removeprefix(name)) == [f"linux/{HOST}", f"linux/{OTHER}"]
 
 
 def test_a_stored_image_needs_no_request_under_any_of_its_names(front):
@@ -142,33 +151,33 @@ def test_a_netrc_file_is_never_sent(front, home):
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"),
+    ("name", "code", "facts"),
     [
-        ("nvcr.io/nvidia/known:2", "nvcr.io/nvidia/known has no tag 2"),
-        ("nvcr.io/nvidia/known@sha256:" + "0" * 64, "has no image sha256:0000"),
-        ("nvcr.io/nvidia/unknown:1", "nvcr.io/nvidia/unknown was not found, or"),
-        ("unknown", "docker.io/library/unknown was not found, or"),
+        ("nvcr.io/nvidia/known:2", "no-such-tag", ["nvcr.io/nvidia/known", "tag 2"]),
+        ("nvcr.io/nvidia/known@sha256:" + "0" * 64, "no-such-digest", ["sha256:0000"]),
+        ("nvcr.io/nvidia/unknown:1", "not-found-or-private", ["nvcr.io/nvidia/unknown"]),
+        ("unknown", "not-found-or-private", ["docker.io/library/unknown"]),
     ],
 )
-def test_an_unknown_name_is_not_found(front, store, name, cause):
+def test_an_unknown_name_is_not_found(front, store, name, code, facts):
     front.push("nvcr.io/nvidia/known:1", marked("known"))
-    with pytest.raises(NotFoundError, match=cause):
+    with fails(code, *facts, kind=NotFoundError):
         sifman.pull(name)
     assert not store.exists()
 
 
 def test_an_unreachable_registry_is_named(front, monkeypatch):
     host = f"127.0.0.1:{free_port()}"
-    with pytest.raises(SifmanError, match=f"cannot reach {host}: Connection refused"):
+    with fails("unreachable", f"{host}: Connection refused"):
         sifman.pull(f"{host}/a")
     monkeypatch.setenv("https_proxy", f"http://me:secret@{host}")
-    with pytest.raises(SifmanError, match=f"cannot reach nvcr.io through the proxy {host}: Connection refused"):
+    with fails("unreachable", "nvcr.io", f"proxy {host}: Connection refused"):
         sifman.pull("nvcr.io/a/b")
 
 
 def test_an_unknown_certificate_authority_is_refused(front, monkeypatch):
     monkeypatch.delenv("SSL_CERT_FILE")
-    with pytest.raises(SifmanError, match=r"cannot trust the certificate of nvcr\.io"):
+    with fails("untrusted-certificate", "nvcr.io"):
         sifman.pull("nvcr.io/a/b")
 
 
@@ -185,68 +194,79 @@ def manifest_with(**fields):
 
 
 FAULTS = {
-    "a bit in a layer": (LAYER, lambda reply: Reply(200, flipped(reply.body, 9999)), "is damaged"),
+    "a bit in a layer": (LAYER, lambda reply: Reply(200, flipped(reply.body, 9999)), "corrupt-blob", LAYER[7:19]),
     "a bit that gzip does not check": (
         LAYER,
         lambda reply: Reply(200, flipped(reply.body, 5)),
-        "does not match its digest",
+        "corrupt-blob",
+        "digest",
     ),
-    "a longer layer": (LAYER, lambda reply: Reply(200, reply.body + bytes(9)), "does not match its size"),
-    "a web page for a layer": (LAYER, lambda reply: Reply(200, b"<html>" * 999), "is damaged"),
-    "a missing layer": (LAYER, lambda reply: Reply(404), "answered HTTP 404 for blob"),
+    "a longer layer": (LAYER, lambda reply: Reply(200, reply.body + bytes(9)), "corrupt-blob", "size"),
+    "a web page for a layer": (LAYER, lambda reply: Reply(200, b"<html>" * 999), "corrupt-blob", LAYER[7:19]),
+    "a missing layer": (LAYER, lambda reply: Reply(404), "registry-failed", "HTTP 404 for blob"),
     "a redirect to plain HTTP": (
         LAYER,
         lambda reply: Reply(302, headers={"Location": "http://nvcr.io/x"}),
-        "without TLS",
+        "insecure-redirect",
+        "nvcr.io",
     ),
     "a redirect loop": (
         LAYER,
         lambda reply: Reply(302, headers={"Location": "?signature=s3cret"}),
-        "redirects more than",
+        "too-many-redirects",
+        "10",
     ),
     "a changed configuration": (
         CONFIG,
         lambda reply: Reply(200, reply.body.replace(b"A=1", b"A=2")),
-        "does not match its digest",
+        "corrupt-blob",
+        "digest",
     ),
     "a changed manifest": (
         "manifests/",
         lambda reply: Reply(200, reply.body + b" ", reply.headers),
-        "does not match its digest",
+        "corrupt-manifest",
+        VICTIM.digest,
     ),
-    "a web page for the manifest": ("manifests/", lambda reply: Reply(200, b"<html>"), "is a web page"),
-    "schema 1": ("manifests/", manifest_with(schemaVersion=1), "obsolete schema 1"),
-    "a Helm chart": ("manifests/", manifest_with(config={"mediaType": "helm"}), "not a container image"),
+    "a web page for the manifest": ("manifests/", lambda reply: Reply(200, b"<html>"), "web-page", "manifest"),
+    "schema 1": ("manifests/", manifest_with(schemaVersion=1), "unsupported-image", "schema 1"),
+    "a Helm chart": ("manifests/", manifest_with(config={"mediaType": "helm"}), "not-an-image", "'helm'"),
     "a path for a digest": (
         "manifests/",
         manifest_with(layers=[{"digest": "../../x", "size": 1}]),
-        "'digest' should be",
+        "invalid-field",
+        "'digest'",
     ),
     "a size of the wrong type": (
         "manifests/",
         manifest_with(layers=[{"digest": LAYER, "size": "1"}]),
-        "'size' should be",
+        "invalid-field",
+        "'size'",
     ),
-    "a layer too few": ("manifests/", manifest_with(layers=[]), "one digest for each layer"),
+    "a layer too few": ("manifests/", manifest_with(layers=[]), "invalid-field", "one digest for each layer"),
     "a web page for the token": (
         "proxy_auth",
         lambda reply: Reply(200, b"<html>"),
-        "token service nvcr.io is a web page",
+        "web-page",
+        "token service nvcr.io",
     ),
     "control codes in an error": (
         "manifests/",
         lambda reply: Reply(400, json.dumps({"errors": [{"message": "\x1b[2Jno"}]}).encode()),
-        r"HTTP 400 .*: \\x1b\[2Jno",
+        "registry-failed",
+        "HTTP 400",
+        r": \x1b[2Jno",
     ),
 }
 
 
-@pytest.mark.parametrize(("ending", "change", "cause"), FAULTS.values(), ids=FAULTS)
-def test_a_bad_answer_is_refused_and_leaves_the_store_as_it_was(front, store, ending, change, cause):
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_bad_answer_is_refused_and_leaves_the_store_as_it_was(front, store, fault):
+    ending, change, code, *facts = FAULTS[fault]
     sifman.pull(front.push("nvcr.io/nvidia/before:1", marked("before")))
     before = sorted(store.rglob("*"))
     front.tamper = lambda request, reply: change(reply) if ending in request.path and reply.status == 200 else None
-    with pytest.raises(SifmanError, match=cause) as raised:
+    with fails(code, *facts) as raised:
         sifman.pull(front.push("nvcr.io/nvidia/victim:1", VICTIM))
     assert "s3cret" not in str(raised.value)
     assert sorted(store.rglob("*")) == before
@@ -255,7 +275,7 @@ def test_a_bad_answer_is_refused_and_leaves_the_store_as_it_was(front, store, en
 def test_a_pinned_manifest_is_checked_although_the_registry_names_no_digest(front):
     front.push("nvcr.io/nvidia/victim:1", VICTIM)
     front.tamper = lambda request, reply: Reply(200, reply.body + b" ") if b"schemaVersion" in reply.body else None
-    with pytest.raises(SifmanError, match="does not match its digest"):
+    with fails("corrupt-manifest", VICTIM.digest):
         sifman.pull(f"nvcr.io/nvidia/victim@{VICTIM.digest}")
 
 
@@ -263,6 +283,22 @@ def test_a_pinned_manifest_is_checked_although_the_registry_names_no_digest(fron
     ("target", "cause"), [(".", "is a folder"), ("no/x.sif", "is not a folder"), ("/dev/null", "not a regular")]
 )
 def test_a_bad_place_for_the_copy_is_refused_before_the_download(front, tmp_path, target, cause):
-    with pytest.raises(SifmanError, match=cause):
+    with fails("unusable-output", tmp_path / target, cause):
         sifman.pull("nvcr.io/nvidia/victim:1", output=tmp_path / target)
     assert front.requests == []
+
+
+def test_a_pull_leaves_its_callers_process_alone(registry, tmp_path, monkeypatch):
+    """The store is a group's, because there folders need a mode that the umask would spoil."""
+    (tmp_path / "group").mkdir()
+    (tmp_path / "group").chmod(0o2770)
+    monkeypatch.setenv("SIFMAN_STORE", str(tmp_path / "group/store"))
+    name, changes = registry.push("test/alone:1", marked("alone")), []
+    before = (dict(os.environ), list(logging.getLogger("sifman").handlers), logging.getLogger("sifman").level)
+    with monkeypatch.context() as patch:
+        for module, setter in ((os, "umask"), (sys, "setswitchinterval"), (gc, "set_threshold"), (signal, "signal")):
+            patch.setattr(module, setter, lambda *values, setter=setter: changes.append(setter))
+        sifman.pull(name)
+    assert changes == []
+    assert (dict(os.environ), logging.getLogger("sifman").handlers, logging.getLogger("sifman").level) == before
+    assert stat.S_IMODE((tmp_path / "group/store/images").stat().st_mode) == 0o2770

@@ -16,7 +16,7 @@ def test_sifman_and_apptainer_fetch_back_what_was_pushed(sifman, publish, apptai
     with guarded(tmp_path, tmp_path / "storage", tls=True, auth=auth) as host:
         sifman.env["SSL_CERT_FILE"] = tmp_path / "ca.pem"
         name = f"oras://{host}/ml/tool:1"
-        assert f"try: sifman login {host}" in sifman("push", image, name, status=1).stderr
+        assert f"try: sifman login {host}" in sifman("push", image, name, status=1, code="push-refused").stderr
         sifman("login", host, "-u", USER, "--password-stdin", input=PASSWORD.encode())
         pinned = sifman("push", image, name).stdout.strip()
         assert pinned.startswith(f"oras://{host}/ml/tool@sha256:")
@@ -71,4 +71,7 @@ def test_a_push_outlasts_faults_and_leaves_deleted_files_behind(sifman, registry
 
 
 def test_only_oras_is_a_destination(sifman, image):
-    assert "oras://REGISTRY/NAME:TAG" in sifman("push", image, "docker://ghcr.io/a/b:1", status=1).stderr
+    assert (
+        "oras://REGISTRY/NAME:TAG"
+        in sifman("push", image, "docker://ghcr.io/a/b:1", status=1, code="invalid-destination").stderr
+    )

@@ -6,6 +6,7 @@ import pytest
 
 import sifman as api
 from sifman import NotFoundError
+from tests.lab.errors import fails
 from tests.lab.images import Attestation, Index, marked
 from tests.lab.trees import mark_in
 
@@ -43,7 +44,7 @@ def test_each_rollback_goes_further_back_even_to_an_image_that_is_gone(sifman, f
     for text in ("two", "one"):
         sifman("rollback", TAG)
         assert mark_in(api.path(TAG)) == text
-    assert "no earlier version" in sifman("rollback", TAG, status=1).stderr
+    assert TAG in sifman("rollback", TAG, status=1, code="no-earlier-version").stderr
     actions = [step["action"] for step in json.loads(sifman("history", "--json", TAG).stdout)]
     assert actions == ["rollback", "rollback", "update", "update", "pull"]
 
@@ -64,7 +65,7 @@ def test_promotion_pins_the_digest_and_moves_the_hold(sifman, front):
     sifman("update", TAG)
     sifman("alias", "set", "ml/testing", TAG)
     assert [mark_in(api.path(name)) for name in ("ml/production", "ml/testing")] == ["one", "two"]
-    assert "is held by alias ml/testing" in sifman("rm", TAG, status=1).stderr
+    assert "alias ml/testing" in sifman("rm", TAG, status=1, code="image-held").stderr
 
     sifman("alias", "set", "ml/production", "ml/testing")
     sifman("gc", "--unused-for", "0")
@@ -86,12 +87,12 @@ def test_a_typo_in_a_namespace_with_aliases_fetches_no_strangers_image(sifman, f
     for name in ("ml/production", "stable"):
         sifman("alias", "set", name, front.push(TAG, marked("ours")))
     front.reset()
-    with pytest.raises(NotFoundError, match="there is no alias ml/prodution; ml/ has ml/production"):
+    with fails("no-such-alias", "ml/prodution", "ml/production", kind=NotFoundError):
         api.pull("ml/prodution")
-    with pytest.raises(NotFoundError, match="the alias stable is set for"):
+    with fails("wrong-platform", "alias stable", "linux/s390x", kind=NotFoundError):
         api.pull("stable", platform="s390x")
     next(store.glob("aliases/stable*")).write_text("")
-    with pytest.raises(NotFoundError, match="the alias stable cannot be read"):
+    with fails("damaged-record", "alias stable", kind=NotFoundError):
         api.pull("stable")
     assert front.requests == []
     assert mark_in(api.pull("docker://ml/prodution").path) == "stranger"
@@ -101,4 +102,4 @@ def test_a_typo_in_a_namespace_with_aliases_fetches_no_strangers_image(sifman, f
     "name", ["a.sif", "./a", "nvcr.io/a", "localhost/a", "0123456789abcdef", "a b", "a//b", "../a"]
 )
 def test_an_alias_cannot_look_like_something_else(sifman, name):
-    assert "cannot be an alias" in sifman("alias", "set", name, "ubuntu", status=1).stderr
+    assert name in sifman("alias", "set", name, "ubuntu", status=1, code="invalid-name").stderr
