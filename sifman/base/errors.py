@@ -69,8 +69,6 @@ class CorruptBlobError(SifmanError):
 class StoreError(SifmanError):
     """The fault lies with the store, so no other source of the image would help."""
 
-    code = "store-unusable"
-
 
 def code_of_os_error(error: OSError) -> str:
     """Return the code for a failed system call."""
