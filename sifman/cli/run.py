@@ -1,8 +1,7 @@
-"""`sifman run` and `sifman shell`."""
+"""`sifman run` and `sifman shell`, which start a container in the place of this process."""
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 import click
@@ -23,7 +22,7 @@ _dry_run = click.option("--dry-run", is_flag=True, help="Print the command and i
 @_dry_run
 @click.argument("image")
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
-def run(image: str, command: tuple[str, ...], **options: Any) -> None:
+def run(image: str, command: tuple[str, ...], **flags: Any) -> None:
     """Run a command in an image, with your files and the job's GPUs.
 
     Options go before IMAGE; all that follows is the command's. Without COMMAND, the image's ENTRYPOINT and
@@ -34,7 +33,7 @@ def run(image: str, command: tuple[str, ...], **options: Any) -> None:
       sifman run --bind /data:/mnt:ro --env SEED=1 ./mine.sif job.sh
     """
     image, command = run_options.split_command(image, command)
-    _start(image, command=command, **options)
+    _start(image, command=command, **flags)
 
 
 @click.command()
@@ -42,19 +41,21 @@ def run(image: str, command: tuple[str, ...], **options: Any) -> None:
 @run_options.check
 @_dry_run
 @click.argument("image")
-def shell(image: str, **options: Any) -> None:
+def shell(image: str, **flags: Any) -> None:
     """Open a shell in an image, set up as for run.
 
     \b
       sifman shell nvcr.io/nvidia/tensorflow:21.12-tf2-py3
     """
-    _start(image, shell=True, **options)
+    _start(image, shell=True, **flags)
 
 
 def _start(image: str, *, dry_run: bool, **flags: Any) -> None:
+    request, options = run_options.read(**flags)
     launch = prepare(
         image,
-        *run_options.read(**flags),
+        request,
+        options,
         open_session(),
         use="found" if dry_run else "started",
         progress=output.progress,
@@ -66,8 +67,9 @@ def _start(image: str, *, dry_run: bool, **flags: Any) -> None:
 
 
 def _explain(launch: Launch) -> None:
+    """Show the reasons for a launch on standard error, and the command that carries it out on standard output."""
     plan = launch.plan
     gpus = "--nv" if launch.gpus.wanted else "none"
     summary = [("runtime", str(plan.runtime), plan.runtime.program), ("gpus", gpus, launch.gpus.reason)]
     output.show_table([*summary, *reasons(plan)], err=True)
-    output.show_line(command_line(plan, os.environ))
+    output.show_line(command_line(plan))

@@ -18,7 +18,11 @@ bind = click.option("-B", "--bind", "binds", metavar="SRC[:DST[:ro]]", multiple=
 env = click.option("--env", metavar="NAME[=VALUE]", multiple=True, help="Set a variable, or pass on your own.")
 gpu = click.option("--gpu/--no-gpu", default=None, help="Override whether the container gets the GPUs.")
 runtime_arg = click.option(
-    "--runtime-arg", "runtime_args", metavar="ARG", multiple=True, help="Pass ARG to the runtime."
+    "--runtime-arg",
+    "runtime_args",
+    metavar="ARG",
+    multiple=True,
+    help="Pass ARG to the runtime.",
 )
 launch_options = together(
     bind,
@@ -27,7 +31,10 @@ launch_options = together(
     click.option("--clean-env", is_flag=True, help="Pass on only the job's variables."),
     gpu,
     click.option(
-        "--cuda-compat/--no-cuda-compat", "compat", default=None, help="Force or forbid forward compatibility."
+        "--cuda-compat/--no-cuda-compat",
+        "compat",
+        default=None,
+        help="Force or forbid forward compatibility.",
     ),
     click.option("--stage", is_flag=True, help="Run from a copy unpacked on the node's local disk."),
     runtime_arg,
@@ -45,20 +52,26 @@ def read(
     compat: bool | None = None,
     stage: bool = False,
     check: bool | None = None,
-    **request: Any,
+    **request_fields: Any,
 ) -> tuple[ExecRequest, ExecOptions]:
+    """Return the request and the options that a verb's flags stand for. Other keywords are fields of the request.
 
+    `--env` outranks `--env-file`.
+    """
     values: dict[str, str] = {}
     for file in env_files:
         values |= read_env_file(Path(file), os.environ)
     for assignment in env:
         values |= parse_assignment(assignment, os.environ)
-    mounts = [mount for bind in binds for mount in parse_bind(bind)]
-    return ExecRequest(**request, binds=mounts, env=values), ExecOptions(gpu, compat, check, stage)
+    parsed_binds = [parsed for text in binds for parsed in parse_bind(text)]
+    request = ExecRequest(**request_fields, binds=parsed_binds, env=values)
+    return request, ExecOptions(gpu=gpu, compat=compat, check=check, stage=stage)
 
 
 def split_command(image: str, command: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
     """Return IMAGE and COMMAND without a pasted `docker pull` before them, and without a `--` between them."""
     if image in ("docker", "podman") and command[:1] == ("pull",) and len(command) > 1:  # from NGC's copy button
         image, command = command[1], command[2:]
-    return image, command[1:] if command[:1] == ("--",) else command
+    if command[:1] == ("--",):
+        command = command[1:]
+    return image, command

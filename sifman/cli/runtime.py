@@ -1,13 +1,11 @@
-"""`sifman runtime`."""
+"""`sifman runtime` and `sifman runtime install`."""
 
 from __future__ import annotations
 
-import os
-
 import click
 
-from sifman.base.settings import load_settings
 from sifman.cli import options, output
+from sifman.cli.session import open_session
 from sifman.container.install_runtime import install_runtime
 from sifman.launch.discovery import find_runtime
 
@@ -24,13 +22,12 @@ def runtime(context: click.Context, as_json: bool) -> None:
     """
     if context.invoked_subcommand:
         return
-    found = find_runtime(load_settings(os.environ), os.environ)
+    session = open_session()
+    chosen = find_runtime(session.settings, session.environ)
     if as_json:
-        output.show_json(
-            {"product": found.product, "version": ".".join(map(str, found.version)), "path": found.program}
-        )
+        output.show_json({"product": chosen.product, "version": chosen.version_text, "path": chosen.program})
     else:
-        output.show_table([(str(found), found.program)])
+        output.show_table([(str(chosen), chosen.program)])
 
 
 @runtime.command()
@@ -41,8 +38,8 @@ def install(channel: str | None, force: bool) -> None:
 
     It is used only where there is no other runtime. It cannot supply user namespaces or /dev/fuse.
     """
-    installed = install_runtime(
-        channel=channel or load_settings(os.environ).conda_channel or "conda-forge", force=force
-    )
+    session = open_session()
+    channel = channel or session.settings.conda_channel or "conda-forge"
+    installed = install_runtime(session.environ, channel=channel, force=force)
     output.say(f"{installed} is installed")
     output.show_line(installed.program)

@@ -1,4 +1,4 @@
-"""`sifman stage`."""
+"""`sifman stage`, which makes and removes sandboxes."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import click
 
 from sifman.cli import output
 from sifman.cli.session import open_session, pull_options
-from sifman.container import stage as staging
+from sifman.container.stage import clean_sandboxes, stage_image
 
 
 @click.command()
@@ -20,12 +20,12 @@ def stage(image: str | None, clean: bool) -> None:
       sifman stage --clean
     """
     if clean:
-        results = staging.clean_stages(image, open_session())
-        for path, removed in results:
-            output.say(f"removed {path}" if removed else f"kept {path}: a container is using it")
-        if not results:
+        outcomes = clean_sandboxes(image, open_session())
+        for root, is_removed in outcomes:
+            output.say(f"removed {root}" if is_removed else f"kept {root}: a container is using it")
+        if not outcomes:
             output.say("there is no stage to remove")
     elif image is None:
         raise click.UsageError("give an IMAGE, or --clean")
     else:
-        output.show_path(staging.stage(image, open_session(), pull_options()))
+        output.show_path(stage_image(image, open_session(), pull_options()))

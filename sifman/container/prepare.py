@@ -1,11 +1,11 @@
-"""From IMAGE and a request to a launch plan: find the runtime, get the image, stage it if need be."""
+"""From IMAGE and a request to a launch plan: examine the node, get the image, unpack it if need be, and plan."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from sifman.base.cpus import usable_cpus
@@ -28,37 +28,51 @@ from sifman.images.session import Session
 from sifman.launch import sandbox
 from sifman.launch.container_image import ContainerImage
 from sifman.launch.discovery import find_runtime, is_own_helper_faulty
+from sifman.launch.explanation import log_plan
 from sifman.launch.host import Host
 from sifman.launch.mount_method import MountMethod, find_helper, find_mount_method, require_namespaces
 from sifman.launch.plan import ExecRequest, HostSetup, Plan, plan_launch
 from sifman.launch.runtime import Runtime
-from sifman.launch.runtime_options import read_runtime_options
-from sifman.launch.sandbox import choose_place
+from sifman.launch.runtime_options import RuntimeOptions, read_runtime_options
 from sifman.launch.signal_shim import fuse_signal_shim
 from sifman.store.store import Use
 
-_GPU_VARIABLES = ("APPTAINER_NV", "SINGULARITY_NV")
+_NV_VARIABLES = ("APPTAINER_NV", "SINGULARITY_NV")
 
 
 @dataclass(frozen=True)
 class ExecOptions:
-    """How to start, beside the request itself. None leaves it to sifman and the settings."""
+    """How to start a container, beside the request itself. None leaves a choice to sifman and the settings."""
 
     gpu: bool | None = None
+    """Whether the container gets the GPUs."""
     compat: bool | None = None
+    """Whether to switch on the image's CUDA forward-compatibility libraries."""
     check: bool | None = None
+    """Whether to refuse an image that is certain to fail on this node."""
     stage: bool = False
+    """Whether to run from a sandbox although the image could be mounted."""
     spare_runtime: str | None = None
+    """A runtime to use if there is no other: the one that the author of a module had."""
 
 
 @dataclass(frozen=True)
 class Launch:
+    """A start that is ready to be carried out, with what was found out on the way."""
+
     plan: Plan
     gpus: GpuChoice
     verdict: CheckResult
+    """Whether the image suits this node."""
     target: ContainerImage
-    plan_for: Callable[[ExecRequest], Plan]
-    """Another start of the same image on this node."""
+    """The image as the runtime gets it: a file, or a sandbox."""
+    setup: HostSetup
+    settings: Settings = field(repr=False)
+
+    def plan_for(self, request: ExecRequest) -> Plan:
+        """Return the plan for another start of the same image on this node."""
+        runtime_options = read_runtime_options(self.setup.runtime, request.runtime_args, self.setup.environ)
+        return plan_launch(request, runtime_options, self.target, self.setup, self.settings)
 
 
 def prepare(
@@ -70,66 +84,194 @@ def prepare(
     use: Use = "started",
     progress: Progress = no_progress,
 ) -> Launch:
+    """Return the launch of a request in IMAGE, which is pulled and unpacked if need be. Nothing is started yet.
 
-    settings = session.settings
-    environ = session.environ
-    # All that can fail quickly comes before a download of minutes.
+    `use` is what the store records about the image. `progress` is told how a pull is getting on.
+    """
+    # 1. Examine the node. All that can fail quickly comes before a download of minutes.
     current_folder()
-    runtime = find_runtime(settings, environ, options.spare_runtime)
-    told = read_runtime_options(runtime, request.runtime_args, {**environ, **runtime.environment})
-    access = find_mount_method(runtime, user_namespace=told.wants_user_namespace)
-    if access.needs_namespace:
+    runtime = find_runtime(session.settings, session.environ, options.spare_runtime)
+    runtime_options = _runtime_options(runtime, request, session.environ)
+    mount_method = _usable_mount_method(runtime, runtime_options)
+    gpus = _choose_gpus(request, options, session)
+
+    # 2. Get the image, and check it against the node: once before its layers are downloaded, and once on disk.
+    gate = _compatibility_gate(gpus, request, options, session)
+    local_image = open_local(image, session, PullOptions(on_manifest=gate.admit, progress=progress), use=use)
+    _require_runnable_architecture(local_image, os.fspath(image))
+    verdict = gate.admit(local_image.facts, session)
+    compat_libraries = _compat_libraries(local_image.facts, verdict, options.compat)
+
+    # 3. Prepare the node: a sandbox if one is needed, the signal shims, and the folder for the user's packages.
+    host = Host()
+    container_image = _file_or_sandbox(local_image, runtime, mount_method, host, session, asked=options.stage)
+    setup = HostSetup(
+        runtime=runtime,
+        host=host,
+        flags=_runtime_flags(runtime, runtime_options, mount_method, gpus, session.environ),
+        caller_environ=session.environ,
+        runtime_variables=_runtime_variables(runtime, mount_method, gpus, session.environ),
+        uses_gpus=gpus.wanted,
+        user_packages=_prepare_user_packages(container_image, session.environ),
+        compat_libraries=compat_libraries,
+    )
+    _warn_of_faulty_helper(mount_method, container_image, session.environ)
+
+    # 4. Plan the start, and tell the user what may go wrong.
+    plan = plan_launch(request, runtime_options, container_image, setup, session.settings)
+    log_plan(plan)
+    doubt = _first_doubt(verdict) if gate.check else None
+    for note in filter(None, (gpus.note, doubt, *plan.notes)):
+        logger.warning("%s", note)
+    return Launch(plan=plan, gpus=gpus, verdict=verdict, target=container_image, setup=setup, settings=session.settings)
+
+
+# 1. Examine the node.
+
+
+def _runtime_options(runtime: Runtime, request: ExecRequest, environ: Mapping[str, str]) -> RuntimeOptions:
+    options = read_runtime_options(runtime, request.runtime_args, {**environ, **runtime.environment})
+    logger.debug("with %d --runtime-arg, the runtime works with %s", len(request.runtime_args), options)
+    return options
+
+
+def _usable_mount_method(runtime: Runtime, runtime_options: RuntimeOptions) -> MountMethod:
+    """Return the mount method, or raise an error if it needs a user namespace and the node allows none."""
+    mount_method = find_mount_method(runtime, user_namespace=runtime_options.wants_user_namespace)
+    if mount_method.needs_namespace:
         require_namespaces()
+    return mount_method
+
+
+def _choose_gpus(request: ExecRequest, options: ExecOptions, session: Session) -> GpuChoice:
+    """Return whether the container gets the GPUs. If it will get fewer than the job has, only `--gpu` fails."""
+    environ = session.environ
     if VISIBLE in request.env:
         require_within_grant(request.env[VISIBLE], environ)
-    gpus = _gpus(options.gpu, settings, environ)
+    gpus = choose_gpus(options.gpu, session.settings.gpu, has_driver(environ), environ)
+    logger.debug("the container gets %s, because %s", "the GPUs" if gpus.wanted else "no GPU", gpus.reason)
+    if not (gpus.wanted and scheduler_of(environ) and is_granted(environ)):
+        return gpus
+
+    error = shortfall(environ)
+    if not error:
+        return gpus
+    if options.gpu:
+        raise error
+    return replace(gpus, note=f"{error}; try: {error.hint}")
+
+
+# 2. Get the image, and check it.
+
+
+def _compatibility_gate(gpus: GpuChoice, request: ExecRequest, options: ExecOptions, session: Session) -> Gate:
     # With the variable empty, the job uses the CPU on purpose.
-    uses_gpus = gpus.wanted and has_driver(environ) and listed_devices({**environ, **request.env}.get(VISIBLE, "0"))
-    gate = Gate(bool(uses_gpus), settings.check if options.check is None else options.check, options.compat)
+    visible_devices = {**session.environ, **request.env}.get(VISIBLE, "0")
+    return Gate(
+        gpus=gpus.wanted and has_driver(session.environ) and bool(listed_devices(visible_devices)),
+        check=session.settings.check if options.check is None else options.check,
+        compat=options.compat,
+    )
 
-    located = open_local(image, session, PullOptions(on_manifest=gate.admit, progress=progress), use=use)
-    built_for, here = located.facts.architecture, host_platform().architecture
-    if built_for not in (None, here) and not _emulates_other_processors():
+
+def _require_runnable_architecture(image: LocalImage, name: str) -> None:
+    """Raise an error if the image is for another processor, unless this node has an emulator."""
+    built_for, node_has = image.facts.architecture, host_platform().architecture
+    if built_for in (None, node_has):
+        return
+    if not _emulates_other_processors():
+        raise SifmanError(f"{name} is built for {built_for}, and this node is {node_has}", code="wrong-platform")
+    logger.debug("the image is built for %s, and this %s node has QEMU to run it", built_for, node_has)
+
+
+def _emulates_other_processors() -> bool:
+    with suppress(OSError):  # a kernel without binfmt_misc
+        return any(name.startswith("qemu") for name in os.listdir("/proc/sys/fs/binfmt_misc"))
+    return False
+
+
+def _compat_libraries(facts: ImageFacts, verdict: CheckResult, flag: bool | None) -> str | None:
+    """Return the image's folders of forward-compatibility libraries, if `--cuda-compat` or the driver calls for them.
+
+    NGC's images switch them on by making a link at start-up, which a read-only SIF does not allow.
+    """
+    is_wanted = verdict.needs_compat if flag is None else flag
+    if not is_wanted:
+        return None
+    folders = compat_folder(facts.contents) if facts.contents else ":".join(COMPAT_FOLDERS)
+    if not folders:
         raise SifmanError(
-            f"{os.fspath(image)} is built for {built_for}, and this node is {here}", code="wrong-platform"
+            f"{facts.name} has no forward-compatibility libraries",
+            "leave out --cuda-compat",
+            code="missing-in-image",
         )
-    verdict = gate.admit(located.facts, session)
-    libraries = _compat_libraries(located.facts, verdict, options.compat)
-    host = Host()
-    target = _usable(located, runtime, access, session, host, asked=options.stage)
-    runtime_environ = dict(runtime.environment)
-    if access.fuse_helper:
-        runtime_environ |= fuse_signal_shim(runtime, access.fuse_helper, {**environ, **runtime_environ}) or {}
-        if not target.path.is_dir() and is_own_helper_faulty(environ, access.fuse_helper):
-            logger.warning("this runtime's FUSE helper hangs on new kernels; sifman runtime install replaces it")
-    user_packages = user_packages_of(target.key, environ)
-    with ignoring(OSError):  # it must exist to be mounted
-        user_packages.parent.mkdir(parents=True, exist_ok=True)
-    flags = list(access.flags)
-    if not gpus.wanted and has_driver(environ):  # a site may have set "always use nv", or its variable
-        flags.append("--no-nv")
-        runtime_environ |= {name: "0" for name in _GPU_VARIABLES if name in {**environ, **runtime_environ}}
-    if runtime.has_oci_mode and not told.wants_oci_mode:
-        flags.append("--no-oci")
-    node = HostSetup(runtime, flags, environ, runtime_environ, host, gpus.wanted, user_packages, libraries)
-    plan_for = partial(plan_launch, target=target, node=node, settings=settings)
-    plan = plan_for(request)
-    doubts = [item.text for item in verdict.reasons if item.level == "warn" and item.doubt and not item.compat]
-    for note in filter(None, (gpus.note, *doubts[:1] * gate.check, *plan.notes)):
-        logger.warning("%s", note)
-    return Launch(plan, gpus, verdict, target, plan_for)
+    if flag:
+        logger.debug("switched on %s, because --cuda-compat was given", folders)
+    else:
+        logger.warning("switched on %s: %s", folders, next(reason.text for reason in verdict.reasons if reason.compat))
+    return folders
 
 
-def ensure_sandbox(located: LocalImage, runtime: Runtime, session: Session, place: Path | None, why: str = "") -> Path:
+def _first_doubt(verdict: CheckResult) -> str | None:
+    """Return the first reason why the image may not run. Forward compatibility has had a warning of its own."""
+    for reason in verdict.reasons:
+        if reason.level == "warn" and reason.doubt and not reason.compat:
+            return reason.text
+    return None
 
-    target = located.container
-    if target.path.is_dir():
-        return target.path
-    if located.squashfs_offset is None:
-        raise SifmanError(f"cannot stage {target.path}: only squashfs images can be unpacked", code="cannot-unpack")
+
+# 3. Prepare the node.
+
+
+def _file_or_sandbox(
+    image: LocalImage,
+    runtime: Runtime,
+    mount_method: MountMethod,
+    host: Host,
+    session: Session,
+    *,
+    asked: bool,
+) -> ContainerImage:
+    """Return the image as it is; or its sandbox, if the user has `asked` for one or the runtime cannot mount it."""
+    if not asked and not mount_method.why_not_mountable:
+        return image.container
+    if not asked and image.squashfs_offset is None:
+        logger.debug("%s is no squashfs that could be unpacked, so the runtime gets it as it is", image.container.path)
+        return image.container
+
+    reason = None if asked else mount_method.why_not_mountable
+    logger.debug("the container runs from a sandbox, because %s", reason or "--stage was given")
+    place = sandbox.choose_place(session.settings.stage_dir, session.environ, host, asked=asked)
+    if place is None and not asked:
+        raise SifmanError(
+            f"the image must be unpacked, because {reason}; but the temporary folders here are in memory",
+            "sifman config set stage_dir FOLDER, on a disk; or --stage, to use memory all the same",
+            code="no-local-disk",
+        )
+    return replace(image.container, path=ensure_sandbox(image, runtime, session, place, reason))
+
+
+def ensure_sandbox(
+    image: LocalImage,
+    runtime: Runtime,
+    session: Session,
+    place: Path | None,
+    reason: str | None = None,
+) -> Path:
+    """Return the root of the image's sandbox in `place`, after unpacking it if need be. A folder is its own sandbox.
+
+    `reason` tells a user who did not ask for a sandbox why one is made.
+    """
+    path = image.container.path
+    if path.is_dir():
+        return path
+    if image.squashfs_offset is None:
+        raise SifmanError(f"cannot stage {path}: only squashfs images can be unpacked", code="cannot-unpack")
     if place is None:
         raise SifmanError(
-            "found no local folder for a stage", "sifman config set stage_dir FOLDER", code="no-local-disk"
+            "found no local folder for a stage",
+            "sifman config set stage_dir FOLDER",
+            code="no-local-disk",
         )
     unsquashfs = find_helper(runtime, "unsquashfs")
     if not unsquashfs:
@@ -139,62 +281,61 @@ def ensure_sandbox(located: LocalImage, runtime: Runtime, session: Session, plac
             code="missing-program",
         )
     return sandbox.unpack_sandbox(
-        target.path,
-        located.squashfs_offset,
-        target.key,
-        place,
-        unsquashfs,
-        why,
+        path,
+        offset=image.squashfs_offset,
+        key=image.container.key,
+        place=place,
+        unsquashfs=unsquashfs,
+        reason=reason,
         cpus=usable_cpus(None, session.environ),
     )
 
 
-def _gpus(flag: bool | None, settings: Settings, environ: Mapping[str, str]) -> GpuChoice:
-    gpus = choose_gpus(flag, settings.gpu, has_driver(environ), environ)
-    if not (gpus.wanted and scheduler_of(environ) and is_granted(environ)):
-        return gpus
-
-    fault = shortfall(environ)
-    if fault and flag:
-        raise fault
-    return replace(gpus, note=f"{fault}; try: {fault.hint}") if fault else gpus
-
-
-def _compat_libraries(facts: ImageFacts, verdict: CheckResult, flag: bool | None) -> str | None:
-    """NGC's images switch them on by making a link at start-up, which a read-only SIF does not allow."""
-    if flag is False or not (flag or verdict.needs_compat):
-        return None
-    folders = compat_folder(facts.contents) if facts.contents else ":".join(COMPAT_FOLDERS)
-    if not folders:
-        raise SifmanError(
-            f"{facts.name} has no forward-compatibility libraries", "leave out --cuda-compat", code="missing-in-image"
-        )
-    if not flag:
-        logger.warning("switched on %s: %s", folders, next(item.text for item in verdict.reasons if item.compat))
-    return folders
+def _runtime_flags(
+    runtime: Runtime,
+    runtime_options: RuntimeOptions,
+    mount_method: MountMethod,
+    gpus: GpuChoice,
+    environ: Mapping[str, str],
+) -> list[str]:
+    """Return the flags that the runtime needs on this node, whatever the request."""
+    flags = list(mount_method.flags)
+    if _must_withhold_gpus(gpus, environ):
+        flags.append("--no-nv")
+    if runtime.has_oci_mode and not runtime_options.wants_oci_mode:
+        flags.append("--no-oci")
+    return flags
 
 
-def _usable(
-    located: LocalImage, runtime: Runtime, access: MountMethod, session: Session, host: Host, *, asked: bool
-) -> ContainerImage:
-    if not asked and (not access.why_not_mountable or located.squashfs_offset is None):
-        return located.container
-
-    place = choose_place(session.settings.stage_dir, session.environ, host, asked=asked)
-    if place is None and not asked:
-        raise SifmanError(
-            f"the image must be unpacked, because {access.why_not_mountable}; "
-            "but the temporary folders here are in memory",
-            "sifman config set stage_dir FOLDER, on a disk; or --stage, to use memory all the same",
-            code="no-local-disk",
-        )
-    return replace(
-        located.container,
-        path=ensure_sandbox(located, runtime, session, place, "" if asked else access.why_not_mountable or ""),
-    )
+def _runtime_variables(
+    runtime: Runtime,
+    mount_method: MountMethod,
+    gpus: GpuChoice,
+    environ: Mapping[str, str],
+) -> dict[str, str]:
+    """Return the variables that the runtime itself needs, after writing the signal shims to which they lead."""
+    variables = dict(runtime.environment)
+    if mount_method.fuse_helper:
+        variables |= fuse_signal_shim(runtime, mount_method.fuse_helper, {**environ, **variables}) or {}
+    if _must_withhold_gpus(gpus, environ):
+        variables |= {name: "0" for name in _NV_VARIABLES if name in environ or name in variables}
+    return variables
 
 
-def _emulates_other_processors() -> bool:
+def _must_withhold_gpus(gpus: GpuChoice, environ: Mapping[str, str]) -> bool:
+    """Return whether the runtime could add unwanted GPUs, because of a site's "always use nv" or its variable."""
+    return not gpus.wanted and has_driver(environ)
+
+
+def _prepare_user_packages(image: ContainerImage, environ: Mapping[str, str]) -> Path:
+    """Return the image's folder for `pip install --user`, after making its parent, which must exist to be mounted."""
+    folder = user_packages_of(image.key, environ)
     with ignoring(OSError):
-        return any(name.startswith("qemu") for name in os.listdir("/proc/sys/fs/binfmt_misc"))
-    return False
+        folder.parent.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def _warn_of_faulty_helper(mount_method: MountMethod, image: ContainerImage, environ: Mapping[str, str]) -> None:
+    helper = mount_method.fuse_helper
+    if helper and not image.path.is_dir() and is_own_helper_faulty(environ, helper):
+        logger.warning("this runtime's FUSE helper hangs on new kernels; sifman runtime install replaces it")

@@ -7,6 +7,7 @@ import subprocess
 from typing import Any
 
 from sifman.base.errors import wrap_os_error
+from sifman.base.log import logger
 from sifman.container.prepare import ExecOptions, prepare
 from sifman.images.session import Session
 from sifman.launch.plan import ExecRequest
@@ -24,6 +25,7 @@ def run_and_wait(
 ) -> subprocess.CompletedProcess[Any]:
     """Start the container, and return its result when it has ended. The keywords are those of `subprocess.run`."""
     plan = prepare(image, request, options, session).plan
+    logger.debug("starting %s as a child process", plan.runtime.program)
     with wrap_os_error(f"start {plan.runtime.program}"):
         return subprocess.run(
             plan.argv,

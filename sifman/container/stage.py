@@ -1,4 +1,4 @@
-"""Unpacking an image on the node's local disk ahead of time, and cleaning up."""
+"""Unpacking an image into a sandbox on the node's local disk ahead of time, and removing sandboxes."""
 
 from __future__ import annotations
 
@@ -16,17 +16,25 @@ from sifman.launch.discovery import find_runtime
 from sifman.launch.host import Host
 
 
-def stage(image: str, session: Session, options: PullOptions) -> Path:
+def stage_image(image: str, session: Session, options: PullOptions) -> Path:
+    """Return the root of IMAGE's sandbox on this node, after pulling and unpacking the image if need be."""
     runtime = find_runtime(session.settings, session.environ)
     place = sandbox.choose_place(session.settings.stage_dir, session.environ, Host(), asked=True)
     return ensure_sandbox(open_local(image, session, options), runtime, session, place)
 
 
-def clean_stages(image: str | None, session: Session) -> list[tuple[Path, bool]]:
-    """Remove this user's stages on this node, or one image's. Each comes back with whether it went."""
-    key = None
-    if image is not None:
-        path = local_path(image)
-        key = key_of(path) if path else short_digest(require_stored(image, session)[0].record.digest)
+def clean_sandboxes(image: str | None, session: Session) -> list[tuple[Path, bool]]:
+    """Remove this user's sandboxes on this node, or only that of IMAGE. Those that are in use stay.
+
+    Return the root of each, and whether it was removed.
+    """
+    key = None if image is None else _sandbox_key(image, session)
     places = [*sandbox.places(session.settings.stage_dir, session.environ), *sandbox.places(None, session.environ)]
-    return [result for place in dict.fromkeys(places) for result in sandbox.remove_sandboxes(place, key)]
+    return [outcome for place in dict.fromkeys(places) for outcome in sandbox.remove_sandboxes(place, key)]
+
+
+def _sandbox_key(image: str, session: Session) -> str:
+    """Return the name of IMAGE's sandbox, without pulling the image."""
+    if path := local_path(image):
+        return key_of(path)
+    return short_digest(require_stored(image, session)[0].record.digest)

@@ -1,1 +1,1 @@
-"""Finding the container runtime, planning a launch and starting it."""
+"""Finding the container runtime, and planning how it starts a container: its flags, binds and variables."""

@@ -1,52 +1,76 @@
-"""Finding the runtime: the setting, then PATH, then the site's module, then sifman's own copy."""
+"""Finding the runtime: by the setting, then on PATH, then in the site's module, and last sifman's own copy."""
 
 from __future__ import annotations
 
 import os
 import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from sifman.base.errors import SifmanError
 from sifman.base.folders import personal_folder
-from sifman.base.log import ignoring
+from sifman.base.log import logger
 from sifman.base.programs import find_program, run_command
 from sifman.base.settings import Settings
-from sifman.launch.runtime import Runtime, identify
+from sifman.launch.runtime import Runtime, identify_runtime
 
-_NAMES = ("apptainer", "singularity")
-_LOAD = 'eval "$("$0" sh load "$1")" >&2 && exec env -0'
+_PROGRAMS = ("apptainer", "singularity")
+_LOAD_SCRIPT = 'eval "$("$0" sh load "$1")" >&2 && exec env -0'
+_LOAD_SECONDS = 60
 _SHELL_STATE = ("_", "PWD", "OLDPWD", "SHLVL")
+"""Variables that the shell changes by itself, and not because of the module."""
 
 
-def own_runtime(environ: Mapping[str, str]) -> Path:
-    """A link to the prefix that `sifman runtime install` made."""
+def find_runtime(settings: Settings, environ: Mapping[str, str], spare: str | None = None) -> Runtime:
+    """Return the runtime that starts containers here, or raise an error that says how to get one.
+
+    `spare` is a program to try last: the runtime that the author of a module had.
+    """
+    runtime, reason = _search_everywhere(settings, environ, spare)
+    logger.debug("the runtime is %s at %s, because %s", runtime, runtime.program, reason)
+    return runtime
+
+
+def own_runtime_prefix(environ: Mapping[str, str]) -> Path:
+    """Return the link to the conda prefix that `sifman runtime install` made last. It need not exist."""
     return personal_folder(environ) / "runtime" / "current"
 
 
 def is_own_helper_faulty(environ: Mapping[str, str], helper: str | None = None) -> bool:
-    """Return whether `runtime install` once brought libfuse 3.18; with `helper`, also whether that is the one in use.
+    """Return whether `sifman runtime install` has brought libfuse 3.18, with which the FUSE helper hangs.
 
-    conda-forge's build of it never answers a statx that asks for the birth time, which Linux 6.6 began to pass on.
+    If `helper` is given, it must also be that installation's. conda-forge's build of the library never answers a statx
+    that asks for the birth time, which Linux 6.6 began to pass on.
     """
-    prefix = os.path.realpath(own_runtime(environ))
+    prefix = os.path.realpath(own_runtime_prefix(environ))
     if helper and not os.path.realpath(helper).startswith(prefix + os.sep):
         return False
-    with ignoring(OSError):
+    with suppress(OSError):  # most users have installed none
         return any(name.startswith("libfuse3-3.18.") for name in os.listdir(os.path.join(prefix, "conda-meta")))
     return False
 
 
-def find_runtime(settings: Settings, environ: Mapping[str, str], spare: str | None = None) -> Runtime:
-    """`spare` is the one that the author of a module had."""
-    names = (settings.runtime,) if settings.runtime else _NAMES
+def module_command(environ: Mapping[str, str]) -> str | None:
+    """Return the program behind the shell function `module`, or None if this machine has no module system."""
+    for command in (environ.get("LMOD_CMD"), environ.get("MODULES_CMD"), "modulecmd"):
+        if command and (program := find_program(command, environ)):
+            return program
+    return None
+
+
+def _search_everywhere(settings: Settings, environ: Mapping[str, str], spare: str | None) -> tuple[Runtime, str]:
+    """Return the first runtime in the order of preference, and the reason for taking it."""
+    names = (settings.runtime,) if settings.runtime else _PROGRAMS
     if runtime := _search(names, {}, environ):
-        return runtime
+        return runtime, "the setting runtime names it" if settings.runtime else "it is on PATH"
+
     modules = [settings.runtime_module] if settings.runtime_module else [name for name in names if "/" not in name]
     for module in modules:
         changes = _load_module(module, environ)
         if changes and (runtime := _search(names, changes, environ)):
-            return runtime
+            return runtime, f"none is on PATH, and the module {module} brings it"
+
     if settings.runtime:
         raise SifmanError(
             f"the runtime {settings.runtime} is not a program that can be started here",
@@ -59,8 +83,10 @@ def find_runtime(settings: Settings, environ: Mapping[str, str], spare: str | No
             f"module load {settings.runtime_module}, to see why",
             code="no-runtime",
         )
-    if runtime := _search([str(own_runtime(environ) / "bin/apptainer"), *filter(None, [spare])], {}, environ):
-        return runtime
+    if runtime := _search([str(own_runtime_prefix(environ) / "bin/apptainer")], {}, environ):
+        return runtime, "the site has none, and sifman runtime install has brought it"
+    if spare and (runtime := _search([spare], {}, environ)):
+        return runtime, "there is no other, and the author of the wrapper had it"
     raise SifmanError(
         "found no apptainer or singularity on PATH or among the modules",
         "sifman runtime install, which needs no root; or set SIFMAN_RUNTIME",
@@ -68,13 +94,8 @@ def find_runtime(settings: Settings, environ: Mapping[str, str], spare: str | No
     )
 
 
-def module_command(environ: Mapping[str, str]) -> str | None:
-    """The program behind the shell function `module`."""
-    commands = (environ.get("LMOD_CMD"), environ.get("MODULES_CMD"), "modulecmd")
-    return next(filter(None, (find_program(command, environ) for command in commands if command)), None)
-
-
 def _search(names: Sequence[str], changes: Mapping[str, str], environ: Mapping[str, str]) -> Runtime | None:
+    """Return the first of these programs that is on PATH once `changes` are made to the environment."""
     search_path = changes.get("PATH", environ.get("PATH", os.defpath))
     program = next(filter(None, (shutil.which(name, path=search_path) for name in names)), None)
     if not program:
@@ -83,12 +104,24 @@ def _search(names: Sequence[str], changes: Mapping[str, str], environ: Mapping[s
     folder = os.path.dirname(os.path.realpath(program))
     if folder not in map(os.path.realpath, search_path.split(os.pathsep)):
         changes = {**changes, "PATH": folder + os.pathsep + search_path}
-    return identify(os.path.abspath(program), changes, environ)
+    return identify_runtime(os.path.abspath(program), changes, environ)
 
 
 def _load_module(module: str, environ: Mapping[str, str]) -> dict[str, str]:
-    """What loading the module would change in the environment. The user's shell stays as it is."""
+    """Return the variables that loading the module would set or change. The user's shell stays as it is."""
     command = module_command(environ)
-    answer = run_command(["/bin/sh", "-c", _LOAD, command, module], 60, env=environ) if command else None
-    pairs = (item.partition("=") for item in answer.out.split("\0") if item) if answer and answer.status == 0 else ()
-    return {name: value for name, _, value in pairs if environ.get(name) != value and name not in _SHELL_STATE}
+    if not command:
+        logger.debug("the module %s cannot be loaded, because there is no module system", module)
+        return {}
+    # Its output is the whole environment, so that must stay out of the log.
+    result = run_command(["/bin/sh", "-c", _LOAD_SCRIPT, command, module], _LOAD_SECONDS, env=environ)
+    if result.status != 0:
+        logger.debug("%s cannot load the module %s: exit status %s", command, module, result.status)
+        return {}
+    changes = {}
+    for assignment in filter(None, result.out.split("\0")):
+        name, _, value = assignment.partition("=")
+        if environ.get(name) != value and name not in _SHELL_STATE:
+            changes[name] = value
+    logger.debug("loading the module %s with %s changes: %s", module, command, ", ".join(changes) or "nothing")
+    return changes

@@ -1,4 +1,4 @@
-"""`--env` and `--env-file`. Values are literal: nothing in them is expanded or run."""
+"""Reading `--env` and `--env-file`. Values are literal: nothing in them is expanded or run."""
 
 from __future__ import annotations
 
@@ -12,16 +12,23 @@ from sifman.base.textfile import read_text
 from sifman.launch.variables import NAME
 
 _PIECE = re.compile(r"""'([^']*)'|"((?:[^"\\]|\\.)*)"|\\(.)|([^\s'"\\;]+)""")
+"""Matches one piece of a shell's word: in single quotes, in double quotes, an escaped character, or plain text."""
 _QUOTE_IT = "put the whole value in single quotes"
+_LONGEST_NAME_SHOWN = 40
 
 
 def parse_assignment(text: str, environ: Mapping[str, str], option: str = "--env") -> dict[str, str]:
-    """NAME=VALUE, or NAME for the caller's value."""
+    """Return the one variable that NAME=VALUE sets. NAME alone takes its value from `environ`.
+
+    `option` is the flag that an error message names.
+    """
     name, equals, value = text.partition("=")
     require_name(name, f"{option}: ")
     if not equals and name not in environ:
         raise SifmanError(
-            f"{option} {name}: that variable is not set", f"{option} {name}=VALUE", code="variable-not-set"
+            f"{option} {name}: that variable is not set",
+            f"{option} {name}=VALUE",
+            code="variable-not-set",
         )
     return {name: value if equals else environ[name]}
 
@@ -33,53 +40,64 @@ def read_env_file(file: Path, environ: Mapping[str, str]) -> dict[str, str]:
         line = line.strip()
         if not line or line.startswith("#"):
             continue
-        where = f"{file}, line {number}: "  # never the line itself: it may be half of a secret
+        location = f"{file}, line {number}: "  # never the line itself: it may be half of a secret
         assignment = re.sub(r"^export\s+", "", line)
         name, equals, value = assignment.partition("=")
         name = name.strip()
         if not equals and not NAME.fullmatch(name):
-            raise SifmanError(f"{where}this is not NAME=VALUE", code="invalid-variable")
-        require_name(name, where)
+            raise SifmanError(f"{location}this is not NAME=VALUE", code="invalid-variable")
+        require_name(name, location)
+
+        subject = f"{location}the value of {name}"
         if value.lstrip().startswith(("'", '"')):
-            values[name] = _quoted_value(value.lstrip(), f"{where}the value of {name}")
+            values[name] = _quoted_value(value.lstrip(), subject)
         elif equals:
-            values[name] = _bare_value(value, f"{where}the value of {name}", is_exported=assignment != line)
+            values[name] = _bare_value(value, subject, is_exported=assignment != line)
         elif name in environ:
             values[name] = environ[name]
     return values
 
 
-def _quoted_value(text: str, what: str) -> str:
-    """Return a value that starts with a quote as a shell would read it, but with nothing expanded."""
-    value, at = "", 0
-    while piece := _PIECE.match(text, at):
+def require_name(name: str, location: str = "") -> None:
+    """Raise an error unless `name` can be a variable's name. `location` starts the message."""
+    if not NAME.fullmatch(name):
+        raise SifmanError(
+            f"{location}'{excerpt(name, _LONGEST_NAME_SHOWN)}' is not a variable name: use letters, digits and _",
+            code="invalid-variable",
+        )
+
+
+def _quoted_value(text: str, subject: str) -> str:
+    """Return a value that starts with a quote as a shell would read it, but with nothing expanded.
+
+    `subject` starts the message of an error.
+    """
+    value, position = "", 0
+    while piece := _PIECE.match(text, position):
         single, double, escaped, plain = piece.groups("")
         value += single + re.sub(r'\\([\\"$`])', r"\1", double) + escaped + plain
-        at = piece.end()
-    rest = text[at:]
+        position = piece.end()
+    rest = text[position:]
     if rest.startswith(("'", '"')):
-        raise SifmanError(f"{what} has a quote that is not closed on this line", code="invalid-variable")
+        raise SifmanError(f"{subject} has a quote that is not closed on this line", code="invalid-variable")
     if not re.fullmatch(r"\s*;?(\s+#.*)?", rest):
-        raise SifmanError(f"{what} goes on after its closing quote", _QUOTE_IT, code="invalid-variable")
+        raise SifmanError(f"{subject} goes on after its closing quote", _QUOTE_IT, code="invalid-variable")
     return value
 
 
-def _bare_value(text: str, what: str, *, is_exported: bool) -> str:
+def _bare_value(text: str, subject: str, *, is_exported: bool) -> str:
     """Return a value without a first quote as Docker would read it, up to a comment. Shell syntax in it is refused."""
     value = re.split(r"\s#", text)[0].strip()
     if re.search(r"""\\([\s$#']|$)""", value) or value.startswith("$'"):
-        raise SifmanError(f"{what} has one of the shell's escapes outside quotes", _QUOTE_IT, code="invalid-variable")
+        raise SifmanError(
+            f"{subject} has one of the shell's escapes outside quotes",
+            _QUOTE_IT,
+            code="invalid-variable",
+        )
     if re.search(r";\s*export\s", value) or (is_exported and re.search(r"\s\w+=|;$", value)):
         raise SifmanError(
-            f"{what} is followed by more of a shell's line",
+            f"{subject} is followed by more of a shell's line",
             f"one variable a line; or {_QUOTE_IT}",
             code="invalid-variable",
         )
     return value
-
-
-def require_name(name: str, where: str = "") -> None:
-    if not NAME.fullmatch(name):
-        raise SifmanError(
-            f"{where}'{excerpt(name, 40)}' is not a variable name: use letters, digits and _", code="invalid-variable"
-        )

@@ -16,33 +16,33 @@ _ARCHIVE_MAGIC = 0xDE020109
 _FALLBACKS = ("C.UTF-8", "en_US.UTF-8")
 
 
-def usable_locale(wanted: str, target: ContainerImage) -> str:
-    """Return `wanted` if the image has it or sifman cannot tell; else a UTF-8 locale that it has, or C."""
-    if wanted in ("", "C", "POSIX") or not target.contents or {"LOCPATH", "LOCALE_ARCHIVE"} & set(target.env):
+def usable_locale(wanted: str, image: ContainerImage) -> str:
+    """Return `wanted` if the image has it or sifman cannot tell; else a UTF-8 locale that the image has, or C."""
+    if wanted in ("", "C", "POSIX") or not image.contents or {"LOCPATH", "LOCALE_ARCHIVE"} & set(image.env):
         return wanted
-    if all(target.find(path) is PathKind.NOTHING for path in (_FOLDER, "/etc/ld.so.cache")):
+    if all(image.find(path) is PathKind.NOTHING for path in (_FOLDER, "/etc/ld.so.cache")):
         return wanted  # not glibc, and musl takes any name
-    installed = {_normal(name) for name in target.contents.names_in(_FOLDER)}
-    if _normal(wanted) in installed:
+    installed = {_normalised(name) for name in image.contents.names_in(_FOLDER)}
+    if _normalised(wanted) in installed:
         return wanted
-    archived = _archived(target.contents.start_of(_ARCHIVE)) if "locale-archive" in installed else set()
-    if archived is None or _normal(wanted) in archived:
+    archived = _archived_locales(image.contents.start_of(_ARCHIVE)) if "locale-archive" in installed else set()
+    if archived is None or _normalised(wanted) in archived:
         return wanted
     available = installed | archived
     candidates = (*_FALLBACKS, *sorted(name for name in available if name.endswith(".utf8")))
-    return next((name for name in candidates if _normal(name) in available), "C")
+    return next((name for name in candidates if _normalised(name) in available), "C")
 
 
-def _normal(name: str) -> str:
+def _normalised(name: str) -> str:
     """Return the name as glibc stores it: en_GB.UTF-8 is en_GB.utf8."""
     return re.sub(r"(?<=\.)[^@]+", lambda codeset: re.sub("[^a-z0-9]", "", codeset[0].lower()), name, count=1)
 
 
-def _archived(start: bytes) -> set[str] | None:
-    """Return the locales in glibc's archive, given its first bytes. None if those do not hold them all."""
+def _archived_locales(start: bytes) -> set[str] | None:
+    """Return the locales in glibc's archive, given its first bytes; or None if those do not hold all the names."""
     if len(start) < _ARCHIVE_HEADER.size:
         return None
     magic, *_, offset, length = _ARCHIVE_HEADER.unpack_from(start)
     if magic != _ARCHIVE_MAGIC or offset + length > len(start):
         return None
-    return {_normal(name) for name in start[offset : offset + length].decode("ascii", "replace").split("\0")}
+    return {_normalised(name) for name in start[offset : offset + length].decode("ascii", "replace").split("\0")}

@@ -1,36 +1,34 @@
-"""The container's view of the node's files: home, the working directory, and every mount with its reason."""
+"""What a container sees of the node's files: home, the working directory, and every bind with its reason."""
 
 from __future__ import annotations
 
 import os
 import pwd
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from sifman.base.errors import SifmanError
 from sifman.base.folders import current_folder
+from sifman.base.log import logger
 from sifman.base.text import is_utf8
+from sifman.launch.bind_requests import (
+    BindRequest,
+    requests_from_arguments,
+    requests_from_links,
+    requests_from_variables,
+)
 from sifman.launch.binds import Bind, bind_flags, can_express, parse_bind
 from sifman.launch.container_image import ContainerImage
-from sifman.launch.host import Host, within
-from sifman.launch.mounts import BindRequest, MountPlanner
+from sifman.launch.host import Host, is_within
+from sifman.launch.mounts import MountPlanner
 from sifman.launch.runtime import Runtime
 from sifman.launch.runtime_options import RuntimeOptions
 
 _OWN_FOLDER = "/.sifman"
-CACHE_VARIABLES = (
-    r"XDG_CACHE_HOME|(HF|TORCH|KERAS|SENTENCE_TRANSFORMERS)_HOME|(HF_\w+|HUGGINGFACE_HUB|TRANSFORMERS)_CACHE"
-    r"|\w+_CACHE_DIR|CUDA_CACHE_PATH|TORCH_EXTENSIONS_DIR|TFDS_DATA_DIR|MPLCONFIGDIR"
-)
-"""Matches the variables that tell libraries where to keep what they download or compile."""
-_FOLDER_VARIABLES = re.compile(
-    r"\w*(SCRATCH|TMPDIR)\w*|TE?MP|WORK|PROJECT|PBS_JOBFS|SLURM_SUBMIT_DIR|PBS_O_WORKDIR|XDG_RUNTIME_DIR|"
-    + CACHE_VARIABLES
-)
-_RUNTIMES_OWN = ("APPTAINER", "SINGULARITY")
-CERTIFICATE_VARIABLES = (
+"""Holds, inside the container, what cannot be mounted under its own name."""
+_CERTIFICATE_VARIABLES = (
     "SSL_CERT_FILE",
     "REQUESTS_CA_BUNDLE",
     "CURL_CA_BUNDLE",
@@ -40,185 +38,248 @@ CERTIFICATE_VARIABLES = (
     "NODE_EXTRA_CA_CERTS",
     "SSL_CERT_DIR",
 )
-_SCANNED_ENTRIES = 1000
-_EMBEDDED_PATH = r"""(?<![^\s=,:;'"(<>\[])/[^\s=,:;'"()<>|&\]/][^\s,:;'"()<>|&\]]*"""
-
-
-@dataclass
-class MountPlan:
-    flags: list[str] = field(default_factory=list)
-    folder: str = "/"
-    """Where the program starts."""
-    mounts: list[Bind] = field(default_factory=list)
-    """Those of the runtime too, although they need no flag."""
-    skipped: dict[str, str] = field(default_factory=dict)
-    certificates: dict[str, str | None] = field(default_factory=dict)
-    """Variables whose file has another name inside, or is not there at all."""
-    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class MountInputs:
-    arguments: Sequence[str]
-    asked: Sequence[Bind]
-    site_mounts: Sequence[Path] | None
-    user_packages: Path
+    """All that the binds of one start depend on."""
+
+    image: ContainerImage
+    host: Host
+    runtime: Runtime
     runtime_options: RuntimeOptions
+    environ: Mapping[str, str] = field(repr=False)
+    arguments: Sequence[str] = field(repr=False)
+    """Words that may name paths: mostly those of the command."""
+    explicit_binds: Sequence[Bind]
+    """The binds that the user has asked for."""
+    site_mounts: Sequence[Path] | None
+    """The setting of that name. None stands for every network file system."""
+    user_packages: Path
+    """The folder in which `pip install --user` puts this image's packages."""
+
+
+@dataclass
+class MountPlan:
+    """The binds of one start, the runtime's flags for them, and what had to be left out."""
+
+    flags: list[str] = field(default_factory=list)
+    workdir: str = "/"
+    """Where the program starts."""
+    binds: list[Bind] = field(default_factory=list)
+    """Every bind, including those that the runtime makes without a flag."""
+    skipped: dict[str, str] = field(default_factory=dict)
+    """The paths that stay unmounted, each with the reason."""
+    certificates: dict[str, str | None] = field(default_factory=dict)
+    """The variables whose certificate file has another path inside, with that path. None if it is not there at all."""
+    notes: list[str] = field(default_factory=list)
+    """What the user should be told."""
 
 
 def working_directory(environ: Mapping[str, str]) -> str:
-    """Under the name that the user's shell has for it."""
+    """Return the working directory under the name that the user's shell has for it, which may go through links."""
     real = str(current_folder())
     logical = environ.get("PWD", "")
-    usable = os.path.isabs(logical) and logical == os.path.normpath(logical)
-    return logical if usable and os.path.realpath(logical) == real else real
+    is_usable = os.path.isabs(logical) and logical == os.path.normpath(logical)
+    return logical if is_usable and os.path.realpath(logical) == real else real
 
 
-def plan_mounts(
-    needs: MountInputs, host: Host, target: ContainerImage, runtime: Runtime, environ: Mapping[str, str]
-) -> MountPlan:
-    view, told = MountPlan(), needs.runtime_options
-    site_wishes, site_binds = ([], []) if told.is_contained else _plan_site(view, needs.site_mounts, host)
-    asked = list({mount.destination: mount for mount in (*site_binds, *needs.asked)}.values())
-    planner = MountPlanner(host, target, runtime, asked if told.allows_binds else (), may_mount=told.allows_binds)
-    for mount in asked:
-        if hidden := planner.hidden_by(mount.destination):
-            view.notes.append(f"the mount at {mount.destination} ({mount.reason}) hides {hidden}")
-
-    cwd = working_directory(environ)
-    wishes = [
-        *site_wishes,
-        BindRequest(cwd, "the working directory"),
-        BindRequest(os.getcwd(), "the working directory"),
-    ]
-    if not told.is_contained:
-        if told.mounts_tmp:
-            view.mounts += [Bind(path, path, "the runtime mounts it") for path in ("/tmp", "/var/tmp")]
-        if told.leaves_home_to_us:
-            wishes += _plan_home(view, host, planner, environ, may_choose=told.allows_binds)
-        wishes += _wishes(needs, cwd, host, environ)
-    for mount in view.mounts:
-        planner.add(mount)
-    planner.grant(wishes)
-    for wish in site_wishes if needs.site_mounts else ():
-        if wish.path in planner.skipped and not planner.reaches(wish.path):
-            view.notes.append(f"{wish.path} ({wish.reason}) is not mounted: {planner.skipped[wish.path]}")
-
-    extra = []
-    if not planner.reaches(cwd) or not is_utf8(cwd):
-        real = os.getcwd()
-        why = planner.skipped.get(cwd, "the runtime cannot use that name")
-        if planner.reaches(real) and is_utf8(real):
-            cwd = real
-        elif not told.allows_binds:
-            home = next((mount.destination for mount in view.mounts if mount.reason == "home"), "/")
-            view.notes.append(f"the program starts in {home}, and not in {cwd}: {why}")
-            cwd = home
-        elif can_express(real, runtime):
-            extra.append(Bind(real, f"{_OWN_FOLDER}/cwd", "the working directory"))
-            view.notes.append(f"{cwd} is mounted as {_OWN_FOLDER}/cwd, because under its own name {why}")
-            cwd = extra[-1].destination
-        else:
-            raise SifmanError(f"cannot start in {cwd}: {why}", "cd to another folder", code="unusable-workdir")
-    extra += _plan_certificates(view, host, planner, runtime, environ, may_mount=told.allows_binds)
-
-    # The runtime's own mount of the working directory would hide whatever the image has there.
-    view.flags += ["--no-mount", "cwd"] if runtime.has_no_mount else []
-    mounts = sorted([*planner.inferred, *asked, *extra], key=lambda mount: mount.destination.split("/"))
-    view.flags += [flag for mount in mounts for flag in bind_flags(mount, runtime)]
-    view.folder = cwd
-    view.mounts += mounts
-    view.skipped |= {path: why for path, why in planner.skipped.items() if not planner.reaches(path)}
-    view.skipped |= dict.fromkeys(host.silent, "it does not answer")
-    view.notes += [f"{path} does not answer, and is left out" for path in host.silent]
-    return view
+def plan_mounts(inputs: MountInputs) -> MountPlan:
+    """Return what to mount, so that the paths that the program is likely to use work inside as they do outside."""
+    return _MountPlanBuilder(inputs).build()
 
 
-def _plan_site(view: MountPlan, site_mounts: Sequence[Path] | None, host: Host) -> tuple[list[BindRequest], list[Bind]]:
-    """Return the site's folders that keep their names inside, and its entries of the form SRC:DST[:ro]."""
-    if site_mounts is None:
-        host.probe(points := host.data_file_systems())
-        return [BindRequest(point, "a data file system") for point in points], []
-    entries, reason = list(map(str, site_mounts)), "in the setting site_mounts"
-    host.probe([*entries, *(entry.partition(":")[0] for entry in entries)])
-    wishes, binds = [], []
-    for entry in entries:
-        source = entry.partition(":")[0]
-        if host.resolve(entry):
-            wishes.append(BindRequest(entry, reason))
-        elif host.resolve(source):
-            try:
-                binds += parse_bind(entry, reason)
-            except SifmanError as error:  # a site's slip must not stop every job
-                view.notes.append(str(error))
-        elif not any(within(source, point) for point in host.silent):
-            view.notes.append(f"{source} ({reason}) is not mounted: this node has no such path")
-    return wishes, binds
+class _MountPlanBuilder:
+    """Fills in one MountPlan. It gathers the paths that should work, and MountPlanner chooses the binds for them."""
 
+    def __init__(self, inputs: MountInputs) -> None:
+        self._inputs = inputs
+        self._host = inputs.host
+        self._options = inputs.runtime_options
+        self._plan = MountPlan()
+        self._planner = MountPlanner(inputs.host, inputs.image, inputs.runtime, may_mount=self._options.allows_binds)
+        self._mounted_home: str | None = None
 
-def _plan_home(
-    view: MountPlan, host: Host, planner: MountPlanner, environ: Mapping[str, str], *, may_choose: bool
-) -> list[BindRequest]:
-    try:
-        account = os.path.normpath(pwd.getpwuid(os.getuid()).pw_dir)
-    except KeyError:
-        account = ""
-    home = os.path.normpath(environ["HOME"]) if may_choose and os.path.isabs(environ.get("HOME", "")) else account
-    real = host.resolve(home) if home not in ("", "/") else None
-    if not real:
-        view.flags.append("--no-home")
-        return []
-    # Nearly every image has a .bashrc in /root, and a home that cannot be written breaks more than hiding
-    # that does. So only software on the image's PATH keeps home out.
-    if hidden := planner.software_under(home):
-        view.flags.append("--no-home")
-        view.notes.append(f"{home} is not mounted, because it would hide {hidden}")
-        return []
-    if home == account or (is_utf8(home) and not re.search('[:,"\n]', home)):
-        view.flags += [] if home == account else ["--home", home]
-        view.mounts.append(Bind(home, home, "home"))
-    return [BindRequest(home, "home"), BindRequest(real, "home")]
+    def build(self) -> MountPlan:
+        """Return the finished plan."""
+        site_requests, site_binds = self._site_mounts()
+        explicit_binds = self._add_explicit_binds([*site_binds, *self._inputs.explicit_binds])
 
+        workdir = working_directory(self._inputs.environ)
+        requests = [
+            *site_requests,
+            BindRequest(workdir, "the working directory"),
+            BindRequest(os.getcwd(), "the working directory"),
+        ]
+        if not self._options.is_contained:
+            self._add_temporary_folders()
+            requests += self._add_home()
+            requests += self._requests_of_program(workdir)
+        self._planner.grant(requests)
+        if self._inputs.site_mounts:
+            self._note_refusals(site_requests)
 
-def _wishes(needs: MountInputs, cwd: str, host: Host, environ: Mapping[str, str]) -> Iterator[BindRequest]:
-    for name, value in sorted(environ.items()):
-        if _FOLDER_VARIABLES.fullmatch(name) and not name.startswith(_RUNTIMES_OWN) and os.path.isabs(value):
-            yield BindRequest(value, f"${name}")
-    yield BindRequest(str(needs.user_packages.parent), "pip install --user")
-    for path in dict.fromkeys(path for argument in needs.arguments for path in _paths_in(argument, host)):
-        yield BindRequest(
-            path if path.startswith("/") else f"{cwd.rstrip('/')}/{path}", "named in the command", may_be_new=True
+        renamed_binds = [*self._choose_workdir(workdir), *self._bind_certificates()]
+        self._add_flags([*self._planner.inferred, *explicit_binds, *renamed_binds])
+        self._record_skipped_paths()
+        return self._plan
+
+    def _site_mounts(self) -> tuple[list[BindRequest], list[Bind]]:
+        """Return the site's folders that keep their names inside, and its entries of the form SRC:DST[:ro]."""
+        host = self._host
+        if self._options.is_contained:
+            return [], []
+        if self._inputs.site_mounts is None:
+            mount_points = host.data_file_systems()
+            logger.debug("the node's network file systems and autofs roots: %s", ", ".join(mount_points) or "none")
+            host.probe(mount_points)
+            return [BindRequest(mount_point, "a data file system") for mount_point in mount_points], []
+
+        entries, reason = list(map(str, self._inputs.site_mounts)), "in the setting site_mounts"
+        host.probe([*entries, *(entry.partition(":")[0] for entry in entries)])
+        requests, binds = [], []
+        for entry in entries:
+            source = entry.partition(":")[0]
+            if host.resolve(entry):
+                requests.append(BindRequest(entry, reason))
+            elif host.resolve(source):
+                try:
+                    binds += parse_bind(entry, reason)
+                except SifmanError as error:  # a site's slip must not stop every job
+                    self._plan.notes.append(str(error))
+            elif not any(is_within(source, mount_point) for mount_point in host.unresponsive):
+                self._plan.notes.append(f"{source} ({reason}) is not mounted: this node has no such path")
+        return requests, binds
+
+    def _add_explicit_binds(self, binds: Sequence[Bind]) -> list[Bind]:
+        """Tell the planner of the binds that were asked for, and return them. Of two at one place, the later counts."""
+        binds = list({bind.destination: bind for bind in binds}.values())
+        for bind in binds:
+            if self._options.allows_binds:
+                self._planner.add_fixed(bind)
+            if hidden := self._planner.hidden_by(bind.destination):
+                self._plan.notes.append(f"the mount at {bind.destination} ({bind.reason}) hides {hidden}")
+        return binds
+
+    def _add_runtime_bind(self, path: str, reason: str) -> None:
+        """Record a folder that the runtime mounts by itself, without a `--bind`."""
+        bind = Bind(source=path, destination=path, reason=reason)
+        self._plan.binds.append(bind)
+        self._planner.add_fixed(bind)
+
+    def _add_temporary_folders(self) -> None:
+        if self._options.mounts_tmp:
+            for path in ("/tmp", "/var/tmp"):
+                self._add_runtime_bind(path, "the runtime mounts it")
+
+    def _add_home(self) -> list[BindRequest]:
+        """Tell the runtime which home to mount, if any, and return the requests that make it work under both names."""
+        if not self._options.mounts_usual_home:
+            return []
+        account_home, home_variable = _account_home(), self._inputs.environ.get("HOME", "")
+        follows_variable = self._options.allows_binds and os.path.isabs(home_variable)
+        home = os.path.normpath(home_variable) if follows_variable else account_home
+        real_home = self._host.resolve(home) if home not in ("", "/") else None
+        if not real_home:
+            logger.debug("home is not mounted, because '%s' is the root folder, is missing or does not answer", home)
+            self._plan.flags.append("--no-home")
+            return []
+        # Nearly every image has a .bashrc in /root, and a home that cannot be written breaks more than hiding
+        # that does. So only software on the image's PATH keeps home out.
+        if hidden := self._planner.software_under(home):
+            self._plan.flags.append("--no-home")
+            self._plan.notes.append(f"{home} is not mounted, because it would hide {hidden}")
+            return []
+        fits_home_flag = is_utf8(home) and not re.search('[:,"\n]', home)
+        if home == account_home or fits_home_flag:
+            if home != account_home:
+                self._plan.flags += ["--home", home]
+            self._add_runtime_bind(home, "home")
+            self._mounted_home = home
+        return [BindRequest(home, "home"), BindRequest(real_home, "home")]
+
+    def _requests_of_program(self, workdir: str) -> list[BindRequest]:
+        return [
+            *requests_from_variables(self._inputs.environ),
+            BindRequest(str(self._inputs.user_packages.parent), "pip install --user"),
+            *requests_from_arguments(self._inputs.arguments, workdir, self._host),
+            *requests_from_links(workdir, self._host),
+        ]
+
+    def _note_refusals(self, requests: Sequence[BindRequest]) -> None:
+        skipped = self._planner.skipped
+        for request in requests:
+            if request.path in skipped and not self._planner.reaches(request.path):
+                self._plan.notes.append(f"{request.path} ({request.reason}) is not mounted: {skipped[request.path]}")
+
+    def _choose_workdir(self, workdir: str) -> list[Bind]:
+        """Decide where the program starts. Return the bind that this takes, if the folder needs another name."""
+        plan = self._plan
+        real_workdir = os.getcwd()
+        for name in (workdir, real_workdir):
+            if self._planner.reaches(name) and is_utf8(name):
+                plan.workdir = name
+                return []
+
+        refusal = self._planner.skipped.get(workdir, "the runtime cannot use that name")
+        if not self._options.allows_binds:
+            plan.workdir = self._mounted_home or "/"
+            plan.notes.append(f"the program starts in {plan.workdir}, and not in {workdir}: {refusal}")
+            return []
+        if not can_express(real_workdir, self._inputs.runtime):
+            raise SifmanError(f"cannot start in {workdir}: {refusal}", "cd to another folder", code="unusable-workdir")
+        plan.workdir = f"{_OWN_FOLDER}/cwd"
+        plan.notes.append(f"{workdir} is mounted as {plan.workdir}, because under its own name {refusal}")
+        return [Bind(source=real_workdir, destination=plan.workdir, reason="the working directory")]
+
+    def _bind_certificates(self) -> list[Bind]:
+        """Return binds for the certificate files that the user's variables name, and record their paths inside.
+
+        They usually lie in /etc, where the image has files of its own, so they get other names.
+        """
+        binds_by_file: dict[str, Bind] = {}
+        for name in _CERTIFICATE_VARIABLES:
+            value = self._inputs.environ.get(name)
+            if not value or self._planner.reaches(os.path.abspath(value)):
+                continue
+            file = self._host.resolve(os.path.abspath(value))
+            if file and self._can_bind_file(file):
+                bind = Bind(source=file, destination=f"{_OWN_FOLDER}/{name}.pem", reason=f"${name}", options=("ro",))
+                self._plan.certificates[name] = binds_by_file.setdefault(file, bind).destination
+            else:
+                self._plan.certificates[name] = None
+        return list(binds_by_file.values())
+
+    def _can_bind_file(self, file: str) -> bool:
+        return (
+            self._options.allows_binds
+            and os.path.isfile(file)
+            and os.access(file, os.R_OK)
+            and can_express(file, self._inputs.runtime)
         )
-    for name in host.links_in(".", _SCANNED_ENTRIES):
-        yield BindRequest(os.path.join(cwd, name), f"the link {name} in the working directory")
+
+    def _add_flags(self, binds: Sequence[Bind]) -> None:
+        """Add the binds and their flags to the plan, each folder before the paths below it."""
+        runtime = self._inputs.runtime
+        if runtime.has_no_mount:  # its own mount of the working directory would hide whatever the image has there
+            self._plan.flags += ["--no-mount", "cwd"]
+        for bind in sorted(binds, key=lambda bind: bind.destination.split("/")):
+            self._plan.flags += bind_flags(bind, runtime)
+            self._plan.binds.append(bind)
+
+    def _record_skipped_paths(self) -> None:
+        for path, reason in self._planner.skipped.items():
+            if not self._planner.reaches(path):
+                self._plan.skipped[path] = reason
+        for mount_point in self._host.unresponsive:
+            self._plan.skipped[mount_point] = "it does not answer"
+            self._plan.notes.append(f"{mount_point} does not answer, and is left out")
 
 
-def _paths_in(argument: str, host: Host) -> Iterator[str]:
-    """The argument, the value in `--data=/x` or `-I/x`, and absolute paths in a list or a line of code."""
-    if "\0" in argument or len(argument) > 100_000:
-        return
-    pieces = [argument, argument.partition("=")[2], argument[2:] if argument.startswith("-") else ""]
-    for found in re.finditer(_EMBEDDED_PATH, argument) if "/" in argument else ():
-        # In "/data/my set/in", "/data/my" is no new file, but half the name of a folder that exists.
-        longer = found[0] + argument[found.end() :].partition("/")[0]
-        if len(longer) >= 4096 or longer == found[0] or not host.resolve(longer):
-            pieces.append(found[0])
-    yield from (piece for piece in pieces if 0 < len(piece) < 4096)
-
-
-def _plan_certificates(
-    view: MountPlan, host: Host, planner: MountPlanner, runtime: Runtime, environ: Mapping[str, str], *, may_mount: bool
-) -> list[Bind]:
-    """They usually lie in /etc, where the image has files of its own."""
-    mounts: dict[str, Bind] = {}
-    for name in CERTIFICATE_VARIABLES:
-        value = environ.get(name)
-        if not value or planner.reaches(os.path.abspath(value)):
-            continue
-        real = host.resolve(os.path.abspath(value))
-        if may_mount and real and os.path.isfile(real) and os.access(real, os.R_OK) and can_express(real, runtime):
-            mount = mounts.setdefault(real, Bind(real, f"{_OWN_FOLDER}/{name}.pem", f"${name}", ("ro",)))
-            view.certificates[name] = mount.destination
-        else:
-            view.certificates[name] = None
-    return list(mounts.values())
+def _account_home() -> str:
+    """Return the home in the account's passwd entry, which the runtime mounts unless told otherwise; or ""."""
+    try:
+        return os.path.normpath(pwd.getpwuid(os.getuid()).pw_dir)
+    except KeyError:
+        logger.debug("user %d has no passwd entry on this node", os.getuid())
+        return ""

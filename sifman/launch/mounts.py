@@ -1,212 +1,256 @@
-"""Which of the node's folders to mount, so that a path that works outside works inside under the same name."""
+"""Choosing which of the node's folders to mount, so that a path that works outside works inside under the same name.
+
+An inferred bind is the narrowest that serves. It is never a system folder, and never hides a file of the image.
+Ten thousand paths may pass through here in one start, so nothing is logged: the finished plan is.
+"""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from sifman.base.contents import PathKind
+from sifman.launch.bind_requests import BindRequest
 from sifman.launch.binds import Bind, can_express
 from sifman.launch.container_image import ContainerImage
-from sifman.launch.host import Host, within
+from sifman.launch.host import Host, is_within
 from sifman.launch.runtime import Runtime
 
-_KERNEL = ("/dev", "/proc", "/sys")
-_SYSTEM = ("/bin", "/boot", "/etc", "/lib", "/lib32", "/lib64", "/libx32", "/sbin", "/usr", "/.singularity.d")
-# Schedulers keep job folders deeper down in these.
-_SYSTEM_ITSELF = ("/", "/run", "/var", "/var/lib", "/var/run")
-_USUAL_SOFTWARE = (
+_KERNEL_FOLDERS = ("/dev", "/proc", "/sys")
+_SYSTEM_TREES = ("/bin", "/boot", "/etc", "/lib", "/lib32", "/lib64", "/libx32", "/sbin", "/usr", "/.singularity.d")
+_SYSTEM_FOLDERS = ("/", "/run", "/var", "/var/lib", "/var/run")
+"""These are never mounted themselves. Folders below them may be, because schedulers keep job folders there."""
+_USUAL_SOFTWARE_FOLDERS = (
     r"(?s)/(opt|root|app|code|src|srv|venv|workspace|models|var/lib|scif|nix|(mini|ana)?conda3?)(/.*)?|/data"
 )
-_MOST_MOUNTS = 64
+_MOST_INFERRED_BINDS = 64
+_MOST_ROUNDS = 16
+_MOST_STEPS = 4096
+"""How many names of one path are followed. Links that form a loop would never end."""
 _DEEPEST_SHORTCUT = 100
 
 
-@dataclass(frozen=True)
-class BindRequest:
-    """A path that should work inside."""
-
-    path: str
-    reason: str
-    may_be_new: bool = False
-    """Whether it may be an output, whose folder is then what counts."""
-
-
 class PathPair(NamedTuple):
+    """One file or folder, by the path that it should have in the container and by its real path on the host."""
+
     inside: str
     outside: str
 
 
-class MountPlanner:
-    def __init__(
-        self, host: Host, target: ContainerImage, runtime: Runtime, fixed: Sequence[Bind], *, may_mount: bool = True
-    ) -> None:
-        """`fixed` are the mounts that happen anyway: the runtime's own and those that the user asked for."""
-        self._may_mount = may_mount
-        self._mounted_folders: dict[str, str | None] = {}
-        self._host = host
-        self._target = target
-        self._runtime = runtime
-        self._fixed = [*(Bind(path, path, "") for path in _KERNEL), *fixed]
-        self.inferred: list[Bind] = []
-        self.skipped: dict[str, str] = {}
-        """Paths that stay unmounted, with the reason."""
+_ROOT = PathPair(inside="/", outside="/")
 
-    def grant(self, wishes: Sequence[BindRequest]) -> None:
-        # A new mount shows links that the container will follow, so go round until nothing changes.
-        for _ in range(16):
+
+class MountPlanner:
+    """Infers the binds that make paths work inside, given the fixed binds, which happen anyway.
+
+    Without `may_mount` it infers none, and only records the paths that would have needed one.
+    """
+
+    def __init__(self, host: Host, image: ContainerImage, runtime: Runtime, *, may_mount: bool = True) -> None:
+        self._host = host
+        self._image = image
+        self._runtime = runtime
+        self._may_mount = may_mount
+        self._fixed = [Bind(source=path, destination=path, reason="") for path in _KERNEL_FOLDERS]
+        self._mounted_folders: dict[str, str | None] = {}
+        """The real path of each folder that was asked about. None for one that does not work inside yet."""
+        self.inferred: list[Bind] = []
+        """The binds that it has chosen so far."""
+        self.skipped: dict[str, str] = {}
+        """The paths that it has refused to mount, each with the reason."""
+
+    def add_fixed(self, bind: Bind) -> None:
+        """Take account of a bind that happens anyway: one of the runtime's own, or one that the user asked for."""
+        self._fixed.append(bind)
+        self._mounted_folders.clear()
+
+    def grant(self, requests: Sequence[BindRequest]) -> None:
+        """Add to `inferred` the binds that these paths need, and to `skipped` those that cannot be made."""
+        # A new bind shows links that the container will follow, so go round until nothing changes.
+        for _ in range(_MOST_ROUNDS):
             before = list(self.inferred)
-            for wish in wishes:
-                if self._needs_no_mount(wish.path):
+            for request in requests:
+                if self._needs_no_bind(request.path):
                     continue
-                for place in self._unmounted(wish.path, wish.may_be_new):
-                    self._mount(place, wish.reason)
+                for place in self._unmounted_places(request.path, may_be_new=request.may_be_new):
+                    self._bind(place, request.reason)
             if self.inferred == before:
                 return
 
-    def add(self, mount: Bind) -> None:
-        self._fixed.append(mount)
-        self._mounted_folders.clear()
-
     def reaches(self, path: str) -> bool:
-        return self._host.resolve(path) is not None and not any(self._unmounted(path, False))
+        """Return whether a path exists, and works inside with the binds that there are so far."""
+        return self._host.resolve(path) is not None and not any(self._unmounted_places(path, may_be_new=False))
 
     def hidden_by(self, destination: str) -> str | None:
-        """What of the image a mount there would cover, as the end of a sentence."""
-        occupied = self._target.find(destination) in (PathKind.FILE, PathKind.FOLDER)
-        return self.software_under(destination) or (f"the image's {destination}" if occupied else None)
+        """Return words for what a bind at `destination` would hide of the image, or None if it would hide nothing."""
+        if software := self.software_under(destination):
+            return software
+        if self._image.find(destination) in (PathKind.FILE, PathKind.FOLDER):
+            return f"the image's {destination}"
+        return None
 
     def software_under(self, destination: str) -> str | None:
-        for folder in self._target.search_path:
-            if within(folder, destination) and self._target.find(folder) in (PathKind.FOLDER, None):
+        """Return words for a folder on the image's PATH that a bind at `destination` would hide, or None."""
+        for folder in self._image.search_path:
+            if is_within(folder, destination) and self._image.find(folder) in (PathKind.FOLDER, None):
                 return f"{folder}, which is on the image's PATH"
         return None
 
-    def _plain_entry(self, path: str) -> str | None:
-        """Return the real path of an entry that is no link, in a folder that is mounted already. It needs nothing.
+    # The shortcut for paths in a folder that is mounted already.
 
-        This settles nearly all of ten thousand file names with one look at their folder.
+    def _needs_no_bind(self, path: str) -> bool:
+        """Return whether the path is a plain entry, or a link to one from a mounted folder (a workflow's input)."""
+        if self._plain_entry(path):
+            return True
+        folder, _, name = path.rpartition("/")
+        real_folder = self._mounted_folders.get(folder)
+        if not real_folder:
+            return False
+        link_target = self._link_target(f"{real_folder}/{name}")
+        return bool(link_target and self._plain_entry(os.path.join(folder, link_target)))
+
+    def _plain_entry(self, path: str) -> str | None:
+        """Return the real path of an entry that is no link, in a folder that is mounted already; or else None.
+
+        Such an entry needs nothing. This settles nearly all of ten thousand file names with one look at their folder.
         """
         folder, _, name = path.rpartition("/")
         if not folder or name == ".." or folder.count("/") > _DEEPEST_SHORTCUT:
             return None
         if folder not in self._mounted_folders:
-            self._mounted_folders[folder] = self._plain_entry(folder) or self._real_if_mounted(folder)
-        real = self._mounted_folders[folder]
-        if real and name in ("", "."):
-            return real
-        return f"{real}/{name}" if real and not self._host.may_lead_elsewhere(real, name) else None
+            self._mounted_folders[folder] = self._plain_entry(folder) or self._real_path_if_mounted(folder)
+        real_folder = self._mounted_folders[folder]
+        if not real_folder or name in ("", "."):
+            return real_folder
+        return None if self._host.may_lead_elsewhere(real_folder, name) else f"{real_folder}/{name}"
 
-    def _needs_no_mount(self, path: str) -> bool:
-        """Return whether the path is a plain entry, or a link to one from a mounted folder (a workflow's input)."""
-        if self._plain_entry(path):
-            return True
-        folder, _, name = path.rpartition("/")
-        real = self._mounted_folders.get(folder)
-        target = self._host.link(f"{real}/{name}") if real and self._host.exists(f"{real}/{name}") else None
-        return bool(target and self._plain_entry(os.path.join(folder, target)))
+    def _real_path_if_mounted(self, folder: str) -> str | None:
+        if not self._is_covered(os.path.normpath(folder)):
+            return None
+        real_folder = self._host.resolve(folder)
+        return real_folder if real_folder not in (None, "/") and self.reaches(folder) else None
 
-    def _real_if_mounted(self, folder: str) -> str | None:
-        real = self._host.resolve(folder) if self._covering(os.path.normpath(folder)) else None
-        return real if real != "/" and real and self.reaches(folder) else None
+    # Following a path, name by name.
 
-    def _unmounted(self, path: str, may_be_new: bool) -> Iterator[PathPair]:
-        """Follow a path as the container would, and yield what it needs that is not mounted yet."""
-        here = PathPair("/", "/")
-        pending = [name for name in reversed(path.split("/")) if name not in ("", ".")]
-        for _ in range(4096):
+    def _unmounted_places(self, path: str, *, may_be_new: bool) -> Iterator[PathPair]:
+        """Follow a path as the container would, and yield the places that it needs and that are not mounted yet."""
+        here = _ROOT
+        pending = _names_last_first(path)
+        for _ in range(_MOST_STEPS):
             if not pending:
                 break
             name = pending.pop()
             if name == "..":
                 yield from self._if_unmounted(here)
-                here = PathPair(os.path.dirname(here.inside), os.path.dirname(here.outside))
+                here = PathPair(inside=os.path.dirname(here.inside), outside=os.path.dirname(here.outside))
                 continue
-            inside, outside = (os.path.join(folder, name) for folder in here)
-            if any(mount.destination == inside != mount.source for mount in self._fixed):
-                return  # the user put something else there
-            target = self._host.link(outside) if self._host.exists(outside) else None
-            if target and self._covering(here.inside):
-                if within(inside, "/proc"):
+            inside, outside = os.path.join(here.inside, name), os.path.join(here.outside, name)
+            if any(bind.destination == inside and bind.source != inside for bind in self._fixed):
+                return  # the user has put something else there
+            link_target = self._link_target(outside)
+            if link_target and self._is_covered(here.inside):  # the container sees the link, and follows it
+                if is_within(inside, "/proc"):
                     return
-                here = PathPair("/", "/") if target.startswith("/") else here
-                pending += [name for name in reversed(target.split("/")) if name not in ("", ".")]
-            elif real := self._host.resolve(outside):
-                here = PathPair(inside, real)
-            elif target and may_be_new and not self._covering(here.inside):
+                if link_target.startswith("/"):
+                    here = _ROOT
+                pending += _names_last_first(link_target)
+            elif real_path := self._host.resolve(outside):
+                here = PathPair(inside=inside, outside=real_path)
+            elif link_target and may_be_new:
                 break  # a link to an output that does not exist yet shows once its folder is mounted
             elif may_be_new and os.path.isdir(here.outside) and os.access(here.outside, os.W_OK):
-                break
+                break  # the program can make an output in this folder
             else:
                 return
         yield from self._if_unmounted(here)
 
+    def _link_target(self, path: str) -> str | None:
+        return self._host.link_target(path) if self._host.exists(path) else None
+
     def _if_unmounted(self, place: PathPair) -> Iterator[PathPair]:
-        if place.inside != "/" and not self._covering(place.inside):
+        if place.inside != "/" and not self._is_covered(place.inside):
             yield place
 
-    def _mount(self, place: PathPair, reason: str) -> None:
-        if self._covering(place.inside):
+    def _is_covered(self, path: str) -> bool:
+        """Return whether a path inside the container lies at or below the destination of a bind."""
+        return any(is_within(path, bind.destination) for bind in (*self._fixed, *self.inferred))
+
+    # Choosing the bind for a place.
+
+    def _bind(self, place: PathPair, reason: str) -> None:
+        """Infer the first bind for a place that is allowed, or else record why the place is skipped."""
+        if self._is_covered(place.inside):
             return
         refusals = {}
         for candidate in self._candidates(place):
-            refusal = refusals[candidate] = self._refusal(candidate)
+            refusal = self._refusal(candidate)
             if refusal is None:
-                self.inferred = [item for item in self.inferred if not within(item.destination, candidate.inside)]
-                same = self._host.resolve(candidate.inside) == candidate.outside
-                plain = same and can_express(candidate.inside, self._runtime)
-                self.inferred.append(Bind(candidate.inside if plain else candidate.outside, candidate.inside, reason))
-                self._mounted_folders.clear()
+                self._add_inferred(candidate, reason)
                 return
-        refusal = refusals.get(place) or next(iter(refusals.values()), None)
-        self.skipped[place.inside] = refusal or f"{self._runtime} cannot mount a path with these characters"
+            refusals[candidate] = refusal
+        first_refusal = next(iter(refusals.values()), f"{self._runtime} cannot mount a path with these characters")
+        self.skipped[place.inside] = refusals.get(place, first_refusal)
 
-    def _candidates(self, place: PathPair) -> Iterable[PathPair]:
-        """A file comes with its folder, because programs look beside it and replace it by renaming."""
-        places = [place]
-        if not os.path.isdir(place.outside) and (parent := self._parent(place)):
-            places.insert(0, parent)
-        for candidate in places:
-            above: PathPair | None = candidate
-            while above and not can_express(above.inside, self._runtime):
-                above = self._parent(above)
-            if above:
-                yield above
-        # At the limit, one mount of a folder further up can take the place of several.
-        above = self._parent(place) if len(self.inferred) >= _MOST_MOUNTS else None
-        while above:
-            if can_express(above.inside, self._runtime):
-                yield above
-            above = self._parent(above)
+    def _add_inferred(self, place: PathPair, reason: str) -> None:
+        """Add a bind, in the place of those that lie below it."""
+        self.inferred = [bind for bind in self.inferred if not is_within(bind.destination, place.inside)]
+        has_same_name = self._host.resolve(place.inside) == place.outside and can_express(place.inside, self._runtime)
+        source = place.inside if has_same_name else place.outside
+        self.inferred.append(Bind(source=source, destination=place.inside, reason=reason))
+        self._mounted_folders.clear()
+
+    def _candidates(self, place: PathPair) -> Iterator[PathPair]:
+        """Yield what could be mounted for a place, the best first.
+
+        A file comes with its folder, because programs look beside it and replace it by renaming.
+        """
+        preferred = [place]
+        if not os.path.isdir(place.outside) and (folder := self._parent(place)):
+            preferred.insert(0, folder)
+        for candidate in preferred:
+            if nearest := next(self._expressible_from(candidate), None):
+                yield nearest
+        if len(self.inferred) >= _MOST_INFERRED_BINDS:  # one bind of a folder further up can replace several
+            yield from self._expressible_from(self._parent(place))
+
+    def _expressible_from(self, place: PathPair | None) -> Iterator[PathPair]:
+        """Yield a place and then the folders above it, except those whose names the runtime cannot be given."""
+        while place:
+            if can_express(place.inside, self._runtime):
+                yield place
+            place = self._parent(place)
 
     def _parent(self, place: PathPair) -> PathPair | None:
+        """Return the folder that holds a place, or None if that is the root."""
         inside = os.path.dirname(place.inside)
         outside = os.path.dirname(place.outside)
         if self._host.resolve(place.inside) == place.outside:
             outside = self._host.resolve(inside) or outside
-        return None if inside == "/" else PathPair(inside, outside)
+        return None if inside == "/" else PathPair(inside=inside, outside=outside)
 
     def _refusal(self, place: PathPair) -> str | None:
+        """Return why a place may not be mounted, or None if it may."""
         inside = place.inside
         if not self._may_mount:
             return "the runtime's configuration allows no mounts of a user's choice"
-        if inside in _SYSTEM_ITSELF or any(within(inside, folder) for folder in _SYSTEM):
+        if inside in _SYSTEM_FOLDERS or any(is_within(inside, folder) for folder in _SYSTEM_TREES):
             return "it is in a system folder"
         if hidden := self.hidden_by(inside):
             return f"it would hide {hidden}"
-        if self._target.contents is None and re.fullmatch(_USUAL_SOFTWARE, inside):
+        if self._image.contents is None and re.fullmatch(_USUAL_SOFTWARE_FOLDERS, inside):
             return "images often keep files there, and sifman cannot look into this one"
-        if self._target.find(inside) is PathKind.EMPTY_FOLDER and not os.path.isdir(place.outside):
+        if self._image.find(inside) is PathKind.EMPTY_FOLDER and not os.path.isdir(place.outside):
             return "the image has a folder there"
-        for mount in self._fixed:
-            if within(mount.destination, inside) and not self._host.resolve(mount.destination):
-                return f"it would leave no mount point for {mount.destination}"
-        if len(self.inferred) >= _MOST_MOUNTS and not any(within(item.destination, inside) for item in self.inferred):
-            return f"there are {_MOST_MOUNTS} automatic mounts already"
+        for bind in self._fixed:
+            if is_within(bind.destination, inside) and not self._host.resolve(bind.destination):
+                return f"it would leave no mount point for {bind.destination}"
+        is_full = len(self.inferred) >= _MOST_INFERRED_BINDS
+        if is_full and not any(is_within(bind.destination, inside) for bind in self.inferred):
+            return f"there are {_MOST_INFERRED_BINDS} automatic mounts already"
         return None
 
-    def _covering(self, path: str) -> bool:
-        return any(within(path, mount.destination) for mount in (*self._fixed, *self.inferred))
+
+def _names_last_first(path: str) -> list[str]:
+    return [name for name in reversed(path.split("/")) if name not in ("", ".")]

@@ -1,8 +1,9 @@
-"""The launch plan: one container start as plain data. Whatever starts a container takes it from here."""
+"""The launch plan: one start of a container, as plain data. Whatever starts a container takes its plan from here."""
 
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 from sifman.base.contents import PathKind
 from sifman.base.errors import SifmanError
 from sifman.base.json_object import JsonObject
+from sifman.base.log import logger
 from sifman.base.settings import Settings
 from sifman.base.text import is_utf8
 from sifman.launch import literal
@@ -19,15 +21,22 @@ from sifman.launch.container_image import ContainerImage
 from sifman.launch.host import Host
 from sifman.launch.mount_plan import MountInputs, MountPlan, plan_mounts
 from sifman.launch.runtime import Runtime
-from sifman.launch.runtime_options import read_runtime_options
+from sifman.launch.runtime_options import RuntimeOptions
 from sifman.launch.scripts import with_interpreter
 from sifman.launch.variables import Variables, VariableValue, choose_variables
 
-_SHELL = ("/bin/sh", "-c", "if [ -x /bin/bash ]; then exec /bin/bash --norc; fi; exec /bin/sh")
+_STARTED_BY_VERB = {
+    "exec": (),
+    "run": ("/.singularity.d/runscript",),
+    "shell": ("/bin/sh", "-c", "if [ -x /bin/bash ]; then exec /bin/bash --norc; fi; exec /bin/sh"),
+}
+"""What each of the runtime's verbs puts before the command. With these words, `exec` can stand in for the verb."""
 
 
 @dataclass(frozen=True)
 class Instance:
+    """A named container that keeps running in the background, as a service's does."""
+
     name: str
     joins: bool
     """Whether it runs already. If not, it is started, and the command only says which paths to mount."""
@@ -35,63 +44,87 @@ class Instance:
 
 @dataclass(frozen=True)
 class ExecRequest:
-    """What the user asked for."""
+    """What the user wants to run in an image, and with which binds and variables."""
 
     command: Sequence[str] = ()
+    """The program and its arguments. Without them, the image's ENTRYPOINT and CMD run."""
     shell: bool = False
+    """Whether to open an interactive shell instead."""
     entrypoint: bool = False
+    """Whether the command goes through the image's ENTRYPOINT."""
     binds: Sequence[Bind] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     clean_env: bool = False
+    """Whether to pass on only the job's variables."""
     runtime_args: Sequence[str] = ()
+    """Arguments that go to the runtime as they are."""
     instance: Instance | None = None
 
 
 @dataclass(frozen=True)
 class WrapperDefaults:
-    """What a wrapper adds to every request."""
+    """What the wrapper of a module or a kernel adds to every request."""
 
     binds: Sequence[Bind] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     entrypoint: bool = False
 
     @classmethod
-    def read(cls, document: JsonObject) -> WrapperDefaults:
+    def read(cls, record: JsonObject) -> WrapperDefaults:
+        """Return the defaults that a wrapper's JSON or a module's record holds."""
         binds = [
-            Bind(item.get("source", str), item.get("destination", str), item.get("reason", str), item.texts("options"))
-            for item in document.children("binds")
+            Bind(
+                source=bind.get("source", str),
+                destination=bind.get("destination", str),
+                reason=bind.get("reason", str),
+                options=bind.texts("options"),
+            )
+            for bind in record.children("binds")
         ]
-        env = document.child("env")
-        return cls(binds, {name: env.get(name, str) for name in env.fields}, document.get("entrypoint", bool, False))
+        env = record.child("env")
+        return cls(
+            binds=binds,
+            env={name: env.get(name, str) for name in env.fields},
+            entrypoint=record.get("entrypoint", bool, False),
+        )
 
 
 @dataclass(frozen=True)
 class HostSetup:
-    """What has been found out about, and prepared on, this node."""
+    """What has been found out about this node, and prepared on it, for starting one image."""
 
     runtime: Runtime
-    flags: Sequence[str]
-    environ: Mapping[str, str]
-    """The caller's."""
-    runtime_environ: Mapping[str, str]
-    """Changes that the runtime itself needs."""
     host: Host
-    gpus: bool
+    flags: Sequence[str]
+    """The flags that the runtime needs on this node, whatever the request."""
+    caller_environ: Mapping[str, str] = field(repr=False)
+    runtime_variables: Mapping[str, str] = field(repr=False)
+    """The variables that the runtime itself needs, over the caller's."""
+    uses_gpus: bool
     user_packages: Path
-    libraries: str | None = None
-    """Folders of the image that must lead its LD_LIBRARY_PATH."""
+    """The folder in which `pip install --user` puts this image's packages."""
+    compat_libraries: str | None = None
+    """The image's folders of CUDA forward-compatibility libraries, if they must lead its LD_LIBRARY_PATH."""
+
+    @property
+    def environ(self) -> dict[str, str]:
+        """The caller's environment together with the runtime's variables."""
+        return {**self.caller_environ, **self.runtime_variables}
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The runtime's command line and environment for one start, with the decisions behind them."""
+
     runtime: Runtime
     argv: Sequence[str]
     caller_environ: Mapping[str, str] = field(repr=False)
     changes: Mapping[str, str | None]
-    """To the caller's environment. None removes a variable."""
-    view: MountPlan
+    """The changes to the caller's environment. None removes a variable."""
+    mount_plan: MountPlan
     variables: Variables
     notes: Sequence[str]
+    """What the user should be told before the start."""
 
     @property
     def environment(self) -> dict[str, str]:
@@ -99,122 +132,229 @@ class Plan:
         return {name: value for name, value in {**self.caller_environ, **self.changes}.items() if value is not None}
 
 
-def plan_launch(request: ExecRequest, target: ContainerImage, node: HostSetup, settings: Settings) -> Plan:
-    runtime = node.runtime
-    environ = {**node.environ, **node.runtime_environ}
-    told = read_runtime_options(runtime, request.runtime_args, environ)
-    clean = request.clean_env or told.cleans_environment
-    asked = dict(request.env)
-    home = {"HOME": asked.pop("HOME")} if "HOME" in asked else {}
-
-    defaults = {
-        "PYTHONUSERBASE": VariableValue(str(node.user_packages), "keeps pip install --user apart for each image")
-    }
-    if "PYTHONUSERBASE" not in {**target.env, **asked}:
-        defaults["APPEND_PATH"] = VariableValue(str(node.user_packages / "bin"), "the programs of those packages")
-    if node.gpus:
-        defaults["TRITON_LIBCUDA_PATH"] = VariableValue("/.singularity.d/libs", "Triton looks for libcuda.so there")
-
-    needs = MountInputs(
-        arguments=[
-            *request.command,
-            *(value for value in request.env.values() if value.startswith("/")),
-            *(entry for entries in relative_search_paths(environ, settings).values() for entry in entries if not clean),
-        ],
-        asked=[*binds_from_variables(environ), *request.binds],
-        site_mounts=settings.site_mounts,
-        user_packages=node.user_packages,
-        runtime_options=told,
-    )
-    view = plan_mounts(needs, node.host, target, runtime, {**environ, **home})
-    variables = choose_variables(environ, asked, defaults, view.certificates, target, settings, clean=clean)
-    if not clean:
-        adapt_to_image(variables, environ, target, view.mounts, settings)
-    if node.libraries:
-        variables.prepended["LD_LIBRARY_PATH"] = VariableValue(node.libraries, "forward compatibility")
-    variables.dropped |= {name: "merged into the mounts" for name in BIND_VARIABLES if name in environ}
-
-    changes: dict[str, str | None] = {**node.runtime_environ, **dict.fromkeys(variables.dropped)}
-    changes |= {name: item.value for name, item in variables.replaced.items()}
-    encoded = [name for name, item in variables.injected.items() if not literal.survives(item.value, runtime)]
-    if "APPEND_PATH" in encoded:  # the runtime itself reads this one
-        encoded.remove("APPEND_PATH")
-        del variables.injected["APPEND_PATH"]
-    for name, item in variables.injected.items():
-        changes[f"{runtime.prefix}ENV_{name}"] = literal.encode(item.value) if name in encoded else item.value
-
-    verb, command = command_of(request, target, node.host)
-    notes = [*view.notes, *_missing_program(request, command, target, node)]
-    if encoded or variables.unset or variables.prepended or not all(map(is_utf8, command)):
-        if target.find("/bin/sh") is not PathKind.NOTHING:
-            start = {"exec": (), "run": ("/.singularity.d/runscript",), "shell": _SHELL}[verb]
-            prepended = {name: item.value for name, item in variables.prepended.items()}
-            verb, command = "exec", literal.restoring([*start, *command], encoded, variables.unset, prepended)
-        elif node.libraries:
-            raise SifmanError(
-                f"the image has no /bin/sh to switch on {node.libraries}", "--no-cuda-compat", code="missing-in-image"
-            )
-        elif encoded or not all(map(is_utf8, command)):
-            what = f"the value of {encoded[0]}" if encoded else "an argument that is not UTF-8"
-            raise SifmanError(
-                f"{runtime} would alter {what}, and the image has no /bin/sh to restore it", code="text-would-change"
-            )
-
-    flags = [
-        *node.flags,
-        *["--nv"] * node.gpus,
-        *["--cleanenv"] * request.clean_env,
-        *["--no-eval"] * runtime.has_no_eval,
+def plan_launch(
+    request: ExecRequest,
+    runtime_options: RuntimeOptions,
+    image: ContainerImage,
+    setup: HostSetup,
+    settings: Settings,
+) -> Plan:
+    """Return the plan for one start. `runtime_options` must have been read from this request's `runtime_args`."""
+    clean = request.clean_env or runtime_options.cleans_environment
+    mount_plan = plan_mounts(_mount_inputs(request, runtime_options, image, setup, settings, clean=clean))
+    variables = _plan_variables(request, mount_plan, image, setup, settings, clean=clean)
+    encoded = [
+        name for name, variable in variables.injected.items() if not literal.survives(variable.value, setup.runtime)
     ]
-    words = [verb, *flags, *view.flags, "--pwd", told.folder or view.folder, *told.words, str(target.path), *command]
-    if request.instance and request.instance.joins:
-        words = [
-            verb,
-            *(flag for flag in flags if flag != "--nv"),
-            "--pwd",
-            "/",
-            f"instance://{request.instance.name}",
-            *command,
-        ]
-    elif request.instance:
-        words = ["instance", "start", *flags, *view.flags, *told.words, str(target.path), request.instance.name]
-    argv = [runtime.program, "--quiet", *words]
-    changes = {name: value for name, value in changes.items() if value != node.environ.get(name)}
-    return Plan(runtime, argv, node.environ, changes, view, variables, notes)
+
+    verb, command = command_of(request, image, setup.host)
+    notes = [*mount_plan.notes, *_notes_on_missing_program(request, command, image, setup)]
+    verb, command = _restore_inside(verb, command, variables, encoded, image, setup)
+    return Plan(
+        runtime=setup.runtime,
+        argv=_runtime_argv(verb, command, request, runtime_options, mount_plan, image, setup),
+        caller_environ=setup.caller_environ,
+        changes=_environment_changes(variables, encoded, setup),
+        mount_plan=mount_plan,
+        variables=variables,
+        notes=notes,
+    )
 
 
-def command_of(request: ExecRequest, target: ContainerImage, host: Host) -> tuple[str, list[str]]:
-    """The runtime's verb, and the words after the image."""
+def command_of(request: ExecRequest, image: ContainerImage, host: Host) -> tuple[str, list[str]]:
+    """Return the runtime's verb for a request, and the words that go after the image."""
     if request.shell:
         return "shell", []
     command = list(request.command)
     if command:
-        command = with_interpreter(command, target, host.resolve(os.path.join(os.getcwd(), command[0])))
+        command = with_interpreter(command, image, host.resolve(os.path.join(os.getcwd(), command[0])))
         if not request.entrypoint:
             return "exec", command
-    config = target.config
-    if not config or not target.converted:
+    config = image.config
+    if not config or not image.converted:
         return "run", command
     words = [*config.entrypoint, *(command or config.cmd)]
     if not words:
         raise SifmanError(
-            "the image has no ENTRYPOINT or CMD to run", "give a command, or use sifman shell", code="no-command"
+            "the image has no ENTRYPOINT or CMD to run",
+            "give a command, or use sifman shell",
+            code="no-command",
         )
     if config.entrypoint or not command:
-        # Docker starts in the image's WORKDIR, and we start in the user's folder.
+        # Docker starts in the image's WORKDIR, and sifman in the user's folder, so a relative path needs completing.
         in_workdir = os.path.normpath(os.path.join("/", config.working_dir, words[0]))
-        words[0] = in_workdir if "/" in words[0] and target.find(in_workdir) is PathKind.FILE else words[0]
+        if "/" in words[0] and image.find(in_workdir) is PathKind.FILE:
+            words[0] = in_workdir
     return "exec", words
 
 
-def _missing_program(
-    request: ExecRequest, command: Sequence[str], target: ContainerImage, node: HostSetup
+def _mount_inputs(
+    request: ExecRequest,
+    runtime_options: RuntimeOptions,
+    image: ContainerImage,
+    setup: HostSetup,
+    settings: Settings,
+    *,
+    clean: bool,
+) -> MountInputs:
+    environ = setup.environ
+    arguments = [*request.command, *(value for value in request.env.values() if value.startswith("/"))]
+    if not clean:
+        for entries in relative_search_paths(environ, settings).values():
+            arguments += entries
+    if "HOME" in request.env:  # it says which home to mount, and the runtime sets the variable from that
+        environ["HOME"] = request.env["HOME"]
+    return MountInputs(
+        image=image,
+        host=setup.host,
+        runtime=setup.runtime,
+        runtime_options=runtime_options,
+        environ=environ,
+        arguments=arguments,
+        explicit_binds=[*binds_from_variables(environ), *request.binds],
+        site_mounts=settings.site_mounts,
+        user_packages=setup.user_packages,
+    )
+
+
+def _plan_variables(
+    request: ExecRequest,
+    mount_plan: MountPlan,
+    image: ContainerImage,
+    setup: HostSetup,
+    settings: Settings,
+    *,
+    clean: bool,
+) -> Variables:
+    environ = setup.environ
+    variables = choose_variables(
+        environ,
+        image,
+        settings,
+        requested={name: value for name, value in request.env.items() if name != "HOME"},
+        defaults=_default_variables(request, image, setup),
+        certificates=mount_plan.certificates,
+        clean=clean,
+    )
+    if not clean:
+        adapt_to_image(variables, environ, image, mount_plan.binds, settings)
+    if setup.compat_libraries:
+        variables.prepended["LD_LIBRARY_PATH"] = VariableValue(setup.compat_libraries, "forward compatibility")
+    variables.dropped |= {name: "merged into the mounts" for name in BIND_VARIABLES if name in environ}
+
+    appended = variables.injected.get("APPEND_PATH")
+    if appended and not literal.survives(appended.value, setup.runtime):
+        del variables.injected["APPEND_PATH"]  # the runtime itself reads this one, so it cannot travel encoded
+    return variables
+
+
+def _default_variables(request: ExecRequest, image: ContainerImage, setup: HostSetup) -> dict[str, VariableValue]:
+    """Return the variables that sifman sets unless the user or the image does."""
+    packages = setup.user_packages
+    defaults = {"PYTHONUSERBASE": VariableValue(str(packages), "keeps pip install --user apart for each image")}
+    if "PYTHONUSERBASE" not in image.env and "PYTHONUSERBASE" not in request.env:
+        defaults["APPEND_PATH"] = VariableValue(str(packages / "bin"), "the programs of those packages")
+    if setup.uses_gpus:
+        defaults["TRITON_LIBCUDA_PATH"] = VariableValue(literal.GPU_LIBRARY_FOLDER, "Triton looks for libcuda.so there")
+    return defaults
+
+
+def _environment_changes(variables: Variables, encoded: Sequence[str], setup: HostSetup) -> dict[str, str | None]:
+    """Return how the runtime's environment must differ from the caller's. None removes a variable."""
+    changes: dict[str, str | None] = {**setup.runtime_variables, **dict.fromkeys(variables.dropped)}
+    changes |= {name: variable.value for name, variable in variables.replaced.items()}
+    for name, variable in variables.injected.items():
+        value = literal.encode(variable.value) if name in encoded else variable.value
+        changes[f"{setup.runtime.prefix}ENV_{name}"] = value
+    return {name: value for name, value in changes.items() if value != setup.caller_environ.get(name)}
+
+
+def _notes_on_missing_program(
+    request: ExecRequest,
+    command: Sequence[str],
+    image: ContainerImage,
+    setup: HostSetup,
 ) -> list[str]:
-    """Only a note: the image's own start-up scripts may still put the program on PATH."""
+    """Return a note if the program seems to need the image's entrypoint.
+
+    This is no error, because the image's own start-up scripts may still put the program on PATH.
+    """
     if not request.command or request.entrypoint or "PATH" in request.env or "/" in command[0]:
         return []
-    if not target.contents or not target.config or not target.config.entrypoint or target.which(command[0]):
+    if not image.contents or not image.config or not image.config.entrypoint or image.which(command[0]):
         return []
-    if os.path.exists(node.user_packages / "bin" / command[0]):
+    if os.path.exists(setup.user_packages / "bin" / command[0]):
         return []
     return [f"{command[0]} is not on the image's PATH; if its entrypoint sets that up, add --entrypoint"]
+
+
+def _restore_inside(
+    verb: str,
+    command: list[str],
+    variables: Variables,
+    encoded: Sequence[str],
+    image: ContainerImage,
+    setup: HostSetup,
+) -> tuple[str, list[str]]:
+    """Return the verb and the command, behind the image's shell if that must do what the runtime cannot."""
+    would_be_altered = bool(encoded) or not all(map(is_utf8, command))
+    if not (would_be_altered or variables.unset or variables.prepended):
+        return verb, command
+    if image.find("/bin/sh") is not PathKind.NOTHING:
+        logger.debug("the image's /bin/sh starts first, to put variables or arguments right")
+        return "exec", literal.behind_restoring_shell(
+            [*_STARTED_BY_VERB[verb], *command],
+            encoded=encoded,
+            unset=variables.unset,
+            prepended={name: variable.value for name, variable in variables.prepended.items()},
+        )
+    if setup.compat_libraries:
+        raise SifmanError(
+            f"the image has no /bin/sh to switch on {setup.compat_libraries}",
+            "--no-cuda-compat",
+            code="missing-in-image",
+        )
+    if would_be_altered:
+        subject = f"the value of {encoded[0]}" if encoded else "an argument that is not UTF-8"
+        raise SifmanError(
+            f"{setup.runtime} would alter {subject}, and the image has no /bin/sh to restore it",
+            code="text-would-change",
+        )
+    return verb, command
+
+
+def _runtime_argv(
+    verb: str,
+    command: Sequence[str],
+    request: ExecRequest,
+    runtime_options: RuntimeOptions,
+    mount_plan: MountPlan,
+    image: ContainerImage,
+    setup: HostSetup,
+) -> list[str]:
+    """Return the runtime's whole command line. Only sifman's own part of it goes to the log."""
+    instance, flags = request.instance, _general_flags(request, setup)
+    if instance and instance.joins:
+        own_words = [verb, *flags, "--pwd", "/", f"instance://{instance.name}"]
+        other_words = list(command)
+    elif instance:
+        own_words = ["instance", "start", *flags, *mount_plan.flags]
+        other_words = [*runtime_options.words, str(image.path), instance.name]
+    else:
+        own_words = [verb, *flags, *mount_plan.flags, "--pwd", runtime_options.workdir or mount_plan.workdir]
+        other_words = [*runtime_options.words, str(image.path), *command]
+    logger.debug("the runtime's flags for %s: %s", image.path, shlex.join(own_words))
+    return [setup.runtime.program, "--quiet", *own_words, *other_words]
+
+
+def _general_flags(request: ExecRequest, setup: HostSetup) -> list[str]:
+    """Return the runtime's flags that have nothing to do with binds."""
+    flags = list(setup.flags)
+    joins_instance = request.instance is not None and request.instance.joins
+    if setup.uses_gpus and not joins_instance:  # an instance got its GPUs when it was started
+        flags.append("--nv")
+    if request.clean_env:
+        flags.append("--cleanenv")
+    if setup.runtime.has_no_eval:
+        flags.append("--no-eval")
+    return flags

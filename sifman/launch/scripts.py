@@ -1,4 +1,4 @@
-"""A script of the user's as COMMAND: it runs with the image's interpreter, and needs no run bit."""
+"""A script of the user's as the command: it runs with the image's interpreter, and needs no run bit."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ from collections.abc import Sequence
 
 from sifman.base.contents import PathKind
 from sifman.base.errors import SifmanError, wrap_os_error
+from sifman.base.log import logger
 from sifman.launch.container_image import ContainerImage
 
 _PYTHONS = ("python3", "python")
-_BY_SUFFIX = {
+_INTERPRETERS_BY_SUFFIX = {
     ".py": _PYTHONS,
     ".sh": ("bash", "sh"),
     ".bash": ("bash",),
@@ -22,63 +23,85 @@ _BY_SUFFIX = {
     ".jl": ("julia",),
 }
 _SHELLS = ("sh", "bash", "dash", "ash", "ksh", "zsh", "csh", "tcsh")
+_HEAD_BYTES = 64 << 10
 
 
-def with_interpreter(command: Sequence[str], target: ContainerImage, real: str | None) -> list[str]:
-    """The command to start. `real` is what its first word leads to on the host, if anything."""
+def with_interpreter(command: Sequence[str], image: ContainerImage, host_path: str | None) -> list[str]:
+    """Return the command with an interpreter before it if its first word is a script on the host, and else as it is.
+
+    `host_path` is the real path that the first word leads to on the host, if there is one.
+    """
     script = command[0]
-    in_image = (
-        target.find(script) is PathKind.FILE if script.startswith("/") else "/" not in script and target.which(script)
-    )
-    if in_image or not real or not os.path.isfile(real):
+    if _is_in_image(script, image) or not host_path or not os.path.isfile(host_path):
         return list(command)
     suffix = os.path.splitext(script)[1].lower()
-    if target.contents is None and suffix not in _BY_SUFFIX and not script.startswith("."):
+    if image.contents is None and suffix not in _INTERPRETERS_BY_SUFFIX and not script.startswith("."):
         return list(command)  # it may well be the image's own program
-    with wrap_os_error(f"read {script}"), open(real, "rb") as file:
-        head = file.read(1 << 16)
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise SifmanError(
-            f"{script} is saved as UTF-16, which interpreters cannot read", "save it as UTF-8", code="unreadable-script"
-        )
 
+    head = _read_head(script, host_path)
     first_line = os.fsdecode(head.removeprefix(codecs.BOM_UTF8).partition(b"\n")[0])
-    if first_line.startswith("#!") and first_line[2:].strip():
-        interpreter = _from_first_line(first_line[2:].strip(), target)
-    elif suffix in _BY_SUFFIX:
-        interpreter = [_first_of(_BY_SUFFIX[suffix], target)]
+    shebang = first_line[2:].strip() if first_line.startswith("#!") else ""
+    if shebang:
+        interpreter = _interpreter_from_shebang(shebang, image)
+    elif suffix in _INTERPRETERS_BY_SUFFIX:
+        interpreter = [_first_installed(_INTERPRETERS_BY_SUFFIX[suffix], image)]
     else:
         return list(command)
+    logger.debug("the command is a script on the host, so the image's %s runs it", interpreter[0])
     if any(os.path.basename(word) in _SHELLS for word in interpreter):
         _require_unix_text(script, head)
     return [*interpreter, f"./{script}" if script.startswith("-") else script, *command[1:]]
 
 
-def _from_first_line(line: str, target: ContainerImage) -> list[str]:
-    program, *rest = line.split(None, 1)
-    if os.path.basename(program) == "env" and rest:
+def _is_in_image(program: str, image: ContainerImage) -> bool:
+    """Return whether the image is known to have a program, by its absolute path or by its bare name on PATH."""
+    if program.startswith("/"):
+        return image.find(program) is PathKind.FILE
+    return "/" not in program and bool(image.which(program))
+
+
+def _read_head(script: str, host_path: str) -> bytes:
+    """Return the first bytes of a script, or raise an error if no interpreter could read it."""
+    with wrap_os_error(f"read {script}"), open(host_path, "rb") as file:
+        head = file.read(_HEAD_BYTES)
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise SifmanError(
+            f"{script} is saved as UTF-16, which interpreters cannot read",
+            "save it as UTF-8",
+            code="unreadable-script",
+        )
+    return head
+
+
+def _interpreter_from_shebang(shebang: str, image: ContainerImage) -> list[str]:
+    """Return the image's counterpart of the interpreter that the text after `#!` names, with its options."""
+    program, *options = shebang.split(None, 1)
+    if os.path.basename(program) == "env" and options:
         try:
-            program, *rest = shlex.split(re.sub(r"^-S\s*", "", rest[0]))
+            program, *options = shlex.split(re.sub(r"^-S\s*", "", options[0]))
         except ValueError:
-            return [program, *rest]
+            logger.debug("the script's #! line cannot be split into words, so env gets it as it is")
+            return [program, *options]
         if program.startswith("-") or "=" in program:
-            return ["env", program, *rest]
-    name = os.path.basename(program)
-    if program.startswith("/") and target.find(program) is PathKind.FILE:
-        return [program, *rest]
+            return ["env", program, *options]
+    if program.startswith("/") and image.find(program) is PathKind.FILE:
+        return [program, *options]
     # Any other path is the host's, such as that of a conda environment.
-    if re.fullmatch(r"python(3[.0-9]*)?", name) and target.contents and not target.which(name):
-        name = target.which(*_PYTHONS) or name
-    return [name, *rest]
+    name = os.path.basename(program)
+    if re.fullmatch(r"python(3[.0-9]*)?", name) and image.contents and not image.which(name):
+        name = image.which(*_PYTHONS) or name
+    return [name, *options]
 
 
-def _first_of(names: Sequence[str], target: ContainerImage) -> str:
-    if names == _PYTHONS:  # the image's PATH knows which Python is meant
-        return target.which(*names) or names[0]
-    return next((name for name in names if target.which(name)), names[0])
+def _first_installed(names: Sequence[str], image: ContainerImage) -> str:
+    """Return the first of these interpreters that the image has, or else the very first."""
+    if names == _PYTHONS:  # the order of the image's PATH tells which Python is meant
+        return image.which(*names) or names[0]
+    return next((name for name in names if image.which(name)), names[0])
 
 
 def _require_unix_text(script: str, head: bytes) -> None:
+    """Raise an error, with the command that mends the script, if a shell would stumble over the way it is saved."""
     if head.partition(b"\n")[0].endswith(b"\r") or head.count(b"\r") > head.count(b"\n") / 2:
         raise SifmanError(
             f"{script} has Windows line ends, which a shell cannot read",

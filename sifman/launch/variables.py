@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -12,11 +11,17 @@ from sifman.base.settings import Settings
 from sifman.launch.container_image import ContainerImage
 
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+"""Matches a name that a shell takes for a variable."""
 INJECTORS = ("APPTAINERENV_", "SINGULARITYENV_")
+"""The prefixes with which a variable outside tells the runtime to set one inside, over the image's value."""
 SEARCH_PATHS = ("PYTHONPATH", "PERL5LIB", "R_LIBS", "NODE_PATH", "CLASSPATH")
 """Their absolute entries are the host's software, and their relative ones the project's own code."""
-_VISIBLE = "CUDA_VISIBLE_DEVICES"
+_VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 
+_REGISTRY_LOGINS = (
+    "NGC_API_KEY NGC_CLI_API_KEY DOCKER_USERNAME DOCKER_PASSWORD *_DOCKER_USERNAME *_DOCKER_PASSWORD DOCKER_AUTH_CONFIG"
+)
+# Each of these two tables maps a reason to patterns for names, which are separated by spaces.
 _KEPT = {
     "the job's GPUs": "CUDA_VISIBLE_DEVICES CUDA_DEVICE_ORDER CUDA_MPS_* NVIDIA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES "
     "HIP_VISIBLE_DEVICES GPU_DEVICE_ORDINAL ZE_AFFINITY_MASK",
@@ -28,8 +33,7 @@ _KEPT = {
     "ALL_PROXY NO_PROXY",
 }
 _DROPPED = {
-    "a registry login": "NGC_API_KEY NGC_CLI_API_KEY DOCKER_USERNAME DOCKER_PASSWORD *_DOCKER_USERNAME "
-    "*_DOCKER_PASSWORD DOCKER_AUTH_CONFIG",
+    "a registry login": _REGISTRY_LOGINS,
     "the host's Python": "PYTHONPATH PYTHONHOME PYTHONSTARTUP PYTHONUSERBASE PYTHONEXECUTABLE PYTHONPLATLIBDIR "
     "PYTHONNOUSERSITE VIRTUAL_ENV VIRTUAL_ENV_* PYENV_* PIP_PREFIX PIP_TARGET JUPYTER_PATH EBPYTHONPREFIXES",
     "the host's conda": "CONDA_* _CONDA_* _CE_CONDA _CE_M MAMBA_*",
@@ -48,96 +52,128 @@ _DROPPED = {
 
 @dataclass(frozen=True)
 class VariableValue:
+    """The value that sifman gives a variable, and the reason in words for the user."""
+
     value: str
     reason: str
 
 
 @dataclass
 class Variables:
+    """How the container's variables differ from what the runtime would make of the caller's. Names are the keys."""
+
     dropped: dict[str, str] = field(default_factory=dict)
-    """With the reason."""
+    """The caller's variables that stay out, each with the reason."""
     injected: dict[str, VariableValue] = field(default_factory=dict)
-    """Set over the image's values."""
+    """The variables that are set over the image's values."""
     unset: list[str] = field(default_factory=list)
-    """Taken away although the image sets them."""
+    """The variables that are taken away although the image sets them."""
     replaced: dict[str, VariableValue] = field(default_factory=dict)
-    """Given another value on the host, so that the image's own value still wins."""
+    """The variables that get another value on the host, so that the image's own value still wins."""
     prepended: dict[str, VariableValue] = field(default_factory=dict)
-    """Search paths that get these entries before whatever the image's scripts give them."""
+    """The search paths that get these entries before whatever the image's scripts give them."""
     dropped_entries: dict[str, str] = field(default_factory=dict)
-    """The entries that a search path loses, with the reason."""
+    """The reason for each entry that a search path loses, keyed by the entry."""
 
 
 def choose_variables(
     environ: Mapping[str, str],
-    asked: Mapping[str, str],
-    defaults: Mapping[str, VariableValue],
-    certificates: Mapping[str, str | None],
-    target: ContainerImage,
+    image: ContainerImage,
     settings: Settings,
     *,
+    requested: Mapping[str, str],
+    defaults: Mapping[str, VariableValue],
+    certificates: Mapping[str, str | None],
     clean: bool,
 ) -> Variables:
-    """`defaults` apply unless the user or the image says otherwise."""
-    chosen = Variables()
-    for name, value in environ.items():
-        kept, dropped = _verdict(name, settings)
-        if name in certificates and (clean or name in target.env or certificates[name] is None):
-            dropped = "its file is not in the container"
-        elif name in certificates:
-            chosen.injected[name] = VariableValue(certificates[name] or "", "the host's certificates, mounted there")
-        elif kept and NAME.fullmatch(name):
-            # The rest arrive by themselves, unless the image has scripts that sifman does not know.
-            needed = clean or name in target.env or not target.converted or name == _VISIBLE
-            if needed and (name == _VISIBLE or not _is_injected(name, environ)):
-                chosen.injected[name] = VariableValue(value, kept)
-        if dropped:
-            chosen.dropped[name] = dropped
+    """Return which variables to drop and which to set.
 
+    `requested` are the user's `--env`, which outrank all others. `defaults` apply unless the user or the image says
+    otherwise. `certificates` is that field of the mount plan. `clean` says that the runtime passes on no variable by
+    itself.
+    """
+    variables = _sort_callers_variables(environ, image, settings, certificates, clean=clean)
+    injected = variables.injected
     for name, default in defaults.items():
-        from_host = name in environ and name not in chosen.dropped and not clean
-        if not (from_host or name in chosen.injected or name in target.env or _is_injected(name, environ)):
-            chosen.injected[name] = default
-    chosen.injected |= {name: VariableValue(value, "asked for") for name, value in asked.items()}
-    if _VISIBLE in target.env and _VISIBLE not in chosen.injected and not _is_injected(_VISIBLE, environ):
-        chosen.unset.append(_VISIBLE)
-    for name in chosen.injected:
-        chosen.dropped |= {prefix + name: "overridden" for prefix in INJECTORS if prefix + name in environ}
-    return chosen
+        comes_from_host = name in environ and name not in variables.dropped and not clean
+        if not (comes_from_host or name in injected or name in image.env or _has_injector(name, environ)):
+            injected[name] = default
+    injected |= {name: VariableValue(value, "asked for") for name, value in requested.items()}
+
+    job_lists_gpus = _VISIBLE_DEVICES in injected or _has_injector(_VISIBLE_DEVICES, environ)
+    if _VISIBLE_DEVICES in image.env and not job_lists_gpus:
+        variables.unset.append(_VISIBLE_DEVICES)
+    for name in injected:
+        variables.dropped |= {prefix + name: "overridden" for prefix in INJECTORS if prefix + name in environ}
+    return variables
 
 
 def is_ruled_by_user(name: str, environ: Mapping[str, str], settings: Settings) -> bool:
-    """Return whether the settings, or a variable such as APPTAINERENV_NAME, say what becomes of this one."""
-    return _matches(name, (*settings.drop_env, *settings.keep_env)) or _is_injected(name, environ)
+    """Return whether the settings, or a variable such as APPTAINERENV_NAME, say what becomes of this variable."""
+    return _matches(name, (*settings.drop_env, *settings.keep_env)) or _has_injector(name, environ)
 
 
 def is_registry_login(name: str) -> bool:
-    return _matches(name, _DROPPED["a registry login"].split())
+    """Return whether a variable of this name holds a user name, a password or a key for a registry."""
+    return _matches(name, _REGISTRY_LOGINS.split())
 
 
-def _verdict(name: str, settings: Settings) -> tuple[str | None, str | None]:
-    """Why a variable is kept, or why it is dropped. The settings outrank the built-in lists."""
+def _sort_callers_variables(
+    environ: Mapping[str, str],
+    image: ContainerImage,
+    settings: Settings,
+    certificates: Mapping[str, str | None],
+    *,
+    clean: bool,
+) -> Variables:
+    """Return those of the caller's variables that must be dropped, and those that must be injected to arrive."""
+    variables = Variables()
+    for name, value in environ.items():
+        why_kept, why_dropped = _reasons_to_keep_or_drop(name, settings)
+        if name in certificates:
+            path_inside = certificates[name]
+            if clean or name in image.env or path_inside is None:
+                why_dropped = "its file is not in the container"
+            else:
+                variables.injected[name] = VariableValue(path_inside, "the host's certificates, mounted there")
+        elif why_kept and NAME.fullmatch(name) and _needs_injecting(name, environ, image, clean=clean):
+            variables.injected[name] = VariableValue(value, why_kept)
+        if why_dropped:
+            variables.dropped[name] = why_dropped
+    return variables
+
+
+def _needs_injecting(name: str, environ: Mapping[str, str], image: ContainerImage, *, clean: bool) -> bool:
+    """Return whether sifman must set a variable that has to arrive, and cannot leave that to the runtime."""
+    if name == _VISIBLE_DEVICES:  # the grant outranks even the user's APPTAINERENV_ variable
+        return True
+    if _has_injector(name, environ):
+        return False
+    # An image that sifman did not convert may have scripts that set any variable.
+    return clean or name in image.env or not image.converted
+
+
+def _reasons_to_keep_or_drop(name: str, settings: Settings) -> tuple[str | None, str | None]:
+    """Return why a variable is kept, and why it is dropped. At most one is set, and the settings outrank the tables."""
     if _matches(name, settings.drop_env):
         return None, "in the setting drop_env"
     if _matches(name, settings.keep_env):
         return "in the setting keep_env", None
     if name.startswith(INJECTORS):
         return None, None
-    dropped = next((reason for reason, patterns in _DROPPED.items() if _matches(name, patterns.split())), None)
-    kept = next((reason for reason, patterns in _KEPT.items() if _matches(name, patterns.split())), None)
-    return (None, dropped) if dropped else (kept, None)
+    if why_dropped := _reason_in(_DROPPED, name):
+        return None, why_dropped
+    return _reason_in(_KEPT, name), None
+
+
+def _reason_in(table: Mapping[str, str], name: str) -> str | None:
+    return next((reason for reason, patterns in table.items() if _matches(name, patterns.split())), None)
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
-    """Compiling a pattern is slow, so a name must first show its longest stretch without wildcards."""
-    fitting = (pattern for pattern in patterns if _literal(pattern) in name)
-    return any(name == pattern or fnmatchcase(name, pattern) for pattern in fitting)
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
-@functools.cache
-def _literal(pattern: str) -> str:
-    return max(pattern.replace("?", "*").split("*"), key=len)
-
-
-def _is_injected(name: str, environ: Mapping[str, str]) -> bool:
+def _has_injector(name: str, environ: Mapping[str, str]) -> bool:
+    """Return whether the caller has set APPTAINERENV_NAME or SINGULARITYENV_NAME for this name."""
     return any(prefix + name in environ for prefix in INJECTORS)

@@ -2,13 +2,16 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
+from dataclasses import replace
 
 import pytest
 
 import sifman as api
-from sifman.launch.runtime import identify
+from sifman.launch.runtime import identify_runtime
+from tests.lab.errors import fails
 from tests.lab.images import Image, file
 from tests.lab.people import need_root
 from tests.lab.tools import DEBIAN, missing, need
@@ -23,7 +26,7 @@ def test_the_product_and_version_come_from_the_program(anyone, runtime):
 
 
 @pytest.mark.parametrize(
-    ("answer", "name", "flags"),
+    ("version_line", "name", "flags"),
     [
         ("apptainer version 1.0.3", "apptainer 1.0.3", (True, True, False, False)),
         ("apptainer version 1.5.0-rc.1-1.el9", "apptainer 1.5.0", (True, True, True, True)),
@@ -32,26 +35,27 @@ def test_the_product_and_version_come_from_the_program(anyone, runtime):
         ("SingularityPRO version 4.1-3.el8", "singularity-ce 4.1.0", (True, True, True, True)),
     ],
 )
-def test_flags_follow_the_version(sifman, answer, name, flags):
-    found = identify(
-        str(sifman.write(sifman.home / "singularity", f"#!/bin/sh\necho '{answer}'", 0o755)), {}, os.environ
-    )
-    assert str(found) == name
-    assert (found.has_no_mount, found.has_mount, found.has_no_eval, found.mounts_with_fuse) == flags
+def test_flags_follow_the_version(sifman, version_line, name, flags):
+    program = sifman.write(sifman.home / "singularity", f"#!/bin/sh\necho '{version_line}'", 0o755)
+    runtime = identify_runtime(str(program), {}, os.environ)
+    assert str(runtime) == name
+    assert (runtime.has_no_mount, runtime.has_mount, runtime.has_no_eval, runtime.mounts_with_fuse) == flags
 
 
 @pytest.mark.parametrize(
-    ("answer", "cause"), [("singularity version 3.5.3", "needs 3.6"), ("2.6.1-dist", "not a runtime")]
+    ("version_line", "facts"),
+    [("singularity version 3.5.3", ["singularity 3.5.3", "needs 3.6"]), ("2.6.1-dist", ["--version", "'2.6.1-dist'"])],
 )
-def test_an_unusable_runtime_is_named(sifman, answer, cause):
-    program = sifman.write(sifman.home / "old", f"#!/bin/sh\necho '{answer}'", 0o755)
-    assert cause in sifman("run", "a", env={"SIFMAN_RUNTIME": program}, status=125).stderr
+def test_an_unusable_runtime_is_named(sifman, version_line, facts):
+    program = sifman.write(sifman.home / "old", f"#!/bin/sh\necho '{version_line}'", 0o755)
+    message = sifman("run", "a", env={"SIFMAN_RUNTIME": program}, status=125, code="unsupported-runtime").stderr
+    assert [fact for fact in (str(program), *facts) if fact not in message] == []
 
 
 def test_a_named_runtime_needs_no_place_on_path(user, runtime, image):
     user.env |= {"PATH": "/usr/bin:/bin", "SIFMAN_RUNTIME": runtime.program}
     assert user("run", image, "echo", "hello").stdout == "hello\n"
-    assert "/gone is not a program" in user("run", image, env={"SIFMAN_RUNTIME": "/gone"}, status=125).stderr
+    assert "/gone" in user("run", image, env={"SIFMAN_RUNTIME": "/gone"}, status=125, code="no-runtime").stderr
 
 
 @pytest.mark.parametrize("system", ["lmod", "environment-modules"])
@@ -71,7 +75,7 @@ def test_a_runtime_that_is_only_a_module_is_loaded(user, apptainer, image, outsi
     user.write(outside / "modules" / name / "1.4", module)
     user.env |= {"PATH": "/usr/bin:/bin", "MODULEPATH": outside / "modules"}
     if "/" in name:
-        assert "found no apptainer" in user("run", image, "true", status=125).stderr
+        assert "try: sifman runtime install" in user("run", image, "true", status=125, code="no-runtime").stderr
         user("config", "set", "runtime_module", name)
     assert user("run", image, "cat", "/site/in").stdout == "bound"
 
@@ -89,8 +93,10 @@ def test_root_without_all_capabilities_just_works(sifman, runtime, image):
 def test_blocked_user_namespaces_get_a_message_for_the_administrator(sifman, image):
     block = 'echo 0 > /proc/sys/user/max_user_namespaces && exec setpriv --bounding-set=-all "$@"'
     blocked = ["unshare", "--map-root-user", "sh", "-c", block, "-", *sifman.program]
-    assert 'ask your administrator: "Please raise' in sifman.call(*blocked, "run", image, "true", status=125).stderr
-    assert "fail  namespaces" in sifman.call(*blocked, "doctor", status=1).stdout
+    confined = replace(sifman, program=blocked)
+    message = confined("run", image, "true", status=125, code="no-user-namespaces").stderr
+    assert re.search(r"try: .*administrator.* user\.max_user_namespaces", message)
+    assert "fail  namespaces" in confined("doctor", status=1).stdout
 
 
 def test_any_sif_simg_or_folder_runs(anyone, apptainer, publish, tmp_path):
@@ -106,16 +112,16 @@ def test_any_sif_simg_or_folder_runs(anyone, apptainer, publish, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("make", "cause"),
+    ("make", "code", "fact"),
     [
-        (lambda path: path.write_text("<html>"), "is not a container image"),
-        (lambda path: os.truncate(make_sif(Image([]), path), 37_000), "is cut short"),
-        (lambda path: make_sif(Image([], architecture="s390x"), path), "is built for s390x"),
+        (lambda path: path.write_text("<html>"), "not-an-image", "x.sif"),
+        (lambda path: os.truncate(make_sif(Image([]), path), 37_000), "damaged-image", "cut short"),
+        (lambda path: make_sif(Image([], architecture="s390x"), path), "wrong-platform", "s390x"),
     ],
 )
-def test_a_file_that_cannot_run_is_refused(sifman, make, cause):
+def test_a_file_that_cannot_run_is_refused(sifman, make, code, fact):
     make(sifman.home / "x.sif")
-    assert cause in sifman("run", "x.sif", "true", status=125).stderr
+    assert fact in sifman("run", "x.sif", "true", status=125, code=code).stderr
 
 
 def test_runtime_args_pass_through(user, image, outside):
@@ -177,9 +183,9 @@ def test_the_python_api_returns_the_result_and_never_exits(apptainer, image, mon
         image, ["sh", "-c", "cat; echo $A; exit 3"], env={"A": "$a"}, input="in ", capture_output=True, text=True
     )
     assert (done.returncode, done.stdout) == (3, "in $a\n")
-    with pytest.raises(api.SifmanError, match="was started just now"):
+    with fails("image-in-use", image, "just now"):
         api.rm(image)
-    with pytest.raises(api.SifmanError, match="not a variable name"):
+    with fails("invalid-variable", "'a;b'"):
         api.run(image, ["true"], env={"a;b": ""})
     with pytest.raises(TypeError, match="list of words"):
         api.run(image, "true")

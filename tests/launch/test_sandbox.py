@@ -1,29 +1,32 @@
+"""Images unpacked on the node's local disk."""
+
 import fcntl
 import os
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 
-from sifman import SifmanError
 from sifman.base import waiting
 from sifman.base.folders import private_folder
 from sifman.launch import sandbox
+from tests.lab.errors import fails
 from tests.lab.images import file, folder
 from tests.lab.people import need_root, wait_for
 
-WHERE = ("sh", "-c", "echo $SINGULARITY_CONTAINER")
+SHOW_IMAGE_PATH = ("sh", "-c", "echo $SINGULARITY_CONTAINER")
 
 
-def test_a_stage_is_private_reused_and_used_only_when_asked_for(user, image):
+def test_a_sandbox_is_private_reused_and_used_only_when_asked_for(user, image):
     need_root("a usable /dev/fuse")
     root = Path(user("stage", image).stdout.strip())
     private = user.env["TMPDIR"] / f"sifman-{user.account.pw_uid}"
     assert private in root.parents
     assert private.stat().st_mode & 0o777 == 0o700
-    done = user("run", "--stage", image, *WHERE)
+    done = user("run", "--stage", image, *SHOW_IMAGE_PATH)
     assert (done.stdout, done.stderr) == (f"{root}\n", "")
-    assert user("run", image, *WHERE).stdout == user("path", image).stdout
+    assert user("run", image, *SHOW_IMAGE_PATH).stdout == user("path", image).stdout
 
 
 def test_many_ranks_unpack_once(user, image):
@@ -34,12 +37,12 @@ def test_many_ranks_unpack_once(user, image):
     assert sum(b"unpacking" in err for _, err in results) == 1
 
 
-def test_without_fuse_a_run_stages_by_itself(user, image):
+def test_without_fuse_a_run_makes_a_sandbox_by_itself(user, image):
     need_root("closing /dev/fuse")
     user.fuse_mode = "600"
-    done = user("run", image, *WHERE)
+    done = user("run", image, *SHOW_IMAGE_PATH)
     assert "/stages/" in done.stdout
-    assert "because /dev/fuse is missing or closed" in done.stderr
+    assert "because /dev/fuse" in done.stderr
 
 
 def test_memory_is_used_only_when_asked_for(user, image):
@@ -47,31 +50,32 @@ def test_memory_is_used_only_when_asked_for(user, image):
     user.fuse_mode = "600"
     user.setup = 'mount -t tmpfs none "$MEMORY"'
     user.env |= dict.fromkeys(("MEMORY", "SIFMAN_STAGE_DIR"), user.folder(user.home / "memory"))
-    assert "are in memory" in user("run", image, "true", status=125).stderr
-    assert "/memory/" in user("run", "--stage", image, *WHERE).stdout
+    assert "in memory" in user("run", image, "true", status=125, code="no-local-disk").stderr
+    assert "/memory/" in user("run", "--stage", image, *SHOW_IMAGE_PATH).stdout
     job = {"SIFMAN_STAGE_DIR": None, "SLURM_TMPDIR": user.home / "memory"}
-    assert user("run", image, *WHERE, env=job).stdout.startswith(str(user.env["TMPDIR"]))
+    assert user("run", image, *SHOW_IMAGE_PATH, env=job).stdout.startswith(str(user.env["TMPDIR"]))
 
 
 def test_space_is_checked_first(user, image):
     need_root("mounting")
     user.setup = 'mount -t tmpfs -o size=1m none "$TMPDIR"'
-    assert "staging the image needs" in user("stage", image, status=1).stderr
+    message = user("stage", image, status=1, code="no-space").stderr
+    assert re.search(rf"needs \d.*{re.escape(str(user.env['TMPDIR']))}.* free", message)
 
 
-def test_clean_spares_a_stage_in_use(user, publish):
+def test_clean_spares_a_sandbox_in_use(user, publish):
     idle, busy = publish(folder("closed", 0o555), file("closed/x")), publish()
     roots = [Path(user("stage", name).stdout.strip()) for name in (idle, busy)]
     with user.start(*user.program, "run", "--stage", busy, "sh", "-c", "touch up; read x", stdin=-1) as process:
         wait_for((user.home / "up").exists)
-        assert "a container is using it" in user("stage", "--clean").stderr
+        assert f"kept {roots[1]}" in user("stage", "--clean").stderr
         assert [root.exists() for root in roots] == [False, True]
         process.communicate(b"\n")
     user("stage", "--clean", busy)
     assert not roots[1].exists()
 
 
-def test_a_stage_that_a_cleaner_of_tmp_has_touched_is_made_again(user, image):
+def test_a_sandbox_that_a_cleaner_of_tmp_has_touched_is_made_again(user, image):
     root = Path(user("stage", image).stdout.strip())
     (root.parent / "ready").unlink()
     shutil.rmtree(root / "etc")
@@ -82,8 +86,9 @@ def test_a_stage_that_a_cleaner_of_tmp_has_touched_is_made_again(user, image):
     "plant", [lambda path: path.symlink_to("/tmp"), lambda path: (path.mkdir(), path.chmod(0o777))]
 )
 def test_a_folder_that_somebody_else_put_there_is_refused(user, image, plant):
-    plant(user.env["TMPDIR"] / f"sifman-{user.account.pw_uid}")
-    assert "is not a private folder of yours" in user("stage", image, status=1).stderr
+    planted = user.env["TMPDIR"] / f"sifman-{user.account.pw_uid}"
+    plant(planted)
+    assert str(planted) in user("stage", image, status=1, code="folder-not-private").stderr
 
 
 def test_an_unsquashfs_without_the_offset_flag_serves(user, apptainer, image, outside):
@@ -99,9 +104,10 @@ def test_the_wait_for_another_unpacking_is_neither_silent_nor_endless(tmp_path, 
     monkeypatch.setattr(sandbox, "LOCK_SECONDS", 0.1)
     monkeypatch.setattr(waiting, "FIRST_NOTE_SECONDS", 0)
     caplog.set_level("INFO")
-    (stages := private_folder(tmp_path) / "stages").mkdir()
+    stages = private_folder(tmp_path) / "stages"
+    stages.mkdir()
     with open(stages / "key.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        with pytest.raises(SifmanError, match="for another process of yours"):
-            sandbox.unpack_sandbox(tmp_path / "x.sif", 0, "key", tmp_path, "unsquashfs")
-    assert "waiting for another process of yours" in caplog.text
+        with fails("waited-too-long", stages / "key"):
+            sandbox.unpack_sandbox(tmp_path / "x.sif", offset=0, key="key", place=tmp_path, unsquashfs="unsquashfs")
+    assert re.search(f"waiting .*{re.escape(str(stages / 'key'))}", caplog.text)

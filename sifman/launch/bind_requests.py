@@ -1,0 +1,72 @@
+"""The paths that a program is likely to use: those in the job's variables, in its command, and behind links."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from sifman.launch.host import Host
+
+CACHE_VARIABLES = (
+    r"XDG_CACHE_HOME|(HF|TORCH|KERAS|SENTENCE_TRANSFORMERS)_HOME|(HF_\w+|HUGGINGFACE_HUB|TRANSFORMERS)_CACHE"
+    r"|\w+_CACHE_DIR|CUDA_CACHE_PATH|TORCH_EXTENSIONS_DIR|TFDS_DATA_DIR|MPLCONFIGDIR"
+)
+"""Matches the variables that tell libraries where to keep what they download or compile."""
+_FOLDER_VARIABLES = re.compile(
+    r"\w*(SCRATCH|TMPDIR)\w*|TE?MP|WORK|PROJECT|PBS_JOBFS|SLURM_SUBMIT_DIR|PBS_O_WORKDIR|XDG_RUNTIME_DIR|"
+    + CACHE_VARIABLES,
+)
+_RUNTIME_PREFIXES = ("APPTAINER", "SINGULARITY")
+_EMBEDDED_PATH = r"""(?<![^\s=,:;'"(<>\[])/[^\s=,:;'"()<>|&\]/][^\s,:;'"()<>|&\]]*"""
+"""Matches an absolute path that stands between spaces, quotes or punctuation."""
+_SCANNED_ENTRIES = 1000
+_LONGEST_ARGUMENT = 100_000
+_PATH_MAX = 4096
+
+
+@dataclass(frozen=True)
+class BindRequest:
+    """A path that should work inside the container. The planner decides which binds, if any, that takes."""
+
+    path: str
+    reason: str
+    may_be_new: bool = False
+    """Whether it may be an output that does not exist yet. Its folder is then what must be mounted."""
+
+
+def requests_from_variables(environ: Mapping[str, str]) -> Iterator[BindRequest]:
+    """Yield a request for each folder that TMPDIR, SCRATCH, HF_HOME or a variable like them names."""
+    for name, value in sorted(environ.items()):
+        if _FOLDER_VARIABLES.fullmatch(name) and not name.startswith(_RUNTIME_PREFIXES) and os.path.isabs(value):
+            yield BindRequest(value, f"${name}")
+
+
+def requests_from_arguments(arguments: Sequence[str], workdir: str, host: Host) -> Iterator[BindRequest]:
+    """Yield a request for each part of a command's arguments that may be a path."""
+    for path in dict.fromkeys(path for argument in arguments for path in _paths_in(argument, host)):
+        absolute = path if path.startswith("/") else f"{workdir.rstrip('/')}/{path}"
+        yield BindRequest(absolute, "named in the command", may_be_new=True)
+
+
+def requests_from_links(workdir: str, host: Host) -> Iterator[BindRequest]:
+    """Yield a request for each link among the first entries of the working directory."""
+    for name in host.links_in(".", _SCANNED_ENTRIES):
+        yield BindRequest(os.path.join(workdir, name), f"the link {name} in the working directory")
+
+
+def _paths_in(argument: str, host: Host) -> list[str]:
+    """Return the argument, the value in `--data=/x` or `-I/x`, and the absolute paths in a list or a line of code."""
+    if "\0" in argument or len(argument) > _LONGEST_ARGUMENT:
+        return []
+    candidates = [argument, argument.partition("=")[2]]
+    if argument.startswith("-"):
+        candidates.append(argument[2:])
+    if "/" in argument:
+        for match in re.finditer(_EMBEDDED_PATH, argument):
+            # In "/data/my set/in", "/data/my" is no new file, but half the name of a folder that exists.
+            longer = match[0] + argument[match.end() :].partition("/")[0]
+            if len(longer) >= _PATH_MAX or longer == match[0] or not host.resolve(longer):
+                candidates.append(match[0])
+    return [path for path in candidates if 0 < len(path) < _PATH_MAX]
