@@ -52,7 +52,7 @@ def test_perl_finds_its_locale(user, registry, names, archived, expected):
 def test_the_start_of_a_file_of_any_size_is_read(tmp_path, packer):
     files = {str(size): random.Random(size).randbytes(size) for size in (0, 1, 5000, 70_000, START_BYTES, 300_000)}
     files |= {"text": b"ab" * 200_000, "hole": bytes(300_000)}
-    image = make_sif(Image([layer(*(file(*item) for item in files.items()))]), tmp_path / "x.sif")
+    image = make_sif(Image([layer(*(file(name, data) for name, data in files.items()))]), tmp_path / "x.sif")
     if packer != "sifman":
         image = unsquash(image)
     if packer in ("gzip", "zstd"):

@@ -9,6 +9,7 @@ from tests.lab.people import need_root
 
 @pytest.fixture(params=["mode", "dead mount"])
 def close_home(request, user, outside):
+    """A function that closes the user's home. Its `code` is that of the error which a write there then gives."""
     need_root("closing a home")
 
     def close():
@@ -16,6 +17,7 @@ def close_home(request, user, outside):
         dead = f"exec 9<>/dev/fuse && mount -i -t fuse -o {options} server {user.home} && exec 9>&-"
         user.setup = f"mount -t tmpfs -o mode=0 none {user.home}" if request.param == "mode" else dead
 
+    close.code = "permission-denied" if request.param == "mode" else "os-error"
     return close
 
 
@@ -25,8 +27,9 @@ def test_a_store_elsewhere_pulls_and_runs(user, close_home, image, outside, fron
     assert user("run", image, "echo", "ran", cwd=outside).stdout == "ran\n"
     assert image in user("ls", cwd=outside).stdout
     private = front.push("nvcr.io/closed/private:1", marked("private"))
-    done = user("pull", private, env={"NGC_API_KEY": LOGINS["nvcr.io"][1]}, cwd=outside, status=1)
-    assert f"cannot write to the store {user.home}" in done.stderr
+    login = {"NGC_API_KEY": LOGINS["nvcr.io"][1]}
+    done = user("pull", private, env=login, cwd=outside, status=1, code=close_home.code)
+    assert f"write to the store {user.home}" in done.stderr
     assert len(list(outside.glob("store/images/*"))) == 1
 
 

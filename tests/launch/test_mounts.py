@@ -4,10 +4,12 @@ import json
 import os
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from sifman.launch.host import Host, parse_mount_table
+from sifman.launch import host
+from sifman.launch.host import Host, describe_file_system, parse_mount_table
 from tests.lab.images import file, folder
 from tests.lab.people import need_root
 
@@ -105,7 +107,9 @@ def test_bind_takes_odd_paths_or_names_the_runtime_that_cannot(anyone, runtime, 
     source = anyone.write(outside / name / "in", "1").parent
     arguments = ("run", "--bind", f"{source}:/in:ro", image, "sh", "-c", "cat /in/in; ! touch /in/new 2>/dev/null")
     if runtime.name == "singularity-3.8":
-        assert "singularity 3.8.6 cannot mount" in anyone(*arguments, status=125).stderr
+        message = anyone(*arguments, status=125, code="unusable-path").stderr
+        assert "singularity 3.8.6" in message
+        assert str(source) in message
     else:
         assert anyone(*arguments).stdout == "1"
 
@@ -118,9 +122,9 @@ def test_bind_merges_with_the_runtimes_variables(anyone, image, outside):
     assert (done.stdout, "WARNING" in done.stderr) == ("abcd", False)
 
 
-@pytest.mark.parametrize(("bind", "cause"), [("/no/such:/x", "'/no/such' does not exist"), ("/tmp:x", "absolute DST")])
-def test_a_bad_bind_is_an_error_before_any_download(user, bind, cause):
-    assert cause in user("run", "--bind", bind, "nvcr.io/a/b", "true", status=125).stderr
+@pytest.mark.parametrize(("bind", "fact"), [("/no/such:/x", "'/no/such'"), ("/tmp:x", "absolute DST")])
+def test_a_bad_bind_is_an_error_before_any_download(user, bind, fact):
+    assert fact in user("run", "--bind", bind, "nvcr.io/a/b", "true", status=125, code="invalid-bind").stderr
 
 
 def test_system_folders_are_never_mounted(user, image):
@@ -142,7 +146,7 @@ def test_a_working_directory_that_would_hide_the_images_gets_another_name(anyone
     cwd = anyone.write(outside / "workspace/mine", "mine").parent
     done = anyone("run", image, "sh", "-c", f"cat mine {cwd}/theirs; echo 1 > out", cwd=cwd)
     assert done.stdout == "mineimage"
-    assert f"is mounted as /.sifman/cwd, because under its own name it would hide the image's {cwd}" in done.stderr
+    assert re.search(rf"/\.sifman/cwd.* hide .*{re.escape(str(cwd))}", done.stderr)
     assert (cwd / "out").exists()
 
 
@@ -150,7 +154,7 @@ def test_a_bind_that_hides_something_is_done_with_a_warning(user, publish, outsi
     image = publish(file("opt/tool/bin/x"), Env=["PATH=/opt/tool/bin:/bin"])
     done = user("run", "--bind", f"{outside}:/opt", image, "ls", "/opt")
     assert done.stdout == ""
-    assert "hides /opt/tool/bin, which is on the image's PATH" in done.stderr
+    assert re.search("hides /opt/tool/bin.* PATH", done.stderr)
 
 
 def test_home_stays_out_where_the_image_keeps_its_software(user, publish, outside):
@@ -180,8 +184,8 @@ def test_a_certificate_file_is_readable_inside_or_unset(anyone, image):
     env = {"SSL_CERT_FILE": "/etc/os-release", "CURL_CA_BUNDLE": "/etc/gone.pem", "SSL_CERT_DIR": "/etc"}
     anyone("pull", image)
     done = anyone("run", image, "sh", "-c", 'cat $SSL_CERT_FILE; echo "${CURL_CA_BUNDLE-}${SSL_CERT_DIR-}"', env=env)
-    with open("/etc/os-release") as host:
-        assert done.stdout == host.read() + "\n"
+    with open("/etc/os-release") as on_host:
+        assert done.stdout == on_host.read() + "\n"
 
 
 TABLE = r"""
@@ -198,6 +202,15 @@ TABLE = r"""
 
 def test_data_file_systems_are_read_off_the_mount_table():
     assert Host(parse_mount_table(TABLE)).data_file_systems() == ["/", "/ceph", "/cvmfs", "/gpfs", "/lus/my data"]
+
+
+def test_a_file_system_is_described_from_the_mount_table_and_without_its_password(tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "_MOUNT_TABLE", tmp_path / "mountinfo")
+    assert describe_file_system(Path("/share")) == "an unknown file system"
+    share = r"28 20 0:8 / /share rw,nosuid shared:2 - cifs //s/x rw,password=s3\054cret,password2=s3cret,vers=3.1"
+    (tmp_path / "mountinfo").write_text(TABLE + share)
+    assert describe_file_system(Path("/share/no/such/store")) == "cifs at /share (rw,nosuid,vers=3.1)"
+    assert describe_file_system(Path("/lus/my data/store")) == "lustre at /lus/my data (rw)"
 
 
 def test_a_network_mount_comes_along_unless_the_site_lists_others(user, image, outside):
@@ -227,8 +240,8 @@ def test_a_dead_network_mount_hangs_no_launch(user, image, outside):
 
 @pytest.mark.parametrize("kind", ["dvs", "cifs", "afs", "fuse.daos", "fuse.glusterfs", "fuse.quobyte"])
 def test_more_kinds_of_file_system_are_on_the_network(kind):
-    host = Host(parse_mount_table(f"21 20 0:1 / /data rw - {kind} server rw"))
-    assert (host.data_file_systems(), host.file_system_of("/data/x").is_network) == (["/data"], True)
+    node = Host(parse_mount_table(f"21 20 0:1 / /data rw - {kind} server rw"))
+    assert (node.data_file_systems(), node.file_system_of("/data/x").is_network) == (["/data"], True)
 
 
 def test_a_sites_mount_may_have_another_name_and_one_that_fails_gets_a_note(user, image, outside):
@@ -238,8 +251,8 @@ def test_a_sites_mount_may_have_another_name_and_one_that_fails_gets_a_note(user
     user("pull", image)
     done = user("run", image, "sh", "-c", "cat /hostmpi/in; ! touch /hostmpi/new 2>/dev/null")
     assert done.stdout == "1"
-    causes = ["/nosuch (", "/nosuch2 (", "with an absolute DST", "system folder"]
-    assert [cause in note for cause, note in zip(causes, done.stderr.splitlines())] == [True] * 4
+    facts = ["/nosuch (", "/nosuch2 (", "absolute DST", "system folder"]
+    assert [fact in note for fact, note in zip(facts, done.stderr.splitlines())] == [True] * 4
 
 
 def test_ten_thousand_file_names_cost_one_look_at_their_folder(sifman, image, tmp_path):
@@ -258,6 +271,20 @@ def test_ten_thousand_file_names_cost_one_look_at_their_folder(sifman, image, tm
         return int(done.stdout.split()[-1])
 
     assert looks(*names) - looks(names[0]) < 100
+
+
+def test_the_debug_log_shows_the_runtime_and_the_mounts_but_no_value_or_argument(user, apptainer, image, outside):
+    data = user.write(outside / "data/in", "1")
+    refused = [str(path) for path in Path("/usr/bin").iterdir() if not path.is_symlink()][:100]
+    options = ["--env", "MINE=s3cret-value", "--runtime-arg", "--env=THEIRS=s3cret-option"]
+    command = ["sh", "-c", 'cat "$0" # s3cret-code', data, "--token=s3cret-argument", *refused]
+    env = {"SIFMAN_LOG": "debug", "NGC_API_KEY": "s3cret-key", "LANG": "s3cret-locale"}
+    done = user("run", *options, image, *command, env=env)
+    assert done.stdout == "1"
+    assert "s3cret" not in done.stderr
+    for fact in (apptainer.program, f"mount {data.parent}:", f"mount {user.home}:", "MINE", "NGC_API_KEY", refused[0]):
+        assert str(fact) in done.stderr
+    assert done.stderr.count(": skip ") < len(refused) / 2
 
 
 def test_a_link_among_many_file_names_is_still_followed(user, image, outside):

@@ -96,8 +96,8 @@ def test_a_real_job_gets_its_grant_and_no_more(user, publish, cluster):
 
 def test_a_start_loads_nothing_that_only_a_download_needs(user, image):
     user("run", image, "true")
-    said = user("run", image, "true", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
-    loaded = {line.rpartition("|")[2].strip() for line in said.splitlines()}
+    profile = user("run", image, "true", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    loaded = {line.rpartition("|")[2].strip() for line in profile.splitlines()}
     assert "sifman.container.prepare" in loaded
     assert loaded & {"requests", "urllib3", "ssl", "sifman.images.download"} == set()
 
@@ -112,7 +112,7 @@ def test_a_checkpoint_is_finished_with_the_helpers_in_libexec(user, apptainer, t
     assert (user.home / "checkpoint").read_text() == "trained"
 
 
-def test_with_a_setuid_runtime_a_stage_saves_the_checkpoint(user, apptainer, trainer):
+def test_with_a_setuid_runtime_a_sandbox_saves_the_checkpoint(user, apptainer, trainer):
     apptainer.make_setuid(user)
     assert user("run", trainer, "cat", "/proc/self/uid_map").stdout.split() == ["0", "0", "4294967295"]
     with user.start(*user.program, "run", "--stage", trainer, "sh", "/train") as process:

@@ -62,7 +62,7 @@ def test_where_users_may_bind_nothing_the_program_starts_at_home(resident, runti
     assert resident("run", image, "cat", "in").stdout == "mine"
     resident.setup += f" && cd {outside}"
     done = resident("run", image, "pwd")
-    assert (done.stdout, f"and not in {outside}" in done.stderr) == (f"{resident.account.pw_dir}\n", True)
+    assert (done.stdout, f"not in {outside}" in done.stderr) == (f"{resident.account.pw_dir}\n", True)
 
 
 def test_a_clean_environment_by_variable_keeps_the_jobs(anyone, image):

@@ -1,3 +1,5 @@
+"""A script on the host as the command, and commands that need the image's entrypoint."""
+
 import pytest
 
 from tests.lab.images import file
@@ -31,7 +33,8 @@ def test_a_shell_script_runs_without_a_run_bit(anyone, image, outside, first_lin
 )
 def test_a_shell_script_from_windows_gets_a_remedy_that_works(user, image, text, cause):
     user.write(user.home / "job.sh", text)
-    message, remedy = user("run", image, "job.sh", status=125).stderr.splitlines()[-2:]
+    message, remedy = user("run", image, "job.sh", status=125, code="unreadable-script").stderr.splitlines()[-2:]
+    assert "job.sh" in message
     assert cause in message
     user.shell(remedy.removeprefix("try: "))
     assert user("run", image, "job.sh").stdout == "1\n"
@@ -52,4 +55,4 @@ def test_a_command_that_only_the_entrypoint_provides_suggests_the_flag(user, pub
 
 
 def test_an_image_with_nothing_to_run_says_so(user, image):
-    assert "no ENTRYPOINT or CMD" in user("run", image, status=125).stderr
+    assert "ENTRYPOINT" in user("run", image, status=125, code="no-command").stderr

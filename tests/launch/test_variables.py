@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from sifman import SifmanError
 from sifman.launch.envfile import read_env_file
 from tests.lab import software
 from tests.lab.driver import stand_in_driver
+from tests.lab.errors import fails
 from tests.lab.images import Image, file, layer
 from tests.lab.runtimes import parse_environ
 from tests.lab.tools import WHEELS
@@ -49,7 +49,7 @@ def test_arguments_arrive_unchanged_through_the_entrypoint_too(anyone, publish, 
 def test_values_arrive_literally(anyone, publish):
     values = {f"V{number}": text for number, text in enumerate(TEXTS)}
     flags = [f"--env={name}={value}" for name, value in values.items()]
-    found = inside(
+    variables = inside(
         anyone,
         *flags,
         "--env",
@@ -58,8 +58,8 @@ def test_values_arrive_literally(anyone, publish):
         publish(Env=["V0=image", "OWN=image"]),
         env={"OWN": "$x"},
     )
-    assert {name: found.get(name) for name in values} == values
-    assert (found["OWN"], found["LD_LIBRARY_PATH"]) == ("$x", "$ORIGIN:/.singularity.d/libs")
+    assert {name: variables.get(name) for name in values} == values
+    assert (variables["OWN"], variables["LD_LIBRARY_PATH"]) == ("$x", "$ORIGIN:/.singularity.d/libs")
 
 
 def test_the_hosts_software_and_passwords_stay_out(anyone, publish):
@@ -71,9 +71,9 @@ def test_the_hosts_software_and_passwords_stay_out(anyone, publish):
         | {f"BASH_FUNC_{name}%%": "() { libc.so.6; }" for name in ("module", "which")}
     )
     image = publish(Env=["PYTHONPATH=/image", "JAVA_HOME=/jdk"])
-    found = inside(anyone, image, env={**env, "MY_SEED": "1", "PYTHONUNBUFFERED": "1"})
-    assert [name for name, value in found.items() if "libc.so.6" in value] == []
-    assert [found[name] for name in ("PYTHONPATH", "JAVA_HOME", "MY_SEED", "PYTHONUNBUFFERED")] == [
+    variables = inside(anyone, image, env={**env, "MY_SEED": "1", "PYTHONUNBUFFERED": "1"})
+    assert [name for name, value in variables.items() if "libc.so.6" in value] == []
+    assert [variables[name] for name in ("PYTHONPATH", "JAVA_HOME", "MY_SEED", "PYTHONUNBUFFERED")] == [
         "/image",
         "/jdk",
         "1",
@@ -98,17 +98,21 @@ def test_the_jobs_variables_hold_against_the_image(anyone, publish, devices, fla
         "https_proxy": "http://p:1",
     }
     image = publish(Env=["CUDA_VISIBLE_DEVICES=0", "RANK=0", "FI_PROVIDER=tcp"])
-    found = inside(anyone, *flags, image, env={**job, "CUDA_VISIBLE_DEVICES": devices, "OTHER": "1"})
-    assert {name: found.get(name) for name in job} == job
-    assert found.get("CUDA_VISIBLE_DEVICES") == devices
-    assert ("OTHER" in found) == (not flags)
+    variables = inside(anyone, *flags, image, env={**job, "CUDA_VISIBLE_DEVICES": devices, "OTHER": "1"})
+    assert {name: variables.get(name) for name in job} == job
+    assert variables.get("CUDA_VISIBLE_DEVICES") == devices
+    assert ("OTHER" in variables) == (not flags)
 
 
 def test_a_job_may_narrow_its_gpus_but_not_widen_them(user, image):
     job = {"SLURM_JOB_ID": "7", "CUDA_VISIBLE_DEVICES": "2,3", "APPTAINERENV_CUDA_VISIBLE_DEVICES": "0,1,2,3"}
     assert inside(user, image, env=job)["CUDA_VISIBLE_DEVICES"] == "2,3"
     assert inside(user, "--env", "CUDA_VISIBLE_DEVICES=3", image, env=job)["CUDA_VISIBLE_DEVICES"] == "3"
-    assert "not granted" in user("run", "--env", "CUDA_VISIBLE_DEVICES=0,2", image, env=job, status=125).stderr
+    message = user(
+        "run", "--env", "CUDA_VISIBLE_DEVICES=0,2", image, env=job, status=125, code="gpu-not-granted"
+    ).stderr
+    assert "0,2" in message
+    assert "2,3" in message
 
 
 def test_users_and_sites_extend_both_lists(user, image):
@@ -124,8 +128,8 @@ def test_users_and_sites_extend_both_lists(user, image):
 
 def test_env_outranks_an_env_file(user, image):
     user.write(user.home / "vars", "A=file\nB=$(file)\n")
-    found = inside(user, "--env", "A=flag", "--env-file", "vars", image)
-    assert (found["A"], found["B"]) == ("flag", "$(file)")
+    variables = inside(user, "--env", "A=flag", "--env-file", "vars", image)
+    assert (variables["A"], variables["B"]) == ("flag", "$(file)")
 
 
 ENV_FILE = '# note\n\nexport A = 1 \nB="two words" # why\nC=\'$x\'\nD=a#b\nE=\nF=x="y=z"\nOWN\nUNSET\nG=é # more\n'
@@ -140,25 +144,25 @@ def test_an_env_file_reads_the_same_however_it_is_saved(tmp_path, encoding, endi
 
 
 @pytest.mark.parametrize(
-    ("data", "cause"),
+    ("data", "code", "cause"),
     [
-        (b"two words", "not NAME=VALUE"),
-        (b"a.b=1", "not a variable name"),
-        (b'A="open', "not closed"),
-        (b'A="x \\"', "not closed"),
-        (b'A="x" y', "goes on after its closing quote"),
-        (b"A='x'; export B", "goes on after its closing quote"),
-        (b"A=x\\ y", "escapes outside quotes"),
-        (b"A=x\\", "escapes outside quotes"),
-        (b"A=$'x\\n'", "escapes outside quotes"),
-        (b"export A=1 B=2", "more of a shell's line"),
-        (b"A=1; export A", "more of a shell's line"),
-        (b"A=\xe9", "not UTF-8"),
+        (b"two words", "invalid-variable", "not NAME=VALUE"),
+        (b"a.b=1", "invalid-variable", "'a.b'"),
+        (b'A="open', "invalid-variable", "not closed"),
+        (b'A="x \\"', "invalid-variable", "not closed"),
+        (b'A="x" y', "invalid-variable", "goes on after its closing quote"),
+        (b"A='x'; export B", "invalid-variable", "goes on after its closing quote"),
+        (b"A=x\\ y", "invalid-variable", "escapes outside quotes"),
+        (b"A=x\\", "invalid-variable", "escapes outside quotes"),
+        (b"A=$'x\\n'", "invalid-variable", "escapes outside quotes"),
+        (b"export A=1 B=2", "invalid-variable", "more of a shell's line"),
+        (b"A=1; export A", "invalid-variable", "more of a shell's line"),
+        (b"A=\xe9", "not-utf-8", "not UTF-8"),
     ],
 )
-def test_a_bad_env_file_names_the_line(tmp_path, data, cause):
+def test_a_bad_env_file_names_the_line(tmp_path, data, code, cause):
     (tmp_path / "vars").write_bytes(b"OK=1\n" + data)
-    with pytest.raises(SifmanError, match=f"vars, line 2: .*{cause}"):
+    with fails(code, "vars, line 2: ", cause):
         read_env_file(tmp_path / "vars", {})
 
 
@@ -242,7 +246,7 @@ def test_a_job_gets_gpus_only_with_a_grant_or_an_override(user, image, driver, f
     done = user("run", *flags, image, *SHOW_GPU, env={**env, "PATH": f"{driver}:{user.env['PATH']}"})
     assert done.stdout == expected
     notes = [line for line in done.stderr.splitlines() if line.startswith("sifman:")]
-    assert [note in line for line in notes] == [True] * bool(note)
+    assert [note in line for line in notes] == ([True] if note else [])
 
 
 def test_always_use_nv_gives_no_gpu_to_a_job_without_a_grant(anyone, runtime, image, driver):
@@ -253,4 +257,4 @@ def test_always_use_nv_gives_no_gpu_to_a_job_without_a_grant(anyone, runtime, im
 
 
 def test_a_grant_without_a_driver_is_pointed_out(user, image, driver):
-    assert "this node has no NVIDIA driver" in user("run", image, "true", env=GRANTED).stderr
+    assert "no NVIDIA driver" in user("run", image, "true", env=GRANTED).stderr
