@@ -1,4 +1,4 @@
-"""`sifman import` and `sifman links`."""
+"""The verbs for image files outside the store: `sifman import` and `sifman links`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import click
 from sifman.base.errors import SifmanError
 from sifman.base.text import format_list, format_size
 from sifman.cli import options, output
-from sifman.cli.session import open_session
+from sifman.cli.session import open_session, pull_options
 from sifman.cluster import workflow_links
 from sifman.images import import_sif
 
@@ -57,5 +57,6 @@ def links(tool: str, folder: str, images: tuple[str, ...], platform: str | None)
       sifman links --for nextflow "$NXF_SINGULARITY_CACHEDIR" nvcr.io/nvidia/pytorch:24.10-py3
       sifman links --for snakemake .snakemake/singularity docker://ubuntu:24.04
     """
+    session = open_session(platform)
     for image in images:
-        output.show_path(workflow_links.link(tool, folder, image, platform=platform, progress=output.progress))
+        output.show_path(workflow_links.link_image(image, session, pull_options(), tool=tool, folder=folder))

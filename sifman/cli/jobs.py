@@ -1,8 +1,9 @@
-"""`sifman submit` and `sifman survey`."""
+"""The verbs that talk to a batch scheduler: `sifman submit` and `sifman survey`."""
 
 from __future__ import annotations
 
 import os
+import shlex
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
@@ -12,14 +13,20 @@ import click
 
 from sifman.base.text import format_age, format_count, format_duration
 from sifman.cli import options, output, run_options
-from sifman.cli.session import open_session
-from sifman.cluster import submit as submitting
-from sifman.cluster import survey as surveying
+from sifman.cli.session import open_session, pull_options
+from sifman.cluster.payloads import JobLaunch
+from sifman.cluster.submit import prepare_job, submit_job, wait_for_job
+from sifman.cluster.survey import survey_from_ads, survey_with_jobs
 from sifman.container.partitions import Partition, labelled, surveyed
 from sifman.scheduler.job import Job
+from sifman.scheduler.survey import AdSurvey, JobSurvey, SurveyOptions
+from sifman.scheduler.table import SCHEDULERS, scheduler_for_jobs, scheduler_for_survey
 
 _scheduler = click.option(
-    "--scheduler", type=click.Choice(["slurm", "htcondor"], case_sensitive=False), help="By default the one found."
+    "--scheduler",
+    "scheduler_name",
+    type=click.Choice([scheduler.name for scheduler in SCHEDULERS], case_sensitive=False),
+    help="By default the one found.",
 )
 _account = click.option("-A", "--account", metavar="NAME", help="The account to charge.")
 _COUNT = click.IntRange(1)
@@ -54,7 +61,13 @@ _COUNT = click.IntRange(1)
 @click.argument("image")
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
 def submit(
-    image: str, command: tuple[str, ...], scheduler: str | None, wait: bool, dry_run: bool, as_json: bool, **flags: Any
+    image: str,
+    command: tuple[str, ...],
+    scheduler_name: str | None,
+    wait: bool,
+    dry_run: bool,
+    as_json: bool,
+    **flags: Any,
 ) -> int:
     """Run a command in an image as a Slurm or HTCondor job.
 
@@ -63,25 +76,26 @@ def submit(
     \b
       sifman submit --partition gpu --gpus 1 --time 30:00 pytorch:24.10-py3 python train.py
     """
-    job = Job(**{item.name: flags.pop(item.name) for item in fields(Job)})
+    job = Job(**{field.name: flags.pop(field.name) for field in fields(Job)})
     image, command = run_options.split_command(image, command)
-    passed = [item for item in flags["env"] if "=" not in item]
-    launching = submitting.JobLaunch(*run_options.read(**flags, command=command), list(_words(flags)), passed)
-    drafted = submitting.draft(image, job, launching, scheduler, output.progress)
+    launch = _job_launch(command, flags)
+    session = open_session()
+    scheduler = scheduler_for_jobs(scheduler_name, session.environ)
+    script = prepare_job(image, job, launch, scheduler, session, pull_options())
     if dry_run:
-        output.show_line(drafted.text.rstrip("\n"))
+        output.show_line(script.text.rstrip("\n"))
         return 0
-    submitted = submitting.submit(drafted, output.progress)
+    submitted = submit_job(script, pull_options())
     if as_json:
         output.show_json(submitted)
     else:
         output.show_line(f"{submitted.id}\n{submitted.log}")
-    return submitting.wait(drafted, submitted) if wait else 0
+    return wait_for_job(script, submitted) if wait else 0
 
 
 @click.command()
 @_scheduler
-@click.option("-p", "--partition", "partitions", metavar="NAME", multiple=True, help="Only this partition.")
+@click.option("-p", "--partition", "partition_lists", metavar="NAME", multiple=True, help="Only this partition.")
 @_account
 @click.option("--set", "directives", metavar="KEY=VALUE", multiple=True, help="One more option for srun.")
 @click.option("--timeout", type=_COUNT, default=300, metavar="SECONDS", help="How long to queue; by default 300.")
@@ -89,8 +103,8 @@ def submit(
 @click.option("--dry-run", is_flag=True, help="Only say what would be submitted.")
 @options.as_json
 def survey(
-    scheduler: str | None,
-    partitions: tuple[str, ...],
+    scheduler_name: str | None,
+    partition_lists: tuple[str, ...],
     account: str | None,
     directives: tuple[str, ...],
     timeout: int,
@@ -105,51 +119,75 @@ def survey(
     \b
       sifman survey --account myproject
     """
-    missing = 0
+    session = open_session()
     if show:
-        found = surveyed(open_session())
-    elif (scheduler or surveying.scheduler_here()) == "htcondor":
-        output.say("HTCondor needs no job: the machine ads are read")
-        found = [] if dry_run else surveying.survey_pool()
-    else:
-        names = [name for item in partitions for name in item.split(",") if name]
-        extra = [item if item.startswith("-") else f"--{item}" for item in directives]
-        visits = surveying.plan_visits(names, account, extra, timeout)
-        verb = "would submit" if dry_run else "submitting"
-        output.say(
-            f"{verb} {format_count(len(visits), 'job')} of a few seconds, to wait at most {format_duration(timeout)}:"
+        _show_partitions(surveyed(session), as_json=as_json)
+        return 0
+    scheduler = scheduler_for_survey(scheduler_name, session.environ)
+    plan = scheduler.survey(
+        SurveyOptions(
+            partitions=[name for names in partition_lists for name in names.split(",") if name],
+            account=account,
+            directives=directives,
+            queue_seconds=timeout,
         )
-        for visit in visits:
-            output.say(surveying.describe(visit), "  ")
-        found = [] if dry_run else surveying.survey_slurm(visits, timeout)
-        missing = 0 if dry_run else len(visits) - len(found)
-    _show(found, as_json)
-    return int(bool(missing))
+    )
+    if isinstance(plan, AdSurvey):
+        output.say(f"{scheduler.title} needs no job: the machine ads are read")
+        partitions = [] if dry_run else survey_from_ads(plan, scheduler, session)
+        is_complete = True
+    else:
+        _announce_jobs(plan, timeout, dry_run=dry_run)
+        partitions = [] if dry_run else survey_with_jobs(plan, scheduler, session)
+        is_complete = dry_run or len(partitions) == len(plan.jobs)
+    _show_partitions(partitions, as_json=as_json)
+    return 0 if is_complete else 1
 
 
-def _show(found: Sequence[Partition], as_json: bool) -> None:
+def _job_launch(command: tuple[str, ...], flags: Mapping[str, Any]) -> JobLaunch:
+    """Return how the container is to start, from the flags that `submit` shares with `run`."""
+    request, exec_options = run_options.read(**flags, command=command)
+    return JobLaunch(
+        request=request,
+        options=exec_options,
+        run_flags=list(_spelt_for_run(flags)),
+        passed_variables=[assignment for assignment in flags["env"] if "=" not in assignment],
+    )
+
+
+def _spelt_for_run(flags: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the flags that were given for the container, as words for `sifman run`."""
+    for parameter in submit.params:
+        value = flags.get(parameter.name or "")
+        if isinstance(value, tuple):
+            texts = map(os.path.abspath, value) if parameter.name == "env_files" else value
+            yield from (f"{parameter.opts[-1]}={text}" for text in texts)
+        elif value:
+            yield parameter.opts[-1]
+        elif value is False and parameter.secondary_opts:
+            yield parameter.secondary_opts[-1]
+
+
+def _announce_jobs(plan: JobSurvey, timeout: int, *, dry_run: bool) -> None:
+    verb = "would submit" if dry_run else "submitting"
+    count = format_count(len(plan.jobs), "job")
+    output.say(f"{verb} {count} of a few seconds, to wait at most {format_duration(timeout)}:")
+    for job in plan.jobs:
+        output.say(shlex.join(job.command), "  ")
+
+
+def _show_partitions(partitions: Sequence[Partition], *, as_json: bool) -> None:
     if as_json:
-        output.show_json(found)
-    elif found:
+        output.show_json(partitions)
+    elif partitions:
         rows = [
             (
                 label,
-                ", ".join(card.name or str(card) for card in item.machine.cards) or "-",
-                item.machine.driver or "-",
-                " ".join(filter(None, (item.machine.cpu_vendor, item.machine.architecture))),
-                format_age(time.time() - item.time),
+                ", ".join(gpu.name or str(gpu) for gpu in partition.machine.cards) or "-",
+                partition.machine.driver or "-",
+                partition.cpu,
+                format_age(time.time() - partition.time),
             )
-            for label, item in labelled(found).items()
+            for label, partition in labelled(partitions).items()
         ]
         output.show_table([("PARTITION", "GPU", "DRIVER", "CPU", "SURVEYED"), *rows])
-
-
-def _words(flags: Mapping[str, Any]) -> Iterator[str]:
-    """The options for the container, spelt again for `sifman run`."""
-    for parameter in (item for item in submit.params if item.name in flags):
-        value = flags[parameter.name or ""]
-        if isinstance(value, tuple):
-            items = map(os.path.abspath, value) if parameter.name == "env_files" else value
-            yield from (f"{parameter.opts[-1]}={item}" for item in items)
-        elif value or (value is False and parameter.secondary_opts):
-            yield parameter.opts[-1] if value else parameter.secondary_opts[-1]

@@ -1,18 +1,18 @@
-"""`sifman module` and `sifman kernel`."""
+"""The verbs that offer an image to other tools: `sifman module` and `sifman kernel`."""
 
 from __future__ import annotations
 
 import shlex
-from typing import Any
 
 import click
 
 from sifman.base.errors import SifmanError
 from sifman.cli import options, output, run_options
+from sifman.cli.session import open_session, pull_options
 from sifman.cluster import kernels, module_records, modules
 from sifman.launch.plan import WrapperDefaults
 
-_extras = options.together(run_options.bind, run_options.env, run_options.entrypoint)
+_wrapper_options = options.together(run_options.bind, run_options.env, run_options.entrypoint)
 _modules_dir = click.option("--dir", "folder", metavar="DIR", help="The folder for `module use`.")
 _kernels_dir = click.option("--dir", "folder", metavar="DIR", help="By default ~/.local/share/jupyter/kernels.")
 
@@ -33,13 +33,33 @@ def module() -> None:
 @_modules_dir
 @click.option("--command", "commands", metavar="CMD", multiple=True, help="By default those of the catalogue.")
 @click.option("--format", "syntax", type=click.Choice(["tcl", "lua"], case_sensitive=False), default="tcl")
-@_extras
+@_wrapper_options
 @options.share
-def add_module(image: str, binds: tuple[str, ...], env: tuple[str, ...], entrypoint: bool, **rest: Any) -> None:
+def add_module(
+    image: str,
+    name: str | None,
+    folder: str | None,
+    commands: tuple[str, ...],
+    syntax: str,
+    binds: tuple[str, ...],
+    env: tuple[str, ...],
+    entrypoint: bool,
+    share: bool,
+) -> None:
     """Write a module, and print the line that makes it visible. Tcl serves both module systems."""
-    made = modules.add_module(image, **rest, extras=_read(binds, env, entrypoint), progress=output.progress)
-    output.say(f"module load {made.name} gives {', '.join(sorted(path.name for path in made.own.glob('bin/*')))}")
-    output.show_line(f"module use {shlex.quote(str(made.folder))}")
+    added = modules.add_module(
+        image,
+        open_session(),
+        pull_options(share=share),
+        name=name,
+        folder=folder,
+        commands=commands,
+        syntax=syntax,
+        defaults=_wrapper_defaults(binds, env, entrypoint),
+    )
+    wrapper_names = sorted(path.name for path in added.bin_folder.glob("*"))
+    output.say(f"module load {added.name} gives {', '.join(wrapper_names)}")
+    output.show_line(f"module use {shlex.quote(str(added.folder))}")
 
 
 @module.command("ls")
@@ -47,12 +67,13 @@ def add_module(image: str, binds: tuple[str, ...], env: tuple[str, ...], entrypo
 @options.as_json
 def list_modules(folder: str | None, as_json: bool) -> None:
     """List the modules that sifman has written."""
-    found = module_records.modules(folder)
+    records = module_records.list_modules(folder, open_session())
     if as_json:
         keys = ("name", "image", "pinned", "commands", "folder", "file")
-        output.show_json([{key: getattr(item, key) for key in keys} for item in found])
-    elif found:
-        output.show_table([("MODULE", "IMAGE", "DIR"), *((item.name, item.image, str(item.folder)) for item in found)])
+        output.show_json([{key: getattr(record, key) for key in keys} for record in records])
+    elif records:
+        rows = [(record.name, record.image, str(record.folder)) for record in records]
+        output.show_table([("MODULE", "IMAGE", "DIR"), *rows])
     else:
         output.say("there are no modules; sifman module add IMAGE makes one")
 
@@ -62,8 +83,10 @@ def list_modules(folder: str | None, as_json: bool) -> None:
 @_modules_dir
 def remove_modules(names: tuple[str, ...], folder: str | None) -> None:
     """Remove modules. Their images stay."""
+    session = open_session()
     for name in names:
-        output.say(f"removed {modules.remove_module(name, folder).file}")
+        removed = modules.remove_module(name, folder, session)
+        output.say(f"removed {removed.file}")
 
 
 @module.command()
@@ -72,14 +95,16 @@ def remove_modules(names: tuple[str, ...], folder: str | None) -> None:
 @click.option("--keep-image", is_flag=True, help="Leave each module pinned as it is.")
 def refresh(names: tuple[str, ...], folder: str | None, keep_image: bool) -> int:
     """Write modules again: for this sifman, and for what their image's name means in the store now."""
-    failed = False
-    for old, new in modules.refresh_modules(names, folder, keep_image=keep_image, progress=output.progress):
-        if isinstance(new, SifmanError):
-            output.show_error(new, about=old.name)
-            failed = True
+    status = 0
+    for result in modules.refresh_modules(names, folder, open_session(), pull_options(), keep_image=keep_image):
+        before, outcome = result.before, result.outcome
+        if isinstance(outcome, SifmanError):
+            output.show_error(outcome, about=before.name)
+            status = 1
         else:
-            output.show_table([(old.name, "same image" if new.pinned == old.pinned else f"now {new.pinned}")])
-    return int(failed)
+            change = "same image" if outcome.pinned == before.pinned else f"now {outcome.pinned}"
+            output.show_table([(before.name, change)])
+    return status
 
 
 @click.group()
@@ -96,12 +121,28 @@ def kernel() -> None:
 @click.option("--name", metavar="NAME", help="By default the image's name and tag.")
 @click.option("--title", metavar="TEXT", help="What Jupyter shows.")
 @_kernels_dir
-@_extras
-def add_kernel(image: str, binds: tuple[str, ...], env: tuple[str, ...], entrypoint: bool, **rest: Any) -> None:
+@_wrapper_options
+def add_kernel(
+    image: str,
+    name: str | None,
+    title: str | None,
+    folder: str | None,
+    binds: tuple[str, ...],
+    env: tuple[str, ...],
+    entrypoint: bool,
+) -> None:
     """Register a kernel, and print its folder."""
-    made = kernels.add_kernel(image, **rest, extras=_read(binds, env, entrypoint), progress=output.progress)
-    output.say(f"Jupyter now has the kernel {made.name}")
-    output.show_path(made.folder)
+    added = kernels.add_kernel(
+        image,
+        open_session(),
+        pull_options(),
+        name=name,
+        title=title,
+        folder=folder,
+        defaults=_wrapper_defaults(binds, env, entrypoint),
+    )
+    output.say(f"Jupyter now has the kernel {added.name}")
+    output.show_path(added.folder)
 
 
 @kernel.command("ls")
@@ -109,11 +150,11 @@ def add_kernel(image: str, binds: tuple[str, ...], env: tuple[str, ...], entrypo
 @options.as_json
 def list_kernels(folder: str | None, as_json: bool) -> None:
     """List the kernels that sifman has written."""
-    found = kernels.kernels(folder)
+    records = kernels.list_kernels(folder, open_session())
     if as_json:
-        output.show_json(found)
-    elif found:
-        output.show_table([("KERNEL", "IMAGE"), *((item.name, item.image) for item in found)])
+        output.show_json(records)
+    elif records:
+        output.show_table([("KERNEL", "IMAGE"), *((record.name, record.image) for record in records)])
     else:
         output.say("there are no kernels; sifman kernel add IMAGE makes one")
 
@@ -123,9 +164,10 @@ def list_kernels(folder: str | None, as_json: bool) -> None:
 @_kernels_dir
 def remove_kernel(name: str, folder: str | None) -> None:
     """Remove a kernel. Its image stays."""
-    output.say(f"removed {kernels.remove_kernel(name, folder).folder}")
+    removed = kernels.remove_kernel(name, folder, open_session())
+    output.say(f"removed {removed.folder}")
 
 
-def _read(binds: tuple[str, ...], env: tuple[str, ...], entrypoint: bool) -> WrapperDefaults:
+def _wrapper_defaults(binds: tuple[str, ...], env: tuple[str, ...], entrypoint: bool) -> WrapperDefaults:
     request, _ = run_options.read(binds=binds, env=env)
-    return WrapperDefaults(request.binds, request.env, entrypoint)
+    return WrapperDefaults(binds=request.binds, env=request.env, entrypoint=entrypoint)

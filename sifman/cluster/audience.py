@@ -4,31 +4,39 @@ from __future__ import annotations
 
 import os
 import stat
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
-
-_OWNER = -1
 
 
-class _Gate(NamedTuple):
+@dataclass(frozen=True)
+class _Restriction:
+    """A folder that not everybody may enter, or a file that not everybody may read."""
+
     path: Path
-    group: int
-    """The id of the group that may pass this folder or read this file; _OWNER if only its owner may."""
+    group: int | None
+    """The id of the group that is let in. It is None if only the owner is."""
 
 
 def closed_to_readers_of(published: Path, needed: Path) -> Path | None:
-    """The folder or file that keeps some readers of `published` from `needed`."""
-    groups = {gate.group for gate in _gates(published)}
-    if _OWNER in groups:
+    """Return the folder or file that keeps some readers of `published` from `needed`, or None if there is none."""
+    groups_of_readers = {restriction.group for restriction in _restrictions(published)}
+    if None in groups_of_readers:  # nobody else can read it
         return None
-    return next((gate.path for gate in _gates(needed) if gate.group not in groups), None)
+    for restriction in _restrictions(needed):
+        if restriction.group not in groups_of_readers:
+            return restriction.path
+    return None
 
 
-def _gates(path: Path) -> list[_Gate]:
-    real, gates = Path(os.path.realpath(path)), []
-    for step in (*reversed(path.parents), *reversed(real.parents), real):
+def _restrictions(path: Path) -> list[_Restriction]:
+    """Return the restrictions on the way to a file, both as its path is written and as its links lead."""
+    real_path, restrictions = Path(os.path.realpath(path)), []
+    for step in (*reversed(path.parents), *reversed(real_path.parents), real_path):
         status = step.stat()
-        bit = 0o1 if stat.S_ISDIR(status.st_mode) else 0o4
-        if not status.st_mode & bit:
-            gates.append(_Gate(step, status.st_gid if status.st_mode & bit << 3 else _OWNER))
-    return gates
+        if stat.S_ISDIR(status.st_mode):
+            for_others, for_group = stat.S_IXOTH, stat.S_IXGRP
+        else:
+            for_others, for_group = stat.S_IROTH, stat.S_IRGRP
+        if not status.st_mode & for_others:
+            restrictions.append(_Restriction(path=step, group=status.st_gid if status.st_mode & for_group else None))
+    return restrictions

@@ -2,55 +2,75 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import sifman
 from sifman.base.errors import SifmanError
+from sifman.base.log import logger
 from sifman.base.programs import run_command
 
-_SECONDS = 60
+_TRIAL_SECONDS = 60
 _TRIAL = "import click, requests, sifman; print(ascii(sifman.__file__))"
 
 
 @dataclass(frozen=True)
 class Interpreter:
-    start: tuple[str, ...]
+    """A way to start an isolated Python that finds this copy of sifman."""
+
+    python: tuple[str, ...]
+    """The command that starts Python."""
     folders: tuple[str, ...]
     """Where sifman and its libraries are, if an isolated Python would not look there, as after pip install --user."""
 
     def command_line(self) -> list[str]:
-        return self.calling("sifman.cli.main") if self.folders else [*self.start, "-m", "sifman"]
+        """Return the words that stand for the command `sifman`."""
+        return self.calling("sifman.cli.main") if self.folders else [*self.python, "-m", "sifman"]
 
     def calling(self, module: str) -> list[str]:
-        path = f"import sys; sys.path[:0] = {list(self.folders)!a}; " if self.folders else ""
-        return [*self.start, "-c", f"{path}from {module} import main; main()"]
+        """Return the command that calls the function `main` of a module."""
+        extend_path = f"import sys; sys.path[:0] = {list(self.folders)!a}; " if self.folders else ""
+        return [*self.python, "-c", f"{extend_path}from {module} import main; main()"]
 
 
 def own_files() -> list[Path]:
-    """What another user must be able to read."""
+    """Return the files of sifman and its Python that another user must be able to read."""
     return [Path(sys.executable), Path(sifman.__file__)]
 
 
-@functools.cache
-def interpreter() -> Interpreter:
-    python = (sys.executable, "-I")
-    # A Python from a site's module may find its own library only through this variable.
-    with_libraries = ("/usr/bin/env", f"LD_LIBRARY_PATH={os.environ.get('LD_LIBRARY_PATH', '')}", *python)
-    home = os.path.dirname(os.path.dirname(os.path.abspath(sifman.__file__)))
-    others = (os.path.abspath(folder) for folder in sys.path[1:] if os.path.isdir(folder))
-    folders = tuple(dict.fromkeys([*others, home]))
-    for start in (python, with_libraries):
-        for extra in ((), folders):
-            code = f"import sys; sys.path[:0] = {list(extra)!a}; {_TRIAL}"
-            answer = run_command([*start, "-c", code], _SECONDS, env={})
-            if answer.out.strip() == ascii(sifman.__file__):
-                return Interpreter(start, extra)
+def find_interpreter(environ: Mapping[str, str]) -> Interpreter:
+    """Return the plainest way to start sifman that works in an empty environment. Each try starts a Python."""
+    for interpreter in _candidates(environ):
+        code = f"import sys; sys.path[:0] = {list(interpreter.folders)!a}; {_TRIAL}"
+        result = run_command([*interpreter.python, "-c", code], _TRIAL_SECONDS, env={})
+        if result.out.strip() == ascii(sifman.__file__):
+            return interpreter
+        logger.debug(
+            "%s with %d more folders on its path does not load this sifman: %s",
+            interpreter.python[0],
+            len(interpreter.folders),
+            result.complaint,
+        )
     raise SifmanError(
-        f"{sys.executable} cannot start sifman without your environment: {answer.complaint}",
+        f"{sys.executable} cannot start sifman without your environment: {result.complaint}",
         "install sifman into a virtual environment",
         code="python-not-isolated",
     )
+
+
+def _candidates(environ: Mapping[str, str]) -> list[Interpreter]:
+    isolated = (sys.executable, "-I")
+    # A Python from a site's module may find its own library only through this variable.
+    with_libraries = ("/usr/bin/env", f"LD_LIBRARY_PATH={environ.get('LD_LIBRARY_PATH', '')}", *isolated)
+    search_path = [os.path.abspath(folder) for folder in sys.path[1:] if os.path.isdir(folder)]
+    above_sifman = os.path.dirname(os.path.dirname(os.path.abspath(sifman.__file__)))
+    folders = tuple(dict.fromkeys([*search_path, above_sifman]))
+    return [
+        Interpreter(python=isolated, folders=()),
+        Interpreter(python=isolated, folders=folders),
+        Interpreter(python=with_libraries, folders=()),
+        Interpreter(python=with_libraries, folders=folders),
+    ]

@@ -1,4 +1,4 @@
-"""Jupyter kernels that run in an image."""
+"""Jupyter kernels that run in an image. Each is a folder with Jupyter's kernel.json, and a wrapper that it calls."""
 
 from __future__ import annotations
 
@@ -12,12 +12,11 @@ from sifman.base.files import write_json
 from sifman.base.folders import personal_folder
 from sifman.base.json_object import JsonObject
 from sifman.base.leases import changing
-from sifman.base.log import ignoring
-from sifman.base.oci import Progress
+from sifman.base.log import ignoring, logger
 from sifman.base.text import excerpt
 from sifman.cluster import generated
-from sifman.cluster.wrappers import wrapper
-from sifman.container.compatibility import warn_if_incompatible
+from sifman.cluster.interpreter import find_interpreter
+from sifman.cluster.wrappers import WrapperTemplate
 from sifman.container.prepare import ExecOptions, prepare
 from sifman.gpu.tables import Version, version
 from sifman.images.holds import release_all
@@ -27,106 +26,148 @@ from sifman.images.session import Session
 from sifman.launch.plan import ExecRequest, WrapperDefaults
 from sifman.launch.trial import run_in_container
 
-_SPEC, _START = "kernel.json", "start"
-_SECONDS = 300
-_ASK = "import ipykernel; print('@sifman ' + ipykernel.__version__)"
-_INTERRUPTS_BY_MESSAGE = (6, 2)
+_SPEC = "kernel.json"
+_WRAPPER = "start"
+_TRIAL_SECONDS = 300
+_PRINT_VERSION = "import ipykernel; print('@sifman ' + ipykernel.__version__)"
+_INTERRUPTS_BY_MESSAGE_SINCE = (6, 2)
 
 
 @dataclass(frozen=True)
 class Kernel:
+    """A kernel that sifman has written. `sifman kernel ls --json` prints these fields."""
+
     name: str
     image: str
+    """The image's name when the kernel was made."""
     pinned: str
+    """The reference by which the kernel starts that very image."""
     folder: Path
+
+    @property
+    def holder(self) -> str:
+        """The name under which the kernel holds its image. Stores record its hash, so it must never change."""
+        return f"kernel {os.path.realpath(self.folder.parent)}/{self.name}"
 
 
 def add_kernel(
-    image: str, *, name: str | None, title: str | None, folder: str | None, extras: WrapperDefaults, progress: Progress
+    image_name: str,
+    session: Session,
+    options: PullOptions,
+    *,
+    name: str | None,
+    title: str | None,
+    folder: str | None,
+    defaults: WrapperDefaults,
 ) -> Kernel:
+    """Write a kernel for an image that has ipykernel, hold the image, and return the kernel."""
     if name is not None and not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,200}", name):
         raise SifmanError(
             f"'{excerpt(name)}' cannot be a kernel's name: use letters, digits, '_', '.' and '-'", code="invalid-name"
         )
-    session = Session.open(os.environ)
-    pinned = open_pinned(image, session, PullOptions(warn_if_incompatible, progress))
-    python = pinned.container.which("python3", "python") or "python3"
-    ipykernel = _ipykernel(pinned, python, extras)
-    top, name = _kernels_folder(folder), (name or "-".join(pinned.name_and_version())).lower()
-    kernel = Kernel(name, pinned.name, pinned.pinned_reference, top / name)
-    spec = {
-        "argv": [str(kernel.folder / _START), "-m", "ipykernel_launcher", "-f", "{connection_file}"],
-        "display_name": title or f"{' '.join(pinned.name_and_version())} (sifman)",
-        "language": "python",
-        # A signal would go to the runtime's helpers as well.
-        "interrupt_mode": "message" if ipykernel >= _INTERRUPTS_BY_MESSAGE else "signal",
-        "metadata": {"sifman": {"image": kernel.image, "pinned": kernel.pinned}},
-    }
+    image = open_pinned(image_name, session, options)
+    python = image.container.which("python3", "python") or "python3"
+    ipykernel = _ipykernel_version(image, python, defaults, session)
+    logger.debug("%s in %s has ipykernel %s", python, image.name, ipykernel)
+
+    name = (name or "-".join(image.name_and_version())).lower()
+    kernels_folder = _kernels_folder(folder, session)
+    kernel = Kernel(name=name, image=image.name, pinned=image.pinned_reference, folder=kernels_folder / name)
+    spec = _spec(kernel, title or f"{' '.join(image.name_and_version())} (sifman)", ipykernel)
+    wrappers = WrapperTemplate(
+        image=image,
+        defaults=defaults,
+        interpreter=find_interpreter(session.environ),
+        session=session,
+    )
     with wrap_os_error(f"write {kernel.folder}"):
-        top.mkdir(parents=True, exist_ok=True)
+        kernels_folder.mkdir(parents=True, exist_ok=True)
     with changing(kernel.folder), wrap_os_error(f"write {kernel.folder}"):
-        if os.path.lexists(kernel.folder / _SPEC) and not _read(kernel.folder):
-            raise SifmanError(
-                f"{kernel.folder} is a kernel that sifman did not write",
-                "--name, for another name",
-                code="foreign-file",
-            )
-        generated.require_ours_or_free(kernel.folder / _START)
-        generated.make_folders(top, kernel.folder)
-        pinned.hold(session, PullOptions(warn_if_incompatible, progress), _holder(kernel), f"kernel {name}")
-        generated.write(kernel.folder / _START, wrapper(pinned, extras, session.settings, [python]), executable=True)
+        _require_ours_or_free(kernel.folder)
+        generated.make_folders(kernels_folder, kernel.folder)
+        image.hold(session, options, kernel.holder, f"kernel {name}")
+        generated.write(kernel.folder / _WRAPPER, wrappers.for_command(python), executable=True)
         write_json(kernel.folder / _SPEC, spec, mode=kernel.folder.stat().st_mode & 0o664)
-        release_all(session, _holder(kernel), keep=pinned.digests)
+        release_all(session, kernel.holder, keep=image.digests)
     return kernel
 
 
-def kernels(folder: str | None) -> list[Kernel]:
-    return list(filter(None, map(_read, sorted(_kernels_folder(folder).glob("*")))))
+def list_kernels(folder: str | None, session: Session) -> list[Kernel]:
+    """Return the kernels that sifman has written into a folder, which by default is Jupyter's own for this user."""
+    kernels = (_read_kernel(path) for path in sorted(_kernels_folder(folder, session).glob("*")))
+    return [kernel for kernel in kernels if kernel]
 
 
-def remove_kernel(name: str, folder: str | None) -> Kernel:
-    kernel = next((item for item in kernels(folder) if item.name == name.lower()), None)
+def remove_kernel(name: str, folder: str | None, session: Session) -> Kernel:
+    """Remove a kernel that sifman has written, release its image, and return the kernel."""
+    kernel = next((kernel for kernel in list_kernels(folder, session) if kernel.name == name.lower()), None)
     if not kernel:
         raise NotFoundError(f"sifman has made no kernel {excerpt(name)}", "sifman kernel ls", code="no-such-kernel")
     with changing(kernel.folder), wrap_os_error(f"remove {kernel.folder}"):
-        generated.require_ours_or_free(kernel.folder / _START)
-        for file in (_SPEC, _START):
+        generated.require_ours_or_free(kernel.folder / _WRAPPER)
+        for file in (_SPEC, _WRAPPER):
             (kernel.folder / file).unlink(missing_ok=True)
-        generated.remove_empty(kernel.folder.parent, kernel.folder)
-        release_all(Session.open(os.environ), _holder(kernel))
+        generated.remove_empty_folders(kernel.folder.parent, kernel.folder)
+        release_all(session, kernel.holder)
     return kernel
 
 
-def _ipykernel(pinned: LocalImage, python: str, extras: WrapperDefaults) -> Version:
-    request = ExecRequest([python, "-c", _ASK], entrypoint=extras.entrypoint, binds=extras.binds, env=extras.env)
-    plan = prepare(
-        pinned.pinned_reference, request, ExecOptions(gpu=False, check=False), Session.open(os.environ), use="found"
-    ).plan
-    answer = run_in_container(plan, _SECONDS)
-    if found := re.search(r"(?m)^@sifman (\S+)", answer.out):
-        return version(found[1])
-    if "No module named" in answer.err:
+def _ipykernel_version(image: LocalImage, python: str, defaults: WrapperDefaults, session: Session) -> Version:
+    """Start the image's Python as the kernel would, and return the version of the ipykernel that it finds."""
+    request = ExecRequest(
+        command=[python, "-c", _PRINT_VERSION],
+        entrypoint=defaults.entrypoint,
+        binds=defaults.binds,
+        env=defaults.env,
+    )
+    launch = prepare(image.pinned_reference, request, ExecOptions(gpu=False, check=False), session, use="found")
+    result = run_in_container(launch.plan, _TRIAL_SECONDS)
+    if match := re.search(r"(?m)^@sifman (\S+)", result.out):
+        return version(match[1])
+    if "No module named" in result.err:
         raise SifmanError(
-            f"{pinned.name} lacks ipykernel ({excerpt(answer.complaint)})",
-            f"sifman run {pinned.name} {python} -m pip install --user ipykernel",
+            f"{image.name} lacks ipykernel ({excerpt(result.complaint)})",
+            f"sifman run {image.name} {python} -m pip install --user ipykernel",
             code="missing-in-image",
         )
     raise SifmanError(
-        f"cannot start {python} in {pinned.name}: {excerpt(answer.complaint, 200)}", code="container-failed"
+        f"cannot start {python} in {image.name}: {excerpt(result.complaint, 200)}", code="container-failed"
     )
 
 
-def _kernels_folder(folder: str | None) -> Path:
-    data = os.environ.get("JUPYTER_DATA_DIR") or personal_folder(os.environ).with_name("jupyter")
-    return Path(os.path.abspath(folder or Path(data, "kernels")))
+def _spec(kernel: Kernel, title: str, ipykernel: Version) -> dict[str, object]:
+    """Return the contents of kernel.json."""
+    return {
+        "argv": [str(kernel.folder / _WRAPPER), "-m", "ipykernel_launcher", "-f", "{connection_file}"],
+        "display_name": title,
+        "language": "python",
+        # A message is better, because a signal would go to the runtime's helpers as well.
+        "interrupt_mode": "message" if ipykernel >= _INTERRUPTS_BY_MESSAGE_SINCE else "signal",
+        "metadata": {"sifman": {"image": kernel.image, "pinned": kernel.pinned}},
+    }
 
 
-def _holder(kernel: Kernel) -> str:
-    return f"kernel {os.path.realpath(kernel.folder.parent)}/{kernel.name}"
+def _require_ours_or_free(kernel_folder: Path) -> None:
+    if os.path.lexists(kernel_folder / _SPEC) and not _read_kernel(kernel_folder):
+        raise SifmanError(
+            f"{kernel_folder} is a kernel that sifman did not write", "--name, for another name", code="foreign-file"
+        )
+    generated.require_ours_or_free(kernel_folder / _WRAPPER)
 
 
-def _read(folder: Path) -> Kernel | None:
+def _kernels_folder(folder: str | None, session: Session) -> Path:
+    jupyter_data = session.environ.get("JUPYTER_DATA_DIR") or personal_folder(session.environ).with_name("jupyter")
+    return Path(os.path.abspath(folder or Path(jupyter_data, "kernels")))
+
+
+def _read_kernel(folder: Path) -> Kernel | None:
+    """Return the kernel in a folder, or None if there is none that sifman wrote."""
     with ignoring(OSError, SifmanError):
-        ours = JsonObject.parse((folder / _SPEC).read_bytes(), _SPEC).child("metadata").child("sifman")
-        return Kernel(folder.name, ours.get("image", str), ours.get("pinned", str), folder)
+        metadata = JsonObject.parse((folder / _SPEC).read_bytes(), _SPEC).child("metadata").child("sifman")
+        return Kernel(
+            name=folder.name,
+            image=metadata.get("image", str),
+            pinned=metadata.get("pinned", str),
+            folder=folder,
+        )
     return None

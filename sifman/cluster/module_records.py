@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -20,7 +20,6 @@ from sifman.base.files import write_json
 from sifman.base.folders import WRAPPERS, personal_folder
 from sifman.base.json_object import JsonObject
 from sifman.base.log import ignoring, logger
-from sifman.base.settings import Settings
 from sifman.base.text import excerpt, nearest
 from sifman.images.session import Session
 from sifman.launch.plan import WrapperDefaults
@@ -28,61 +27,102 @@ from sifman.store.layout import hashed
 
 _FORMAT = 1
 _RECORD = "module.json"
-_PART = r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,100}"
+_FOLDER_LINKS = "module-folders"
+"""The folder, in the user's own, with a link to each folder to which they have added a module."""
+_NAME_PART = r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,100}"
 
 
 @dataclass(frozen=True)
 class Module:
+    """A module that sifman writes. All its fields but `folder` are stored in module.json under these names."""
+
     name: str
+    """The name for `module load`, such as pytorch/24.10."""
     folder: Path
+    """The folder for `module use`."""
     image: str
+    """The image's name, which a refresh looks up again."""
     pinned: str
+    """The reference by which the wrappers start that very image."""
     commands: Sequence[str]
     syntax: str
+    """The language of the module file: "tcl" or "lua"."""
     extras: WrapperDefaults
 
     @property
+    def family(self) -> str:
+        """The module's name without its version."""
+        return self.name.rpartition("/")[0]
+
+    @property
     def file(self) -> Path:
-        return self.files[self.syntax == "lua"]
+        """The module file in the language that the user chose."""
+        return self.lua_file if self.syntax == "lua" else self.tcl_file
 
     @property
-    def files(self) -> tuple[Path, Path]:
-        return self.folder / self.name, self.folder / f"{self.name}.lua"
+    def tcl_file(self) -> Path:
+        """Where the module file in Tcl is, if there is one."""
+        return self.folder / self.name
 
     @property
-    def own(self) -> Path:
+    def lua_file(self) -> Path:
+        """Where the module file in Lua is, if there is one."""
+        return self.folder / f"{self.name}.lua"
+
+    @property
+    def hidden_folder(self) -> Path:
+        """The folder with the module's record and its wrappers."""
         return self.folder / WRAPPERS / self.name.replace("/", "@")
 
     @property
-    def record(self) -> Path:
-        return self.own / _RECORD
+    def bin_folder(self) -> Path:
+        """The folder of the wrappers, which the module puts on PATH."""
+        return self.hidden_folder / "bin"
 
-    def changing(self) -> AbstractContextManager[None]:
-        """Return the claim under which the module's files and its hold change, so that all are of one image."""
-        return leases.changing(self.folder / self.own.name, seconds=leases.LONG_WORK_SECONDS)
+    @property
+    def record_file(self) -> Path:
+        """The module's module.json."""
+        return self.hidden_folder / _RECORD
 
     @property
     def holder(self) -> str:
+        """The name under which the module holds its image. Stores record its hash, so it must never change."""
         return f"module {os.path.realpath(self.folder)}/{self.name}"
 
+    def changing(self) -> AbstractContextManager[None]:
+        """Return the lease under which the module's files and its hold change, so that all are of one image."""
+        return leases.changing(self.folder / self.hidden_folder.name, seconds=leases.LONG_WORK_SECONDS)
 
-def modules(folder: str | None = None) -> list[Module]:
-    """In one folder, or in all that this user has added to or has on MODULEPATH."""
-    places = [Path(os.path.abspath(folder))] if folder else _known_folders(Session.open(os.environ).settings)
-    return [module for place in places for module in _modules_in(place)]
+
+def list_modules(folder: str | None, session: Session) -> list[Module]:
+    """Return the modules in one folder, or else in all that this user has added to or has on MODULEPATH."""
+    folders = [Path(os.path.abspath(folder))] if folder else _known_folders(session)
+    return [module for modules_folder in folders for module in _modules_in(modules_folder)]
+
+
+def find_modules(name: str, folder: str | None, session: Session) -> list[Module]:
+    """Return the modules that have a name, of which there is at least one. A name without a version fits them all."""
+    all_modules, name = list_modules(folder, session), name.strip().strip("/")
+    if matching := [module for module in all_modules if name in (module.name, module.family)]:
+        return matching
+    problem = f"sifman has made no module {excerpt(name)}"
+    if similar := nearest(name, [module.name for module in all_modules], 3):
+        problem += f"; the nearest is {similar[0]}"
+    raise NotFoundError(problem, "sifman module ls, or --dir", code="no-such-module")
 
 
 def reread(module: Module) -> Module:
     """Return the module as its record has it now."""
-    if not client_cache.modified_ns(module.record):
+    if not client_cache.modified_ns(module.record_file):
         raise NotFoundError(
             f"somebody has just removed the module {module.name}", "sifman module ls", code="no-such-module"
         )
-    return _read_file(module.record, module.folder)
+    return _read_record(module.record_file, module.folder)
 
 
-def require_name(name: str) -> str:
-    if not re.fullmatch(rf"{_PART}(/{_PART}){{0,2}}", name) or name.endswith((".lua", "/default")):
+def require_module_name(name: str) -> str:
+    """Return the name if both module systems can take it, and raise an error if not."""
+    if not re.fullmatch(rf"{_NAME_PART}(/{_NAME_PART}){{0,2}}", name) or name.endswith((".lua", "/default")):
         raise SifmanError(
             f"'{excerpt(name)}' cannot be a module's name",
             "--name NAME/VERSION, of letters, digits and _ . + -",
@@ -91,50 +131,46 @@ def require_name(name: str) -> str:
     return name
 
 
-def named(name: str, folder: str | None) -> list[Module]:
-    every, name = modules(folder), name.strip().strip("/")
-    found = [module for module in every if name in (module.name, module.name.rpartition("/")[0])]
-    if not found:
-        close = nearest(name, [module.name for module in every], 3)
-        problem = f"sifman has made no module {excerpt(name)}" + (f"; the nearest is {close[0]}" if close else "")
-        raise NotFoundError(problem, "sifman module ls, or --dir", code="no-such-module")
-    return found
-
-
-def save(module: Module) -> None:
+def save_record(module: Module, session: Session) -> None:
+    """Write the module's record, and remember its folder, so that later commands find it without `--dir`."""
     fields = {"format": _FORMAT, **asdict(module)}
     del fields["folder"]
-    write_json(module.record, fields, mode=module.own.stat().st_mode & 0o664)
-    _remember(module.folder)
+    write_json(module.record_file, fields, mode=module.hidden_folder.stat().st_mode & 0o664)
+    with ignoring(OSError):
+        link = personal_folder(session.environ) / _FOLDER_LINKS / hashed(str(module.folder))
+        link.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            link.symlink_to(module.folder)
 
 
 def _modules_in(folder: Path) -> Iterator[Module]:
     for file in sorted((folder / WRAPPERS).glob(f"*/{_RECORD}")):
         try:
-            yield _read_file(file, folder)
+            yield _read_record(file, folder)
         except SifmanError as error:
             logger.warning("skipped a module: %s", error)
 
 
-def _read_file(file: Path, folder: Path) -> Module:
+def _read_record(file: Path, folder: Path) -> Module:
     with wrap_os_error(f"read {file}"):
         record = JsonObject.parse(file.read_bytes(), str(file))
     if record.get("format", int) != _FORMAT:
-        raise SifmanError(f"{record.what} is from a newer sifman", code="newer-format")
-    name, image, pinned, syntax = (record.get(key, str) for key in ("name", "image", "pinned", "syntax"))
-    extras = WrapperDefaults.read(record.child("extras"))
-    return Module(require_name(name), folder, image, pinned, record.texts("commands"), syntax, extras)
+        raise SifmanError(f"{file} is from a newer sifman", code="newer-format")
+    return Module(
+        name=require_module_name(record.get("name", str)),
+        folder=folder,
+        image=record.get("image", str),
+        pinned=record.get("pinned", str),
+        commands=record.texts("commands"),
+        syntax=record.get("syntax", str),
+        extras=WrapperDefaults.read(record.child("extras")),
+    )
 
 
-def _remember(folder: Path) -> None:
-    with ignoring(OSError):
-        link = personal_folder(os.environ) / "module-folders" / hashed(str(folder))
-        link.parent.mkdir(parents=True, exist_ok=True)
-        link.symlink_to(folder)
-
-
-def _known_folders(settings: Settings) -> list[Path]:
-    links = (link for link in sorted(personal_folder(os.environ).glob("module-folders/*")) if link.is_symlink())
-    on_path = (Path(item) for item in os.environ.get("MODULEPATH", "").split(":") if os.path.isabs(item))
-    folders = [*on_path, settings.module_dir, *(Path(os.readlink(link)) for link in links)]
+def _known_folders(session: Session) -> list[Path]:
+    """Return the folders on MODULEPATH, the setting's, and those that the user has added to, each of them once."""
+    on_module_path = [Path(entry) for entry in session.environ.get("MODULEPATH", "").split(":") if os.path.isabs(entry)]
+    links = sorted(personal_folder(session.environ).glob(f"{_FOLDER_LINKS}/*"))
+    remembered = [link.readlink() for link in links if link.is_symlink()]
+    folders = [*on_module_path, session.settings.module_dir, *remembered]
     return sorted({os.path.realpath(folder): folder for folder in folders}.values())

@@ -11,31 +11,52 @@ from sifman.base.text import printable
 
 @dataclass(frozen=True)
 class Modulefile:
+    """What a module file says. All that it does is to put one folder on PATH."""
+
     whatis: Sequence[str]
+    """The lines for `module whatis`."""
     help: Sequence[str]
+    """The lines for `module help`."""
     conflict: str
-    bin: str
+    """The name of the modules that cannot be loaded beside this one."""
+    bin_folder: str
 
     def tcl(self) -> str:
-        lines = ["#%Module1.0", "proc ModulesHelp {} {"]
-        lines += [f"    puts stderr {_tcl(_prose(line))}" for line in self.help]
-        lines += ["}", *(f"module-whatis {_tcl(_prose(line))}" for line in self.whatis)]
-        return "\n".join([*lines, f"conflict {_tcl(self.conflict)}", f"prepend-path PATH {_tcl(self.bin)}", ""])
+        """Return the module file in Tcl."""
+        lines = [
+            "#%Module1.0",
+            "proc ModulesHelp {} {",
+            *(f"    puts stderr {_tcl_string(_safe_prose(line))}" for line in self.help),
+            "}",
+            *(f"module-whatis {_tcl_string(_safe_prose(line))}" for line in self.whatis),
+            f"conflict {_tcl_string(self.conflict)}",
+            f"prepend-path PATH {_tcl_string(self.bin_folder)}",
+        ]
+        return "\n".join(lines) + "\n"
 
     def lua(self) -> str:
-        text = "\n".join(map(_prose, self.help))
-        lines = [f"help({_lua(text)})", *(f"whatis({_lua(_prose(line))})" for line in self.whatis)]
-        return "\n".join([*lines, f"conflict({_lua(self.conflict)})", f'prepend_path("PATH", {_lua(self.bin)})', ""])
+        """Return the module file in Lua."""
+        help_text = "\n".join(map(_safe_prose, self.help))
+        lines = [
+            f"help({_lua_string(help_text)})",
+            *(f"whatis({_lua_string(_safe_prose(line))})" for line in self.whatis),
+            f"conflict({_lua_string(self.conflict)})",
+            f'prepend_path("PATH", {_lua_string(self.bin_folder)})',
+        ]
+        return "\n".join(lines) + "\n"
 
 
-def _prose(text: str) -> str:
-    """Lmod turns Tcl into Lua with long brackets, and keeps its cache that way, without looking for their end."""
+def _safe_prose(text: str) -> str:
+    """Return the text without control codes, and with a space inside each ]] or ]=].
+
+    Lmod turns Tcl into Lua with long brackets, and keeps its cache that way, without looking for their end in the text.
+    """
     return re.sub(r"\](?==*\])", "] ", printable(text))
 
 
-def _tcl(text: str) -> str:
+def _tcl_string(text: str) -> str:
     return '"' + re.sub(r'([\\"$\[\]{}])', r"\\\1", text) + '"'
 
 
-def _lua(text: str) -> str:
+def _lua_string(text: str) -> str:
     return '"' + re.sub(r'([\\"])', r"\\\1", text).replace("\n", "\\n") + '"'

@@ -1,191 +1,224 @@
-"""Writing and removing modules whose commands run in an image."""
+"""Adding, refreshing and removing modules whose commands run in an image."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sifman.base.contents import PathKind
 from sifman.base.errors import SifmanError, wrap_os_error
-from sifman.base.folders import user_packages_of
 from sifman.base.log import logger
-from sifman.base.oci import Progress
-from sifman.base.settings import Settings
-from sifman.base.text import excerpt, format_list, printable
+from sifman.base.text import format_list, printable
 from sifman.cluster import generated
 from sifman.cluster.audience import closed_to_readers_of
-from sifman.cluster.interpreter import own_files
-from sifman.cluster.module_records import Module, modules, named, require_name, reread, save
+from sifman.cluster.interpreter import Interpreter, find_interpreter, own_files
+from sifman.cluster.module_commands import choose_commands
+from sifman.cluster.module_records import Module, find_modules, list_modules, require_module_name, reread, save_record
 from sifman.cluster.modulefiles import Modulefile
-from sifman.cluster.wrappers import wrapper
-from sifman.container.compatibility import warn_if_incompatible
+from sifman.cluster.wrappers import WrapperTemplate
 from sifman.images.holds import release_all
 from sifman.images.local import LocalImage, open_pinned
 from sifman.images.pull import PullOptions
 from sifman.images.session import Session
 from sifman.launch.plan import WrapperDefaults
-from sifman.registry import catalogue
+
+_LONGEST_DESCRIPTION = 300
+
+
+@dataclass(frozen=True)
+class ModuleRefresh:
+    """What came of refreshing one module."""
+
+    before: Module
+    outcome: Module | SifmanError
+    """The module as it is now, or the error that kept it from being refreshed."""
 
 
 def add_module(
-    image: str,
+    image_name: str,
+    session: Session,
+    options: PullOptions,
     *,
     name: str | None,
     folder: str | None,
     commands: Sequence[str],
     syntax: str,
-    extras: WrapperDefaults,
-    share: bool,
-    progress: Progress,
+    defaults: WrapperDefaults,
 ) -> Module:
-    session = Session.open(os.environ)
-    place = Path(os.path.abspath(folder)) if folder else session.settings.module_dir
-    if found := re.search(r"[:\\]|\]=*\]", printable(str(place))):
-        what = "a backslash or a control code" if found[0] == "\\" else f"'{found[0]}'"
-        raise SifmanError(f"a module cannot put {place} on PATH: it has {what}", "another --dir", code="unusable-path")
+    """Write a module for an image, hold the image, and return the module. One of the same name is replaced."""
+    modules_folder = Path(os.path.abspath(folder)) if folder else session.settings.module_dir
+    _require_fit_for_path(modules_folder)
     if name is not None:
-        require_name(name := name.strip().strip("/"))
-    pinned = open_pinned(image, session, PullOptions(warn_if_incompatible, progress, share))
-    family, version = pinned.name_and_version()
-    name = require_name(name if name and "/" in name else f"{name or family}/{version}")
-    chosen = _commands(pinned, commands, session.settings, extras)
-    module = Module(name, place, pinned.name, pinned.pinned_reference, chosen, syntax, extras)
+        name = require_module_name(name.strip().strip("/"))
+    image = open_pinned(image_name, session, options)
+    module = Module(
+        name=_full_name(name, image),
+        folder=modules_folder,
+        image=image.name,
+        pinned=image.pinned_reference,
+        commands=choose_commands(image, commands, defaults, session),
+        syntax=syntax,
+        extras=defaults,
+    )
     with wrap_os_error(f"write the module {module.file}"):
-        place.mkdir(parents=True, exist_ok=True)
+        modules_folder.mkdir(parents=True, exist_ok=True)
+    interpreter = find_interpreter(session.environ)
     with module.changing():
-        return _write(module, pinned, session, progress)
-
-
-def remove_module(name: str, folder: str | None) -> Module:
-    found = named(name, folder)
-    if len(found) > 1:
-        places = format_list([str(item.file) for item in found])
-        raise SifmanError(f"{name} fits several modules: {places}", "NAME/VERSION, and --dir", code="ambiguous-name")
-    with found[0].changing(), wrap_os_error(f"remove {found[0].file}"):
-        module = reread(found[0])
-        generated.require_ours_or_free(module.file)
-        for file in filter(generated.is_ours, module.files):
-            file.unlink()
-        _remove_wrappers(module, but=())
-        module.record.unlink()
-        for emptied in (module.file.parent, module.own / "bin"):
-            generated.remove_empty(module.folder, emptied)
-        release_all(Session.open(os.environ), module.holder)
+        _write(module, image, interpreter, session, options)
     return module
 
 
 def refresh_modules(
-    names: Sequence[str], folder: str | None, *, keep_image: bool, progress: Progress
-) -> Iterator[tuple[Module, Module | SifmanError]]:
-    """Each module before and after. One that fails does not stop the others."""
-    session = Session.open(os.environ)
-    chosen = [module for name in names for module in named(name, folder)]
-    for module in chosen or [item for item in modules(folder) if folder or os.access(item.own, os.W_OK)]:
+    names: Sequence[str], folder: str | None, session: Session, options: PullOptions, *, keep_image: bool
+) -> Iterator[ModuleRefresh]:
+    """Write modules again, and yield what came of each. One that fails does not stop the others.
+
+    Without names, that is all the modules in the folder. Without a folder either, it is all that the user may change.
+    """
+    if names:
+        modules = [module for name in names for module in find_modules(name, folder, session)]
+    elif folder:
+        modules = list_modules(folder, session)
+    else:
+        modules = [module for module in list_modules(None, session) if os.access(module.hidden_folder, os.W_OK)]
+    if not modules:
+        return
+    interpreter = find_interpreter(session.environ)
+    for module in modules:
+        outcome: Module | SifmanError
         try:
             with module.changing():
-                refreshed = _refresh(reread(module), session, progress, keep_image=keep_image)
-            yield module, refreshed
+                outcome = _refresh(reread(module), interpreter, session, options, keep_image=keep_image)
         except SifmanError as error:
-            yield module, error
+            outcome = error
+        yield ModuleRefresh(before=module, outcome=outcome)
 
 
-def _refresh(module: Module, session: Session, progress: Progress, *, keep_image: bool) -> Module:
-    pinned = open_pinned(
-        module.pinned if keep_image else module.image, session, PullOptions(warn_if_incompatible, progress)
-    )
-    pinned = replace(pinned, facts=replace(pinned.facts, name=module.image))
-    commands = _commands(pinned, module.commands, session.settings, module.extras) if module.commands else []
-    return _write(replace(module, pinned=pinned.pinned_reference, commands=commands), pinned, session, progress)
-
-
-def _commands(pinned: LocalImage, asked: Sequence[str], settings: Settings, extras: WrapperDefaults) -> list[str]:
-    """Never all that the image has: its mpirun or ssh would shadow the site's."""
-    target, reference = pinned.container, pinned.facts.reference
-
-    def is_missing(command: str) -> bool:
-        known = target.contents and target.config and not extras.entrypoint
-        found = target.find(command) is PathKind.FILE if "/" in command else target.which(command)
-        return bool(known and target.converted and not found and not _is_user_program(pinned, command))
-
-    commands = list(dict.fromkeys(word.strip() for item in asked for word in item.split(",") if word.strip()))
-    for command in commands:
-        if not re.fullmatch(r"(/.*/|/)?[\w+][\w.+@-]*", command):
-            raise SifmanError(
-                f"'{excerpt(command)}' is not a command's name or its absolute path in the image", code="invalid-name"
-            )
-        if is_missing(command):
-            raise SifmanError(
-                f"{pinned.name} has no command {command}",
-                "--entrypoint, if that puts it on PATH",
-                code="missing-in-image",
-            )
-    if len({os.path.basename(command) for command in commands}) < len(commands):
-        raise SifmanError(f"two of these commands have the same name: {format_list(commands)}", code="ambiguous-name")
-    if not commands and reference:
-        entries = catalogue.load(settings.catalogues).values()
-        suggested = (word for entry in entries if entry.repository == reference.repository for word in entry.commands)
-        commands = [command for command in dict.fromkeys(suggested) if not is_missing(command)]
-    if not commands:
-        logger.warning("the catalogue names no commands for this image; --command adds them")
-    return commands
-
-
-def _is_user_program(pinned: LocalImage, command: str) -> bool:
-    return (user_packages_of(pinned.container.key, os.environ) / "bin" / command).exists()
-
-
-def _write(module: Module, pinned: LocalImage, session: Session, progress: Progress) -> Module:
-    """The module file comes last, so that a module that loads is whole."""
-    family = module.name.rpartition("/")[0]
-    stem, settings, extras = os.path.basename(family), session.settings, module.extras
-    scripts = {os.path.basename(command): wrapper(pinned, extras, settings, [command]) for command in module.commands}
-    scripts[f"{stem}-exec"] = wrapper(pinned, extras, settings)
-    scripts[f"{stem}-shell"] = wrapper(pinned, extras, settings, shell=True)
-    text, folder = _modulefile(module, pinned, family, list(scripts)), module.own / "bin"
-    tcl, lua = module.files
-    texts = {lua: text.lua()} if module.syntax == "lua" else {tcl: text.tcl()}
-    # Lmod garbles accents in Tcl, and cannot read Tcl from a path with a space or a quote. It prefers this file.
-    if not text.tcl().isascii() or re.search('[ "]', str(module.folder)):
-        texts[lua] = text.lua()
-    if module.syntax == "tcl" and re.search(r"[$\[\]{}]", str(module.folder)):
-        logger.warning("Lmod can use %s, but Environment Modules cannot: it has $ or brackets", module.folder)
-    generated.require_ours_or_free(tcl, lua, *(folder / command for command in scripts))
-    with wrap_os_error(f"write the module {module.file}"):
-        for place in (folder, module.file.parent):
-            generated.make_folders(module.folder, place)
-        save(module)
-        pinned.hold(session, PullOptions(warn_if_incompatible, progress), module.holder, f"module {module.name}")
-        for command, script in scripts.items():
-            generated.write(folder / command, script, executable=True)
-        for file in module.files:
-            if file in texts:
-                generated.write(file, texts[file], comment="--" if file == lua else "#")
-            else:
-                file.unlink(missing_ok=True)
-        _remove_wrappers(module, but=list(scripts))
-    release_all(session, module.holder, keep=pinned.digests)
-    for what, path in (("the image", pinned.container.path), *(("sifman or its Python", file) for file in own_files())):
-        if closed := closed_to_readers_of(module.file, path):
-            logger.warning("others can read this module but not %s: %s is closed to them", what, closed)
+def remove_module(name: str, folder: str | None, session: Session) -> Module:
+    """Remove the one module that has this name, release its image, and return the module."""
+    matching = find_modules(name, folder, session)
+    if len(matching) > 1:
+        files = format_list([str(module.file) for module in matching])
+        raise SifmanError(f"{name} fits several modules: {files}", "NAME/VERSION, and --dir", code="ambiguous-name")
+    module = matching[0]
+    with module.changing(), wrap_os_error(f"remove {module.file}"):
+        module = reread(module)
+        generated.require_ours_or_free(module.file)
+        for file in (module.tcl_file, module.lua_file):
+            if generated.is_ours(file):
+                file.unlink()
+        _remove_wrappers(module, keep=())
+        module.record_file.unlink()
+        for emptied in (module.file.parent, module.bin_folder):
+            generated.remove_empty_folders(module.folder, emptied)
+        release_all(session, module.holder)
     return module
 
 
-def _modulefile(module: Module, pinned: LocalImage, family: str, commands: Sequence[str]) -> Modulefile:
-    config = pinned.container.config
-    about = config.labels.get("org.opencontainers.image.description", "")[:300] if config else ""
-    whatis = [f"Name: {family}", f"Version: {os.path.basename(module.name)}", f"Description: {about or pinned.name}"]
-    help_text = [
-        f"These commands run in {pinned.name}:",
-        f"  {' '.join(commands)}",
-        f"It is pinned to {pinned.pinned_reference}",
+def _require_fit_for_path(folder: Path) -> None:
+    """Refuse a folder whose name cannot stand in PATH, or in the Lua that Lmod makes of a module file."""
+    if match := re.search(r"[:\\]|\]=*\]", printable(str(folder))):
+        fault = "a backslash or a control code" if match[0] == "\\" else f"'{match[0]}'"
+        raise SifmanError(
+            f"a module cannot put {folder} on PATH: it has {fault}", "another --dir", code="unusable-path"
+        )
+
+
+def _full_name(name: str | None, image: LocalImage) -> str:
+    """Return NAME/VERSION. What the user has left out comes from the image."""
+    if name and "/" in name:
+        return name
+    family, version = image.name_and_version()
+    return require_module_name(f"{name or family}/{version}")
+
+
+def _refresh(
+    module: Module, interpreter: Interpreter, session: Session, options: PullOptions, *, keep_image: bool
+) -> Module:
+    image = open_pinned(module.pinned if keep_image else module.image, session, options)
+    image = replace(image, facts=replace(image.facts, name=module.image))
+    commands = choose_commands(image, module.commands, module.extras, session) if module.commands else []
+    refreshed = replace(module, pinned=image.pinned_reference, commands=commands)
+    _write(refreshed, image, interpreter, session, options)
+    return refreshed
+
+
+def _write(module: Module, image: LocalImage, interpreter: Interpreter, session: Session, options: PullOptions) -> None:
+    """Write all of a module's files. The module file comes last, so that a module that loads is whole."""
+    logger.debug("writing the module %s in %s for %s", module.name, module.folder, module.pinned)
+    template = WrapperTemplate(image=image, defaults=module.extras, interpreter=interpreter, session=session)
+    wrappers = _wrappers(module, template)
+    texts = _modulefile_texts(module, _modulefile(module, image, list(wrappers)))
+    generated.require_ours_or_free(module.tcl_file, module.lua_file, *(module.bin_folder / name for name in wrappers))
+    with wrap_os_error(f"write the module {module.file}"):
+        for folder in (module.bin_folder, module.file.parent):
+            generated.make_folders(module.folder, folder)
+        save_record(module, session)
+        image.hold(session, options, module.holder, f"module {module.name}")
+        for name, script in wrappers.items():
+            generated.write(module.bin_folder / name, script, executable=True)
+        for file, comment in ((module.tcl_file, "#"), (module.lua_file, "--")):
+            if file in texts:
+                generated.write(file, texts[file], comment=comment)
+            else:
+                file.unlink(missing_ok=True)
+        _remove_wrappers(module, keep=wrappers)
+    release_all(session, module.holder, keep=image.digests)
+    _warn_if_closed_to_readers(module, image)
+
+
+def _wrappers(module: Module, template: WrapperTemplate) -> dict[str, str]:
+    """Return the text of each of the module's wrappers, keyed by its file's name."""
+    wrappers = {os.path.basename(command): template.for_command(command) for command in module.commands}
+    stem = os.path.basename(module.family)
+    wrappers[f"{stem}-exec"] = template.for_any_command()
+    wrappers[f"{stem}-shell"] = template.for_shell()
+    return wrappers
+
+
+def _modulefile(module: Module, image: LocalImage, wrapper_names: Sequence[str]) -> Modulefile:
+    labels = image.container.config.labels if image.container.config else {}
+    description = labels.get("org.opencontainers.image.description", "")[:_LONGEST_DESCRIPTION]
+    help_lines = [
+        f"These commands run in {image.name}:",
+        f"  {' '.join(wrapper_names)}",
+        f"It is pinned to {image.pinned_reference}",
     ]
-    return Modulefile(whatis, [*filter(None, [about]), *help_text], family, str(module.own / "bin"))
+    return Modulefile(
+        whatis=[
+            f"Name: {module.family}",
+            f"Version: {os.path.basename(module.name)}",
+            f"Description: {description or image.name}",
+        ],
+        help=[description, *help_lines] if description else help_lines,
+        conflict=module.family,
+        bin_folder=str(module.bin_folder),
+    )
 
 
-def _remove_wrappers(module: Module, *, but: Sequence[str]) -> None:
-    for path in (module.own / "bin").glob("*"):
-        if path.name not in but and generated.is_ours(path):
+def _modulefile_texts(module: Module, modulefile: Modulefile) -> dict[Path, str]:
+    """Return the text of each module file that the module needs, keyed by its path."""
+    if module.syntax == "lua":
+        return {module.lua_file: modulefile.lua()}
+    if re.search(r"[$\[\]{}]", str(module.folder)):
+        logger.warning("Lmod can use %s, but Environment Modules cannot: it has $ or brackets", module.folder)
+    texts = {module.tcl_file: modulefile.tcl()}
+    # Lmod garbles accents in Tcl, and cannot read Tcl from a path with a space or a quote. It prefers a file in Lua.
+    if not texts[module.tcl_file].isascii() or re.search('[ "]', str(module.folder)):
+        texts[module.lua_file] = modulefile.lua()
+    return texts
+
+
+def _remove_wrappers(module: Module, *, keep: Collection[str]) -> None:
+    for path in module.bin_folder.glob("*"):
+        if path.name not in keep and generated.is_ours(path):
             path.unlink()
+
+
+def _warn_if_closed_to_readers(module: Module, image: LocalImage) -> None:
+    needed = {image.container.path: "the image"} | dict.fromkeys(own_files(), "sifman or its Python")
+    for path, description in needed.items():
+        if closed := closed_to_readers_of(module.file, path):
+            logger.warning("others can read this module but not %s: %s is closed to them", description, closed)

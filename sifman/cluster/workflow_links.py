@@ -5,58 +5,72 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.leases import LONG_WORK_SECONDS, changing
 from sifman.base.log import logger
-from sifman.base.oci import Progress
 from sifman.base.pasted import tidy
 from sifman.base.process_id import owner_token
-from sifman.container.compatibility import warn_if_incompatible
 from sifman.images.holds import pull_and_hold, release_all
 from sifman.images.pull import PullOptions, expand_tag_pattern
 from sifman.images.resolve import resolve
 from sifman.images.session import Session
 from sifman.store.layout import SIF, digest_in
 
-FILE_NAMES: dict[str, Callable[[str], str]] = {
-    "nextflow": lambda image: re.sub("[:/]", "-", image.rpartition("://")[2]) + ".img",
-    "snakemake": lambda image: hashlib.md5(os.fsencode(image), usedforsecurity=False).hexdigest() + ".simg",
-}
+
+def _nextflow_file_name(image: str) -> str:
+    return re.sub("[:/]", "-", image.rpartition("://")[2]) + ".img"
 
 
-def link(tool: str, folder: str, image: str, *, platform: str | None, progress: Progress) -> Path:
-    """The link holds its image, because those tools do not tell the store when they use it."""
-    session, image = Session.open(os.environ, platform), tidy(image)
+def _snakemake_file_name(image: str) -> str:
+    return hashlib.md5(os.fsencode(image), usedforsecurity=False).hexdigest() + ".simg"
+
+
+FILE_NAMES: Mapping[str, Callable[[str], str]] = {"nextflow": _nextflow_file_name, "snakemake": _snakemake_file_name}
+"""For each workflow manager, the function that gives the name of the file in which it looks for an image."""
+
+
+def link_image(image: str, session: Session, options: PullOptions, *, tool: str, folder: str) -> Path:
+    """Pull an image, link to it from a workflow manager's folder, and return the link's path.
+
+    The link holds its image, because these tools do not tell the store when they use it.
+    """
+    image = tidy(image)
     if tool == "snakemake" and "://" not in image:
         logger.warning("Snakemake goes by the text in the Snakefile, which is probably docker://%s", image)
-    path = Path(os.path.abspath(folder), FILE_NAMES[tool](image))
-    meaning = expand_tag_pattern(resolve(image, session), session)
-    with wrap_os_error(f"write {path}"):
-        if os.path.lexists(path) and not _is_ours(path):
+    link = Path(os.path.abspath(folder), FILE_NAMES[tool](image))
+    resolved = expand_tag_pattern(resolve(image, session), session)
+    with wrap_os_error(f"write {link}"):
+        if os.path.lexists(link) and not _is_link_into_store(link):
             raise SifmanError(
-                f"{path} is there already, and is not a link into a store",
+                f"{link} is there already, and is not a link into a store",
                 "remove it, if it may go",
                 code="foreign-file",
             )
-        path.parent.mkdir(parents=True, exist_ok=True)
-        holder = f"link {os.path.realpath(path.parent)}/{path.name}"
-        with changing(path, seconds=LONG_WORK_SECONDS):
-            found = pull_and_hold(
-                meaning, session, PullOptions(warn_if_incompatible, progress), holder, f"{tool} link in {path.parent}"
-            )
-            draft = path.with_name(owner_token(".sifman-"))
-            try:
-                draft.symlink_to(found.path)
-                draft.replace(path)
-            finally:
-                draft.unlink(missing_ok=True)
-            release_all(session, holder, keep=frozenset([found.record.digest]))
-    return path
+        link.parent.mkdir(parents=True, exist_ok=True)
+        holder = f"link {os.path.realpath(link.parent)}/{link.name}"
+        with changing(link, seconds=LONG_WORK_SECONDS):
+            stored = pull_and_hold(resolved, session, options, holder, f"{tool} link in {link.parent}")
+            _replace_link(link, stored.path)
+            release_all(session, holder, keep=frozenset([stored.record.digest]))
+    return link
 
 
-def _is_ours(path: Path) -> bool:
-    target = Path(os.readlink(path)) if path.is_symlink() else path
-    return path.is_symlink() and target.name == SIF and bool(digest_in(target.parent.name))
+def _replace_link(link: Path, destination: Path) -> None:
+    """Point a link at a file in one step, so that a running workflow never finds it missing."""
+    logger.debug("linking %s to %s", link, destination)
+    new_link = link.with_name(owner_token(".sifman-"))
+    try:
+        new_link.symlink_to(destination)
+        new_link.replace(link)
+    finally:
+        new_link.unlink(missing_ok=True)
+
+
+def _is_link_into_store(path: Path) -> bool:
+    if not path.is_symlink():
+        return False
+    destination = path.readlink()
+    return destination.name == SIF and bool(digest_in(destination.parent.name))

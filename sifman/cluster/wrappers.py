@@ -1,24 +1,23 @@
-"""Executables that start a command in an image. `sifman/cli/wrapper.py` is their other half."""
+"""The text of a wrapper: a script that starts a command in an image. `sifman/cli/wrapper.py` is what it calls."""
 
 from __future__ import annotations
 
 import json
-import os
 import shlex
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 
 from sifman.base.errors import SifmanError
 from sifman.base.folders import WRAPPERS
 from sifman.base.log import ignoring
-from sifman.base.settings import Settings
 from sifman.base.text import printable
-from sifman.cluster.interpreter import interpreter
+from sifman.cluster.interpreter import Interpreter
 from sifman.images.local import LocalImage
+from sifman.images.session import Session
 from sifman.launch.discovery import find_runtime
 from sifman.launch.plan import WrapperDefaults
 
-FORMAT = 1
+_FORMAT = 1
 _SCRIPT = """\
 #!/bin/sh
 # {about}
@@ -37,25 +36,49 @@ exec {start} \\
 """
 
 
-def wrapper(
-    pinned: LocalImage, extras: WrapperDefaults, settings: Settings, command: Sequence[str] = (), *, shell: bool = False
-) -> str:
-    spec = {"format": FORMAT, "image": pinned.pinned_reference, "shell": shell, **asdict(extras)}
-    if pinned.stored:
-        spec["store"] = str(pinned.stored.store.root)
-    with ignoring(SifmanError):  # a login node may have none
-        spec["runtime"] = find_runtime(settings, os.environ).program
+@dataclass(frozen=True)
+class WrapperTemplate:
+    """What all the wrappers of one module or kernel have in common."""
 
-    def words(items: Sequence[str]) -> str:
-        return "".join(f"{shlex.quote(word)} " for word in items)
+    image: LocalImage
+    defaults: WrapperDefaults
+    interpreter: Interpreter
+    session: Session
 
-    return _SCRIPT.format(
-        about=printable(f"Starts {'a shell' if shell else ' '.join(command) or 'a command'} in {pinned.name}"),
-        key=pinned.container.key,
-        path=shlex.quote(str(pinned.container.path)),
-        wrappers=WRAPPERS,
-        inside=words(["/bin/sh"] if shell else command),
-        start=shlex.join(interpreter().calling("sifman.cli.wrapper")),
-        spec=shlex.quote(json.dumps(spec)),
-        command=words(command),
-    )
+    def for_command(self, command: str) -> str:
+        """Return a wrapper that passes its arguments to one command in the image."""
+        return self._script(command, [command], is_shell=False)
+
+    def for_any_command(self) -> str:
+        """Return a wrapper whose arguments are the whole command."""
+        return self._script("a command", [], is_shell=False)
+
+    def for_shell(self) -> str:
+        """Return a wrapper that opens a shell in the image."""
+        return self._script("a shell", [], is_shell=True)
+
+    def _script(self, description: str, command: Sequence[str], *, is_shell: bool) -> str:
+        return _SCRIPT.format(
+            about=printable(f"Starts {description} in {self.image.name}"),
+            key=self.image.container.key,
+            path=shlex.quote(str(self.image.container.path)),
+            wrappers=WRAPPERS,
+            inside=_leading_words(["/bin/sh"] if is_shell else command),
+            start=shlex.join(self.interpreter.calling("sifman.cli.wrapper")),
+            spec=shlex.quote(self._spec(is_shell=is_shell)),
+            command=_leading_words(command),
+        )
+
+    def _spec(self, *, is_shell: bool) -> str:
+        """Return the JSON that the wrapper hands to sifman. Every later release must be able to read it."""
+        spec = {"format": _FORMAT, "image": self.image.pinned_reference, "shell": is_shell, **asdict(self.defaults)}
+        if self.image.stored:
+            spec["store"] = str(self.image.stored.store.root)
+        with ignoring(SifmanError):  # a login node may have no runtime
+            spec["runtime"] = find_runtime(self.session.settings, self.session.environ).program
+        return json.dumps(spec)
+
+
+def _leading_words(words: Sequence[str]) -> str:
+    """Return the words quoted for the shell, each with a space after it."""
+    return "".join(f"{shlex.quote(word)} " for word in words)

@@ -1,53 +1,111 @@
-"""Asking the schedulers, and lifting the holds of jobs that have ended.
+"""Holding an image for a batch job, and releasing the holds of jobs that have ended.
 
-A job cannot do that itself: it may be cancelled before it starts, or die with its node.
+A job cannot release its own hold: it may be cancelled before it starts, or die with its node. So later commands ask
+the scheduler which jobs are left. A hold names its job as "SCHEDULER QUEUE ID".
 """
 
 from __future__ import annotations
 
-import os
+from dataclasses import dataclass
+from functools import cached_property
 
 from sifman.base.errors import SifmanError
-from sifman.base.log import ignoring
+from sifman.base.log import ignoring, logger
 from sifman.base.process_id import user_name
 from sifman.images.session import Session
-from sifman.scheduler.commands import BRIEF_SECONDS, call, slurm_cluster, slurm_settings
-from sifman.store.store import StoredImage
+from sifman.scheduler.protocol import Scheduler
+from sifman.scheduler.table import scheduler_named
+from sifman.store.store import Store, StoredImage
 
 
-def hold_for_job(image: StoredImage, holder: str, scheduler: str, number: str) -> None:
-    image.store.holds.add(image.record.digest, holder, f"job {number}", f"{scheduler} {_queue(scheduler)} {number}")
+@dataclass(frozen=True)
+class _JobHold:
+    """A hold that a job has on an image, and where its record is."""
+
+    store: Store
+    file: str
+    is_own: bool
+    scheduler_name: str
+    queue_name: str
+    job_id: str
+
+    def release(self) -> None:
+        """Remove the hold's record, if this user may."""
+        with ignoring(SifmanError):
+            self.store.disk.remove(self.file)
+            logger.debug("released the hold of job %s: %s in %s", self.job_id, self.file, self.store.root)
 
 
-def release_ended_jobs(session: Session, ended: str | None = None) -> None:
-    """Whatever cannot be found out, as on another cluster that shares the store, leaves a hold in place."""
-    listings: dict[str, set[str] | None] = {}
+class _Queue:
+    """A scheduler's queue, which is listed only if a hold depends on it, and then only once."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+
+    def has_ended(self, hold: _JobHold) -> bool:
+        """Return whether the hold's job is known to have left this queue."""
+        if hold.queue_name != self._scheduler.queue_name():
+            return False
+        if not hold.is_own and not self._scheduler.shows_all_jobs():
+            return False
+        return self._job_ids is not None and hold.job_id not in self._job_ids
+
+    @cached_property
+    def _job_ids(self) -> set[str] | None:
+        return self._scheduler.queued()
+
+
+def hold_for_job(image: StoredImage, holder: str, scheduler: Scheduler, job_id: str) -> None:
+    """Hold an image until a job has ended. This replaces the hold that `holder` had on it before the submission."""
+    job = f"{scheduler.name} {scheduler.queue_name()} {job_id}"
+    image.store.holds.add(image.record.digest, holder, f"job {job_id}", job)
+
+
+def release_job(session: Session, scheduler: Scheduler, job_id: str) -> None:
+    """Release the hold of one of the user's own jobs, which has just ended but may still be listed in the queue."""
+    for hold in _job_holds(session):
+        is_this_job = hold.is_own and hold.scheduler_name == scheduler.name and hold.job_id == job_id
+        if is_this_job and hold.queue_name == scheduler.queue_name():
+            hold.release()
+
+
+def release_ended_jobs(session: Session) -> None:
+    """Release the holds of all jobs that have left their queues.
+
+    A hold stays if its job's fate cannot be found out, as on another cluster that shares the store.
+    """
+    holds = _job_holds(session)
+    schedulers = (scheduler_named(name, session.environ) for name in {hold.scheduler_name for hold in holds})
+    queues = {scheduler.name: _Queue(scheduler) for scheduler in schedulers if scheduler}
+    for hold in holds:
+        queue = queues.get(hold.scheduler_name)
+        if queue and queue.has_ended(hold):
+            hold.release()
+        else:
+            logger.debug(
+                "%s job %s on %s is not known to have ended, so its hold stays",
+                hold.scheduler_name,
+                hold.job_id,
+                hold.queue_name,
+            )
+
+
+def _job_holds(session: Session) -> list[_JobHold]:
+    job_holds = []
     for store in session.stores.own:
-        for file, hold in (item for holds in store.holds.all().items() for item in holds[1].items() if item[1].job):
-            scheduler, queue, number = [*hold.job.split(" "), "", ""][:3]
-            is_own = hold.owner == user_name()
-            if queue != _queue(scheduler) or not (is_own or _shows_all_jobs(scheduler)):
+        holds = {file: hold for holds_by_file in store.holds.all().values() for file, hold in holds_by_file.items()}
+        for file, hold in holds.items():
+            if not hold.job:
                 continue
-            if scheduler not in listings:
-                listings[scheduler] = _queued(scheduler)
-            queued = listings[scheduler]
-            if (is_own and number == ended) or (queued is not None and number not in queued):
-                with ignoring(SifmanError):
-                    store.disk.remove(file)
-
-
-def _queue(scheduler: str) -> str:
-    return (slurm_cluster() or "?") if scheduler == "slurm" else os.uname().nodename
-
-
-def _shows_all_jobs(scheduler: str) -> bool:
-    return scheduler != "slurm" or "jobs" not in slurm_settings().get("PrivateData", "jobs")
-
-
-def _queued(scheduler: str) -> set[str] | None:
-    # Variables such as SQUEUE_USERS would hide jobs.
-    env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
-    slurm, htcondor = ["squeue", "--all", "--noheader", "--format=%F"], ["condor_q", "-allusers", "-af", "ClusterId"]
-    with ignoring(SifmanError):
-        return set(call(slurm if scheduler == "slurm" else htcondor, env=env, seconds=BRIEF_SECONDS).split())
-    return None
+            scheduler_name, queue_name, job_id, *_ = [*hold.job.split(" "), "", ""]  # a damaged record may lack some
+            job_holds.append(
+                _JobHold(
+                    store=store,
+                    file=file,
+                    is_own=hold.owner == user_name(),
+                    scheduler_name=scheduler_name,
+                    queue_name=queue_name,
+                    job_id=job_id,
+                )
+            )
+    return job_holds

@@ -1,176 +1,210 @@
-"""HTCondor: the submit file for the container universe, submitting it, and waiting for its end.
-
-HTCondor starts the container itself, so the execute node needs no sifman.
-"""
+"""HTCondor. It starts the container itself, so the execute node needs no sifman, and a survey reads the machine ads."""
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, ClassVar
 
 from sifman.base.errors import SifmanError, wrap_os_error
-from sifman.base.log import logger
+from sifman.base.log import ignoring, logger
 from sifman.base.text import excerpt
-from sifman.scheduler.commands import call
-from sifman.scheduler.job import TASK_ID, Job, Submitted, array_tasks, megabytes, require_one_line, seconds
+from sifman.scheduler.commands import BRIEF_SECONDS, call, growing_pauses
+from sifman.scheduler.htcondor_file import path_in, requests_gpus, submit_file, task_count
+from sifman.scheduler.job import Job, Submitted
+from sifman.scheduler.payload import ContainerPayload, Payload
+from sifman.scheduler.protocol import Placement, Scheduler
+from sifman.scheduler.survey import AdSurvey, AdvertisedGpu, AdvertisedNode, SurveyOptions
 
-_WHERE = "a submit file"
-_LONGEST_POLL = 2
+_FIRST_PAUSE_SECONDS = 0.1
+_LONGEST_PAUSE_SECONDS = 2
+_VENDOR_OF_CPU_FAMILY = {6: "intel", 23: "amd", 25: "amd", 26: "amd"}
+
+# The codes of the events in a job's log.
+_TERMINATED = "005"
+_ABORTED = "009"
+_HELD = "012"
+_RELEASED = "013"
+_REMOTE_ERROR = "021"
 
 
 @dataclass(frozen=True)
-class GpuLimits:
-    """Which GPUs an image can use."""
+class _LogEvent:
+    """One entry of a job's event log."""
 
-    min_capability: str
-    capability_below: str
-    min_cuda: tuple[int, int] | None
-    """The CUDA version that the driver must support."""
+    code: str
+    task: str
+    body: str
+
+    @property
+    def cause(self) -> str:
+        """Why the task was held or could not start, which HTCondor says in the entry's second line."""
+        lines = self.body.splitlines()
+        return excerpt(lines[1].strip(), 300) if len(lines) > 1 else ""
+
+    @property
+    def status(self) -> int:
+        """The exit status that a shell would give for the task that this event ends. It is 1 for a removed task."""
+        if match := re.search(r"termination \(return value ([0-9]+)\)", self.body):
+            return int(match[1])
+        if match := re.search(r"termination \(signal ([0-9]+)\)", self.body):
+            return 128 + int(match[1])
+        return 1
 
 
-@dataclass(frozen=True)
-class Payload:
-    image: Path
-    transfer: bool
-    command: Sequence[str]
-    """It starts with the image's env program, which sets variables literally and over the image's own."""
-    passed: Sequence[str]
-    """Variables that HTCondor takes from the submitter's environment, so that no value stands in the file."""
-    inputs: Sequence[str]
-    gpu_limits: GpuLimits
+class HTCondor(Scheduler):
+    """The HTCondor pool to which condor_submit, condor_q and condor_status lead."""
 
-
-def submit_file(job: Job, about: str, payload: Payload) -> str:
-    stem = job.log or "sifman-$(Cluster).$(Process)"
-    stem = stem if not job.log else _text("--log", job.log.removesuffix(".out")) + ".$(Process)" * bool(job.array)
-    own = [_directive(item) for item in job.directives]
-    wanted = [*_gpu_terms(payload.gpu_limits), *(value for key, value in own if key.lower() == "require_gpus")]
-    task = [f"{TASK_ID}=$(task)"] * bool(job.array)
-    tasks, at_once = array_tasks(job.array) if job.array else ([], None)
-    values = {
-        "universe": "container",
-        "container_image": _path("the image", str(payload.image), listed=payload.transfer),
-        "transfer_container": str(payload.transfer).lower(),
-        "executable": payload.command[0],
-        "transfer_executable": "false",
-        "arguments": '"' + " ".join([*task, *map(_word, payload.command[1:])]) + '"',
-        "getenv": " ".join(payload.passed),
-        "should_transfer_files": "yes",
-        "preserve_relative_paths": "true",
-        "transfer_input_files": ", ".join(_path("the input", file) for file in payload.inputs),
-        "transfer_output_files": ", ".join(_path("the output", file) for file in job.outputs),
-        "output": f"{stem}.out",
-        "error": f"{stem}.err",
-        "log": "sifman-$(Cluster).log",
-        "batch_name": job.name and _text("--name", job.name),
-        "accounting_group": job.account and _text("--account", job.account),
-        "request_cpus": job.cpus,
-        "request_memory": job.memory and f"{megabytes('--memory', job.memory)}MB",
-        "request_disk": job.disk and f"{megabytes('--disk', job.disk)}MB",
-        "request_gpus": job.gpu_count,
-        "require_gpus": " && ".join(f"({term})" for term in wanted) if wants_gpus(job) else "",
-        "allowed_execute_duration": job.time and seconds(job.time),
-        "max_materialize": at_once,
+    name = "htcondor"
+    title = "HTCondor"
+    submit_program = "condor_submit"
+    survey_program = "condor_status"
+    special_options: ClassVar[Mapping[str, str]] = {
+        "inputs": "--input",
+        "outputs": "--output",
+        "transfer": "--transfer",
     }
-    lines = [f"{key} = {value}" for key, value in values.items() if value]
-    lines += [f"{key} = {value}" for key, value in own if key.lower() != "require_gpus"]
-    queue = f"queue task in ({' '.join(map(str, tasks))})" if tasks else "queue"
-    return "\n".join([f"# {about}".rstrip("\\"), *lines, queue, ""])
+    starts_container = True
+    chooses_by_capability = True
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._environ = environ
+
+    # Submitting a job.
+
+    def wants_gpus(self, job: Job) -> bool:
+        """Return whether the job's submit file will request a GPU."""
+        return requests_gpus(job)
+
+    def placement(self, job: Job) -> Placement:
+        """Return the whole pool, because HTCondor has no partitions."""
+        return Placement(is_whole_pool=True)
+
+    def render(self, job: Job, comment: str, payload: Payload) -> str:
+        """Return the submit file."""
+        assert isinstance(payload, ContainerPayload)
+        return submit_file(job, comment, payload)
+
+    def submit(self, job: Job, text: str, job_environ: Mapping[str, str]) -> Submitted:
+        """Hand the submit file to condor_submit, and return the job that it has made."""
+        output = call(["condor_submit", "-terse", "-"], job_environ, input=os.fsencode(text))
+        match = re.search(r"(?m)^([0-9]+)\.[0-9]+ - ", output)
+        if not match:
+            raise SifmanError(f"condor_submit gave no job id: {excerpt(output)}", code="scheduler-failed")
+        log = path_in(text, "output", cluster=match[1], process="*" if job.array else "0")
+        return Submitted(scheduler=self.name, id=match[1], log=log)
+
+    def wait(self, submitted: Submitted, text: str) -> int:
+        """Read the job's event log until all of its tasks have ended, and return their highest exit status."""
+        job_id, has_warned = submitted.id, False
+        event_log, count = Path(path_in(text, "log", cluster=job_id, process="0")), task_count(text)
+        pauses = growing_pauses(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
+        while True:
+            events = _read_events(event_log, job_id)
+            failed_starts = [event for event in events if event.code == _REMOTE_ERROR]
+            if failed_starts and not has_warned:
+                logger.warning("job %s could not start, and HTCondor tries again: %s", job_id, failed_starts[0].cause)
+                has_warned = True
+            latest = {event.task: event for event in events if event.code in (_TERMINATED, _ABORTED, _HELD, _RELEASED)}
+            if held := [event for event in latest.values() if event.code == _HELD]:
+                raise SifmanError(
+                    f"job {job_id} is held: {held[0].cause}",
+                    f"condor_release {job_id}, or condor_rm {job_id}",
+                    code="job-held",
+                )
+            statuses = [event.status for event in latest.values() if event.code in (_TERMINATED, _ABORTED)]
+            if len(statuses) >= count:
+                return max(statuses)
+            time.sleep(next(pauses))
+
+    @staticmethod
+    def outside_job(environ: Mapping[str, str]) -> dict[str, str]:
+        """Return the environment as it is. sifman removes nothing that a surrounding HTCondor job has set."""
+        return dict(environ)
+
+    # Finding out which jobs have ended.
+
+    def queue_name(self) -> str:
+        """Return this machine's name, because each access point has a queue of its own."""
+        return os.uname().nodename
+
+    def queued(self) -> set[str] | None:
+        """Return the cluster ids that condor_q lists, or None if it fails."""
+        with ignoring(SifmanError):
+            output = call(["condor_q", "-allusers", "-af", "ClusterId"], self._environ, seconds=BRIEF_SECONDS)
+            return set(output.split())
+        return None
+
+    def shows_all_jobs(self) -> bool:
+        """Return True, because condor_q is asked for the jobs of all users."""
+        return True
+
+    # Surveying the nodes.
+
+    def cluster_name(self) -> str | None:
+        """Return None, because a pool's survey is recorded without a name."""
+        return None
+
+    def survey(self, options: SurveyOptions) -> AdSurvey:
+        """Return a survey that reads the machine ads. It needs no job, so the options do not apply."""
+        return AdSurvey(read=self._advertised_nodes)
+
+    def _advertised_nodes(self) -> list[AdvertisedNode]:
+        slots = "DynamicSlot =!= true && (DetectedGPUs {} undefined)"
+        with_gpus = self._machine_ads("-constraint", slots.format("=!="))
+        without_gpus = self._machine_ads("-constraint", slots.format("=?="), "-attributes", "Arch,CpuFamily")
+        return [node for ad in with_gpus + without_gpus for node in _nodes_in(ad)]
+
+    def _machine_ads(self, *arguments: str) -> list[dict[str, Any]]:
+        output = call(["condor_status", "-json", *arguments], self._environ)
+        try:
+            return [_with_lower_case_keys(ad) for ad in json.loads(output.strip() or "[]")]
+        except (ValueError, AttributeError, TypeError) as error:
+            raise SifmanError(
+                f"condor_status -json gave no list of ads: {excerpt(output)}", code="scheduler-failed"
+            ) from error
 
 
-def wants_gpus(job: Job) -> bool:
-    return bool(job.gpu_count) or any(_directive(item)[0].lower() == "request_gpus" for item in job.directives)
+def _read_events(event_log: Path, job_id: str) -> list[_LogEvent]:
+    with wrap_os_error(f"read {event_log}"):
+        text = event_log.read_text(encoding="utf-8", errors="replace")
+    pattern = rf"(?ms)^([0-9]{{3}}) \(0*{job_id}\.([0-9]+)\.[0-9]+\)(.*?)^\.\.\.$"
+    return [_LogEvent(code=code, task=task, body=body) for code, task, body in re.findall(pattern, text)]
 
 
-def submit(text: str, job: Job, environ: Mapping[str, str]) -> Submitted:
-    answer = call(["condor_submit", "-terse", "-"], env=environ, input=os.fsencode(text))
-    found = re.search(r"(?m)^([0-9]+)\.[0-9]+ - ", answer)
-    if not found:
-        raise SifmanError(f"condor_submit gave no job id: {excerpt(answer)}", code="scheduler-failed")
-    return Submitted("htcondor", found[1], _file(text, "output", found[1], "*" if job.array else "0"))
+def _nodes_in(ad: Mapping[str, Any]) -> list[AdvertisedNode]:
+    """Return the machine of an ad once for each of its GPUs, or once without a GPU if it has none."""
+    architecture, vendor = str(ad.get("arch", "")), _VENDOR_OF_CPU_FAMILY.get(ad.get("cpufamily", 0), "")
+    gpus = _gpus_in(ad)
+    if not gpus:
+        return [AdvertisedNode(architecture=architecture, cpu_vendor=vendor, gpu=None)]
+    return [AdvertisedNode(architecture=architecture, cpu_vendor=vendor, gpu=gpu) for gpu in gpus]
 
 
-def wait(job: Submitted, text: str) -> int:
-    """The highest status of its tasks, read from the event log."""
-    log, queued = Path(_file(text, "log", job.id, "0")), re.search(r"(?m)^queue task in \((.*)\)$", text)
-    count, pause, warned = len(queued[1].split()) if queued else 1, 0.1, False
-    while True:
-        with wrap_os_error(f"read {log}"):
-            events = re.findall(
-                rf"(?ms)^([0-9]{{3}}) \(0*{job.id}\.([0-9]+)\.[0-9]+\)(.*?)^\.\.\.$", log.read_text(errors="replace")
-            )
-        for _, _, body in (event for event in events if event[0] == "021" and not warned):
-            logger.warning("job %s could not start, and HTCondor tries again: %s", job.id, _cause(body))
-            warned = True
-        last = {task: (code, body) for code, task, body in events if code in ("005", "009", "012", "013")}
-        for body in (body for code, body in last.values() if code == "012"):
-            remedy = f"condor_release {job.id}, or condor_rm {job.id}"
-            raise SifmanError(f"job {job.id} is held: {_cause(body)}", remedy, code="job-held")
-        ended = [body for code, body in last.values() if code in ("005", "009")]
-        if len(ended) >= count:
-            return max(map(_status, ended))
-        time.sleep(pause)
-        pause = min(pause * 1.2, _LONGEST_POLL)
+def _gpus_in(ad: Mapping[str, Any]) -> list[AdvertisedGpu]:
+    """Return the GPUs in a machine's ad.
 
-
-def _cause(event: str) -> str:
-    return excerpt("".join(event.splitlines()[1:2]).strip(), 300)
-
-
-def _status(event: str) -> int:
-    found = re.search(r"termination \((return value|signal) ([0-9]+)\)", event)
-    return int(found[2]) + 128 * (found[1] == "signal") if found else 1
-
-
-def _gpu_terms(limits: GpuLimits) -> Iterator[str]:
-    if limits.min_capability:
-        yield f"Capability >= {limits.min_capability}"
-    if limits.capability_below:
-        yield f"Capability < {limits.capability_below}"
-    if limits.min_cuda:
-        major, minor = limits.min_cuda
-        yield f"MaxSupportedVersion =?= undefined || MaxSupportedVersion >= {major * 1000 + minor * 10}"
-
-
-def _file(text: str, key: str, cluster: str, process: str) -> str:
-    value = re.findall(rf"(?mi)^{key} = (.*)$", text)[-1]
-    values = {"cluster": cluster, "clusterid": cluster, "process": process, "procid": process, "dollar": "$"}
-    return os.path.abspath(re.sub(r"\$\((\w+)\)", lambda macro: values.get(macro[1].lower(), "*"), value))
-
-
-def _directive(text: str) -> tuple[str, str]:
-    """The user's own line, in which macros keep their meaning."""
-    found = re.fullmatch(r"\s*(\+?[A-Za-z_][\w.]*)\s*=\s*(.*?)\s*", require_one_line("--set", text, _WHERE))
-    if not found or found[2].endswith("\\"):
-        raise SifmanError(
-            f"--set: '{excerpt(text)}' is not a line of a submit file", "--set KEY=VALUE", code="invalid-argument"
+    Since HTCondor 9.8 each GPU has an ad of its own inside the machine's. What all have in common may stand outside.
+    """
+    common = {re.sub("^(gpus_|cuda)", "", key): value for key, value in ad.items() if key.startswith(("gpus_", "cuda"))}
+    nested_ads = [_with_lower_case_keys(value) for value in common.values() if isinstance(value, dict)]
+    gpu_ads = [common | nested_ad for nested_ad in nested_ads] or [common]
+    return [
+        AdvertisedGpu(
+            name=str(gpu_ad.get("devicename", "")),
+            capability=str(gpu_ad["capability"]),
+            driver=str(gpu_ad.get("nvidiadriver", "")),
+            cuda=str(gpu_ad.get("driverversion", "")),
         )
-    return found[1], found[2]
+        for gpu_ad in gpu_ads
+        if "capability" in gpu_ad
+    ]
 
 
-def _text(what: str, text: str) -> str:
-    if "$$(" in require_one_line(what, text, _WHERE):
-        raise SifmanError(
-            f"{what} '{excerpt(text)}' has $$(, which HTCondor always expands",
-            "put it into a script",
-            code="text-would-change",
-        )
-    return text.replace("$", "$(DOLLAR)") + "$(sifman_nothing)" * text.endswith("\\")
-
-
-def _word(word: str) -> str:
-    plain = re.fullmatch(r"[\w%@:,./+=-]+", word)
-    return word if plain else "'" + _text("the argument", word).replace("'", "''").replace('"', '""') + "'"
-
-
-def _path(what: str, path: str, *, listed: bool = True) -> str:
-    if (listed and "," in path) or path != path.strip():
-        raise SifmanError(
-            f"{what} '{excerpt(path)}' has a comma or outer spaces, which HTCondor cannot transfer",
-            code="unusable-path",
-        )
-    return _text(what, path)
+def _with_lower_case_keys(ad: Mapping[str, Any]) -> dict[str, Any]:
+    return {key.lower(): value for key, value in ad.items()}

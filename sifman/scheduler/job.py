@@ -1,4 +1,4 @@
-"""A job as the user asks for it, whatever the scheduler."""
+"""A job as the user asks for it, whatever the scheduler, and how its sizes, times and arrays are read."""
 
 from __future__ import annotations
 
@@ -11,16 +11,22 @@ from sifman.base.errors import SifmanError
 from sifman.base.text import excerpt
 
 TASK_ID = "SIFMAN_TASK_ID"
+"""The variable in which each task of an array finds its number."""
+PLAIN_WORD = r"[\w%@:,./+=-]+"
+"""The pattern of a word that needs no quotes in a batch script or a submit file."""
 _MOST_TASKS = 1_000_000
+_MEGABYTE = 1 << 20
 
 
 @dataclass(frozen=True)
 class Job:
+    """What the options of `sifman submit` ask of the scheduler. Each text is as the user typed it."""
+
     name: str | None = None
     partition: str | None = None
     account: str | None = None
     gpus: str | None = None
-    """[TYPE:]COUNT, for each node."""
+    """The GPUs for each node, as [TYPE:]COUNT."""
     min_capability: str | None = None
     cpus: int | None = None
     memory: str | None = None
@@ -35,44 +41,63 @@ class Job:
     outputs: Sequence[str] = ()
     transfer: bool | None = None
     directives: Sequence[str] = ()
+    """The values of `--set`, which are in the scheduler's own language."""
 
     @property
     def gpu_count(self) -> int:
-        found = re.fullmatch(r"(?:gpu:)?(?:[\w.-]+:)?([0-9]{1,4})", (self.gpus or "0").strip(), re.ASCII)
-        if not found:
+        """How many GPUs `--gpus` asks for on each node."""
+        match = re.fullmatch(r"(?:gpu:)?(?:[\w.-]+:)?([0-9]{1,4})", (self.gpus or "0").strip(), re.ASCII)
+        if not match:
             raise SifmanError(
                 f"--gpus: '{excerpt(self.gpus or '')}' is not a number, or a type and a number (a100:2)",
                 code="invalid-argument",
             )
-        return int(found[1])
+        return int(match[1])
+
+    @property
+    def gpu_type(self) -> str:
+        """The type of GPU that `--gpus` names. It is empty if any type will do."""
+        return re.sub(r"^gpu:|:?[0-9]+$", "", (self.gpus or "").strip())
 
 
 @dataclass(frozen=True)
 class Submitted:
+    """A job that a scheduler has accepted. `sifman submit --json` prints these fields."""
+
     scheduler: str
     id: str
     log: str
-    """For an array, * stands for the task."""
+    """The path of the job's output. For an array, a * in it stands for the task."""
 
 
-def megabytes(option: str, text: str) -> int:
-    """As both schedulers count: 4GB is 4096 MB, and a bare number is MB."""
+@dataclass(frozen=True)
+class TaskArray:
+    """The tasks of an array job."""
+
+    numbers: Sequence[int]
+    most_at_once: int | None
+    """How many of them may run at the same time, if the user has set a limit."""
+
+
+def parse_megabytes(option: str, text: str) -> int:
+    """Return a size in whole megabytes, as the schedulers count them: 4GB is 4096 MB, and a bare number is MB."""
     try:
-        return (
-            int(text)
-            if text.strip().isdecimal()
-            else -(-parse_size(re.sub(r"(?i)(?<=[kmgtp])i?b\s*$", "", text)) >> 20)
-        )
+        if text.strip().isdecimal():
+            return int(text)
+        size = parse_size(re.sub(r"(?i)(?<=[kmgtp])i?b\s*$", "", text))  # without its B, a unit is a power of 1024
     except ValueError as error:
         raise SifmanError(f"{option}: '{excerpt(text)}' is not a size such as 4GB", code="invalid-argument") from error
+    return (size + _MEGABYTE - 1) // _MEGABYTE
 
 
-def seconds(text: str) -> int:
-    """Slurm's forms, where a bare number is minutes; or a period such as 2h or 30m."""
-    found = re.fullmatch(r"(?:([0-9]{1,5})-)?([0-9]{1,7})(?::([0-9]{1,2}))?(?::([0-9]{1,2}))?", text.strip())
-    if found:
-        days, first, second, third = (int(part or 0) for part in found.groups())
-        return ((days * 24 + first) * 60 + second) * 60 + third if found[1] or found[4] else first * 60 + second
+def parse_time_limit(text: str) -> int:
+    """Return the seconds in a period such as 2h or 30m, or in one of Slurm's forms, where a bare number is minutes."""
+    if match := re.fullmatch(r"(?:([0-9]{1,5})-)?([0-9]{1,7})(?::([0-9]{1,2}))?(?::([0-9]{1,2}))?", text.strip()):
+        days, first, second, third = (int(part or 0) for part in match.groups())
+        starts_with_hours = match[1] is not None or match[4] is not None
+        if starts_with_hours:  # DAYS-HOURS[:MINUTES[:SECONDS]], or HOURS:MINUTES:SECONDS
+            return ((days * 24 + first) * 60 + second) * 60 + third
+        return first * 60 + second  # MINUTES[:SECONDS]
     try:
         return parse_period(re.sub(r"(?i)(?<=[0-9 ])m$", "min", text.strip()))
     except ValueError as error:
@@ -81,22 +106,33 @@ def seconds(text: str) -> int:
         ) from error
 
 
-def array_tasks(text: str) -> tuple[list[int], int | None]:
-    """The numbers in Slurm's form, such as 0-9:2,20%4, and how many may run at once."""
-    ranges, percent, limit = text.replace(" ", "").partition("%")
-    parts = [re.fullmatch(r"([0-9]{1,7})(?:-([0-9]{1,7})(?::([1-9][0-9]{0,6}))?)?", item) for item in ranges.split(",")]
-    spans = [range(int(part[1]), int(part[2] or part[1]) + 1, int(part[3] or 1)) for part in parts if part]
-    is_limit = re.fullmatch("[1-9][0-9]{0,6}", limit)
-    if len(spans) < len(parts) or not all(spans) or sum(map(len, spans)) > _MOST_TASKS or (percent and not is_limit):
+def parse_array(text: str) -> TaskArray:
+    """Return the tasks that a list in Slurm's form stands for, such as 0-9:2,20%4."""
+    task_list, has_limit, limit = text.replace(" ", "").partition("%")
+    ranges = [_task_range(part) for part in task_list.split(",")]
+    is_limit_valid = not has_limit or re.fullmatch("[1-9][0-9]{0,6}", limit)
+    if not all(ranges) or sum(map(len, ranges)) > _MOST_TASKS or not is_limit_valid:
         raise SifmanError(
             f"--array: '{excerpt(text)}' is not a list of tasks such as 0-9, 1,3,5 or 0-99%4", code="invalid-argument"
         )
-    return list(dict.fromkeys(task for span in spans for task in span)), int(limit) if percent else None
+    return TaskArray(
+        numbers=list(dict.fromkeys(number for numbers in ranges for number in numbers)),
+        most_at_once=int(limit) if has_limit else None,
+    )
 
 
-def require_one_line(what: str, text: str, where: str) -> str:
+def require_one_line(label: str, text: str, destination: str) -> None:
+    """Refuse a text with a line break. For the message, `label` names the text and `destination` where it would go."""
     if re.search(r"[\n\r\0]", text):
         raise SifmanError(
-            f"{what} '{excerpt(text)}' has a line break, which {where} cannot hold", code="text-would-change"
+            f"{label} '{excerpt(text)}' has a line break, which {destination} cannot hold", code="text-would-change"
         )
-    return text
+
+
+def _task_range(text: str) -> range:
+    """Return the numbers in FIRST[-LAST[:STEP]]. The range is empty if the text has another form."""
+    match = re.fullmatch(r"([0-9]{1,7})(?:-([0-9]{1,7})(?::([1-9][0-9]{0,6}))?)?", text)
+    if not match:
+        return range(0)
+    first, last, step = match.groups()
+    return range(int(first), int(last or first) + 1, int(step or 1))

@@ -1,4 +1,4 @@
-"""Slurm: the batch script, submitting it, and waiting for its end."""
+"""Slurm. A job is a batch script that calls `sifman run` on its nodes, and a survey runs short jobs with srun."""
 
 from __future__ import annotations
 
@@ -7,185 +7,288 @@ import re
 import shlex
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from threading import Event
+from typing import ClassVar
 
 from sifman.base.errors import SifmanError
-from sifman.base.log import logger
-from sifman.base.text import excerpt, format_duration
-from sifman.scheduler.commands import call, is_unknown_job
-from sifman.scheduler.job import TASK_ID, Job, Submitted, array_tasks, megabytes, require_one_line, seconds
+from sifman.base.log import ignoring, logger
+from sifman.base.text import excerpt, format_duration, format_list
+from sifman.scheduler.commands import BRIEF_SECONDS, call, growing_pauses, output_of, run
+from sifman.scheduler.job import TASK_ID, Job, Submitted
+from sifman.scheduler.payload import Payload, SifmanPayload
+from sifman.scheduler.protocol import Placement, Scheduler
+from sifman.scheduler.slurm_script import batch_script, is_array, sbatch_options
+from sifman.scheduler.survey import JobSurvey, SurveyAnswer, SurveyJob, SurveyOptions
 
-_RENDEZVOUS = """
-# Where the ranks meet, and which one each is. Values that are set already stay.
-first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-address=$(scontrol show node "$first" | sed -n 's/^ *NodeAddr=\\([^ ]*\\).*/\\1/p')
-export MASTER_ADDR="${MASTER_ADDR:-${address:-$first}}"
-export MASTER_PORT="${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}"
-ranked='export RANK="${RANK:-$SLURM_PROCID}" LOCAL_RANK="${LOCAL_RANK:-$SLURM_LOCALID}"
-    export WORLD_SIZE="${WORLD_SIZE:-$SLURM_NTASKS}"; exec "$@"'
-"""
-_START = """
-# A signal for this script alone (--signal=B:..., scancel --batch) goes on to the program.
-job=$SLURM_JOB_ID
-# The id of an array's last task also stands for the whole array.
-[ "$job" != "${{SLURM_ARRAY_JOB_ID:-}}" ] || job="$SLURM_ARRAY_JOB_ID"_"$SLURM_ARRAY_TASK_ID"
-for signal in TERM INT HUP USR1 USR2; do
-    trap "scancel --quiet --signal=$signal $job" "$signal"
-done
-
-[ -z "${{SLURM_CPUS_PER_TASK:-}}" ] || export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"
-{srun} \\
-    {run} &
-step=$!
-while wait "$step"; status=$?; kill -0 "$step" 2>/dev/null; do :; done
-exit "$status"
-"""
-_WAITING = ("PENDING", "CONFIGURING", "RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "SIGNALING", "STAGE_OUT")
-_LONGEST_POLL = 10
 SILENCE_SECONDS = 3600
 """How long `wait` goes on while the controller does not answer."""
-_OF_A_JOB = (
+_FIRST_PAUSE_SECONDS = 0.2
+_LONGEST_PAUSE_SECONDS = 10
+_SURVEY_RUN_SECONDS = 90
+_ACTIVE_STATES = ("PENDING", "CONFIGURING", "RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "SIGNALING", "STAGE_OUT")
+_JOB_VARIABLES = (
     r"SLURM_(?!CONF|JWT$|CLUSTERS$)\w+|SLURMD_\w+|SRUN_\w+|PMIX?_(?!MCA_)\w+|(CUDA|ROCR|HIP)_VISIBLE_DEVICES"
     rf"|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|(LOCAL_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_ADDR|{TASK_ID}"
 )
 
 
-def script(job: Job, about: str, run: Sequence[str], env: Mapping[str, str]) -> str:
-    directives = list(_directives(job))
-    lines = ["#!/bin/sh", *(f"#SBATCH {line}" for line in directives), "", f"# {about}"]
-    lines += [f"export {name}={shlex.quote(value)}" for name, value in env.items()]
-    if any(line.startswith(("--array", "-a")) for line in directives):
-        lines.append(f'export {TASK_ID}="$SLURM_ARRAY_TASK_ID"')
-    several = any(re.match(r"(--nodes|--ntasks[\w-]*|-N|-n)[= ]?(?!1$)[0-9]", line) for line in directives)
-    srun = shlex.join(["srun", "--export=ALL", *[f"--mpi={job.mpi}"] * bool(job.mpi)])
-    start = _START.format(srun=srun + ' /bin/sh -c "$ranked" sifman' * several, run=shlex.join(run))
-    return "\n".join(lines) + "\n" + _RENDEZVOUS * several + start
+@dataclass(frozen=True)
+class _Task:
+    """A job, or one task of an array, as `scontrol show job` describes it."""
+
+    state: str
+    exit_code: int
+    signal: int
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the task is over, and will not run again."""
+        return self.state not in _ACTIVE_STATES and not self.state.startswith(("REQUEUE", "RES"))
+
+    @property
+    def status(self) -> int:
+        """The exit status that a shell would give for the task, once it has ended."""
+        if self.exit_code:
+            return self.exit_code
+        if self.signal:
+            return 128 + self.signal % 128
+        return 0 if self.state == "COMPLETED" else 1
 
 
-def outside_job(environ: Mapping[str, str]) -> dict[str, str]:
-    """Return the environment without what belongs to the job that we are in, such as Jupyter's or salloc's.
+@dataclass(frozen=True)
+class _SinfoPartition:
+    """A partition as sinfo lists it. It may take several lines, each of which adds to `gpu_types`."""
 
-    A new job inherits it all. Its srun would take the outer job's tasks, CPUs and GPUs for its own.
-    """
-    outer = environ.get("SLURM_JOB_ID") or environ.get("SLURM_JOBID")
-    if not outer:
-        return dict(environ)
-    kept = {name: value for name, value in environ.items() if not re.fullmatch(_OF_A_JOB, name)}
-    folder = kept.get("TMPDIR", "")
-    if folder == environ.get("SLURM_TMPDIR") or outer in re.findall("[0-9]+", os.path.basename(folder.rstrip("/"))):
-        kept.pop("TMPDIR", None)  # it goes when the outer job ends
-    return kept
+    name: str
+    is_default: bool
+    gpu_types: set[str] = field(default_factory=set)
+
+    def kinds_of_node(self) -> Sequence[str | None]:
+        """Return each type of GPU that the partition has, or just None if it has no GPUs."""
+        return sorted(self.gpu_types) or [None]
 
 
-def wants_gpus(job: Job) -> bool:
-    return bool(job.gpu_count) or any(re.match(r"--(gres=\"?gpu|gpus)|-G", line) for line in _directives(job))
+class Slurm(Scheduler):
+    """The Slurm cluster to which sbatch, squeue and scontrol lead."""
 
-
-def partitions_of(job: Job) -> list[str]:
-    """Empty for the default one."""
-    given = [line.partition("=")[2].strip('"') for line in _directives(job) if line.startswith("--partition=")]
-    named = given[-1] if given else os.environ.get("SBATCH_PARTITION", "")
-    return [name for name in named.split(",") if name]
-
-
-def submit(text: str, job: Job, environ: Mapping[str, str]) -> Submitted:
-    # Variables such as SBATCH_PARTITION would outrank the script's lines, so these go on the command line too.
-    flags = [word for line in _directives(job) for word in shlex.split(line)]
-    answer = call(["sbatch", "--parsable", *flags], env=environ, input=os.fsencode(text))
-    found = re.search(r"(?m)^([0-9]+)(;\S+)?$", answer)
-    if not found:
-        raise SifmanError(f"sbatch gave no job id: {excerpt(answer)}", code="scheduler-failed")
-    pattern = [flag.partition("=")[2] for flag in flags if flag.startswith("--output=")][-1]
-    is_array = any(flag.startswith(("--array", "-a")) for flag in flags)
-    name = [flag.partition("=")[2] for flag in flags if flag.startswith("--job-name=")][-1]
-    values = {"%": "%", "A": found[1], "j": "*" if is_array else found[1], "x": name}
-    log = re.sub(r"%[0-9]*(.)", lambda field: values.get(field[1], "*"), pattern)
-    return Submitted("slurm", found[1], os.path.abspath(log))
-
-
-def wait(job: Submitted) -> int:
-    """The highest status of its tasks. Slurm forgets each one some minutes after its end."""
-    worst, pause, silent_since = None, 0.2, None
-    while True:
-        try:
-            shown = call(["scontrol", "show", "job", job.id])
-            silent_since = None
-        except SifmanError as error:
-            if is_unknown_job(error):
-                raise SifmanError(
-                    f"Slurm has forgotten job {job.id}", f"sacct -j {job.id}", code="job-forgotten"
-                ) from error
-            if silent_since is None:  # the controller is busy, or restarting
-                silent_since = time.monotonic()
-                logger.warning("%s; still waiting for job %s", error, job.id)
-            elif time.monotonic() - silent_since > SILENCE_SECONDS:
-                message = (
-                    f"Slurm has not answered for {format_duration(SILENCE_SECONDS)}, and job {job.id} may still run"
-                )
-                raise SifmanError(message, f"squeue -j {job.id}", code="scheduler-silent") from error
-            shown = ""
-        tasks = re.findall(r"(?m)^ +JobState=(\w+).*\n(?:.*\n)*? +Requeue=.* ExitCode=([0-9]+):([0-9]+)", shown)
-        waiting = [state for state, *_ in tasks if state in _WAITING or state.startswith(("REQUEUE", "RES"))]
-        for state, code, signal in (task for task in tasks if task[0] not in waiting):
-            status = int(code) or (128 + int(signal) % 128 if int(signal) else int(state != "COMPLETED"))
-            worst = max(worst or 0, status)
-        if worst is not None and tasks and not waiting:
-            return worst
-        time.sleep(pause)
-        pause = min(pause * 1.2, _LONGEST_POLL)
-
-
-def _directives(job: Job) -> Iterator[str]:
-    if job.array:
-        array_tasks(job.array)
-    values = {
-        "job-name": job.name,
-        "output": _log(job),
-        "partition": job.partition,
-        "account": job.account,
-        "gres": f"gpu:{job.gpus.strip().removeprefix('gpu:')}" if job.gpus and job.gpu_count else None,
-        "cpus-per-task": job.cpus,
-        "mem": job.memory and f"{megabytes('--memory', job.memory)}M",
-        "tmp": job.disk and f"{megabytes('--disk', job.disk)}M",
-        "time": job.time and _clock(seconds(job.time)),
-        "nodes": job.nodes,
-        "ntasks": job.tasks,
-        "array": job.array and job.array.replace(" ", ""),
+    name = "slurm"
+    title = "Slurm"
+    submit_program = "sbatch"
+    survey_program = "sinfo"
+    special_options: ClassVar[Mapping[str, str]] = {
+        "partition": "--partition",
+        "nodes": "--nodes",
+        "tasks": "--tasks",
+        "mpi": "--mpi",
     }
-    yield from (f"--{key}={_quoted(key, str(value))}" for key, value in values.items() if value)
-    for directive in job.directives:
-        found = re.fullmatch(
-            r"(?:#SBATCH\s+)?(-{0,2})([A-Za-z][\w-]*)(?:(?:\s*=\s*|\s+)(.*))?", directive.strip(), re.S
-        )
-        if not found:
-            raise SifmanError(
-                f"--set: '{excerpt(directive)}' is not an option of sbatch", "--set qos=high", code="invalid-argument"
+    starts_container = False
+    chooses_by_capability = False
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._environ = environ
+
+    # Submitting a job.
+
+    def wants_gpus(self, job: Job) -> bool:
+        """Return whether the job asks for a GPU, with `--gpus` or with one of sbatch's own options."""
+        return job.gpu_count > 0 or any(re.match(r"--(gres=\"?gpu|gpus)|-G", option) for option in sbatch_options(job))
+
+    def placement(self, job: Job) -> Placement:
+        """Return the partitions that the job's options name, or else those in SBATCH_PARTITION."""
+        names = _last_value("--partition", sbatch_options(job), default=self._environ.get("SBATCH_PARTITION", ""))
+        return Placement(partitions=[name for name in names.strip('"').split(",") if name], gpu_type=job.gpu_type)
+
+    def render(self, job: Job, comment: str, payload: Payload) -> str:
+        """Return the batch script."""
+        assert isinstance(payload, SifmanPayload)
+        return batch_script(job, comment, payload)
+
+    def submit(self, job: Job, text: str, job_environ: Mapping[str, str]) -> Submitted:
+        """Hand the batch script to sbatch, and return the job that it has made."""
+        # Variables such as SBATCH_PARTITION would outrank the script's lines, so these go on the command line too.
+        flags = [word for option in sbatch_options(job) for word in shlex.split(option)]
+        output = call(["sbatch", "--parsable", *flags], job_environ, input=os.fsencode(text))
+        match = re.search(r"(?m)^([0-9]+)(;\S+)?$", output)
+        if not match:
+            raise SifmanError(f"sbatch gave no job id: {excerpt(output)}", code="scheduler-failed")
+        return Submitted(scheduler=self.name, id=match[1], log=_log_path(flags, match[1]))
+
+    def wait(self, submitted: Submitted, text: str) -> int:
+        """Ask the controller until all of the job's tasks have ended, and return their highest exit status."""
+        # Slurm forgets a task some minutes after its end, so the highest status is kept from one answer to the next.
+        highest = 0
+        pauses = growing_pauses(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
+        while True:
+            description = self._show_job_patiently(submitted.id, pauses)
+            if description is None:
+                raise SifmanError(
+                    f"Slurm has forgotten job {submitted.id}", f"sacct -j {submitted.id}", code="job-forgotten"
+                )
+            tasks = _parse_tasks(description)
+            statuses = [task.status for task in tasks if task.has_ended]
+            highest = max([highest, *statuses])
+            if tasks and len(statuses) == len(tasks):
+                return highest
+            time.sleep(next(pauses))
+
+    def _show_job(self, job_id: str) -> str | None:
+        """Return what scontrol says of a job, or None if the controller does not know the job."""
+        result = run(["scontrol", "show", "job", job_id], self._environ)
+        if result.status != 0 and "Invalid job id" in result.err + result.out:
+            return None
+        return output_of("scontrol", result)
+
+    def _show_job_patiently(self, job_id: str, pauses: Iterator[float]) -> str | None:
+        """Return what `_show_job` does. A controller that is busy or restarting is asked again and again."""
+        silent_since = None
+        while True:
+            try:
+                return self._show_job(job_id)
+            except SifmanError as error:
+                logger.debug("no answer about job %s: %s", job_id, error)
+                if silent_since is None:
+                    silent_since = time.monotonic()
+                    logger.warning("%s; still waiting for job %s", error, job_id)
+                elif time.monotonic() - silent_since > SILENCE_SECONDS:
+                    raise SifmanError(
+                        f"Slurm has not answered for {format_duration(SILENCE_SECONDS)}, "
+                        f"and job {job_id} may still run",
+                        f"squeue -j {job_id}",
+                        code="scheduler-silent",
+                    ) from error
+            time.sleep(next(pauses))
+
+    @staticmethod
+    def outside_job(environ: Mapping[str, str]) -> dict[str, str]:
+        """Return the environment without what belongs to the job in which sifman runs, such as Jupyter's or salloc's.
+
+        A new job would inherit it all, and its srun would take the outer job's tasks, CPUs and GPUs for its own.
+        """
+        outer_id = environ.get("SLURM_JOB_ID") or environ.get("SLURM_JOBID")
+        if not outer_id:
+            return dict(environ)
+        kept = {name: value for name, value in environ.items() if not re.fullmatch(_JOB_VARIABLES, name)}
+        tmpdir = kept.get("TMPDIR", "")
+        numbers_in_name = re.findall("[0-9]+", os.path.basename(tmpdir.rstrip("/")))
+        if tmpdir == environ.get("SLURM_TMPDIR") or outer_id in numbers_in_name:
+            kept.pop("TMPDIR", None)  # that folder is deleted when the outer job ends
+        return kept
+
+    # Finding out which jobs have ended.
+
+    def queue_name(self) -> str:
+        """Return the cluster's name, because all its login nodes share one queue."""
+        return self.cluster_name() or "?"
+
+    def queued(self) -> set[str] | None:
+        """Return the ids that squeue lists, or None if it fails. An array has one id for all its tasks."""
+        # Variables such as SQUEUE_USERS would hide jobs.
+        environ = {name: value for name, value in self._environ.items() if not name.startswith("SQUEUE_")}
+        with ignoring(SifmanError):
+            return set(call(["squeue", "--all", "--noheader", "--format=%F"], environ, seconds=BRIEF_SECONDS).split())
+        return None
+
+    def shows_all_jobs(self) -> bool:
+        """Return whether the site is known to let users see each other's jobs."""
+        private_data = self._site_settings.get("PrivateData")
+        return private_data is not None and "jobs" not in private_data
+
+    @cached_property
+    def _site_settings(self) -> Mapping[str, str]:
+        """The controller's settings. There are none if it does not answer."""
+        with ignoring(SifmanError):
+            output = call(["scontrol", "show", "config"], self._environ, seconds=BRIEF_SECONDS)
+            return dict(re.findall(r"(?m)^(\w+) *= *(.*)$", output))
+        return {}
+
+    # Surveying the nodes.
+
+    def cluster_name(self) -> str | None:
+        """Return the setting ClusterName, or None if the controller does not answer."""
+        return self._site_settings.get("ClusterName")
+
+    def survey(self, options: SurveyOptions) -> JobSurvey:
+        """Return a survey with one job for each type of GPU in each partition, and one for a partition without GPUs."""
+        partitions = self._partitions(options.partitions)
+        jobs = [
+            SurveyJob(
+                partition=partition.name,
+                is_default=partition.is_default,
+                gpu_type=gpu_type,
+                command=_survey_command(partition.name, gpu_type, options),
+                queue_seconds=options.queue_seconds,
             )
-        flag = f"-{found[2]}" if found[1] == "-" or len(found[2]) == 1 else f"--{found[2]}"
-        value = "" if found[3] is None else _quoted(found[2], found[3])
-        yield flag + ("=" if flag.startswith("--") else " ") + value if value else flag
+            for partition in partitions
+            for gpu_type in partition.kinds_of_node()
+        ]
+        return JobSurvey(jobs=jobs, run=self._run_survey_job)
 
+    def _partitions(self, wanted: Sequence[str]) -> list[_SinfoPartition]:
+        """Return the wanted partitions, whatever their state, or else all that are up."""
+        partitions: dict[str, _SinfoPartition] = {}
+        for line in call(["sinfo", "--noheader", "--format=%P|%a|%G"], self._environ).splitlines():
+            marked_name, _, rest = line.strip().partition("|")
+            state, _, resources = rest.partition("|")
+            name = marked_name.rstrip("*")
+            if state == "up" or name in wanted:
+                partition = partitions.setdefault(name, _SinfoPartition(name, is_default=marked_name.endswith("*")))
+                types = re.findall(r"\bgpu:(?:([^:,(]+):)?[0-9]+", resources.replace(":no_consume", ""))
+                partition.gpu_types.update(types)
+        if unknown := [name for name in wanted if name not in partitions]:
+            raise SifmanError(
+                f"Slurm has no partition {excerpt(unknown[0])}; it has {format_list(list(partitions), 20)}",
+                code="no-such-partition",
+            )
+        return [partition for name, partition in partitions.items() if not wanted or name in wanted]
 
-def _log(job: Job) -> str:
-    """Slurm puts the working directory before a relative name, and then reads % and backslashes in all of it."""
-    name = job.log or ("sifman-%A_%a.log" if job.array else "sifman-%j.log")
-    whole = os.path.join(os.getcwd().replace("%", "%%"), name)
-    if "\\" in whole:
-        raise SifmanError(
-            f"the log {excerpt(whole)} has a backslash, which Slurm drops",
-            "--log, with an absolute path",
-            code="unusable-path",
+    def _run_survey_job(self, job: SurveyJob, script: str, stop: Event) -> SurveyAnswer:
+        result = run(
+            [*job.command, "--chdir=/", "/bin/sh", "-c", script],
+            self.outside_job(self._environ),  # inside a job, srun would start a step of that job
+            seconds=job.queue_seconds + _SURVEY_RUN_SECONDS,
+            stop=stop,
         )
-    if "%" not in os.path.dirname(name) and not os.path.isdir(folder := os.path.dirname(name) or "."):
-        raise SifmanError(
-            f"--log: the folder {folder} does not exist", code="no-such-file"
-        )  # the job would fail without a word
-    return whole if "%" in os.getcwd() else name
+        if result.status is None or "Unable to allocate resources: Requested nodes are busy" in result.err:
+            failure = f"its job did not start in {format_duration(job.queue_seconds)}"
+        else:
+            failure = excerpt(result.complaint, 200)
+        return SurveyAnswer(output=result.out, failure=failure)
 
 
-def _quoted(key: str, value: str) -> str:
-    require_one_line(f"the {key}", value, "an #SBATCH line")
-    return value if re.fullmatch(r"[\w%@:,./+=-]+", value) else '"' + re.sub(r'([\\"])', r"\\\1", value) + '"'
+def _last_value(flag: str, options: Sequence[str], default: str = "") -> str:
+    """Return the value of the last FLAG=VALUE among the options, which is the one that sbatch uses."""
+    values = [option.partition("=")[2] for option in options if option.startswith(f"{flag}=")]
+    return values[-1] if values else default
 
 
-def _clock(total: int) -> str:
-    return f"{total // 3600}:{total // 60 % 60:02}:{total % 60:02}"
+def _log_path(flags: Sequence[str], job_id: str) -> str:
+    """Return the path of a job's output, with a * for each field of the pattern that is not known yet."""
+    fields = {
+        "%": "%",
+        "A": job_id,
+        "j": "*" if is_array(flags) else job_id,
+        "x": _last_value("--job-name", flags),
+    }
+    pattern = _last_value("--output", flags)
+    return os.path.abspath(re.sub(r"%[0-9]*(.)", lambda match: fields.get(match[1], "*"), pattern))
+
+
+def _parse_tasks(description: str) -> list[_Task]:
+    pattern = r"(?m)^ +JobState=(\w+).*\n(?:.*\n)*? +Requeue=.* ExitCode=([0-9]+):([0-9]+)"
+    return [
+        _Task(state=state, exit_code=int(exit_code), signal=int(signal))
+        for state, exit_code, signal in re.findall(pattern, description)
+    ]
+
+
+def _survey_command(partition: str, gpu_type: str | None, options: SurveyOptions) -> list[str]:
+    command = ["srun", f"--partition={partition}"]
+    if gpu_type is not None:
+        command.append(f"--gres=gpu:{gpu_type}:1" if gpu_type else "--gres=gpu:1")
+    command += ["--job-name=sifman-survey", "--nodes=1", "--ntasks=1", "--time=2"]
+    command.append(f"--immediate={options.queue_seconds}")
+    if options.account:
+        command.append(f"--account={options.account}")
+    return command + [text if text.startswith("-") else f"--{text}" for text in options.directives]

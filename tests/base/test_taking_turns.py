@@ -27,18 +27,22 @@ from tests.lab.trees import make_sif
 
 @pytest.fixture
 def together(monkeypatch):
-    """Runs a function for each item at once, on a file system as slow as a busy cluster's."""
+    """Return a function that calls another for several arguments at once, on a busy cluster's slow file system."""
 
-    def run(function, items):
-        flush, start = files.flush, threading.Barrier(len(items))
+    def run(function, arguments):
+        flush, start = files.flush, threading.Barrier(len(arguments))
 
-        def one(item):
+        def call_with_the_others(argument):
             start.wait(30)
-            return function(item)
+            return function(argument)
 
-        with monkeypatch.context() as patch, ThreadPoolExecutor(len(items)) as pool:
-            patch.setattr(files, "flush", lambda file: time.sleep(0.03) or flush(file))
-            return list(pool.map(one, items))
+        def flush_slowly(file):
+            time.sleep(0.03)
+            return flush(file)
+
+        with monkeypatch.context() as patch, ThreadPoolExecutor(len(arguments)) as pool:
+            patch.setattr(files, "flush", flush_slowly)
+            return list(pool.map(call_with_the_others, arguments))
 
     return run
 
@@ -57,8 +61,8 @@ def pinned_in(*paths):
 
 
 def test_a_module_is_of_one_image_and_holds_it(together, images, home):
-    options = {"commands": (), "syntax": "tcl", "extras": WrapperDefaults(), "share": False, "progress": no_progress}
-    together(lambda image: modules.add_module(image, name="tool/1", folder=home / "m", **options), images)
+    options = {"name": "tool/1", "folder": home / "m", "commands": (), "syntax": "tcl", "defaults": WrapperDefaults()}
+    together(lambda image: modules.add_module(image, new_session(), PULL, **options), images)
     written = [path for path in (home / "m").rglob("*") if path.is_file()]
     assert len(written) == 4
     assert pinned_in(*written) == held()
@@ -66,16 +70,16 @@ def test_a_module_is_of_one_image_and_holds_it(together, images, home):
 
 
 def test_a_kernel_is_of_one_image_and_holds_it(together, images, home, monkeypatch):
-    monkeypatch.setattr(kernels, "_ipykernel", lambda *arguments: (6, 29))
-    options = {"title": None, "extras": WrapperDefaults(), "progress": no_progress}
-    together(lambda image: kernels.add_kernel(image, name="one", folder=home / "k", **options), images)
+    monkeypatch.setattr(kernels, "_ipykernel_version", lambda *arguments: (6, 29))
+    options = {"name": "one", "title": None, "folder": home / "k", "defaults": WrapperDefaults()}
+    together(lambda image: kernels.add_kernel(image, new_session(), PULL, **options), images)
     assert pinned_in(home / "k/one/start", home / "k/one/kernel.json") == held()
     assert len(held()) == 1
 
 
 def test_every_setting_is_kept(together):
     values = {"timeout": "5", "jobs": "3", "gpu": "never"}
-    together(lambda item: settings_file.set_setting(user_file(os.environ), item[0], [item[1]]), list(values.items()))
+    together(lambda key: settings_file.set_setting(user_file(os.environ), key, [values[key]]), list(values))
     assert {key: str(getattr(load_settings(os.environ), key)) for key in values} == values
 
 
@@ -90,8 +94,8 @@ def test_every_rule_of_a_store_is_kept(together, store):
     together(
         lambda rule: store_setup.init_store(store, **unchanged | rule), [{"quota": 5}, {"grace": 7}, {"reuse": True}]
     )
-    rules = Store(store).config
-    assert (rules.quota, rules.grace, rules.reuse) == (5, 7, True)
+    config = Store(store).config
+    assert (config.quota, config.grace, config.reuse) == (5, 7, True)
 
 
 def test_every_update_of_a_lock_file_is_kept(together, registry, tmp_path):
@@ -107,9 +111,8 @@ def test_every_update_of_a_lock_file_is_kept(together, registry, tmp_path):
 def test_a_link_holds_the_image_that_it_leads_to(together, registry, home):
     """Nextflow gives these three the same file name."""
     names = [api.pull(registry.push(name, marked(name))).name for name in ("a/b-c/d:1", "a-b/c/d:1", "a/b/c-d:1")]
-    (link,) = set(
-        together(lambda name: workflow_links.link("nextflow", home, name, platform=None, progress=no_progress), names)
-    )
+    options = {"tool": "nextflow", "folder": home}
+    (link,) = set(together(lambda name: workflow_links.link_image(name, new_session(), PULL, **options), names))
     assert held() == {link.resolve().parent.name.replace("-", ":")}
 
 
@@ -118,13 +121,14 @@ def test_two_files_of_one_name_do_not_both_get_the_alias(together, tmp_path):
         try:
             return import_sif.import_file(folder / "x.sif", new_session(), no_progress).name
         except SifmanError as error:
-            return str(error)
+            assert "imported/x" in str(error)
+            return error.code
 
     for name in "ab":
         (tmp_path / name).mkdir()
         make_sif(marked(name), tmp_path / name / "x.sif")
     outcomes = together(import_from, [tmp_path / "a", tmp_path / "b"])
-    assert sorted(outcomes) == ["imported/x", "imported/x is another image already"]
+    assert sorted(outcomes) == ["imported/x", "name-taken"]
 
 
 @pytest.mark.parametrize("repair", [False, True])

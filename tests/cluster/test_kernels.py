@@ -11,10 +11,10 @@ CLIENT = """
 from jupyter_client.manager import start_new_kernel
 
 def run(code):
-    said = []
-    hook = lambda message: said.append(message["content"].get("text", ""))
+    texts = []
+    hook = lambda message: texts.append(message["content"].get("text", ""))
     status = client.execute_interactive(code, output_hook=hook, timeout=60)["content"]["status"]
-    print(status, "".join(said).strip())
+    print(status, "".join(texts).strip())
 
 manager, client = start_new_kernel(kernel_name="notebook-1", startup_timeout=100)
 try:
@@ -47,8 +47,8 @@ def test_a_cell_runs_in_the_image_and_interrupt_and_restart_work(sifman, registr
 
 
 def test_an_image_without_ipykernel_is_told_how_to_get_it(sifman, python_image, home):
-    said = sifman("kernel", "add", python_image, status=1).stderr
-    assert f"try: sifman run {python_image} python3 -m pip install --user ipykernel" in said
+    message = sifman("kernel", "add", python_image, status=1, code="missing-in-image").stderr
+    assert f"try: sifman run {python_image} python3 -m pip install --user ipykernel" in message
     assert not (home / ".local/share/jupyter").exists()
 
 
@@ -61,6 +61,6 @@ def test_an_ordinary_user_gets_a_kernel_that_starts_in_the_image(user, python_im
 def test_somebody_elses_kernel_stays(sifman, python_image, home):
     theirs = sifman.write(home / ".local/share/jupyter/kernels/python-3/kernel.json", '{"argv": []}')
     sifman.write(home / "ipykernel.py", "__version__ = '5.5'")
-    assert "did not write" in sifman("kernel", "add", python_image, status=1).stderr
-    sifman("kernel", "rm", "python-3", status=1)
+    assert f"{theirs.parent} " in sifman("kernel", "add", python_image, status=1, code="foreign-file").stderr
+    sifman("kernel", "rm", "python-3", status=1, code="no-such-kernel")
     assert theirs.read_text() == '{"argv": []}'

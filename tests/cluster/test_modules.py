@@ -7,6 +7,7 @@ from tests.lab import software
 from tests.lab.driver import stand_in_driver
 from tests.lab.images import Image, file, layer
 from tests.lab.modules import shell_with
+from tests.lab.mpi import push_mpi_image
 from tests.lab.people import need_root
 from tests.lab.tools import MPI
 
@@ -27,7 +28,7 @@ def loaded(person, name, line, system="lmod", folder="~/modules", **options):
     ],
 )
 def test_a_module_loads_and_its_text_stays_text(user, publish, system, syntax, name, odd_words):
-    accent = " é" * ("é" in name)
+    accent = " é" if "é" in name else ""
     image = publish(Labels={"org.opencontainers.image.description": LABEL + accent})
     folder = user.home / name
     flags = ["--dir", folder, "--format", syntax, "--command", "printf,cat"]
@@ -80,7 +81,7 @@ def test_a_stranger_without_settings_or_a_runtime_gets_the_pinned_image(user, pe
     assert seen() == "new"
     author("module", "rm", "moving")
     assert not list((outside / "modules").rglob("*/*"))
-    assert not any(item["holds"] for item in json.loads(author("ls", "--json").stdout))
+    assert not any(listed["holds"] for listed in json.loads(author("ls", "--json").stdout))
 
 
 def test_a_wrapper_decides_on_gpus_and_mounts_where_it_runs(user, image, outside):
@@ -104,8 +105,8 @@ def test_a_modules_nvidia_smi_is_not_taken_for_the_hosts(user, publish):
     assert loaded(user, "tool/1", f"nvidia-smi; sifman check {image}").stdout.startswith("inside\nunknown")
 
 
-def test_a_wrapper_works_under_mpirun(user, mpi_image):
-    user("module", "add", mpi_image, "--dir", "modules", "--command", "ranks")
+def test_a_wrapper_works_under_mpirun(user, registry):
+    user("module", "add", push_mpi_image(registry), "--dir", "modules", "--command", "ranks")
     printed = loaded(user, "mpi/1", f"{MPI}/bin/mpirun -hosts 127.0.0.1 -n 2 ranks").stdout
     assert sorted(printed.splitlines()) == ["rank 0 of 2, sum 1", "rank 1 of 2, sum 1"]
 
@@ -127,7 +128,7 @@ def test_readers_who_cannot_reach_the_image_are_pointed_out(user, image, outside
 def test_files_that_sifman_did_not_write_stay(sifman, image, home):
     add = ("module", "add", image, "--name", "tool/1", "--dir", "modules", "--command", "cat")
     theirs = sifman.write(home / "modules/tool/1.lua", "-- mine")
-    assert "not written by sifman" in sifman(*add, status=1).stderr
+    assert f"{theirs} " in sifman(*add, status=1, code="foreign-file").stderr
     assert theirs.read_text() == "-- mine"
     theirs.unlink()
     sifman(*add, "--format", "lua", "--command", "ls")
@@ -137,23 +138,24 @@ def test_files_that_sifman_did_not_write_stay(sifman, image, home):
     edited = (home / "modules/tool/1").read_text() + "setenv A 1\n"
     (home / "modules/tool/1").write_text(edited)
     for command in (add, ("module", "refresh"), ("module", "rm", "tool/1")):
-        assert "edited" in sifman(*command, status=1).stderr
+        assert f"{home}/modules/tool/1 " in sifman(*command, status=1, code="foreign-file").stderr
     assert (home / "modules/tool/1").read_text() == edited
 
 
 @pytest.mark.parametrize(
-    ("flags", "words"),
+    ("flags", "code", "facts"),
     [
-        (["--name", "../x"], "cannot be a module's name"),
-        (["--name", "a b/1"], "cannot be a module's name"),
-        (["--dir", "a:b"], "it has ':'"),
-        (["--dir", "a\nb"], "a control code"),
-        (["--command", "nothing"], "has no command nothing"),
-        (["--command", "a;b"], "is not a command's name"),
+        (["--name", "../x"], "invalid-name", ["'../x'", "--name"]),
+        (["--name", "a b/1"], "invalid-name", ["'a b/1'", "--name"]),
+        (["--dir", "a:b"], "unusable-path", ["a:b", "':'"]),
+        (["--dir", "a\nb"], "unusable-path", ["control code"]),
+        (["--command", "nothing"], "missing-in-image", ["command nothing"]),
+        (["--command", "a;b"], "invalid-name", ["'a;b'", "command"]),
     ],
 )
-def test_what_a_module_cannot_hold_is_refused_by_name(sifman, image, flags, words):
-    assert words in sifman("module", "add", image, *flags, status=1).stderr
+def test_what_a_module_cannot_hold_is_refused_by_name(sifman, image, flags, code, facts):
+    message = sifman("module", "add", image, *flags, status=1, code=code).stderr
+    assert [fact for fact in facts if fact not in message] == []
     assert "no modules" in sifman("module", "ls").stderr
 
 

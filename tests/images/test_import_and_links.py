@@ -1,4 +1,4 @@
-"""import and links."""
+"""`sifman import`, which adopts image files, and `sifman links`, which offers stored images to workflow managers."""
 
 import os
 
@@ -28,7 +28,7 @@ def test_another_file_of_the_same_name_replaces_nothing_unasked(sifman):
     make_sif(marked("first"), sifman.home / "x.sif")
     sifman("import", "x.sif")
     make_sif(marked("second"), sifman.home / "x.sif")
-    assert "imported/x is another image already" in sifman("import", "x.sif", status=1).stderr
+    assert "imported/x" in sifman("import", "x.sif", status=1, code="name-taken").stderr
     sifman("import", "--name", "imported/x", "x.sif")
     assert mark_in(api.path("imported/x")) == "second"
     assert api.rm("imported/x").freed > 0
@@ -42,10 +42,15 @@ def test_an_import_is_repaired_from_its_original(sifman):
 
 
 @pytest.mark.parametrize(
-    ("file", "cause"), [("no.sif", "does not exist"), (".", "is not a file"), (__file__, "is not a container")]
+    ("file", "code", "fact"),
+    [
+        ("no.sif", "no-such-file", "no.sif does not exist"),
+        (".", "no-such-file", ". is not a file"),
+        (__file__, "not-an-image", __file__),
+    ],
 )
-def test_what_is_no_image_is_not_imported(sifman, store, file, cause):
-    assert cause in sifman("import", file, status=1).stderr
+def test_what_is_no_image_is_not_imported(sifman, store, file, code, fact):
+    assert fact in sifman("import", file, status=1, code=code).stderr
     assert not store.exists()
 
 
@@ -68,7 +73,7 @@ def test_links_have_the_names_that_the_tools_look_for_and_hold_their_images(sifm
 
 def test_links_overwrites_no_file_that_it_did_not_make(sifman):
     theirs = sifman.write(sifman.home / "ubuntu.img", "theirs")
-    assert "is there already" in sifman("links", "--for", "nextflow", ".", "ubuntu", status=1).stderr
+    assert str(theirs) in sifman("links", "--for", "nextflow", ".", "ubuntu", status=1, code="foreign-file").stderr
     assert theirs.read_text() == "theirs"
 
 
@@ -76,7 +81,9 @@ def test_import_goes_on_after_a_bad_file_and_ends_with_a_summary(sifman, home):
     for name in ("first", "last"):
         make_sif(marked(name), home / f"{name}.sif")
     sifman.write(home / "page.sif", "<html>")
-    done = sifman("import", "first.sif", "page.sif", "gone.sif", "last.sif", status=1)
+    done = sifman("import", "first.sif", "page.sif", "gone.sif", "last.sif", status=1, code="not-an-image")
     assert [mark_in(path) for path in done.stdout.splitlines()] == ["first", "last"]
-    assert "page.sif is not a container image" in done.stderr
-    assert done.stderr.endswith("imported 2 of 4 files; not imported: page.sif, gone.sif\n")
+    *messages, summary = done.stderr.splitlines()
+    assert any("page.sif" in message for message in messages)
+    assert "2 of 4" in summary
+    assert summary.endswith("not imported: page.sif, gone.sif")

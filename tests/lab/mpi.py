@@ -1,4 +1,4 @@
-import pytest
+"""An image with a real MPI program, `ranks`, in which each rank prints its number and the sum of all."""
 
 from tests.lab import software
 from tests.lab.images import Image
@@ -19,9 +19,8 @@ int main(int count, char **words) {
 """
 
 
-@pytest.fixture
-def mpi_image(registry):
-    """Its ranks talk over TCP on loopback: they are in user namespaces of their own."""
+def push_mpi_image(registry):
+    """Return the image's name. Its ranks talk over TCP on loopback, because each has a user namespace of its own."""
     env = ["LD_LIBRARY_PATH=/lib", "FI_PROVIDER=tcp", "FI_TCP_IFACE=lo", "UCX_TLS=tcp", "UCX_NET_DEVICES=lo"]
     image = Image([software.busybox(), software.mpi_program(RANKS)], {"Env": [*env, "MPIR_CVAR_NOLOCAL=1"]})
     return registry.push("test/mpi:1", image)

@@ -22,6 +22,7 @@ def user(user, pool):
 
 
 def finished(user, *arguments, **options):
+    """Submit a job, wait for it, and return its output."""
     done = user("submit", "--scheduler", "htcondor", "--wait", *arguments, **options)
     return Path(done.stdout.split("\n")[1]).read_text()
 
@@ -61,10 +62,11 @@ def test_an_unpacked_folder_runs_as_on_cvmfs_from_a_file_submitted_by_hand(user,
 
 
 def test_a_waiting_job_holds_its_image_and_a_held_one_ends_the_wait(user, image):
-    said = user("submit", "--scheduler=htcondor", "--wait", "--output", "never", image, "true", status=1)
-    job = said.stdout.split()[0]
-    assert f"job {job} is held" in said.stderr
-    assert f"held by job {job}" in user("rm", image, status=1).stderr
+    flags = ["--scheduler=htcondor", "--wait", "--output", "never"]
+    done = user("submit", *flags, image, "true", status=1, code="job-held")
+    job = done.stdout.split()[0]
+    assert f"condor_release {job}" in done.stderr
+    assert f"job {job}" in user("rm", image, status=1, code="image-held").stderr
     user.call("condor_rm", job)
     wait_for(lambda: not user.call("condor_q", "-af", "ClusterId").stdout.strip())
     user("rm", image)
@@ -72,10 +74,12 @@ def test_a_waiting_job_holds_its_image_and_a_held_one_ends_the_wait(user, image)
 
 def test_the_survey_reads_the_machine_ads(user, publish):
     assert "535.104.05" in user("survey", "--scheduler", "htcondor").stdout
-    found = json.loads(user("check", "--json", publish(**ngc_pytorch("25.01", "12.2.0", "535.54.03"))).stdout)
-    assert {name: item["verdict"] for name, item in found["partitions"].items()} == {"a100": "ok", "v100": "fail"}
+    report = json.loads(user("check", "--json", publish(**ngc_pytorch("25.01", "12.2.0", "535.54.03"))).stdout)
+    verdicts = {name: partition["verdict"] for name, partition in report["partitions"].items()}
+    assert verdicts == {"a100": "ok", "v100": "fail"}
     image = publish(**ngc_pytorch("25.09", "13.0.1", "580.82.07"))
-    assert "cannot run in this pool" in user("submit", "--scheduler=htcondor", "--gpus=1", image, status=1).stderr
+    refused = user("submit", "--scheduler=htcondor", "--gpus=1", image, status=1, code="incompatible")
+    assert "this pool" in refused.stderr
 
 
 def test_files_that_a_layer_deleted_do_not_travel(sifman, registry, home):
@@ -88,16 +92,17 @@ def test_files_that_a_layer_deleted_do_not_travel(sifman, registry, home):
 
 
 @pytest.mark.parametrize(
-    ("flags", "word", "cause"),
+    ("flags", "word", "code", "facts"),
     [
-        ([], "a\nb", "line break"),
-        ([], "$$(Memory)", "always expands"),
-        (["--set", "queue"], "x", "not a line of a submit file"),
-        (["--input", "nothing"], "x", "does not exist"),
-        (["--output", "a,b"], "x", "a comma"),
-        (["--nodes", "2"], "x", "is for Slurm"),
-        (["--bind", "/tmp"], "x", "--bind cannot apply"),
+        ([], "a\nb", "text-would-change", ["argument", "line break"]),
+        ([], "$$(Memory)", "text-would-change", ["'$$(Memory)'", "expands"]),
+        (["--set", "queue"], "x", "invalid-argument", ["--set", "'queue'"]),
+        (["--input", "nothing"], "x", "no-such-file", ["--input", "nothing"]),
+        (["--output", "a,b"], "x", "unusable-path", ["'a,b'", "comma"]),
+        (["--nodes", "2"], "x", "conflicting-options", ["--nodes", "for Slurm, "]),
+        (["--bind", "/tmp"], "x", "conflicting-options", ["--bind", "HTCondor"]),
     ],
 )
-def test_what_a_submit_file_cannot_hold_is_refused_by_name(sifman, image, flags, word, cause):
-    assert cause in sifman("submit", "--scheduler=htcondor", "--dry-run", *flags, image, "echo", word, status=1).stderr
+def test_what_a_submit_file_cannot_hold_is_refused_by_name(sifman, image, flags, word, code, facts):
+    done = sifman("submit", "--scheduler=htcondor", "--dry-run", *flags, image, "echo", word, status=1, code=code)
+    assert [fact for fact in facts if fact not in done.stderr] == []

@@ -1,16 +1,19 @@
 """Against a real Slurm: `gpu` has two nodes with A100s, `old` a GeForce with driver 470, `cpu` no GPU."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
 
-from sifman import SifmanError
-from sifman.scheduler import job as jobs
 from sifman.scheduler import slurm
+from sifman.scheduler.job import Submitted, parse_megabytes, parse_time_limit
+from sifman.scheduler.slurm import Slurm
 from tests.container.test_check import RELEASES, release
 from tests.lab.driver import uuid
+from tests.lab.errors import fails
 from tests.lab.images import file
+from tests.lab.mpi import push_mpi_image
 from tests.lab.people import wait_for
 
 pytestmark = pytest.mark.xdist_group("slurm")
@@ -47,7 +50,7 @@ def user(user, cluster):
 
 
 def finished(user, *arguments, **options):
-    """The log."""
+    """Submit a job, wait for it, and return its log."""
     return Path(user("submit", "--wait", *arguments, **options).stdout.split("\n")[1]).read_text()
 
 
@@ -59,19 +62,11 @@ def test_a_job_gets_its_resources_and_its_words_and_returns_its_status(user, ima
     folder = user.folder(user.home / "it's 100%j $HOME")
     show = 'printf "<%s>" "$@" "$A" "$SLURM_JOB_NAME"; echo $CUDA_VISIBLE_DEVICES $SLURM_CPUS_PER_TASK; exit 7'
     flags = ["--gpus", "2", "--cpus", "2", "--memory", "1GB", "--disk", "1GB", "--time", "5m", "-p", "gpu"]
-    flags += [
-        "--set",
-        f"error={user.home}/errors",
-        "--name",
-        """a "b" it's #$x\\""",
-        "--set",
-        "comment=x y",
-        "--env",
-        "A=$(id)\n",
-    ]
+    name = """a "b" it's #$x\\"""
+    flags += ["--set", f"error={user.home}/errors", "--name", name, "--set", "comment=x y", "--env", "A=$(id)\n"]
     words = [*odd_words, "line\n#SBATCH --hold"]
     log = finished(user, *flags, image, "sh", "-c", show, "sh", *words, cwd=folder, status=7)
-    assert log == ("".join(f"<{word}>" for word in (*words, "$(id)\n", flags[-5])) + "0,1 2\n")
+    assert log == ("".join(f"<{word}>" for word in (*words, "$(id)\n", name)) + "0,1 2\n")
     assert not holds(user)
 
 
@@ -95,10 +90,11 @@ def test_an_array_returns_its_highest_status(user, image):
 def test_the_image_is_held_until_the_job_has_ended(user, image):
     job = user("submit", "--set", "hold", image, "true").stdout.split()[0]
     assert holds(user) == [f"job {job} (sifman1)"]
-    assert f"held by job {job}" in user("rm", image, status=1).stderr
+    assert f"job {job}" in user("rm", image, status=1, code="image-held").stderr
     user.call("scancel", job)
     user("rm", image)
-    assert "invalid partition" in user("submit", "-p", "nowhere", image, "true", status=1).stderr.lower()
+    refused = user("submit", "-p", "nowhere", image, "true", status=1, code="scheduler-failed")
+    assert "invalid partition" in refused.stderr.lower()  # in sbatch's own words
     assert not holds(user)
 
 
@@ -119,8 +115,8 @@ def test_the_ranks_of_two_nodes_find_each_other(user, python_image):
     assert log.count("unpacking") == 1
 
 
-def test_a_real_mpi_program_runs_on_two_nodes(user, mpi_image):
-    log = finished(user, "--nodes", "2", "--gpus", "1", "--mpi", "pmi2", mpi_image, "ranks")
+def test_a_real_mpi_program_runs_on_two_nodes(user, registry):
+    log = finished(user, "--nodes", "2", "--gpus", "1", "--mpi", "pmi2", push_mpi_image(registry), "ranks")
     assert sorted(log.splitlines()) == ["rank 0 of 2, sum 1", "rank 1 of 2, sum 1"]
 
 
@@ -134,24 +130,24 @@ def test_an_interactive_job_sees_exactly_its_two_gpus(user, python_image):
 
 
 def test_after_a_survey_the_login_node_judges_for_each_partition(user, front):
-
     for name in RELEASES:
         front.push(f"nvcr.io/survey/pytorch:{name}-py3", release(name))
     newest = "nvcr.io/survey/pytorch:25.09-py3"
-    assert "has not been surveyed" in user("check", "--for-partition", "old", newest, status=1).stderr
+    assert "survey -p old" in user("check", "--for-partition", "old", newest, status=1, code="not-surveyed").stderr
     assert "srun --partition=old --gres=gpu:1" in user("survey", "--dry-run").stderr
     assert "470.57.02" in user("survey").stdout
-    found = json.loads(user("check", "--json", newest).stdout)
-    verdicts = {name: item["verdict"] for name, item in found["partitions"].items()}
-    assert (found["verdict"], verdicts) == ("warn", {"gpu": "ok", "old": "fail", "cpu": "warn"})
+    report = json.loads(user("check", "--json", newest).stdout)
+    verdicts = {name: partition["verdict"] for name, partition in report["partitions"].items()}
+    assert (report["verdict"], verdicts) == ("warn", {"gpu": "ok", "old": "fail", "cpu": "warn"})
     user("check", "--for-partition", "old", newest, status=1)
     assert user("tags", "nvcr.io/survey/pytorch", "--fits", "--for-partition", "old").stdout.count(" fail ") == 3
     assert "22.12-py3 is" in user("pull", "--fits", "--for-partition", "old", "nvcr.io/survey/pytorch:*").stderr
     front.reset()
-    assert "cannot run in the partition old" in user("submit", "-p", "old", "--gpus", "1", newest, status=1).stderr
+    refused = user("submit", "-p", "old", "--gpus", "1", newest, status=1, code="incompatible")
+    assert "partition old" in refused.stderr
     assert not front.downloads(release("25.09").layers[1].digest)
-    assert "will not run in the partition old" in user("pull", newest).stderr
-    user("submit", "--gpus", "1", "--min-capability", "9.0", newest, "true", status=1)
+    assert "not run in the partition old" in user("pull", newest).stderr
+    user("submit", "--gpus", "1", "--min-capability", "9.0", newest, "true", status=1, code="incompatible")
     assert finished(user, "--gpus", "1", newest, "cat", "/release") == "25.09"
 
 
@@ -159,32 +155,33 @@ def test_a_survey_does_not_wait_for_a_full_partition(user):
     user.call("sbatch", "-p", "cpu", "--exclusive", "--wrap", "sleep 100")
     wait_for(lambda: user.call("squeue", "-h", "-t", "running").stdout)
     done = user("survey", "-p", "cpu,old", "--timeout", "2", status=1)
-    assert "cpu is not surveyed: its job did not start in 2 seconds" in done.stderr
-    assert [item["name"] for item in json.loads(user("survey", "--show", "--json").stdout)] == ["old"]
+    assert re.search(r"cpu is not surveyed: .*start.* 2 seconds", done.stderr)
+    assert [partition["name"] for partition in json.loads(user("survey", "--show", "--json").stdout)] == ["old"]
     assert "sifman-survey" not in user.call("squeue", "-h", "-t", "pending", "-o", "%j").stdout
 
 
 @pytest.mark.parametrize(
-    ("flags", "words"),
+    ("flags", "code", "facts"),
     [
-        (["--name", "a\nb"], "line break"),
-        (["--set", "comment=a\n#SBATCH --hold"], "line break"),
-        (["--time", "soon"], "is not a time"),
-        (["--memory", "lots"], "is not a size"),
-        (["--gpus", "many"], "is not a number"),
-        (["--array", "5-1"], "is not a list of tasks"),
-        (["--input", "data"], "is for HTCondor"),
+        (["--name", "a\nb"], "text-would-change", ["job-name", "line break"]),
+        (["--set", "comment=a\n#SBATCH --hold"], "text-would-change", ["comment", "line break"]),
+        (["--time", "soon"], "invalid-argument", ["--time", "'soon'"]),
+        (["--memory", "lots"], "invalid-argument", ["--memory", "'lots'"]),
+        (["--gpus", "many"], "invalid-argument", ["--gpus", "'many'"]),
+        (["--array", "5-1"], "invalid-argument", ["--array", "'5-1'"]),
+        (["--input", "data"], "conflicting-options", ["--input", "for HTCondor, "]),
     ],
 )
-def test_what_a_script_cannot_hold_is_refused_by_name(sifman, image, flags, words):
-    assert words in sifman("submit", "--dry-run", *flags, image, "true", status=1).stderr
+def test_what_a_script_cannot_hold_is_refused_by_name(sifman, image, flags, code, facts):
+    message = sifman("submit", "--dry-run", *flags, image, "true", status=1, code=code).stderr
+    assert [fact for fact in facts if fact not in message] == []
 
 
 def test_times_and_sizes_as_people_type_them():
     times = {"30": 1800, "30:00": 1800, "1:30:00": 5400, "1-0": 86400, "1-12:30": 131400, "2h": 7200, "90m": 5400}
-    assert {text: jobs.seconds(text) for text in times} == times
+    assert {text: parse_time_limit(text) for text in times} == times
     sizes = {"500": 500, "4GB": 4096, "4 G": 4096, "1.5gib": 1536}
-    assert {text: jobs.megabytes("", text) for text in sizes} == sizes
+    assert {text: parse_megabytes("", text) for text in sizes} == sizes
 
 
 def test_cancelling_an_arrays_last_task_leaves_the_others_running(user, image):
@@ -221,16 +218,26 @@ def test_a_job_submitted_inside_another_is_its_own(user, image, outer, flags):
 def test_only_the_outer_jobs_own_variables_are_left_behind():
     mine = {"SLURM_CONF": "/c", "SBATCH_ACCOUNT": "a", "PMIX_MCA_gds": "hash", "SEED": "1"}
     outer = {"SLURM_JOB_ID": "7", "SRUN_CPUS_PER_TASK": "2", "PMI_RANK": "0", "RANK": "0", "TMPDIR": "/local/job-7"}
-    assert slurm.outside_job(mine | outer) == mine
-    assert slurm.outside_job(mine | outer | {"TMPDIR": "/scratch/77"}) == mine | {"TMPDIR": "/scratch/77"}
-    assert slurm.outside_job({"SLURM_MPI_TYPE": "pmix"}) == {"SLURM_MPI_TYPE": "pmix"}
+    assert Slurm.outside_job(mine | outer) == mine
+    assert Slurm.outside_job(mine | outer | {"TMPDIR": "/scratch/77"}) == mine | {"TMPDIR": "/scratch/77"}
+    assert Slurm.outside_job({"SLURM_MPI_TYPE": "pmix"}) == {"SLURM_MPI_TYPE": "pmix"}
+
+
+def slurm_whose_scontrol_fails(folder, complaint):
+    (folder / "scontrol").write_text(f"#!/bin/sh\necho {complaint} >&2; exit 1")
+    (folder / "scontrol").chmod(0o755)
+    return Slurm({"PATH": str(folder)})
 
 
 def test_waiting_for_a_silent_controller_says_so_and_ends(tmp_path, monkeypatch, caplog):
-    (tmp_path / "scontrol").write_text("#!/bin/sh\necho Unable to contact slurm controller >&2; exit 1")
-    (tmp_path / "scontrol").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
+    scheduler = slurm_whose_scontrol_fails(tmp_path, "Unable to contact slurm controller")
     monkeypatch.setattr(slurm, "SILENCE_SECONDS", 0)
-    with pytest.raises(SifmanError, match="job 7 may still run"):
-        slurm.wait(jobs.Submitted("slurm", "7", "log"))
-    assert "still waiting for job 7" in caplog.text
+    with fails("scheduler-silent", "job 7"):
+        scheduler.wait(Submitted(scheduler="slurm", id="7", log="log"), "")
+    assert "waiting for job 7" in caplog.text
+
+
+def test_waiting_for_a_forgotten_job_ends_at_once(tmp_path):
+    scheduler = slurm_whose_scontrol_fails(tmp_path, "slurm_load_jobs error: Invalid job id specified")
+    with fails("job-forgotten", "job 7"):
+        scheduler.wait(Submitted(scheduler="slurm", id="7", log="log"), "")

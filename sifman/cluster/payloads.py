@@ -1,0 +1,176 @@
+"""What a batch job runs: `sifman run` on its node, or a container that the scheduler starts itself."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from sifman.base.contents import PathKind
+from sifman.base.errors import SifmanError, wrap_os_error
+from sifman.base.files import replacing
+from sifman.base.log import logger
+from sifman.base.text import format_list
+from sifman.cluster.interpreter import find_interpreter
+from sifman.container.prepare import ExecOptions
+from sifman.gpu.requirements import Requirements
+from sifman.gpu.tables import dotted, tables
+from sifman.gpu.verdict import capability_range
+from sifman.images.local import LocalImage
+from sifman.images.session import Session
+from sifman.launch.container_image import ContainerImage
+from sifman.launch.host import Host
+from sifman.launch.plan import ExecRequest, command_of
+from sifman.scheduler.job import Job
+from sifman.scheduler.payload import ContainerPayload, GpuLimits, SifmanPayload
+from sifman.scheduler.protocol import Scheduler
+from sifman.sif.assembly import export
+
+CVMFS = "/cvmfs/"
+"""The CernVM file system, which the execute nodes mount themselves. Nothing in it needs to be transferred."""
+
+
+@dataclass(frozen=True)
+class JobLaunch:
+    """How a job's container is to start."""
+
+    request: ExecRequest
+    options: ExecOptions
+    run_flags: Sequence[str]
+    """The request and the options, spelt as flags of `sifman run`."""
+    passed_variables: Sequence[str]
+    """The variables that the user passes on by name. Their values are written nowhere."""
+
+
+def sifman_payload(image: LocalImage, launch: JobLaunch, session: Session) -> SifmanPayload:
+    """Return a call of this copy of sifman that runs the pinned image from the store in which it is now."""
+    sifman = find_interpreter(session.environ).command_line()
+    env = {"SIFMAN_STORE": str(session.stores.writable.root)}
+    if image.stored and image.stored.store in session.stores.sites:
+        env["SIFMAN_SITE_STORES"] = str(image.stored.store.root)
+    return SifmanPayload(
+        command=[*sifman, "run", *launch.run_flags, image.pinned_reference, "--", *launch.request.command],
+        env=env,
+    )
+
+
+def container_payload(
+    image: LocalImage, launch: JobLaunch, job: Job, requirements: Requirements, scheduler: Scheduler
+) -> ContainerPayload:
+    """Return the image, the command and the input files for a scheduler that starts the container itself."""
+    _refuse_flags_of_sifman_run(launch, scheduler)
+    request, container = launch.request, image.container
+    env_program = _env_program(image)
+    verb, words = command_of(request, container, Host())
+    inputs = [_existing_input(path) for path in job.inputs]
+    words, named_files = _with_files_sent_along(words, request.command, container)
+
+    command = [env_program]
+    command += [f"{name}={value}" for name, value in request.env.items() if name not in launch.passed_variables]
+    if verb == "run":
+        command.append("/.singularity.d/runscript")
+    transfer = job.transfer is not False and container.path.is_file() and not str(container.path).startswith(CVMFS)
+    return ContainerPayload(
+        image=_without_hidden_files(image) if transfer else container.path,
+        transfer=transfer,
+        command=command + words,
+        passed_variables=launch.passed_variables,
+        inputs=list(dict.fromkeys(inputs + named_files)),
+        gpu_limits=_gpu_limits(requirements),
+    )
+
+
+def _refuse_flags_of_sifman_run(launch: JobLaunch, scheduler: Scheduler) -> None:
+    values = {
+        "--bind": launch.request.binds,
+        "--runtime-arg": launch.request.runtime_args,
+        "--stage": launch.options.stage,
+        "--cuda-compat": launch.options.compat,
+    }
+    if unusable := [flag for flag, value in values.items() if value]:
+        raise SifmanError(
+            f"{scheduler.title} starts the container itself, so {format_list(unusable)} cannot apply",
+            "--input FILE",
+            code="conflicting-options",
+        )
+
+
+def _env_program(image: LocalImage) -> str:
+    """Return the path of env in the image. An image whose contents are unknown is taken to have the usual one."""
+    for path in ("/usr/bin/env", "/bin/env"):
+        if image.container.find(path) in (PathKind.FILE, None):
+            return path
+    raise SifmanError(f"{image.name} has no /usr/bin/env to start the command with", code="missing-in-image")
+
+
+def _existing_input(path: str) -> str:
+    """Return a value of `--input`, tidied. A slash at its end stays, because it asks for a folder's contents."""
+    tidied = os.path.normpath(path)
+    if path.endswith("/"):
+        tidied += "/"
+    if not os.path.exists(tidied):
+        raise SifmanError(f"--input: {tidied} does not exist", code="no-such-file")
+    return tidied
+
+
+def _with_files_sent_along(
+    words: Sequence[str], typed_words: Sequence[str], container: ContainerImage
+) -> tuple[list[str], list[str]]:
+    """Return the command as it must read on the node, and the user's files that it names.
+
+    The job's folder gets a file below the working directory under the same relative path, and any other file under
+    its last name.
+    """
+    command, files = list(words), []
+    for position, word in enumerate(words):
+        prefix, path = _split_option(word)
+        if word not in typed_words or not _must_be_sent(path, container, is_program=position == 0):
+            continue
+        if os.path.isabs(path) or os.path.normpath(path).startswith(".."):
+            files.append(os.path.abspath(path))
+            command[position] = f"{prefix}./{os.path.basename(path)}"
+        else:
+            files.append(os.path.normpath(path))
+    return command, files
+
+
+def _split_option(word: str) -> tuple[str, str]:
+    """Return the `--option=` at the start of a word, if there is one, and the rest, which may be a path."""
+    if not word.startswith("-"):
+        return "", word
+    option, equals, value = word.partition("=")
+    return option + equals, value
+
+
+def _must_be_sent(path: str, container: ContainerImage, *, is_program: bool) -> bool:
+    """Return whether a path is a file on this machine that the job would not find on its node or in its image."""
+    if not os.path.isfile(path) or path.startswith((CVMFS, "/usr/", "/bin/")):
+        return False
+    if is_program and container.which(path):
+        return False
+    return container.find(path) is not PathKind.FILE
+
+
+def _gpu_limits(requirements: Requirements) -> GpuLimits:
+    """Return which GPUs will do. No sifman on the node switches on forward compatibility, so the driver must serve."""
+    oldest, too_new = capability_range(requirements)
+    min_cuda = None
+    if requirements.cuda and not requirements.hint:
+        major, minor = requirements.cuda
+        # With minor-version compatibility, any driver of the same major version runs the image.
+        has_minor_compatibility = major >= min(tables().minor)
+        min_cuda = (major, 0 if has_minor_compatibility else minor)
+    return GpuLimits(min_capability=dotted(oldest), capability_below=dotted(too_new), min_cuda=min_cuda)
+
+
+def _without_hidden_files(image: LocalImage) -> Path:
+    """Return a SIF that may leave the store. If the stored one holds deleted files, that is a copy in the workdir."""
+    if not image.has_hidden_files:
+        return image.container.path
+    copy = Path(f"sifman-{image.container.key}.sif").absolute()
+    if not copy.exists():
+        logger.info("writing %s for the transfer; remove it once the job has ended", copy)
+        with wrap_os_error(f"write {copy}"), replacing(copy, mode=0o600) as file:
+            export(image.container.path, file)
+    return copy
