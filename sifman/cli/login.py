@@ -15,6 +15,8 @@ from sifman.registry.authfile import own_authfile
 from sifman.registry.credentials import NGC_USER
 from sifman.registry.login import log_in, log_out
 
+_LONGEST_SECRET_BYTES = 1 << 16
+
 
 @click.command()
 @click.argument("registry")
@@ -30,8 +32,8 @@ def login(registry: str, username: str | None, password_stdin: bool) -> None:
       sifman login ghcr.io -u me --password-stdin < token.txt
     """
     host = parse_host(registry)
-    # An unquoted $oauthtoken arrives empty.
-    username = username or (NGC_USER if host == NGC else None)
+    if not username and host == NGC:  # an unquoted $oauthtoken arrives empty
+        username = NGC_USER
     if not sys.stdin:
         raise click.UsageError("standard input is closed, so there is no way to read the password")
     if not password_stdin and not sys.stdin.isatty():
@@ -39,13 +41,13 @@ def login(registry: str, username: str | None, password_stdin: bool) -> None:
     if password_stdin and not username:
         raise click.UsageError("--password-stdin needs --username")
     username = username or click.prompt("User name", err=True).strip()
-    if password_stdin:
-        secret = os.fsdecode(sys.stdin.buffer.read(1 << 16)).removeprefix("\N{BYTE ORDER MARK}").strip("\r\n")
-    else:
-        secret = click.prompt("NGC API key" if username == NGC_USER else "Password or token", hide_input=True, err=True)
+    secret = _read_secret() if password_stdin else _prompt_for_secret(username)
+    if username == NGC_USER:
+        secret = tidy(secret)
+
     session = open_session()
-    log_in(host, username, tidy(secret) if username == NGC_USER else secret, session.settings, session.environ)
-    output.say(f"logged in to {host}; the login is in {own_authfile(os.environ)}")
+    log_in(host, user=username, secret=secret, settings=session.settings, environ=session.environ)
+    output.say(f"logged in to {host}; the login is in {own_authfile(session.environ)}")
 
 
 @click.command()
@@ -57,4 +59,19 @@ def logout(registry: str) -> None:
       sifman logout nvcr.io
     """
     host = parse_host(registry)
-    output.say(f"logged out of {host}" if log_out(host, os.environ) else f"sifman had no login of its own for {host}")
+    if log_out(host, open_session().environ):
+        output.say(f"logged out of {host}")
+    else:
+        output.say(f"sifman had no login of its own for {host}")
+
+
+def _read_secret() -> str:
+    """Return the secret on standard input, without the byte order mark and the line ending that an editor may add."""
+    text = os.fsdecode(sys.stdin.buffer.read(_LONGEST_SECRET_BYTES))
+    return text.removeprefix("\N{BYTE ORDER MARK}").strip("\r\n")
+
+
+def _prompt_for_secret(username: str) -> str:
+    label = "NGC API key" if username == NGC_USER else "Password or token"
+    secret: str = click.prompt(label, hide_input=True, err=True)
+    return secret

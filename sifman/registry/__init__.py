@@ -1,1 +1,1 @@
-"""References to bytes: the registry client, its tokens and the catalogue."""
+"""Where images come from: the registry client with its logins and mirrors, image archives, and the catalogue."""

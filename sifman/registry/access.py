@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import closing
+from itertools import zip_longest
 from typing import TypeVar
 
 from sifman.base.errors import IncompatibleError, OfflineError, SifmanError, StoreError
@@ -12,15 +13,19 @@ from sifman.base.reference import Reference
 from sifman.base.settings import Settings
 from sifman.registry.client import Repository
 from sifman.registry.faults import UnreachableError
-from sifman.registry.mirrors import endpoints
+from sifman.registry.mirrors import Endpoint, endpoints
 from sifman.registry.transport import Transport
 
 T = TypeVar("T")
 
 
-def require_online(settings: Settings, what: str) -> None:
+def require_online(settings: Settings, reason: str) -> None:
+    """Raise an OfflineError if the setting `offline` is on. `reason` says why the network is needed."""
     if settings.offline:
-        raise OfflineError(f"{what}, and the setting offline is on", "do that on a login node, or set SIFMAN_OFFLINE=0")
+        raise OfflineError(
+            f"{reason}, and the setting offline is on",
+            "do that on a login node, or set SIFMAN_OFFLINE=0",
+        )
 
 
 def with_repository(
@@ -31,24 +36,34 @@ def with_repository(
     *,
     listing: bool = False,
 ) -> T:
-    """`listing` asks the registry first, because a mirror knows only the tags that somebody has pulled."""
+    """Return the result of `action` at the first endpoint where it succeeds. If none does, raise the registry's error.
+
+    `listing` asks the registry first, because a mirror knows only the tags that somebody has pulled.
+    """
     require_online(settings, f"{reference.repository} must be asked for")
-    places = endpoints(reference, settings, environ)
-    if listing:
-        places.insert(0, places.pop())
-    failures = []
+    *mirrors, registry = endpoints(reference, settings, environ)
+    in_turn = [registry, *mirrors] if listing else [*mirrors, registry]
+    logger.debug("%s is asked for at %s", reference.repository, ", then ".join(map(str, in_turn)))
+
+    errors: dict[Endpoint, SifmanError] = {}
     with closing(Transport(settings, environ)) as transport:
-        transport.insecure |= {place.host for place in places if place.insecure}
-        for place, following in zip(places, [*places[1:], None]):
+        transport.insecure_hosts |= {endpoint.host for endpoint in in_turn if endpoint.insecure}
+        for endpoint, next_endpoint in zip_longest(in_turn, in_turn[1:]):
             try:
-                return action(Repository(reference.repository, place, transport))
+                return action(Repository(reference.repository, endpoint, transport))
             except SifmanError as error:
-                unreachable = isinstance(error, UnreachableError)
-                if isinstance(error, (StoreError, IncompatibleError)) or (
-                    listing and not place.is_mirror and not unreachable
-                ):
+                if _is_final(error, endpoint, listing=listing):
                     raise
-                failures.append(error)
-                if following:
-                    logger.warning("%s failed (%s); asking %s", place.host, error, following.host)
-    raise failures[0 if listing else -1]
+                logger.debug("%s has failed (%s): %s", endpoint, error.code, error)
+                errors[endpoint] = error
+                if next_endpoint:
+                    logger.warning("%s failed (%s); asking %s", endpoint.host, error, next_endpoint.host)
+    raise errors[registry]
+
+
+def _is_final(error: SifmanError, endpoint: Endpoint, *, listing: bool) -> bool:
+    """Return whether no other endpoint could do better."""
+    if isinstance(error, (StoreError, IncompatibleError)):
+        return True
+    # A mirror's list of tags serves only if the registry cannot be reached.
+    return listing and not endpoint.is_mirror and not isinstance(error, UnreachableError)

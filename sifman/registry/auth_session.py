@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from http import HTTPStatus
 from itertools import islice
 from typing import BinaryIO
 from urllib.parse import urljoin, urlsplit
@@ -19,165 +20,264 @@ from sifman.base.reference import DOCKER_HUB
 from sifman.registry.authfile import Credential
 from sifman.registry.challenge import Challenge, parse_challenge
 from sifman.registry.faults import NotTlsError, RetryableError, UnreachableError
-from sifman.registry.replies import failure
-from sifman.registry.transport import Transport, host_of, is_confidential, is_loopback, same_origin
+from sifman.registry.replies import REFUSALS, response_error
+from sifman.registry.transport import Transport
+from sifman.registry.urls import host_of, is_confidential, is_loopback, same_origin, uses_tls
 
-_REFUSED = (401, 403)
+_DOCKER_HUB_API = "registry-1.docker.io"
+_TRIES_OF_AN_ACCEPTED_LOGIN = 3
 
 
 class RefusedError(NotFoundError):
-    """No login opened the repository. Registries say the same of one that does not exist."""
+    """No login opened the repository. Registries say the same of one that does not exist.
+
+    `refused_logins` describes each login that was tried, and where it came from. `login_withheld` says whether another
+    was kept back for want of TLS.
+    """
 
     code = "login-refused"
 
+    def __init__(
+        self,
+        message: str,
+        hint: str | None = None,
+        *,
+        code: str | None = None,
+        refused_logins: Sequence[str] = (),
+        login_withheld: bool = False,
+    ) -> None:
+        super().__init__(message, hint, code=code)
+        self.refused_logins = tuple(refused_logins)
+        self.login_withheld = login_withheld
+
+
+def list_refused(logins: Sequence[str], *, if_none: str, login_withheld: bool) -> str:
+    """Return the end of a refusal's message: the logins that were refused, and why any other was not sent."""
+    refused = " or ".join(logins) or if_none
+    return f"{refused}; a login is never sent without TLS" if login_withheld else refused
+
 
 class AuthSession:
+    """Sends authorised requests about one repository. Several threads may share it.
+
+    When the registry asks for a login, each of `logins` is tried in turn, where None stands for anonymous access. The
+    first that is accepted serves from then on. An empty `path` stands for the registry itself.
+    """
+
     def __init__(
-        self, transport: Transport, host: str, path: str, logins: Iterable[Credential | None], *, actions: str = "pull"
+        self,
+        transport: Transport,
+        host: str,
+        path: str,
+        logins: Iterable[Credential | None],
+        *,
+        actions: str = "pull",
     ) -> None:
-        """An empty `path` stands for the registry itself."""
         self._transport = transport
         self._host = host
         self._path = path
         self._actions = actions
-        self._base = "https://" + ("registry-1.docker.io" if host == DOCKER_HUB else host)
+        self._base_url = "https://" + (_DOCKER_HUB_API if host == DOCKER_HUB else host)
         self._logins = iter(logins)
+        self._on_trial: list[Credential | None] = []
+        """The login whose turn it is, if any. It is a list because None is a login too."""
         self._refused: list[Credential] = []
-        self._untried: list[Credential | None] = []
-        self._withheld = self._accepted = self._answered = False
+        self._login_withheld = False
+        self._login_accepted = False
+        self._is_open = False
+        """Whether the registry has served a request that had no Authorization header."""
         self._authorization: str | None = None
         self._lock = threading.Lock()
         self.login: Credential | None = None
-        """The one that the registry took."""
+        """The login that the registry has accepted. It is None as long as access is anonymous."""
 
     def request(
-        self, method: str, target: str, headers: Mapping[str, str], body: BinaryIO | None = None
+        self,
+        method: str,
+        location: str,
+        headers: Mapping[str, str],
+        body: BinaryIO | None = None,
     ) -> requests.Response:
-        """One try. `target` is relative to the repository, or an address in the same registry."""
+        """Return the response to a request, after getting or renewing a token if need be. No fault is retried.
+
+        `location` is relative to the repository, or an address in the same registry.
+        """
 
         def send(authorization: str | None) -> requests.Response:
-            extra = {"Authorization": authorization} if authorization else {}
-            return self._send(method, target, {**headers, **extra}, body)
+            if authorization:
+                return self._send(method, location, {**headers, "Authorization": authorization}, body)
+            return self._send(method, location, headers, body)
 
         while True:
-            known = self._authorization
-            if known or self._answered:
-                response = send(known)
-                if not self._refuses(response, (401,)):
+            authorization = self._authorization
+            if authorization or self._is_open:
+                response = send(authorization)
+                if not self._is_refusal(response, [HTTPStatus.UNAUTHORIZED]):
                     return response
                 self._transport.discard(response)
             with self._lock:
-                if self._authorization == known:  # else another thread has renewed it
+                if self._authorization == authorization:  # else another thread has renewed it
                     return self._authorize(send)
 
     def _authorize(self, send: Callable[[str | None], requests.Response]) -> requests.Response:
-        # Ask bare: to an expired token, nvcr.io names a realm that anonymous clients cannot use.
+        """Find the Authorization header that the registry takes, and return its response to the request with that."""
+        # Ask without any header: to an expired token, nvcr.io names a realm that anonymous clients cannot use.
         response = send(None)
         challenge = parse_challenge(response.headers.get("WWW-Authenticate", ""))
-        if not self._refuses(response, _REFUSED) or not challenge:
-            self._answered = response.ok
+        if not self._is_refusal(response, REFUSALS) or not challenge:
+            self._is_open = response.ok
             return response
         self._transport.discard(response)
 
-        while self._accepted or self._next_login():
-            login = self.login if self._accepted else self._untried[0]
-            if authorization := self._answer(challenge, login):
+        while self._login_accepted or self._put_next_login_on_trial():
+            login = self.login if self._login_accepted else self._on_trial[0]
+            self._log(f"asks for {challenge.scheme} authorisation; trying", login)
+            if authorization := self._authorization_for(challenge, login):
                 response = send(authorization)
-                if not self._refuses(response, _REFUSED):
+                if not self._is_refusal(response, REFUSALS):
                     self._accept(login, authorization)
                     return response
                 self._transport.discard(response)
-            if self._accepted:
-                message = f"{self._host} no longer accepts {login or 'anonymous requests'}"
-                raise RetryableError(message, f"sifman login {self._host}", tries=3)
-            self._refused += filter(None, [self._untried.pop()])
-        raise self._refusal()
+            self._log("is not open to", login)
+            if self._login_accepted:
+                raise RetryableError(
+                    f"{self._host} no longer accepts {login or 'anonymous requests'}",
+                    f"sifman login {self._host}",
+                    code="login-expired",
+                    tries=_TRIES_OF_AN_ACCEPTED_LOGIN,
+                )
+            if refused := self._on_trial.pop():
+                self._refused.append(refused)
+        raise self._refused_error()
 
-    def _next_login(self) -> bool:
-        """A login keeps its turn until it is refused, so that a fault of the network does not skip it."""
-        if not self._untried:
-            self._untried += islice(self._logins, 1)
-        return bool(self._untried)
+    def _put_next_login_on_trial(self) -> bool:
+        """Return whether a login is left. One keeps its turn until it is refused, so no network fault skips it."""
+        if not self._on_trial:
+            self._on_trial.extend(islice(self._logins, 1))
+        return bool(self._on_trial)
 
     def _accept(self, login: Credential | None, authorization: str) -> None:
-        if not self._accepted:
+        self._log("accepts", login)
+        if not self._login_accepted:
             for refused in self._refused:
                 logger.warning("%s refused %s; going on with %s", self._host, refused, login or "no login")
-        self.login, self._authorization, self._accepted = login, authorization, True
+        self.login = login
+        self._authorization = authorization
+        self._login_accepted = True
 
-    def _answer(self, challenge: Challenge, login: Credential | None) -> str | None:
-        """The Authorization header. None if the login does not get one."""
-        if login and not is_confidential(self._base):
-            self._withhold()
+    def _withhold(self, login: Credential) -> None:
+        self._log("would be asked without TLS, so it does not get", login)
+        self._login_withheld = True
+        if self._on_trial:
+            self._on_trial[0] = None  # it was not tried, and so must not count as refused
+
+    def _log(self, event: str, login: Credential | None) -> None:
+        # Even the user name is left out, because some registries take a token in its place.
+        shown = f"the {login.kind} from {login.origin}" if login else "anonymous access"
+        logger.debug("%s %s %s", host_of(self._base_url), event, shown)
+
+    def _authorization_for(self, challenge: Challenge, login: Credential | None) -> str | None:
+        """Return the Authorization header that answers a challenge, or None if the login does not get one."""
+        if login and not is_confidential(self._base_url):
+            self._withhold(login)
             return None
         if challenge.scheme == "basic":
             return f"Basic {login.encoded}" if login and login.kind == "password" else None
-        token = login.secret if login and login.kind == "registry token" else self._token(challenge, login)
-        if token and not re.fullmatch(r"[!-~]+", token):
+        token = login.secret if login and login.kind == "registry token" else self._fetch_token(challenge, login)
+        if not token:
+            return None
+        if not re.fullmatch(r"[!-~]+", token):
             raise SifmanError(f"the token for {self._host} is not printable text", code="invalid-reply")
-        return token and f"Bearer {token}"
+        return f"Bearer {token}"
 
-    def _token(self, challenge: Challenge, login: Credential | None) -> str | None:
+    def _fetch_token(self, challenge: Challenge, login: Credential | None) -> str | None:
+        """Return a token from the service that the challenge names, or None if the login does not get one."""
         scope = f"repository:{self._path}:{self._actions}" if self._path else ""
         try:
             url = challenge.token_url(scope)
-            self._transport.require_tls(url, named_by=self._base)
+            self._transport.require_tls(url, named_by=self._base_url)
         except ValueError as error:
             raise SifmanError(f"{self._host} names a malformed token service", code="invalid-reply") from error
         if login and not is_confidential(url):
-            self._withhold()
+            self._withhold(login)
             return None
-        if login and login.kind == "identity token":
-            form = {"grant_type": "refresh_token", "refresh_token": login.secret, "client_id": "sifman"}
-            form |= {"scope": scope, "service": challenge.parameters.get("service", "")}
-            response = self._transport.request("POST", challenge.parameters["realm"], {}, form)
-        else:
-            response = self._transport.request("GET", url, {"Authorization": f"Basic {login.encoded}"} if login else {})
-        if response.status_code in _REFUSED or (login and response.status_code == 400):
+
+        response = self._ask_token_service(challenge, scope, login)
+        if response.status_code in REFUSALS or (login and response.status_code == HTTPStatus.BAD_REQUEST):
             self._transport.discard(response)
             return None
-        if response.status_code != 200:
-            raise failure(self._transport, response, "a token")
-        what = f"the reply of the token service {host_of(url)}"
-        reply = JsonObject.parse(self._transport.body(response, limits.REPLY_BYTES, what), what)
+        if response.status_code != HTTPStatus.OK:
+            raise response_error(self._transport, response, "a token")
+        description = f"the reply of the token service {host_of(url)}"
+        reply = JsonObject.parse(self._transport.read_body(response, limits.REPLY_BYTES, description), description)
         return reply.get("token", str, "") or reply.get("access_token", str)
 
-    def _withhold(self) -> None:
-        self._withheld = True
-        self._untried[:] = [None] * len(self._untried)  # it was not tried, and so not refused
+    def _ask_token_service(self, challenge: Challenge, scope: str, login: Credential | None) -> requests.Response:
+        if login and login.kind == "identity token":
+            form = {
+                "grant_type": "refresh_token",
+                "refresh_token": login.secret,
+                "client_id": "sifman",
+                "scope": scope,
+                "service": challenge.parameters.get("service", ""),
+            }
+            return self._transport.request("POST", challenge.parameters["realm"], {}, form)
+        headers = {"Authorization": f"Basic {login.encoded}"} if login else {}
+        return self._transport.request("GET", challenge.token_url(scope), headers)
 
-    def _refusal(self) -> RefusedError:
-        tried = " or ".join(map(str, self._refused))
-        plain = "; a login is never sent without TLS" if self._withheld else ""
+    def _refused_error(self) -> RefusedError:
+        logins, withheld = [str(login) for login in self._refused], self._login_withheld
         if not self._path:
-            return RefusedError(f"{self._host} refused {tried or 'the request'}{plain}", code="login-refused")
+            refused = list_refused(logins, if_none="the request", login_withheld=withheld)
+            return RefusedError(
+                f"{self._host} refused {refused}",
+                code="login-refused",
+                refused_logins=logins,
+                login_withheld=withheld,
+            )
+        refused = list_refused(logins, if_none="anonymous pulls", login_withheld=withheld)
         return RefusedError(
-            f"{self._host}/{self._path} was not found, or is not open to {tried or 'anonymous pulls'}{plain}",
+            f"{self._host}/{self._path} was not found, or is not open to {refused}",
             f"check the spelling of the name; for a private image, sifman login {self._host}",
             code="not-found-or-private",
+            refused_logins=logins,
+            login_withheld=withheld,
         )
 
-    def _refuses(self, response: requests.Response, statuses: tuple[int, ...]) -> bool:
-        """Only the registry itself can ask for a login, not a host that it redirects to."""
-        return response.status_code in statuses and same_origin(response.url, self._base)
+    def _is_refusal(self, response: requests.Response, statuses: Container[int]) -> bool:
+        """Return whether the registry itself has refused. A host that it redirects to cannot ask for a login."""
+        return response.status_code in statuses and same_origin(response.url, self._base_url)
 
-    def _send(self, method: str, target: str, headers: Mapping[str, str], body: BinaryIO | None) -> requests.Response:
-        base = self._base
-        url = urljoin(f"{base}/v2/{self._path}/" if self._path else f"{base}/v2/", target)
-        if not same_origin(url, base):
-            # Behind a proxy that ends TLS, a registry may name itself with the wrong scheme or host.
-            url = urlsplit(url)._replace(scheme=urlsplit(base).scheme, netloc=urlsplit(base).netloc).geturl()
+    def _send(self, method: str, location: str, headers: Mapping[str, str], body: BinaryIO | None) -> requests.Response:
+        """Send one request. If it is the first, and the registry turns out to have no TLS, it may go again without."""
+        base_url = self._base_url
+        url = self._url_of(location, base_url)
         try:
             if body:
                 body.seek(0)
             return self._transport.request(method, url, headers, body)
         except UnreachableError as error:
-            insecure = self._host in self._transport.insecure
-            # Without a port, TLS goes to 443, where a plain registry does not listen.
-            plain = isinstance(error, NotTlsError) or (insecure and urlsplit(base).port is None)
-            first = base.startswith("https://") and not (self._answered or self._accepted)
-            if not (plain and first and (insecure or is_loopback(base))):
+            if not self._may_drop_tls(base_url, error):
                 raise
-            self._base = base.replace("https://", "http://")
-            bare = {name: text for name, text in headers.items() if name != "Authorization"}
-            return self._send(method, target, bare, body)
+            logger.debug("%s; going on with plain HTTP", error)
+            self._base_url = base_url.replace("https://", "http://")
+            without_login = {name: text for name, text in headers.items() if name != "Authorization"}
+            return self._send(method, location, without_login, body)
+
+    def _url_of(self, location: str, base_url: str) -> str:
+        repository_url = f"{base_url}/v2/{self._path}/" if self._path else f"{base_url}/v2/"
+        url = urljoin(repository_url, location)
+        if same_origin(url, base_url):
+            return url
+        # Behind a proxy that ends TLS, a registry may name itself with the wrong scheme or host.
+        base = urlsplit(base_url)
+        return urlsplit(url)._replace(scheme=base.scheme, netloc=base.netloc).geturl()
+
+    def _may_drop_tls(self, base_url: str, error: UnreachableError) -> bool:
+        """Return whether to try plain HTTP: only before any success, and only on loopback or with an insecure host."""
+        if not uses_tls(base_url) or self._is_open or self._login_accepted:
+            return False
+        if self._host in self._transport.insecure_hosts:
+            # Without a port, TLS goes to 443, where a plain registry does not listen.
+            return isinstance(error, NotTlsError) or urlsplit(base_url).port is None
+        return isinstance(error, NotTlsError) and is_loopback(base_url)

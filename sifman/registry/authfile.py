@@ -16,108 +16,161 @@ from sifman.base.files import write_json
 from sifman.base.folders import config_folder
 from sifman.base.json_object import JsonObject
 from sifman.base.leases import changing
+from sifman.base.log import logger
 from sifman.base.reference import DOCKER_HUB, canonical_host
 from sifman.base.text import excerpt, is_utf8
 from sifman.base.textfile import read_text
 
 _HELPER_SECONDS = 30
+_DOCKER_HUB_FOR_HELPERS = "https://index.docker.io/v1/"
+_USER_OF_AN_IDENTITY_TOKEN = "<token>"
 
 
 @dataclass(frozen=True)
 class Credential:
+    """A login for a registry. Its text, as `str` or `repr` gives it, never holds the secret."""
+
     user: str
     secret: str = field(repr=False)
     origin: str = field(compare=False)
+    """The variable, file or helper that the login comes from."""
     kind: Literal["password", "identity token", "registry token"] = "password"
+    """A password or an identity token is exchanged for a token. A registry token is sent as it is."""
 
     @property
     def encoded(self) -> str:
+        """The user and the secret in base64, as Basic authorisation and Docker's file have them."""
         return base64.b64encode(f"{self.user}:{self.secret}".encode(errors="surrogateescape")).decode()
 
+    @property
+    def description(self) -> str:
+        """What a message calls the login, without its origin: "the login alice", or "the identity token"."""
+        return f"the login {excerpt(self.user, 40)}" if self.kind == "password" else f"the {self.kind}"
+
     def __str__(self) -> str:
-        what = f"login {excerpt(self.user, 40)}" if self.kind == "password" else self.kind
-        return f"the {what} from {self.origin}"
+        return f"{self.description} from {self.origin}"
 
 
 def own_authfile(environ: Mapping[str, str]) -> Path:
+    """Return the path of the file in which `sifman login` stores logins."""
     return config_folder(environ) / "auth.json"
 
 
 def from_authfile(file: Path, host: str, path: str, environ: Mapping[str, str]) -> Credential | None:
-    document = _read(file)
-    helpers = document.child("credHelpers")
-    helper = next((helpers.get(key, str) for key in helpers.fields if _scope(key) == host), "")
-    if helper and (found := _from_helper(helper, host, file, environ)):
-        return found
-    entries = document if file.name == ".dockercfg" and "auths" not in document.fields else document.child("auths")
-    keys = [key for key in entries.fields if f"{host}/{path}/".startswith(f"{_scope(key)}/")]
-    for key in sorted(keys, key=lambda key: -len(_scope(key))):
-        if found := _from_entry(entries.child(key), str(file)):
-            return found
-    default = document.get("credsStore", str, "")
-    return _from_helper(default, host, file, environ) if default and not helper else None
+    """Return the login that a file has for the repository `host/path`, or None.
+
+    The host's own credential helper is asked first. Then come the file's entries, the most specific first. The default
+    helper comes last, and only for a host that has no helper of its own.
+    """
+    authfile = _read_authfile(file)
+    helpers = authfile.child("credHelpers")
+    host_helper = next((helpers.get(key, str) for key in helpers.fields if _scope_of(key) == host), "")
+    if host_helper and (login := _from_helper(host_helper, host, file, environ)):
+        return login
+
+    is_old_format = file.name == ".dockercfg" and "auths" not in authfile.fields
+    entries = authfile if is_old_format else authfile.child("auths")
+    keys = [key for key in entries.fields if f"{host}/{path}/".startswith(f"{_scope_of(key)}/")]
+    for key in sorted(keys, key=lambda key: -len(_scope_of(key))):
+        if login := _from_entry(entries.child(key), origin=str(file)):
+            return login
+
+    default_helper = authfile.get("credsStore", str, "")
+    if default_helper and not host_helper:
+        return _from_helper(default_helper, host, file, environ)
+    return None
 
 
-def store_login(host: str, credential: Credential | None, environ: Mapping[str, str]) -> bool:
-    """Set or remove a host's entry in sifman's own file. Returns whether there was one."""
+def store_login(host: str, login: Credential | None, environ: Mapping[str, str]) -> bool:
+    """Set a host's entry in sifman's own file, or remove it if `login` is None. Return whether there was one."""
     file = Path(os.path.realpath(own_authfile(environ)))
     with wrap_os_error(f"write {file}"):
-        if credential:
+        if login:
             file.parent.mkdir(parents=True, exist_ok=True)
         with changing(file):
-            document = _read(file) if os.path.exists(file) else JsonObject({}, str(file))
-            old = document.child("auths").fields
-            entries = {key: entry for key, entry in old.items() if _scope(key) != host}
-            existed = len(entries) < len(old)
-            if credential:
-                entries[host] = {"auth": credential.encoded}
-            if credential or existed:
-                write_json(file, {**document.fields, "auths": entries}, mode=0o600)
+            authfile = _read_authfile(file) if os.path.exists(file) else JsonObject({}, str(file))
+            old_entries = authfile.child("auths").fields
+            entries = {key: entry for key, entry in old_entries.items() if _scope_of(key) != host}
+            existed = len(entries) < len(old_entries)
+            if login:
+                entries[host] = {"auth": login.encoded}
+            if login or existed:
+                write_json(file, {**authfile.fields, "auths": entries}, mode=0o600)
     return existed
 
 
-def _read(file: Path) -> JsonObject:
+def _read_authfile(file: Path) -> JsonObject:
     return JsonObject.parse(read_text(file).strip().encode() or b"{}", str(file))
 
 
-def _scope(key: str) -> str:
-    """A key is a host, a host with a namespace, or a URL whose path means nothing."""
-    _, scheme, rest = key.strip().rpartition("://")
-    host, _, path = rest.partition("/")
-    path = "" if scheme or path.strip("/") in ("v1", "v2") else path
+def _scope_of(key: str) -> str:
+    """Return the host, or the host and namespace, that a key stands for. The path of a URL means nothing."""
+    _, scheme_separator, without_scheme = key.strip().rpartition("://")
+    host, _, path = without_scheme.partition("/")
+    if scheme_separator or path.strip("/") in ("v1", "v2"):
+        path = ""
     return f"{canonical_host(host)}/{path}".rstrip("/")
 
 
-def _texts(document: JsonObject, *keys: str) -> list[str]:
-    """JSON can spell half a character, which no request can carry."""
-    if broken := [key for key in keys if not is_utf8(document.get(key, str, ""))]:
-        raise document.invalid(broken[0], "text")
-    return [document.get(key, str, "") for key in keys]
+def _text_field(entry: JsonObject, key: str) -> str:
+    """Return a field's text, or "" if it is missing."""
+    text = entry.get(key, str, "")
+    if not is_utf8(text):  # JSON can spell half a character, which no request can carry
+        raise entry.invalid(key, "text")
+    return text
 
 
 def _from_entry(entry: JsonObject, origin: str) -> Credential | None:
-    token, identity = _texts(entry, "registrytoken", "identitytoken")
-    if token or identity:
-        return Credential("", token or identity, origin, "registry token" if token else "identity token")
-    user, secret = _texts(entry, "username", "password")
+    registry_token, identity_token = _text_field(entry, "registrytoken"), _text_field(entry, "identitytoken")
+    if registry_token:
+        return Credential(user="", secret=registry_token, origin=origin, kind="registry token")
+    if identity_token:
+        return Credential(user="", secret=identity_token, origin=origin, kind="identity token")
+
+    user, secret = _text_field(entry, "username"), _text_field(entry, "password")
     if encoded := entry.get("auth", str, ""):
         try:
             user, _, secret = base64.b64decode(encoded + "==").decode(errors="surrogateescape").partition(":")
         except ValueError as error:
             raise entry.invalid("auth", "USER:PASSWORD in base64") from error
+    if not secret:
+        return None
     # `echo USER:KEY | base64` leaves a newline in it.
-    return Credential(user, secret.rstrip("\r\n"), origin) if secret else None
+    return Credential(user=user, secret=secret.rstrip("\r\n"), origin=origin)
 
 
 def _from_helper(name: str, host: str, file: Path, environ: Mapping[str, str]) -> Credential | None:
-    program = f"docker-credential-{name}"
+    """Return the login that a credential helper has for a host, or None. `file` is the one that names the helper."""
     if not re.fullmatch(r"[\w.-]+", name):
         raise SifmanError(
             f"{file} names '{excerpt(name)}', which is no credential helper's name", code="credential-helper-failed"
         )
-    address = "https://index.docker.io/v1/" if host == DOCKER_HUB else host
+    program = f"docker-credential-{name}"
+    result = _run_helper(program, host, file, environ)
+    if result.returncode:
+        if b"not found" in (result.stdout + result.stderr).lower():  # the protocol has no status for that
+            return None
+        raise SifmanError(
+            f"{program}, which {file} names, failed with status {result.returncode}", code="credential-helper-failed"
+        )
+
+    reply = JsonObject.parse(result.stdout or b"{}", f"the reply of {program}")
+    user, secret = _text_field(reply, "Username"), _text_field(reply, "Secret")
+    if not secret:
+        return None
+    return Credential(
+        user=user,
+        secret=secret,
+        origin=f"{program}, named in {file}",
+        kind="identity token" if user == _USER_OF_AN_IDENTITY_TOKEN else "password",
+    )
+
+
+def _run_helper(program: str, host: str, file: Path, environ: Mapping[str, str]) -> subprocess.CompletedProcess[bytes]:
+    address = _DOCKER_HUB_FOR_HELPERS if host == DOCKER_HUB else host
+    logger.debug("running %s get, which %s names", program, file)
     try:
-        done = subprocess.run(
+        result = subprocess.run(
             [program, "get"],
             env=environ,
             input=address.encode(),
@@ -128,13 +181,5 @@ def _from_helper(name: str, host: str, file: Path, environ: Mapping[str, str]) -
     except (OSError, subprocess.TimeoutExpired) as error:
         cause = f"cannot be started: {error.strerror}" if isinstance(error, OSError) else "does not answer"
         raise SifmanError(f"{file} names {program}, which {cause}", code="credential-helper-failed") from error
-    if done.returncode:
-        if b"not found" in (done.stdout + done.stderr).lower():
-            return None
-        raise SifmanError(
-            f"{program}, which {file} names, failed with status {done.returncode}", code="credential-helper-failed"
-        )
-    reply = JsonObject.parse(done.stdout or b"{}", f"the reply of {program}")
-    user, secret = _texts(reply, "Username", "Secret")
-    kind: Literal["password", "identity token"] = "identity token" if user == "<token>" else "password"
-    return Credential(user, secret, f"{program}, named in {file}", kind) if secret else None
+    logger.debug("%s has ended with status %d", program, result.returncode)  # its output is the secret
+    return result

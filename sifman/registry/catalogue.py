@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from sifman.base.errors import SifmanError
 from sifman.base.json_object import JsonObject
@@ -13,7 +14,7 @@ from sifman.base.reference import Reference, parse_reference
 from sifman.base.text import excerpt, nearest
 from sifman.base.textfile import read_text
 
-_INDEX = Path(__file__).parent.parent / "registry_index.json"
+_SHIPPED_FILE = Path(__file__).parent.parent / "registry_index.json"
 _FORMAT = 1
 _FIELDS = ("repository", "summary", "keywords", "tags", "commands", "cpu_only", "limits", "releases", "$comment")
 
@@ -31,6 +32,8 @@ class Limit:
 
 @dataclass(frozen=True)
 class CatalogueEntry:
+    """A short name, the repository that it stands for, and what is known about that repository's images."""
+
     name: str
     repository: str
     summary: str
@@ -38,73 +41,104 @@ class CatalogueEntry:
     tags: str
     """The pattern or tag that the bare name stands for."""
     commands: tuple[str, ...]
+    """The programs that a module of the image offers by default."""
     cpu_only: tuple[str, ...]
     """The patterns of the tags that use no GPU."""
     limits: tuple[Limit, ...]
     releases: Mapping[str, Mapping[str, str]]
-    """Versions of CUDA and the framework, by tag."""
+    """The versions of CUDA and of the framework in each release, keyed by its tag."""
 
     @property
     def reference(self) -> Reference:
+        """The reference that the bare name stands for. Its tag may be a pattern."""
         return parse_reference(f"{self.repository}:{self.tags}", patterns=True)
 
 
 def load(site_files: Sequence[Path], needed: Container[str] | None = None) -> dict[str, CatalogueEntry]:
-    """By name. A later file's entry replaces an earlier one's. Repositories that are not `needed` may be left out."""
+    """Return the entries of sifman's own catalogue and of a site's files, keyed by short name.
+
+    A later file's entry replaces an earlier one's. If `needed` is given, the entries of other repositories may be left
+    out, which saves time.
+    """
     entries = {}
-    for file in (_INDEX, *site_files):
-        index = JsonObject.parse(read_text(file).encode(), str(file))
-        if (found := index.get("format", int, _FORMAT)) != _FORMAT:
-            raise SifmanError(
-                f"{file} has format {found}, and this sifman knows only {_FORMAT}",
-                "upgrade sifman",
-                code="newer-format",
-            )
-        for name, fields in index.get("images", dict).items():
-            if needed is not None and file is _INDEX and fields["repository"] not in needed:
+    for file in (_SHIPPED_FILE, *site_files):
+        for name, fields in _read_images(file).items():
+            if needed is not None and file is _SHIPPED_FILE and fields["repository"] not in needed:
                 continue
-            entries[name.lower()] = _entry(name.lower(), JsonObject(fields, f"the entry '{excerpt(name)}' of {file}"))
+            entry = JsonObject(fields, f"the entry '{excerpt(name)}' of {file}")
+            entries[name.lower()] = _parse_entry(name.lower(), entry)
     return entries
 
 
 def search(words: Sequence[str], entries: Mapping[str, CatalogueEntry]) -> list[CatalogueEntry]:
-    """The entries that mention every word, those with one in their name first."""
+    """Return the entries that mention every word. Those that have one of the words in their name come first."""
 
     def mentions(entry: CatalogueEntry, word: str) -> bool:
         return word in " ".join([entry.name, entry.repository, entry.summary, *entry.keywords]).lower()
 
     words = " ".join(words).lower().split()
-    found = [entry for entry in entries.values() if all(mentions(entry, word) for word in words)]
-    return sorted(found, key=lambda entry: not any(word in entry.name for word in words))
+    matches = [entry for entry in entries.values() if all(mentions(entry, word) for word in words)]
+    return sorted(matches, key=lambda entry: not any(word in entry.name for word in words))
 
 
-def _entry(name: str, entry: JsonObject) -> CatalogueEntry:
-    for key in (key for key in entry.fields if key not in _FIELDS):  # a newer sifman may know it
-        match = nearest(key, _FIELDS, 1, cutoff=0)[0]
-        problem = f"{entry.what} has no field '{excerpt(key)}'; the nearest is '{match}'"
+def _read_images(file: Path) -> dict[str, Any]:
+    """Return the unchecked entries of a catalogue file, keyed by short name."""
+    content = JsonObject.parse(read_text(file).encode(), str(file))
+    file_format = content.get("format", int, _FORMAT)
+    if file_format != _FORMAT:
+        raise SifmanError(
+            f"{file} has format {file_format}, and this sifman knows only {_FORMAT}",
+            "upgrade sifman",
+            code="newer-format",
+        )
+    return content.get("images", dict)
+
+
+def _parse_entry(name: str, entry: JsonObject) -> CatalogueEntry:
+    _report_unknown_fields(entry)
+    repository, tags = entry.get("repository", str), entry.get("tags", str, "latest")
+    try:
+        reference = parse_reference(f"{repository}:{tags}", patterns=True)
+    except SifmanError as error:
+        raise SifmanError(f"{entry.what} is invalid: {error}", code="invalid-catalogue") from error
+    return CatalogueEntry(
+        name=name,
+        repository=reference.repository,
+        summary=entry.get("summary", str, ""),
+        keywords=entry.texts("keywords"),
+        tags=tags,
+        commands=entry.texts("commands"),
+        cpu_only=entry.texts("cpu_only"),
+        limits=tuple(map(_parse_limit, entry.children("limits"))),
+        releases=_parse_releases(entry.child("releases")),
+    )
+
+
+def _report_unknown_fields(entry: JsonObject) -> None:
+    """Warn of each unknown field, since a newer sifman may know it. It is an error only if "repository" is missing."""
+    for key in entry.fields:
+        if key in _FIELDS:
+            continue
+        nearest_field = nearest(key, _FIELDS, 1, cutoff=0)[0]
+        problem = f"{entry.what} has no field '{excerpt(key)}'; the nearest is '{nearest_field}'"
         if "repository" not in entry.fields:
             raise SifmanError(problem, code="invalid-catalogue")
         warn_once(f"{problem}; it is ignored")
-    repository, tags = entry.get("repository", str), entry.get("tags", str, "latest")
-    try:
-        repository = parse_reference(f"{repository}:{tags}", patterns=True).repository
-    except SifmanError as error:
-        raise SifmanError(f"{entry.what} is invalid: {error}", code="invalid-catalogue") from error
-    limits = tuple(
-        Limit(
-            limit.get("since", str, "") or None,
-            limit.get("min_capability", str, "") or None,
-            limit.get("tested_capability", str, "") or None,
-            limit.texts("cpu_vendors"),
-            limit.texts("cpu_flags"),
-        )
-        for limit in entry.children("limits")
+
+
+def _parse_limit(limit: JsonObject) -> Limit:
+    return Limit(
+        since=limit.get("since", str, "") or None,
+        min_capability=limit.get("min_capability", str, "") or None,
+        tested_capability=limit.get("tested_capability", str, "") or None,
+        cpu_vendors=limit.texts("cpu_vendors"),
+        cpu_flags=limit.texts("cpu_flags"),
     )
-    listed = entry.child("releases")
-    releases = {
-        tag: {key: listed.child(tag).get(key, str) for key in listed.child(tag).fields} for tag in listed.fields
-    }
-    summary, keywords, commands = entry.get("summary", str, ""), entry.texts("keywords"), entry.texts("commands")
-    return CatalogueEntry(
-        name, repository, summary, keywords, tags, commands, entry.texts("cpu_only"), limits, releases
-    )
+
+
+def _parse_releases(releases: JsonObject) -> dict[str, dict[str, str]]:
+    versions_by_tag = {}
+    for tag in releases.fields:
+        release = releases.child(tag)
+        versions_by_tag[tag] = {software: release.get(software, str) for software in release.fields}
+    return versions_by_tag

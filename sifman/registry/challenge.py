@@ -7,33 +7,43 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
-_PIECE = re.compile(r'([\w.-]+)(?:\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^\s,"]*)))?')
+_SCHEME_OR_PARAMETER = re.compile(r'([\w.-]+)(?:\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^\s,"]*)))?')
+"""A lone word, which is a scheme; or NAME="QUOTED" or NAME=BARE, which is a parameter of the last scheme."""
 
 
 @dataclass(frozen=True)
 class Challenge:
+    """A registry's demand for authorisation. Its scheme is "bearer" or "basic"."""
+
     scheme: str
     parameters: Mapping[str, str]
 
     def token_url(self, scope: str) -> str:
-        """The realm may bring a query of its own, and nvcr.io names no service."""
+        """Return the URL at which to ask for a token for `scope`."""
         realm = urlsplit(self.parameters["realm"])
-        query = {**dict(parse_qsl(realm.query)), **({"scope": scope} if scope else {})}
-        if "service" in self.parameters:
+        query = dict(parse_qsl(realm.query))  # the realm may bring a query of its own
+        if scope:
+            query["scope"] = scope
+        if "service" in self.parameters:  # nvcr.io names none
             query["service"] = self.parameters["service"]
         return realm._replace(query=urlencode(query)).geturl()
 
 
 def parse_challenge(header: str) -> Challenge | None:
-    """The Bearer challenge if there is one, else the Basic one."""
-    found: dict[str, dict[str, str]] = {}
+    """Return the header's Bearer challenge if it has a usable one, else its Basic one, else None."""
+    by_scheme: dict[str, dict[str, str]] = {}
     parameters: dict[str, str] = {}
-    for piece in _PIECE.finditer(header):
-        name, quoted, bare = piece.groups()
-        if quoted is None and bare is None:
-            parameters = found[name.lower()] = {}
+    for match in _SCHEME_OR_PARAMETER.finditer(header):
+        name, quoted, bare = match.groups()
+        if quoted is not None:
+            parameters[name.lower()] = re.sub(r"\\(.)", r"\1", quoted)
+        elif bare is not None:
+            parameters[name.lower()] = bare
         else:
-            parameters[name.lower()] = bare if quoted is None else re.sub(r"\\(.)", r"\1", quoted)
-    if found.get("bearer", {}).get("realm"):
-        return Challenge("bearer", found["bearer"])
-    return Challenge("basic", found["basic"]) if "basic" in found else None
+            parameters = {}
+            by_scheme[name.lower()] = parameters
+    if by_scheme.get("bearer", {}).get("realm"):
+        return Challenge("bearer", by_scheme["bearer"])
+    if "basic" in by_scheme:
+        return Challenge("basic", by_scheme["basic"])
+    return None

@@ -6,6 +6,7 @@ import hashlib
 import re
 from collections.abc import Generator, Iterable
 from functools import partial
+from http import HTTPStatus
 from urllib.parse import urljoin
 
 import requests
@@ -13,223 +14,301 @@ import requests
 from sifman.base import limits
 from sifman.base.errors import CorruptBlobError, NotFoundError, SifmanError
 from sifman.base.json_object import JsonObject
-from sifman.base.log import ignoring
+from sifman.base.log import ignoring, logger
 from sifman.base.oci import digest_of, short_digest
 from sifman.base.reference import DIGEST
 from sifman.base.text import format_list
-from sifman.registry import tags as ordering
 from sifman.registry.auth_session import AuthSession
 from sifman.registry.authfile import Credential
-from sifman.registry.credentials import logins
+from sifman.registry.credentials import logins_to_try
 from sifman.registry.faults import TRIES, Retries, RetryableError
-from sifman.registry.manifests import obsolete_schema
+from sifman.registry.manifests import obsolete_schema_error
 from sifman.registry.mirrors import Endpoint
 from sifman.registry.ranges import NoRangesError, Splitter
-from sifman.registry.replies import failure, note_few_pulls
-from sifman.registry.transport import Transport, host_of
+from sifman.registry.replies import REFUSALS, response_error, warn_of_few_pulls
+from sifman.registry.tags import is_image_tag, newest_first, suggestions
+from sifman.registry.transport import Transport
+from sifman.registry.urls import host_of
 
-_TYPES = (
+_MANIFEST_TYPES = (
     "application/vnd.oci.image.index.v1+json",
     "application/vnd.oci.image.manifest.v1+json",
     "application/vnd.docker.distribution.manifest.list.v2+json",
     "application/vnd.docker.distribution.manifest.v2+json",
 )
-_ACCEPT = {"Accept": ", ".join(_TYPES)}
+_ACCEPT_MANIFESTS = {"Accept": ", ".join(_MANIFEST_TYPES)}
+_FIRST_PAGE_OF_TAGS = "tags/list?n=1000"
 _TRIES_OF_A_MIRROR = 2
 
 
 class Repository:
-    """`name` is the repository as the user knows it; `endpoint` is where it is asked for, perhaps a mirror."""
+    """A repository in a registry or in a mirror.
+
+    `name` is the repository as the user knows it, and `endpoint` is where it is asked for. `logins` are tried in place
+    of the user's own. A `version`, in the methods, is a tag or a digest.
+    """
 
     def __init__(
-        self, name: str, endpoint: Endpoint, transport: Transport, offered: Iterable[Credential | None] | None = None
+        self,
+        name: str,
+        endpoint: Endpoint,
+        transport: Transport,
+        logins: Iterable[Credential | None] | None = None,
     ) -> None:
         self.name = name
         self._endpoint = endpoint
         self._transport = transport
-        if offered is None:
-            offered = logins(endpoint.host, endpoint.path, transport.environ, mirror=endpoint.is_mirror)
-        self._session = AuthSession(transport, endpoint.host, endpoint.path, offered)
+        if logins is None:
+            logins = logins_to_try(endpoint.host, endpoint.path, transport.environ, is_mirror=endpoint.is_mirror)
+        self._auth_session = AuthSession(transport, host=endpoint.host, path=endpoint.path, logins=logins)
         self._splitter = Splitter()
-        self._manifests: dict[str, bytes] = {}
+        self._manifests_by_digest: dict[str, bytes] = {}
+
+    # Manifests.
 
     def digest(self, version: str) -> str:
-        """What a tag or digest leads to. Asked by HEAD, which does not count against Docker Hub's pull limit."""
-        response = self._head(version)
-        promised = version if DIGEST.fullmatch(version) else response.headers.get("Docker-Content-Digest", "")
-        if response.status_code != 200 or not promised.startswith("sha256:") or not DIGEST.fullmatch(promised):
-            return self.manifest(version)[1]  # which also brings the registry's words for a refusal
-        note_few_pulls(response)
-        return promised
+        """Return the digest that a version leads to. It is asked by HEAD, which Docker Hub does not count as a pull."""
+        response = self._head_manifest(version)
+        promised = _promised_digest(version, response)
+        if response.status_code == HTTPStatus.OK and promised.startswith("sha256:") and DIGEST.fullmatch(promised):
+            warn_of_few_pulls(response)
+            return promised
+        logger.debug("HEAD gives no sha256 digest for %s; asking by GET", self._full_name(version))
+        _, digest = self.manifest(version)  # which also brings the registry's words for a refusal
+        return digest
 
     def manifest(self, version: str) -> tuple[bytes, str]:
-        """The manifest or index with this tag or digest, and its digest."""
-        data = self._manifests.get(version) or self._retries().call(lambda: self._get_manifest(version))
-        digest = digest_of(data)
-        self._manifests[digest] = data
-        return data, digest
+        """Return the manifest or index of a version, and its digest."""
+        content = self._manifests_by_digest.get(version) or self._retries().call(lambda: self._get_manifest(version))
+        digest = digest_of(content)
+        self._manifests_by_digest[digest] = content
+        return content, digest
 
     def is_public(self, digest: str) -> bool:
-        """Whether somebody without a login could have this manifest too."""
-        if self._session.login is None:
+        """Return whether somebody without a login could have this manifest too."""
+        if self._auth_session.login is None:
             return True
+        logger.debug("asking whether %s can be had without a login", self._full_name(digest))
         try:
-            stranger = Repository(self.name, self._endpoint, self._transport, [None])
-            status = stranger._head(digest).status_code
-            return status == 200 or (status not in (401, 403, 404) and bool(stranger.manifest(digest)))
-        except SifmanError:
+            anonymous = Repository(self.name, self._endpoint, self._transport, logins=[None])
+            status = anonymous._head_manifest(digest).status_code
+            if status in (*REFUSALS, HTTPStatus.NOT_FOUND):
+                return False
+            if status != HTTPStatus.OK:
+                content, _ = anonymous.manifest(digest)  # the registry may not know HEAD
+                return bool(content)
+        except SifmanError as error:
+            logger.debug("%s counts as private: %s", self._full_name(digest), error)
             return False
+        return True
 
-    def blob(self, digest: str, size: int) -> Generator[bytes, None, None]:
-        """A blob's bytes, resumed after faults. If they are not the right ones, this raises rather than ends."""
-        algorithm, _, expected = digest.partition(":")
-        found = hashlib.new(algorithm)
-        retries = self._retries()
-        received, faulted = 0, False
-        while received < size:
-            before = received
-            try:
-                stream = partial(self._blob_from, digest, size, eager=faulted)
-                for chunk in self._splitter.read(stream, partial(self._piece, digest), received, size):
-                    received += len(chunk)
-                    found.update(chunk)
-                    yield chunk
-                if received < size:
-                    raise RetryableError(
-                        f"the download of blob {short_digest(digest)} ended early", code="download-interrupted"
-                    )
-            except RetryableError as fault:
-                if received > before:
-                    retries.progressed()
-                faulted = received == before
-                if received < size:
-                    retries.after(fault, f"resuming at {100 * received // size}%" if received else "trying again")
-        if found.hexdigest() != expected:
-            raise self._damaged(digest, "digest")
+    def _head_manifest(self, version: str) -> requests.Response:
+        """Return the closed response to HEAD. Only a busy server is an error: after other failures, GET may work."""
 
-    def tags(self) -> list[str]:
-        """The tags of images, newest version first."""
-        found: set[str] = set()
-        visited: set[str] = set()
-        target: str | None = "tags/list?n=1000"
-        while target and target not in visited:
-            if len(visited) == limits.TAG_PAGES:
-                raise SifmanError(
-                    f"the tags of {self.name} are over the limit of {limits.TAG_PAGES} pages", code="over-limit"
-                )
-            visited.add(page := target)
-            names, target = self._retries().call(lambda: self._get_tags(page))
-            found.update(filter(ordering.is_image, names))
-            if len(found) > limits.TAGS:
-                raise SifmanError(f"{self.name} is over the limit of {limits.TAGS:,} tags", code="over-limit")
-        return ordering.newest_first(found)
-
-    def _head(self, version: str) -> requests.Response:
         def ask() -> requests.Response:
-            response = self._session.request("HEAD", f"manifests/{version}", _ACCEPT)
-            if response.status_code == 429 or response.status_code > 501:
-                raise failure(self._transport, response, self._named(version))
+            response = self._auth_session.request("HEAD", f"manifests/{version}", _ACCEPT_MANIFESTS)
+            status = response.status_code
+            if status == HTTPStatus.TOO_MANY_REQUESTS or status >= HTTPStatus.BAD_GATEWAY:
+                raise response_error(self._transport, response, self._full_name(version))
             self._transport.discard(response)
             return response
 
         return self._retries().call(ask)
 
     def _get_manifest(self, version: str) -> bytes:
-        what = f"the manifest of {self._named(version)}"
-        response = self._session.request("GET", f"manifests/{version}", _ACCEPT)
-        if response.status_code == 404:
+        full_name = self._full_name(version)
+        response = self._auth_session.request("GET", f"manifests/{version}", _ACCEPT_MANIFESTS)
+        if response.status_code == HTTPStatus.NOT_FOUND:
             self._transport.discard(response)
-            raise self._missing(version)
-        if response.status_code != 200:
-            raise failure(self._transport, response, self._named(version))
-        data = self._transport.body(response, limits.MANIFEST_BYTES, what)
-        promised = version if DIGEST.fullmatch(version) else response.headers.get("Docker-Content-Digest", "")
-        if "prettyjws" in response.headers.get("Content-Type", ""):  # signed, so it never matches a digest
-            raise obsolete_schema(self._named(version))
-        if DIGEST.fullmatch(promised) and digest_of(data, promised) != promised:
-            if JsonObject.parse(data, what).fields.get("schemaVersion") == 1:  # a web page has a better message too
-                raise obsolete_schema(self._named(version))
-            raise RetryableError(
-                f"{what} does not match its digest {promised}",
-                CorruptBlobError.REMEDY,
-                tries=2,
-                code="corrupt-manifest",
-            )
-        return data
+            raise self._no_such_version(version)
+        if response.status_code != HTTPStatus.OK:
+            raise response_error(self._transport, response, full_name)
 
-    def _missing(self, version: str) -> NotFoundError:
+        description = f"the manifest of {full_name}"
+        content = self._transport.read_body(response, limits.MANIFEST_BYTES, description)
+        if "prettyjws" in response.headers.get("Content-Type", ""):  # it is signed, so it never matches a digest
+            raise obsolete_schema_error(full_name)
+        promised = _promised_digest(version, response)
+        if DIGEST.fullmatch(promised) and digest_of(content, promised) != promised:
+            # Parsing it also gives a better message for a web page that came in its place.
+            if JsonObject.parse(content, description).fields.get("schemaVersion") == 1:
+                raise obsolete_schema_error(full_name)
+            raise RetryableError(
+                f"{description} does not match its digest {promised}",
+                CorruptBlobError.REMEDY,
+                code="corrupt-manifest",
+                tries=2,
+            )
+        return content
+
+    def _no_such_version(self, version: str) -> NotFoundError:
+        """Return the error for a missing version, with the tags that the user may have meant."""
         if DIGEST.fullmatch(version):
             return NotFoundError(f"{self.name} has no image {version}", code="no-such-digest")
-        known: list[str] = []
-        with ignoring(SifmanError):
-            known = [] if self._endpoint.is_mirror else self.tags()
-        if not known:
-            return NotFoundError(
-                f"{self.name} has no tag {version}", "check the spelling of the name", code="no-such-tag"
-            )
-        close = ordering.suggestions(version, known)
-        kind = "newest" if version == "latest" else "nearest"
+        known_tags: list[str] = []
+        if not self._endpoint.is_mirror:
+            with ignoring(SifmanError):
+                known_tags = self.tags()
+        problem = f"{self.name} has no tag {version}"
+        if not known_tags:
+            return NotFoundError(problem, "check the spelling of the name", code="no-such-tag")
+        suggested = suggestions(version, known_tags)
+        adjective = "newest" if version == "latest" else "nearest"
+        verb = "are" if len(suggested) > 1 else "is"
         return NotFoundError(
-            f"{self.name} has no tag {version}; the {kind} {'are' if len(close) > 1 else 'is'} {format_list(close)}",
-            f"{self.name}:{close[0]}, or sifman tags {self.name}",
+            f"{problem}; the {adjective} {verb} {format_list(suggested)}",
+            f"{self.name}:{suggested[0]}, or sifman tags {self.name}",
             code="no-such-tag",
         )
 
-    def _blob_from(self, digest: str, size: int, start: int, *, eager: bool) -> Generator[bytes, None, None]:
-        """Always from the registry's own address: the one that it redirects to expires."""
-        response = self._session.request("GET", f"blobs/{digest}", {"Range": f"bytes={start}-"} if start else {})
-        found = re.match(r"bytes ([0-9]{1,19})-", response.headers.get("Content-Range", ""))
-        position = int(found[1]) if found and response.status_code == 206 else 0
-        if start and (response.status_code == 416 or position > start or (response.status_code == 206 and not found)):
-            response.close()
-            response, position = self._session.request("GET", f"blobs/{digest}", {}), 0
+    # Blobs.
+
+    def blob(self, digest: str, size: int) -> Generator[bytes, None, None]:
+        """Yield a blob's bytes, and resume after faults. If they do not match the digest, raise in place of ending."""
+        algorithm, _, expected_hash = digest.partition(":")
+        hasher = hashlib.new(algorithm)
+        name = f"blob {short_digest(digest)}"
+        retries = self._retries()
+        received = 0
+        last_try_brought_nothing = False
+        while received < size:
+            start = received
+            open_stream = partial(self._stream_blob, digest, size, eager=last_try_brought_nothing)
+            read_piece = partial(self._read_piece, digest)
+            try:
+                for chunk in self._splitter.read(open_stream, read_piece, start=start, size=size, name=name):
+                    received += len(chunk)
+                    hasher.update(chunk)
+                    yield chunk
+                if received < size:
+                    raise RetryableError(f"the download of {name} ended early", code="download-interrupted")
+            except RetryableError as fault:
+                logger.debug("%s has stopped at byte %d of %d (%s)", name, received, size, fault.code)
+                last_try_brought_nothing = received == start
+                if received > start:
+                    retries.note_progress()
+                if received < size:
+                    next_step = f"resuming at {100 * received // size}%" if received else "trying again"
+                    retries.wait_or_raise(fault, next_step)
+        if hasher.hexdigest() != expected_hash:
+            raise self._corrupt_blob(digest, "digest")
+
+    def _stream_blob(self, digest: str, size: int, start: int, *, eager: bool) -> Generator[bytes, None, None]:
+        """Yield a blob's bytes from `start` on, over one connection."""
+        response, position = self._open_blob(digest, start)
         with response:
-            if response.status_code not in (200, 206):
-                error = failure(self._transport, response, f"blob {short_digest(digest)} of {self.name}")
-                expired = response.status_code in (401, 403)
-                raise RetryableError(str(error), error.hint, tries=2, code=error.code) if expired else error
-            if response.status_code == 200 and response.raw.length_remaining not in (None, size):
-                is_page = "html" in response.headers.get("Content-Type", "")
-                raise self._damaged(digest, f"size, and {host_of(response.url)} sent a web page" if is_page else "size")
-            for chunk in self._transport.chunks(response, eager=eager):
+            self._require_blob(response, digest, size)
+            for chunk in self._transport.read_chunks(response, eager=eager):
                 position += len(chunk)
                 if position > size:
-                    raise self._damaged(digest, "size")
-                if position > start:  # a server that ignores Range starts again
+                    raise self._corrupt_blob(digest, "size")
+                if position > start:  # a server that ignores Range sends again what the caller has already
                     yield chunk[-(position - start) :]
 
-    def _piece(self, digest: str, start: int, end: int) -> list[bytes]:
-        with self._session.request("GET", f"blobs/{digest}", {"Range": f"bytes={start}-{end - 1}"}) as response:
-            is_piece = response.headers.get("Content-Range", "").startswith(f"bytes {start}-{end - 1}/")
-            # That includes a refusal of so many requests. The one stream then gets the registry's words, if any.
-            if response.status_code != 206 or not is_piece or response.raw.length_remaining != end - start:
-                raise NoRangesError
-            return list(self._transport.chunks(response))
+    def _open_blob(self, digest: str, start: int) -> tuple[requests.Response, int]:
+        """Return a response with the blob from `start` or earlier, and the offset at which its body begins.
 
-    def _get_tags(self, target: str) -> tuple[tuple[str, ...], str | None]:
-        what = f"the list of tags of {self.name}"
-        response = self._session.request("GET", target, {})
-        if response.status_code == 404:
+        It is always asked for at the registry's own address, because the one that the registry redirects to expires.
+        """
+        headers = {"Range": f"bytes={start}-"} if start else {}
+        response = self._auth_session.request("GET", f"blobs/{digest}", headers)
+        offset = _offset_of_body(response)
+        if start and (offset is None or offset > start):
+            logger.debug("blob %s cannot be resumed at byte %d; asking for all of it", short_digest(digest), start)
+            response.close()
+            return self._auth_session.request("GET", f"blobs/{digest}", {}), 0
+        return response, offset or 0
+
+    def _require_blob(self, response: requests.Response, digest: str, size: int) -> None:
+        """Raise an error if the status or the length of a response shows that it does not bring the blob."""
+        if response.status_code not in (HTTPStatus.OK, HTTPStatus.PARTIAL_CONTENT):
+            error = response_error(self._transport, response, f"blob {short_digest(digest)} of {self.name}")
+            if response.status_code in REFUSALS:  # the signed address may have expired
+                raise RetryableError(str(error), error.hint, code=error.code, tries=2)
+            raise error
+        if response.status_code == HTTPStatus.OK and response.raw.length_remaining not in (None, size):
+            if "html" in response.headers.get("Content-Type", ""):
+                raise self._corrupt_blob(digest, f"size, and {host_of(response.url)} sent a web page")
+            raise self._corrupt_blob(digest, "size")
+
+    def _read_piece(self, digest: str, start: int, end: int) -> list[bytes]:
+        byte_range = f"{start}-{end - 1}"
+        with self._auth_session.request("GET", f"blobs/{digest}", {"Range": f"bytes={byte_range}"}) as response:
+            is_the_piece = (
+                response.status_code == HTTPStatus.PARTIAL_CONTENT
+                and response.headers.get("Content-Range", "").startswith(f"bytes {byte_range}/")
+                and response.raw.length_remaining == end - start
+            )
+            if not is_the_piece:
+                # This may be a refusal of so many requests. The single stream then gets the registry's words, if any.
+                raise NoRangesError(f"the reply (HTTP {response.status_code}) is not the range {byte_range}")
+            return list(self._transport.read_chunks(response))
+
+    def _corrupt_blob(self, digest: str, mismatch: str) -> CorruptBlobError:
+        return CorruptBlobError(
+            f"blob {short_digest(digest)} from {self._endpoint.host} is damaged: it does not match its {mismatch}",
+            digest,
+        )
+
+    # Tags.
+
+    def tags(self) -> list[str]:
+        """Return the tags of the repository's images, newest version first. Signatures and the like are left out."""
+        image_tags: set[str] = set()
+        visited_pages: set[str] = set()
+        page: str | None = _FIRST_PAGE_OF_TAGS
+        while page and page not in visited_pages:
+            if len(visited_pages) == limits.TAG_PAGES:
+                raise SifmanError(
+                    f"the tags of {self.name} are over the limit of {limits.TAG_PAGES} pages", code="over-limit"
+                )
+            visited_pages.add(page)
+            listed, page = self._retries().call(partial(self._get_page_of_tags, page))
+            image_tags.update(filter(is_image_tag, listed))
+            if len(image_tags) > limits.TAGS:
+                raise SifmanError(f"{self.name} is over the limit of {limits.TAGS:,} tags", code="over-limit")
+        return newest_first(image_tags)
+
+    def _get_page_of_tags(self, page: str) -> tuple[tuple[str, ...], str | None]:
+        """Return the tags on a page of the list, and the address of the next page if there is one."""
+        description = f"the list of tags of {self.name}"
+        response = self._auth_session.request("GET", page, {})
+        if response.status_code == HTTPStatus.NOT_FOUND:
             self._transport.discard(response)
             raise NotFoundError(
                 f"{self.name} was not found", "check the spelling of the name", code="no-such-repository"
             )
-        if response.status_code != 200:
-            raise failure(self._transport, response, what)
-        names = JsonObject.parse(self._transport.body(response, limits.MANIFEST_BYTES, what), what).texts("tags")
+        if response.status_code != HTTPStatus.OK:
+            raise response_error(self._transport, response, description)
+        content = self._transport.read_body(response, limits.MANIFEST_BYTES, description)
+        listed = JsonObject.parse(content, description).texts("tags")
         try:
-            following = response.links.get("next", {}).get("url")
-            return names, following and urljoin(response.url, following)
+            link = response.links.get("next", {}).get("url")
+            next_page = urljoin(response.url, link) if link else None
         except ValueError as error:
-            raise SifmanError(f"{what} has a malformed link to its next page", code="invalid-reply") from error
+            raise SifmanError(f"{description} has a malformed link to its next page", code="invalid-reply") from error
+        return listed, next_page
 
-    def _damaged(self, digest: str, what: str) -> SifmanError:
-        return CorruptBlobError(
-            f"blob {short_digest(digest)} from {self._endpoint.host} is damaged: it does not match its {what}", digest
-        )
+    # For all three.
 
-    def _named(self, version: str) -> str:
-        return f"{self.name}{'@' if DIGEST.fullmatch(version) else ':'}{version}"
+    def _full_name(self, version: str) -> str:
+        separator = "@" if DIGEST.fullmatch(version) else ":"
+        return f"{self.name}{separator}{version}"
 
     def _retries(self) -> Retries:
         return Retries(self._transport.closed, _TRIES_OF_A_MIRROR if self._endpoint.is_mirror else TRIES)
+
+
+def _promised_digest(version: str, response: requests.Response) -> str:
+    """Return the digest that a manifest must have: the one asked for, or else the one that the registry names."""
+    return version if DIGEST.fullmatch(version) else response.headers.get("Docker-Content-Digest", "")
+
+
+def _offset_of_body(response: requests.Response) -> int | None:
+    """Return where in the blob a response's body begins, or None if the range was refused or is not stated."""
+    if response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+        return None
+    if response.status_code != HTTPStatus.PARTIAL_CONTENT:
+        return 0
+    content_range = re.match(r"bytes ([0-9]{1,19})-", response.headers.get("Content-Range", ""))
+    return int(content_range[1]) if content_range else None

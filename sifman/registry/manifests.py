@@ -3,97 +3,124 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import Protocol
 
 from sifman.base import limits
 from sifman.base.errors import NotFoundError, PlatformError, SifmanError
 from sifman.base.json_object import JsonObject
-from sifman.base.log import ignoring
+from sifman.base.log import logger
 from sifman.base.oci import Config, Layer, OciImage, SifArtifact
 from sifman.base.platform import Platform
 from sifman.base.reference import DIGEST
 from sifman.base.text import excerpt, format_list, format_size
 
-_IMAGE_CONFIGS = ("application/vnd.oci.image.config.v1+json", "application/vnd.docker.container.image.v1+json")
-SIF_CONFIG, SIF_LAYER = "application/vnd.sylabs.sif.config.v1+json", "application/vnd.sylabs.sif.layer.v1.sif"
+SIF_CONFIG_TYPE = "application/vnd.sylabs.sif.config.v1+json"
+SIF_LAYER_TYPE = "application/vnd.sylabs.sif.layer.v1.sif"
 FACTS = "sifman.facts"
-_SIF_LAYERS = (SIF_LAYER, "appliciation/vnd.sylabs.sif.layer.tar")  # sic
+"""The annotation in which `sifman push` notes a SIF's architecture and what it requires."""
+_IMAGE_CONFIG_TYPES = ("application/vnd.oci.image.config.v1+json", "application/vnd.docker.container.image.v1+json")
+_SIF_LAYER_TYPES = (SIF_LAYER_TYPE, "appliciation/vnd.sylabs.sif.layer.tar")  # the old type is misspelt so
+_COMMON_ARCHITECTURES = ("amd64", "arm64", "ppc64le")
+_MANIFESTS_FOR_EACH_LEVEL = 4
+"""Times the limit on the depth of indexes, this is how many manifests one search may ask for."""
+_LATEST_SQUASHFS_TIME = 0xFFFFFFFF
 
 
 class ImageSource(Protocol):
-    """A registry's repository, or an archive."""
+    """Something that has manifests and blobs: a registry's repository, or an archive."""
 
     name: str
 
-    def manifest(self, version: str) -> tuple[bytes, str]: ...
+    def manifest(self, version: str) -> tuple[bytes, str]:
+        """Return the manifest or index with this tag or digest, and its digest."""
 
-    def blob(self, digest: str, size: int) -> Generator[bytes, None, None]: ...
+    def blob(self, digest: str, size: int) -> Generator[bytes, None, None]:
+        """Yield a blob's bytes. If they are not the right ones, raise in place of ending."""
 
 
-def platforms(images: ImageSource, reference: str, top: str) -> dict[str, str]:
-    """The manifest digest for each Linux platform on offer. A SIF, whose manifest names none, has "any"."""
-    manifest = JsonObject.parse(images.manifest(top)[0], f"the manifest of {reference}")
-    if "manifests" not in manifest.fields:
-        source = _source(images, reference, manifest, top)
-        return {str(source.platform) if isinstance(source, OciImage) else "any": top}
-    entries = manifest.children("manifests")
-    found: dict[str, str] = {}
+def platforms(source: ImageSource, name: str, root_digest: str) -> dict[str, str]:
+    """Return the manifest digest for each Linux platform on offer. A SIF, whose manifest names none, has "any".
+
+    `name` is what errors call the image.
+    """
+    content, _ = source.manifest(root_digest)
+    root = JsonObject.parse(content, f"the manifest of {name}")
+    if not _is_index(root):
+        image = _read_image(source, name, root, root_digest)
+        return {str(image.platform) if isinstance(image, OciImage) else "any": root_digest}
+
+    entries = root.children("manifests")
+    digests: dict[str, str] = {}
     for entry in entries:
-        if (platform := _platform_of(entry)) and platform.system == "linux":
-            found.setdefault(str(platform), _digest(entry))
+        platform = _platform_of_entry(entry)
+        if platform and platform.system == "linux":
+            digests.setdefault(str(platform), _digest_in(entry))
     if any(map(_may_be_any_image, entries)):
-        for platform in map(Platform, ("amd64", "arm64", "ppc64le")):
-            with ignoring(NotFoundError):
-                found.setdefault(str(platform), resolve_platform(images, reference, top, platform).digest)
-    return found
+        for platform in map(Platform, _COMMON_ARCHITECTURES):
+            with suppress(NotFoundError):
+                digests.setdefault(str(platform), resolve_platform(source, name, root_digest, platform).digest)
+    return digests
 
 
-def resolve_platform(repository: ImageSource, reference: str, top: str, platform: Platform) -> OciImage | SifArtifact:
-    """The platform's image in the manifest or index `top`. `reference` names it in errors."""
-    what = f"the manifest of {reference}"
-    data, top = repository.manifest(top)
-    pending = [(JsonObject.parse(data, what), top, 1)]
+def resolve_platform(source: ImageSource, name: str, version: str, platform: Platform) -> OciImage | SifArtifact:
+    """Return a platform's image in the manifest or index with this tag or digest. `name` is what errors call it."""
+    description = f"the manifest of {name}"
+    content, root_digest = source.manifest(version)
+    pending = [(JsonObject.parse(content, description), root_digest, 1)]
     offered: list[Platform] = []
-    budget = 4 * limits.INDEX_DEPTH
+    requests_left = _MANIFESTS_FOR_EACH_LEVEL * limits.INDEX_DEPTH
     while pending:
         manifest, digest, depth = pending.pop()
-        if "manifests" not in manifest.fields:
-            source = _source(repository, reference, manifest, digest)
-            if isinstance(source, SifArtifact) or source.platform.rank_for(platform) is not None:
-                return source
-            offered.append(source.platform)
+        if not _is_index(manifest):
+            image = _read_image(source, name, manifest, digest)
+            if isinstance(image, SifArtifact) or image.platform.rank_for(platform) is not None:
+                logger.debug("the manifest of %s for %s is %s", name, platform, digest)
+                return image
+            offered.append(image.platform)
             continue
-        entries = manifest.children("manifests")
-        offered += filter(None, map(_platform_of, entries))
-        for entry in reversed(_candidates(entries, platform)):
-            budget -= 1
-            if depth > limits.INDEX_DEPTH or budget < 0:
-                raise SifmanError(
-                    f"{reference} is over the limit of {limits.INDEX_DEPTH} nested indexes", code="over-limit"
-                )
-            data, digest = repository.manifest(_digest(entry))
-            pending.append((JsonObject.parse(data, what), digest, depth + 1))
 
-    names = sorted({excerpt(str(item), 40) for item in offered if item.system != "unknown"})
-    usable = [name for name in names if name.startswith("linux/")]
-    raise PlatformError(
-        f"{reference} has no image for {platform}" + (f", only for {format_list(names)}" if names else ""),
-        f"another tag, or --platform {usable[0]} to pull it for another machine" if usable else None,
+        entries = manifest.children("manifests")
+        offered += filter(None, map(_platform_of_entry, entries))
+        for entry in reversed(_candidates(entries, platform)):
+            requests_left -= 1
+            if depth > limits.INDEX_DEPTH or requests_left < 0:
+                raise SifmanError(f"{name} is over the limit of {limits.INDEX_DEPTH} nested indexes", code="over-limit")
+            content, digest = source.manifest(_digest_in(entry))
+            pending.append((JsonObject.parse(content, description), digest, depth + 1))
+    raise _platform_error(name, platform, offered)
+
+
+def obsolete_schema_error(name: str) -> SifmanError:
+    """Return the refusal of a schema 1 manifest."""
+    return SifmanError(
+        f"{name} is in Docker's obsolete schema 1 format",
+        f"a newer tag; or skopeo copy docker://{name} oci-archive:old.tar && sifman pull oci-archive:old.tar",
+        code="unsupported-image",
     )
 
 
+# Indexes.
+
+
+def _is_index(manifest: JsonObject) -> bool:
+    return "manifests" in manifest.fields
+
+
 def _candidates(entries: Sequence[JsonObject], wanted: Platform) -> list[JsonObject]:
-    """The best entry that names the platform. Failing that, those that name none and may hold it."""
+    """Return the best entry that names the platform. Failing that, return those that name none and may hold it."""
     ranked = []
-    for number, entry in enumerate(entries):
-        platform = _platform_of(entry)
-        if platform and (rank := platform.rank_for(wanted)) is not None:
-            ranked.append((rank, number))
-    if ranked:
-        return [entries[min(ranked)[1]]]
-    return list(filter(_may_be_any_image, entries))
+    for position, entry in enumerate(entries):
+        platform = _platform_of_entry(entry)
+        rank = platform.rank_for(wanted) if platform else None
+        if rank is not None:
+            ranked.append((rank, position))
+    if not ranked:
+        return list(filter(_may_be_any_image, entries))
+    _, best_position = min(ranked)
+    return [entries[best_position]]
 
 
 def _may_be_any_image(entry: JsonObject) -> bool:
@@ -101,98 +128,121 @@ def _may_be_any_image(entry: JsonObject) -> bool:
 
     go-containerregistry gives every manifest the media type of its configuration as `artifactType`.
     """
-    return not _platform_of(entry) and entry.get("artifactType", str, "") in ("", *_IMAGE_CONFIGS, SIF_CONFIG)
+    if _platform_of_entry(entry):
+        return False
+    return entry.get("artifactType", str, "") in ("", *_IMAGE_CONFIG_TYPES, SIF_CONFIG_TYPE)
 
 
-def _platform_of(entry: JsonObject) -> Platform | None:
-    return _platform(entry.child("platform")) if entry.fields.get("platform") else None
+def _platform_of_entry(entry: JsonObject) -> Platform | None:
+    return _read_platform(entry.child("platform")) if entry.fields.get("platform") else None
 
 
-def _platform(document: JsonObject) -> Platform:
-    return Platform.of(
-        document.get("architecture", str, "") or "amd64",
-        document.get("variant", str, ""),
-        document.get("os", str, "") or "linux",
-    )
+def _read_platform(fields: JsonObject) -> Platform:
+    architecture = fields.get("architecture", str, "") or "amd64"
+    variant = fields.get("variant", str, "")
+    system = fields.get("os", str, "") or "linux"
+    return Platform.of(architecture, variant, system)
 
 
-def obsolete_schema(reference: str) -> SifmanError:
-    """Return the refusal of a schema 1 manifest."""
-    return SifmanError(
-        f"{reference} is in Docker's obsolete schema 1 format",
-        f"a newer tag; or skopeo copy docker://{reference} oci-archive:old.tar && sifman pull oci-archive:old.tar",
-        code="unsupported-image",
-    )
+def _platform_error(name: str, wanted: Platform, offered: Iterable[Platform]) -> PlatformError:
+    # An attestation has the platform unknown/unknown.
+    others = sorted({excerpt(str(platform), 40) for platform in offered if platform.system != "unknown"})
+    usable = [other for other in others if other.startswith("linux/")]
+    only_for = f", only for {format_list(others)}" if others else ""
+    hint = f"another tag, or --platform {usable[0]} to pull it for another machine" if usable else None
+    return PlatformError(f"{name} has no image for {wanted}{only_for}", hint)
 
 
-def _source(repository: ImageSource, reference: str, manifest: JsonObject, digest: str) -> OciImage | SifArtifact:
+# Manifests.
+
+
+def _read_image(source: ImageSource, name: str, manifest: JsonObject, digest: str) -> OciImage | SifArtifact:
+    """Return the image that a manifest describes. Its configuration is downloaded, but no layer."""
     if manifest.fields.get("schemaVersion") == 1:
-        raise obsolete_schema(reference)
-    origin = f"{repository.name}@{digest}"
+        raise obsolete_schema_error(name)
+    origin = f"{source.name}@{digest}"
     layers = manifest.children("layers")
-    if len(layers) == 1 and layers[0].get("mediaType", str, "") in _SIF_LAYERS:
-        facts = JsonObject.parse(
-            manifest.child("annotations").get(FACTS, str, "{}").encode(errors="replace"), manifest.what
-        )
-        noted = Config.read(facts), facts.get("architecture", str, "") or None
-        return SifArtifact(origin, digest, _digest(layers[0]), _size(layers[0]), *noted)
+    if len(layers) == 1 and layers[0].get("mediaType", str, "") in _SIF_LAYER_TYPES:
+        return _read_sif_artifact(manifest, layers[0], origin=origin, digest=digest)
     if any("squashfs" in layer.get("mediaType", str, "") for layer in layers):
         raise SifmanError(
-            f"{reference} is an OCI-SIF, which only SingularityCE 4 reads",
+            f"{name} is an OCI-SIF, which only SingularityCE 4 reads",
             "singularity pull --oci",
             code="unsupported-image",
         )
-    descriptor = JsonObject(manifest.get("config", dict), manifest.what)
-    kind = descriptor.get("mediaType", str, "")
-    if kind not in (*_IMAGE_CONFIGS, "application/octet-stream"):
-        raise SifmanError(f"{reference} is not a container image: its type is '{excerpt(kind)}'", code="not-an-image")
-    what = f"the configuration of {reference}"
-    if _size(descriptor) > limits.CONFIG_BYTES:
-        raise SifmanError(f"{what} is over the limit of {format_size(limits.CONFIG_BYTES)}", code="over-limit")
-    if len(layers) > limits.LAYERS:
-        raise SifmanError(f"{reference} is over the limit of {limits.LAYERS} layers", code="over-limit")
 
-    config = JsonObject.parse(b"".join(repository.blob(_digest(descriptor), _size(descriptor))), what)
+    descriptor = _config_descriptor(name, manifest)
+    if len(layers) > limits.LAYERS:
+        raise SifmanError(f"{name} is over the limit of {limits.LAYERS} layers", code="over-limit")
+    content = b"".join(source.blob(_digest_in(descriptor), _size_in(descriptor)))
+    config = JsonObject.parse(content, f"the configuration of {name}")
     diff_ids = config.child("rootfs").texts("diff_ids")
-    if len(diff_ids) != len(layers) or not all(DIGEST.fullmatch(item) for item in diff_ids):
+    if len(diff_ids) != len(layers) or not all(DIGEST.fullmatch(diff_id) for diff_id in diff_ids):
         raise config.invalid("diff_ids", "one digest for each layer")
     return OciImage(
         origin=origin,
         digest=digest,
-        platform=_platform(config),
-        created=_seconds(config.get("created", str, "")),
+        platform=_read_platform(config),
+        created=_parse_time(config.get("created", str, "")),
         config=Config.read(config.child("config")),
-        layers=tuple(_layer(layer, diff_id) for layer, diff_id in zip(layers, diff_ids)),
+        layers=tuple(_read_layer(layer, diff_id) for layer, diff_id in zip(layers, diff_ids)),
     )
 
 
-def _layer(descriptor: JsonObject, diff_id: str) -> Layer:
-    kind = descriptor.get("mediaType", str, "")
-    if kind.endswith("+encrypted"):
+def _read_sif_artifact(manifest: JsonObject, layer: JsonObject, *, origin: str, digest: str) -> SifArtifact:
+    annotation = manifest.child("annotations").get(FACTS, str, "{}")
+    facts = JsonObject.parse(annotation.encode(errors="replace"), manifest.what)
+    return SifArtifact(
+        origin=origin,
+        digest=digest,
+        blob=_digest_in(layer),
+        size=_size_in(layer),
+        config=Config.read(facts),
+        architecture=facts.get("architecture", str, "") or None,
+    )
+
+
+def _config_descriptor(name: str, manifest: JsonObject) -> JsonObject:
+    """Return the descriptor of a manifest's configuration, if that is a container image's and small enough."""
+    descriptor = JsonObject(manifest.get("config", dict), manifest.what)
+    media_type = descriptor.get("mediaType", str, "")
+    if media_type not in (*_IMAGE_CONFIG_TYPES, "application/octet-stream"):
+        raise SifmanError(f"{name} is not a container image: its type is '{excerpt(media_type)}'", code="not-an-image")
+    if _size_in(descriptor) > limits.CONFIG_BYTES:
+        raise SifmanError(
+            f"the configuration of {name} is over the limit of {format_size(limits.CONFIG_BYTES)}", code="over-limit"
+        )
+    return descriptor
+
+
+def _read_layer(descriptor: JsonObject, diff_id: str) -> Layer:
+    media_type = descriptor.get("mediaType", str, "")
+    if media_type.endswith("+encrypted"):
         raise SifmanError(
             f"{descriptor.what} has an encrypted layer, which sifman cannot read", code="unsupported-image"
         )
-    return Layer(_digest(descriptor), _size(descriptor), kind, diff_id)
+    return Layer(digest=_digest_in(descriptor), size=_size_in(descriptor), media_type=media_type, diff_id=diff_id)
 
 
-def _digest(descriptor: JsonObject) -> str:
+def _digest_in(descriptor: JsonObject) -> str:
     digest = descriptor.get("digest", str)
     if not DIGEST.fullmatch(digest):
         raise descriptor.invalid("digest", "a sha256 or sha512 digest")
     return digest
 
 
-def _size(descriptor: JsonObject) -> int:
+def _size_in(descriptor: JsonObject) -> int:
     size = descriptor.get("size", int)
     if not 0 <= size <= limits.UNPACKED_BYTES:
         raise descriptor.invalid("size", f"between 0 and {format_size(limits.UNPACKED_BYTES)}")
     return size
 
 
-def _seconds(timestamp: str) -> int:
-    """An RFC 3339 time as squashfs can hold it; 0 if it is missing or malformed."""
+def _parse_time(timestamp: str) -> int:
+    """Return an RFC 3339 time in seconds, as far as squashfs can hold it. It is 0 if it is missing or malformed."""
     try:
         moment = datetime.strptime(re.sub(r"\.\d+", "", timestamp), "%Y-%m-%dT%H:%M:%S%z")
     except ValueError:
+        logger.debug("the image's time of creation, '%s', is taken as 0", excerpt(timestamp))
         return 0
-    return min(max(int(moment.timestamp()), 0), 0xFFFFFFFF)
+    return min(max(int(moment.timestamp()), 0), _LATEST_SQUASHFS_TIME)

@@ -1,196 +1,157 @@
-"""HTTP for registries: proxies, redirects, and network faults as errors that name the cause."""
+"""HTTP for registries: sending a request through any proxy, following its redirects, and reading its response."""
 
 from __future__ import annotations
 
-import ipaddress
-import re
-import ssl
 import threading
 import time
 from collections.abc import Iterator, Mapping
 from typing import BinaryIO
-from urllib.parse import urljoin, urlsplit
+from urllib.parse import parse_qs, urljoin, urlsplit
 
 import requests
 import urllib3
 
 from sifman.base import limits
 from sifman.base.errors import SifmanError
+from sifman.base.log import logger
 from sifman.base.settings import Settings
-from sifman.base.text import excerpt, format_duration, format_size
+from sifman.base.text import format_size
 from sifman.base.version import VERSION
 from sifman.registry import connections
-from sifman.registry.faults import TRIES, NotTlsError, RetryableError, UnreachableError
+from sifman.registry.network_errors import download_error, request_error
+from sifman.registry.urls import host_of, host_of_proxy, is_loopback, loggable, same_origin, uses_tls
 
-_CHUNK, _FAST_CHUNK = 256 << 10, 1 << 20
-_FAST_SECONDS = 0.01
-_TRIES_AFTER_SILENCE = 3
-PROXY_LOGIN = "put your login into the variable: HTTPS_PROXY=http://USER:PASSWORD@HOST:PORT"
-_NO_INTERNET = "on a node without internet, pull the image on a login node first; behind a proxy, set HTTPS_PROXY"
-
-
-def is_loopback(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-def is_confidential(url: str) -> bool:
-    return url.lower().startswith("https://") or is_loopback(url)
-
-
-def host_of(url: str) -> str:
-    """The only part of a URL that messages show: the rest may be signed."""
-    return excerpt(urlsplit(url).netloc.rpartition("@")[2])
-
-
-def same_origin(url: str, other: str) -> bool:
-    def origin(address: str) -> tuple[str, str | None, int]:
-        parts = urlsplit(address)
-        return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
-
-    return origin(url) == origin(other)
+_SMALL_CHUNK_BYTES = 256 << 10
+_LARGE_CHUNK_BYTES = 1 << 20
+_FAST_READ_SECONDS = 0.01
 
 
 class Transport:
-    """Sends requests through a bare adapter, so that no cookie and no ~/.netrc login is ever added."""
+    """The HTTP connections of one operation.
+
+    Requests go through a bare adapter, and not a `requests.Session`, so no cookie and no ~/.netrc login is ever added.
+    """
 
     def __init__(self, settings: Settings, environ: Mapping[str, str]) -> None:
         self.environ = environ
         self.closed = threading.Event()
-        self.insecure = set(settings.insecure_registries)
+        """Is set by `close`, which wakes the threads that wait for their next try."""
+        self.insecure_hosts = set(settings.insecure_registries)
+        """The hosts that may be asked without TLS."""
         self._adapter = connections.Adapter(settings.ca_file, environ)
-        self._silence = settings.timeout
-        self._answered: set[str] = set()
+        self._timeout = settings.timeout
+        self._hosts_that_answered: set[str] = set()
 
     def close(self) -> None:
+        """Close the connections, and end all retries."""
         self.closed.set()
         self._adapter.close()
 
     def request(
-        self, method: str, url: str, headers: Mapping[str, str], form: Mapping[str, str] | BinaryIO | None = None
+        self,
+        method: str,
+        url: str,
+        headers: Mapping[str, str],
+        body: Mapping[str, str] | BinaryIO | None = None,
     ) -> requests.Response:
-        """The response after all redirects, with its body unread. What sends data follows none: it may be secret."""
+        """Return the response after all redirects, with its body unread.
+
+        `body` is a form or a file. A request that has one follows no redirect, because the body may be secret.
+        """
         headers = {"User-Agent": f"sifman/{VERSION}", "Accept-Encoding": "identity", **headers}
-        first = url
+        first_url = url
         try:
-            for _ in range(limits.REDIRECTS):
-                response = self._send(requests.Request(method, url, headers, data=form).prepare(), first)
-                if not response.is_redirect or form:
+            for redirects in range(limits.REDIRECTS):
+                request = requests.Request(method, url, headers, data=body).prepare()
+                response = self._send(request, first_url, is_redirected=redirects > 0)
+                if not response.is_redirect or body:
                     return response
                 self.discard(response)
-                target = urljoin(url, response.headers["Location"])
-                if not same_origin(target, url):
+                next_url = urljoin(url, response.headers["Location"])
+                if not same_origin(next_url, url):
                     headers.pop("Authorization", None)
-                self.require_tls(target, named_by=url)
-                url = target
+                self.require_tls(next_url, named_by=url)
+                url = next_url
         except ValueError as error:
-            raise SifmanError(f"{host_of(first)} named a malformed address or header", code="invalid-reply") from error
+            raise SifmanError(
+                f"{host_of(first_url)} named a malformed address or header", code="invalid-reply"
+            ) from error
         raise SifmanError(f"{host_of(url)} redirects more than {limits.REDIRECTS} times", code="too-many-redirects")
 
     def require_tls(self, url: str, *, named_by: str) -> None:
-        """Plain HTTP is for loopback and insecure registries, and no other can send us there."""
-        if url.lower().startswith("https://"):
+        """Refuse a URL without TLS that the server at `named_by` has pointed to.
+
+        Plain HTTP is allowed to an insecure registry, and from one server on loopback to another.
+        """
+        if uses_tls(url):
             return
-        allowed = is_loopback(named_by) if is_loopback(url) else host_of(url).lower() in self.insecure
-        if not allowed:
+        is_allowed = is_loopback(named_by) if is_loopback(url) else host_of(url).lower() in self.insecure_hosts
+        if not is_allowed:
             raise SifmanError(
                 f"{host_of(named_by)} points to {host_of(url)} without TLS, which sifman refuses",
                 code="insecure-redirect",
             )
 
-    def chunks(self, response: requests.Response, *, eager: bool = False) -> Iterator[bytes]:
-        """`eager` hands on whatever has arrived. That is slower, but loses nothing to a reset."""
+    def read_chunks(self, response: requests.Response, *, eager: bool = False) -> Iterator[bytes]:
+        """Yield a response's body as it comes.
+
+        `eager` hands on whatever has arrived, without filling a chunk. That is slower, but loses nothing to a reset.
+        """
         read = response.raw.read1 if eager else response.raw.read
         try:
-            size, asked = _CHUNK, time.monotonic()
+            size, asked_at = _SMALL_CHUNK_BYTES, time.monotonic()
             while chunk := read(size, decode_content=False):
                 # Large chunks spare the processor; small ones keep a slow download's progress moving.
-                size = _FAST_CHUNK if time.monotonic() - asked < _FAST_SECONDS else _CHUNK
+                is_fast = time.monotonic() - asked_at < _FAST_READ_SECONDS
+                size = _LARGE_CHUNK_BYTES if is_fast else _SMALL_CHUNK_BYTES
                 yield chunk
-                asked = time.monotonic()
+                asked_at = time.monotonic()
         except (OSError, urllib3.exceptions.HTTPError) as error:
-            what = f"the download from {host_of(response.url)}"
-            if _timed_out(error):
-                message = f"{what} stalled: nothing came for {format_duration(self._silence)}"
-                raise RetryableError(message, tries=_TRIES_AFTER_SILENCE, code="download-interrupted") from error
-            raise RetryableError(f"{what} broke off: {_cause(error)}", code="download-interrupted") from error
+            raise download_error(error, response.url, timeout=self._timeout) from error
 
-    def body(self, response: requests.Response, limit: int, what: str) -> bytes:
-        data = bytearray()
+    def read_body(self, response: requests.Response, limit: int, description: str) -> bytes:
+        """Return a response's whole body, which may have up to `limit` bytes. `description` names it in errors."""
+        body = bytearray()
         with response:
-            for chunk in self.chunks(response):
-                data += chunk
-                if len(data) > limit:
-                    raise SifmanError(f"{what} is over the limit of {format_size(limit)}", code="over-limit")
-        return bytes(data)
+            for chunk in self.read_chunks(response):
+                body += chunk
+                if len(body) > limit:
+                    raise SifmanError(f"{description} is over the limit of {format_size(limit)}", code="over-limit")
+        return bytes(body)
 
     def discard(self, response: requests.Response) -> None:
-        """A short body is read, so that the connection serves again."""
-        if response.raw.length_remaining is not None and response.raw.length_remaining < _CHUNK:
+        """Close a response whose body is not wanted. A short body is read first, so the connection can be reused."""
+        if response.raw.length_remaining is not None and response.raw.length_remaining < _SMALL_CHUNK_BYTES:
             response.raw.drain_conn()
         response.close()
 
-    def _send(self, request: requests.PreparedRequest, first: str) -> requests.Response:
+    def _send(self, request: requests.PreparedRequest, first_url: str, *, is_redirected: bool) -> requests.Response:
+        """Send one request, and log it. Every request of sifman's passes through here."""
         url = request.url or ""
+        # The proxy variables are the process's own: requests has the rules for no_proxy, and takes no other mapping.
         proxies = {} if is_loopback(url) else requests.utils.get_environ_proxies(url)
-        timeout = (min(connections.CONNECT_SECONDS, self._silence), self._silence)
+        proxy = requests.utils.select_proxy(url, proxies)
+        timeouts = (min(connections.CONNECT_SECONDS, self._timeout), self._timeout)
+        # An address that a server has handed out may be signed in its path, even on the registry's own host.
+        shown = f"{request.method} {loggable(url, with_path=not (is_redirected or _is_upload(url)))}"
+        started_at = time.monotonic()
         try:
-            response = self._adapter.send(request, stream=True, timeout=timeout, proxies=proxies)
+            response = self._adapter.send(request, stream=True, timeout=timeouts, proxies=proxies)
         except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
-            proxy = requests.utils.select_proxy(url, proxies)
-            if proxy and isinstance(error, ValueError):  # the library's text would show its password
+            if proxy and isinstance(error, ValueError):  # the library's text would show the proxy's password
                 raise SifmanError(
                     "the proxy's address is malformed", "HTTPS_PROXY=http://HOST:PORT", code="invalid-proxy"
                 ) from None
-            raise _explain(error, url, first, proxy, known=host_of(url) in self._answered) from error
-        self._answered.add(host_of(url))
+            has_answered = host_of(url) in self._hosts_that_answered
+            fault = request_error(error, url, first_url=first_url, proxy=proxy, has_answered=has_answered)
+            logger.debug("%s: no response after %.3f s: %s", shown, time.monotonic() - started_at, fault)
+            raise fault from error
+        route = f"through the proxy {host_of_proxy(proxy)}" if proxy else "without a proxy"
+        logger.debug("%s: HTTP %d in %.3f s, %s", shown, response.status_code, time.monotonic() - started_at, route)
+        self._hosts_that_answered.add(host_of(url))
         return response
 
 
-def _explain(error: Exception, url: str, first: str, proxy: str | None, *, known: bool) -> RetryableError:
-    """A host that has never answered is given up at once, so that a node without internet fails quickly."""
-    root, host = _root(error), host_of(url)
-    if isinstance(root, ssl.SSLCertVerificationError):
-        message = f"cannot trust the certificate of {host}: {root.verify_message}"
-        return RetryableError(
-            message, "sifman config set ca_file FILE, with your site's certificate authority", tries=1
-        )
-    if isinstance(root, ssl.SSLError) and re.search("WRONG_VERSION|RECORD_LAYER|record layer|TOO_LONG", str(root)):
-        return NotTlsError(f"{host} does not speak TLS", f"sifman config set insecure_registries {host}", tries=1)
-
-    cause, hint = _cause(error), None if is_loopback(url) else _NO_INTERNET
-    if proxy and "407" in cause:
-        hint = PROXY_LOGIN
-    elif host != host_of(first):
-        hint = f"{host_of(first)} sends downloads to {host}: ask for that host to be allowed as well"
-    route = f" through the proxy {host_of('//' + proxy.rpartition('@')[2].split('//')[-1])}" if proxy else ""
-    dropped = isinstance(root, (ConnectionResetError, BrokenPipeError, ssl.SSLEOFError))
-    tries = (_TRIES_AFTER_SILENCE if _timed_out(error) else TRIES) if known else 3 if dropped else 1
-    return UnreachableError(f"cannot reach {host}{route}: {cause}", hint, tries=tries)
-
-
-def _root(error: BaseException) -> BaseException:
-    """The system's own error, from inside the wrappers of requests and urllib3."""
-    while not isinstance(error, OSError) or isinstance(error, requests.RequestException):
-        wrapped = (getattr(error, "reason", None), *error.args, error.__cause__)
-        inner = next((item for item in wrapped if isinstance(item, BaseException)), None)
-        if inner is None:
-            break
-        error = inner
-    return error
-
-
-def _timed_out(error: BaseException) -> bool:
-    return "timed out" in str(_root(error))
-
-
-def _cause(error: BaseException) -> str:
-    root = _root(error)
-    if isinstance(root, urllib3.exceptions.IncompleteRead):
-        return "the connection was closed"
-    if _timed_out(root):
-        return "no answer in time"
-    return excerpt(root.strerror if isinstance(root, OSError) and root.strerror else str(root))
+def _is_upload(url: str) -> bool:
+    """Return whether the URL is one that a registry has handed out for uploading a blob."""
+    return "digest" in parse_qs(urlsplit(url).query)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import io
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from http import HTTPStatus
 from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import urljoin
@@ -13,80 +14,118 @@ from urllib.parse import urljoin
 import requests
 
 from sifman.base.errors import SifmanError
+from sifman.base.log import logger
 from sifman.base.oci import Progress, digest_of, no_progress
 from sifman.base.reference import Reference
-from sifman.registry.auth_session import AuthSession, RefusedError
-from sifman.registry.credentials import logins
+from sifman.registry.auth_session import AuthSession, RefusedError, list_refused
+from sifman.registry.credentials import logins_to_try
 from sifman.registry.faults import Retries
-from sifman.registry.manifests import SIF_CONFIG, SIF_LAYER
-from sifman.registry.replies import failure
+from sifman.registry.manifests import SIF_CONFIG_TYPE, SIF_LAYER_TYPE
+from sifman.registry.replies import response_error
 from sifman.registry.transport import Transport
 
-_MANIFEST = "application/vnd.oci.image.manifest.v1+json"
-_CONFIG = b"{}"
+_MANIFEST_TYPE = "application/vnd.oci.image.manifest.v1+json"
+_EMPTY_CONFIG = b"{}"
+_SMALLEST_READ_BYTES = 1 << 20
+_SUCCESSES = (HTTPStatus.OK, HTTPStatus.CREATED, HTTPStatus.ACCEPTED)
 
 
-class _Watched(io.FileIO):
+class _FileWithProgress(io.FileIO):
+    """A file that is read in large chunks, and reports how far it has been read."""
+
     progress: Progress
 
     def read(self, size: int | None = -1, /) -> bytes:
-        data = super().read(max(size or 0, 1 << 20))
+        chunk = super().read(max(size or 0, _SMALLEST_READ_BYTES))
         self.progress(self.tell(), os.fstat(self.fileno()).st_size)
-        return data
+        return chunk
 
 
 class Upload:
+    """A push to one tag of one repository."""
+
     def __init__(self, reference: Reference, transport: Transport) -> None:
-        self._reference, self._transport = reference, transport
-        offered = logins(reference.host, reference.path, transport.environ)
-        self._session = AuthSession(transport, reference.host, reference.path, offered, actions="pull,push")
+        self._reference = reference
+        self._transport = transport
+        self._auth_session = AuthSession(
+            transport,
+            host=reference.host,
+            path=reference.path,
+            logins=logins_to_try(reference.host, reference.path, transport.environ),
+            actions="pull,push",
+        )
 
     def sif(self, file: Path, digest: str, annotations: Mapping[str, str], progress: Progress = no_progress) -> str:
-        """Returns the manifest's digest. The tag moves last, so that a failure leaves it as it was."""
-        title = {"org.opencontainers.image.title": f"{self._reference.path.rpartition('/')[2]}.sif"}
-        fields = {
-            "schemaVersion": 2,
-            "mediaType": _MANIFEST,
-            "config": {"mediaType": SIF_CONFIG, "digest": digest_of(_CONFIG), "size": len(_CONFIG)},
-            "layers": [{"mediaType": SIF_LAYER, "digest": digest, "size": file.stat().st_size, "annotations": title}],
-            "annotations": annotations,
-        }
-        manifest, target = json.dumps(fields).encode(), f"manifests/{self._reference.version}"
+        """Upload a SIF whose bytes have this digest, and return the digest of its manifest.
+
+        The tag moves last, so that a failure leaves it as it was.
+        """
+        manifest = self._manifest_for(file, digest, annotations)
+        manifest_location = f"manifests/{self._reference.version}"
         try:
-            # The small one first: it shows at once whether the login may push.
-            self._retries().call(lambda: self._blob(digest_of(_CONFIG), io.BytesIO(_CONFIG), skip=False))
-            with _Watched(file) as data:
-                data.progress = progress
-                self._retries().call(lambda: self._blob(digest, data, skip=True))
-            self._retries().call(lambda: self._send("PUT", target, _MANIFEST, io.BytesIO(manifest)))
+            # The small blob goes first, because it shows at once whether the login may push.
+            self._retry(lambda: self._put_blob(digest_of(_EMPTY_CONFIG), io.BytesIO(_EMPTY_CONFIG)))
+            with _FileWithProgress(file) as content:
+                content.progress = progress
+                self._retry(lambda: self._put_blob_if_missing(digest, content))
+            self._retry(lambda: self._send("PUT", manifest_location, _MANIFEST_TYPE, io.BytesIO(manifest)))
         except RefusedError as error:
-            message = str(error).replace("was not found, or is not open to", "takes no push from")
+            refused = list_refused(error.refused_logins, if_none="strangers", login_withheld=error.login_withheld)
             raise SifmanError(
-                message.replace("anonymous pulls", "strangers"),
+                f"{self._reference.host}/{self._reference.path} takes no push from {refused}",
                 f"sifman login {self._reference.host}",
                 code="push-refused",
             ) from error
         return digest_of(manifest)
 
-    def _blob(self, digest: str, data: BinaryIO, *, skip: bool) -> None:
-        """In one request, because several registries take no pieces. So a try that fails starts again."""
-        if skip:
-            known = self._session.request("HEAD", f"blobs/{digest}", {})
-            self._transport.discard(known)
-            if known.status_code == 200:
-                return
-        opened = self._send("POST", "blobs/uploads/", None, None)
+    def _manifest_for(self, file: Path, digest: str, annotations: Mapping[str, str]) -> bytes:
+        title = f"{self._reference.path.rpartition('/')[2]}.sif"
+        layer = {
+            "mediaType": SIF_LAYER_TYPE,
+            "digest": digest,
+            "size": file.stat().st_size,
+            "annotations": {"org.opencontainers.image.title": title},
+        }
+        manifest = {
+            "schemaVersion": 2,
+            "mediaType": _MANIFEST_TYPE,
+            "config": {"mediaType": SIF_CONFIG_TYPE, "digest": digest_of(_EMPTY_CONFIG), "size": len(_EMPTY_CONFIG)},
+            "layers": [layer],
+            "annotations": annotations,
+        }
+        return json.dumps(manifest).encode()
+
+    def _put_blob_if_missing(self, digest: str, content: BinaryIO) -> None:
+        response = self._auth_session.request("HEAD", f"blobs/{digest}", {})
+        self._transport.discard(response)
+        if response.status_code == HTTPStatus.OK:
+            logger.debug("%s has the blob %s already", self._reference.host, digest)
+        else:
+            self._put_blob(digest, content)
+
+    def _put_blob(self, digest: str, content: BinaryIO) -> None:
+        """Upload a blob in one request, because several registries take no pieces. A try that fails starts again."""
+        opened = self._send("POST", "blobs/uploads/")
         if "Location" not in opened.headers:
             raise SifmanError(f"{self._reference.host} did not say where to upload to", code="invalid-reply")
-        place = urljoin(opened.url, opened.headers["Location"])
-        self._send("PUT", f"{place}{'&' if '?' in place else '?'}digest={digest}", "application/octet-stream", data)
+        url = urljoin(opened.url, opened.headers["Location"])
+        separator = "&" if "?" in url else "?"
+        self._send("PUT", f"{url}{separator}digest={digest}", "application/octet-stream", content)
 
-    def _send(self, method: str, target: str, kind: str | None, data: BinaryIO | None) -> requests.Response:
-        response = self._session.request(method, target, {"Content-Type": kind} if kind else {}, data)
-        if response.status_code not in (200, 201, 202):
-            raise failure(self._transport, response, f"the push to {self._reference}")
+    def _send(
+        self,
+        method: str,
+        location: str,
+        content_type: str | None = None,
+        content: BinaryIO | None = None,
+    ) -> requests.Response:
+        """Send a request that must succeed, and return its closed response."""
+        headers = {"Content-Type": content_type} if content_type else {}
+        response = self._auth_session.request(method, location, headers, content)
+        if response.status_code not in _SUCCESSES:
+            raise response_error(self._transport, response, f"the push to {self._reference}")
         self._transport.discard(response)
         return response
 
-    def _retries(self) -> Retries:
-        return Retries(self._transport.closed)
+    def _retry(self, step: Callable[[], object]) -> None:
+        Retries(self._transport.closed).call(step)
