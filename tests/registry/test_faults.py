@@ -10,8 +10,8 @@ from email.utils import formatdate
 import pytest
 
 import sifman as api
-from sifman import SifmanError
 from sifman.registry import connections, faults
+from tests.lab.errors import fails
 from tests.lab.front import Reply
 from tests.lab.images import Image, Index, file, layer, marked
 from tests.lab.people import wait_for
@@ -23,7 +23,7 @@ BLOB, SIZE = BIG.layers[0].digest, len(BIG.layers[0].blob)
 
 @pytest.fixture
 def download(front):
-    """Pull BIG, with each reply for its layer changed by `change(number, request, reply)`. Gives the ranges asked."""
+    """Pull BIG, with each reply for its layer changed by `change(number, request, reply)`. Returns the ranges asked."""
 
     def pull(change):
         def tamper(request, reply):
@@ -98,27 +98,23 @@ def test_a_slow_but_steady_server_outlasts_the_timeout(download, silence):
 
 
 def test_a_stalled_download_is_given_up_and_says_so(download, silence):
-    with pytest.raises(SifmanError, match="stalled: nothing came for 1 second; gave up after 3 tries"):
+    with fails("download-interrupted", "stalled", "1 second", "3 tries"):
         download(lambda number, request, reply: Reply(200, BIG.layers[0].blob, cut_at=0, stall=silence))
 
 
 def test_waits_double_and_end(download, waits):
-    with pytest.raises(SifmanError, match=r"answered HTTP 503 .*gave up after 6 tries"):
+    with fails("registry-unavailable", "HTTP 503", "6 tries"):
         download(lambda number, request, reply: Reply(503))
     assert [1 <= wait / 2**step <= 1.25 for step, wait in enumerate(waits)] == [True] * 5
 
 
-@pytest.mark.parametrize("where", ["proxy_auth", "manifests/1", "manifests/sha256", "blobs/"])
+@pytest.mark.parametrize("step", ["proxy_auth", "manifests/1", "manifests/sha256", "blobs/"])
 @pytest.mark.parametrize("form", ["seconds", "date"])
-def test_retry_after_is_honoured_at_every_step(front, waits, where, form):
+def test_retry_after_is_honoured_at_every_step(front, waits, step, form):
     def busy(request, reply):
-        if where in request.path and reply.status == 200 and not waits:
-            return Reply(
-                429,
-                headers={
-                    "Retry-After": "40" if form == "seconds" else formatdate(usegmt=True, timeval=time.time() + 40.5)
-                },
-            )
+        if step in request.path and reply.status == 200 and not waits:
+            when = "40" if form == "seconds" else formatdate(usegmt=True, timeval=time.time() + 40.5)
+            return Reply(429, headers={"Retry-After": when})
         return None
 
     front.tamper = busy
@@ -127,7 +123,7 @@ def test_retry_after_is_honoured_at_every_step(front, waits, where, form):
 
 
 def test_a_wait_of_hours_is_reported_not_sat_out(download, waits):
-    with pytest.raises(SifmanError, match="it asks to wait 2 hours"):
+    with fails("rate-limited", "HTTP 429", "2 hours"):
         download(lambda number, request, reply: Reply(429, headers={"Retry-After": "7200"}))
     assert waits == []
 
@@ -136,9 +132,9 @@ def test_docker_hubs_limit_is_explained_and_spared(front, waits, caplog):
     index = Index([marked("limit")])
     front.pulls_left = 2
     first = api.pull(front.push("docker.io/a/limit:1", index))
-    assert "pulls left at registry-1.docker.io: 2" in caplog.text
+    assert "registry-1.docker.io: 2 (100 pulls" in caplog.text
     assert api.pull(front.push("docker.io/a/limit:same", index)).path == first.path
-    with pytest.raises(SifmanError, match=r"used up \(100 pulls in 6 hours, shared by .* 192\.0\.2\.7\)") as raised:
+    with fails("pull-limit", "100 pulls in 6 hours", "192.0.2.7") as raised:
         api.pull(front.push("docker.io/a/limit:2", marked("other")))
     assert (waits, "sifman login docker.io" in raised.value.hint) == ([], True)
 
@@ -163,9 +159,9 @@ def test_a_public_image_on_quay_needs_no_token(front):
 
 def test_a_firewall_that_lets_only_the_registry_through_is_recognised(front):
     front.blocked = {"layers.nvcr.io"}
-    with pytest.raises(SifmanError, match=r"cannot reach layers\.nvcr\.io through the proxy") as raised:
+    with fails("unreachable", "layers.nvcr.io", front.url.removeprefix("http://")) as raised:
         api.pull(front.push("nvcr.io/a/big:1", BIG))
-    assert "ask for that host to be allowed" in raised.value.hint
+    assert {"nvcr.io", "layers.nvcr.io:", "allowed"} <= set(raised.value.hint.split())
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
@@ -180,7 +176,7 @@ def test_a_killed_pull_keeps_its_finished_layers(sifman, front, store, tmp_path,
     never.set()
     front.reset()
     done = sifman("pull", name)
-    assert [len(front.downloads(item.digest)) for item in image.layers] == [0, 1]
+    assert [len(front.downloads(part.digest)) for part in image.layers] == [0, 1]
     assert "1 of them kept" in done.stderr
     assert list((store / "tmp").iterdir()) == []
     fresh = sifman("pull", name, env={"SIFMAN_STORE": tmp_path / "fresh"})
@@ -198,12 +194,12 @@ def test_a_kept_layer_that_cannot_be_trusted_is_downloaded_again(front, store, s
         return None
 
     front.tamper = fail_last
-    with pytest.raises(SifmanError):
+    with fails("registry-failed", "HTTP 404"):
         api.pull(front.push("nvcr.io/a/killed:1", image))
-    (run,) = store.glob("tmp/*/*.run")
-    data = run.read_bytes()
-    run.write_bytes({"content": data.replace(b"finished", b"Xinished"), "length": data[:20]}.get(spoil, data))
-    run.chmod(0o666 if spoil == "mode" else 0o600)
+    (segment,) = store.glob("tmp/*/*.run")
+    data = segment.read_bytes()
+    segment.write_bytes({"content": data.replace(b"finished", b"Xinished"), "length": data[:20]}.get(spoil, data))
+    segment.chmod(0o666 if spoil == "mode" else 0o600)
     front.reset()
     api.pull("nvcr.io/a/killed:1")
     assert len(front.downloads(image.layers[0].digest)) == 1
@@ -213,9 +209,10 @@ def test_a_name_server_that_never_answers_is_given_up(monkeypatch, silence):
     monkeypatch.setattr(connections, "CONNECT_SECONDS", 0.1)
     monkeypatch.setattr(socket, "getaddrinfo", lambda *arguments, **options: silence.wait() and [])
     monkeypatch.delenv("https_proxy")
-    with pytest.raises(SifmanError, match=r"cannot reach nvcr\.io: no name server answers$") as raised:
+    with fails("unreachable", "nvcr.io:", "name server") as raised:
         api.pull("nvcr.io/a/b:1")
-    assert "pull the image on a login node" in raised.value.hint
+    assert "tries" not in str(raised.value)
+    assert "login node" in raised.value.hint
 
 
 @pytest.fixture
@@ -227,8 +224,8 @@ def black_hole():
 
 def test_one_deadline_covers_all_addresses_and_a_live_one_wins(monkeypatch, black_hole):
     def resolve_to(*addresses):
-        found = [(socket.AF_INET, socket.SOCK_STREAM, 0, "", address) for address in addresses]
-        monkeypatch.setattr(socket, "getaddrinfo", lambda *arguments, **options: found)
+        resolved = [(socket.AF_INET, socket.SOCK_STREAM, 0, "", address) for address in addresses]
+        monkeypatch.setattr(socket, "getaddrinfo", lambda *arguments, **options: resolved)
 
     with socket.create_server(("127.0.0.1", 0)) as live:
         resolve_to(black_hole, ("127.0.0.1", free_port()), live.getsockname())
@@ -236,15 +233,17 @@ def test_one_deadline_covers_all_addresses_and_a_live_one_wins(monkeypatch, blac
             assert made.getpeername() == live.getsockname()
     monkeypatch.setattr(connections, "CONNECT_SECONDS", 0.3)
     resolve_to(*[black_hole] * 50)
-    with pytest.raises(OSError, match="timed out"):
+    with pytest.raises(TimeoutError):
         connections.connect("registry", 443)
 
 
 def test_a_proxy_that_never_answers_is_tried_once(monkeypatch, silence, waits):
     with socket.create_server(("127.0.0.1", 0)) as mute:
-        monkeypatch.setenv("https_proxy", f"127.0.0.1:{mute.getsockname()[1]}")
-        with pytest.raises(SifmanError, match=r"through the proxy .*: no answer in time$"):
+        proxy = f"127.0.0.1:{mute.getsockname()[1]}"
+        monkeypatch.setenv("https_proxy", proxy)
+        with fails("unreachable", proxy, "in time") as raised:
             api.pull("nvcr.io/a/b:1")
+    assert "tries" not in str(raised.value)
     assert waits == []
 
 
@@ -253,7 +252,7 @@ def test_a_corrupt_layer_is_fetched_once_more(download, front, at):
     def corrupt(reply):
         return Reply(200, reply.body[:at] + bytes([reply.body[at] ^ 1]) + reply.body[at + 1 :])
 
-    with pytest.raises(SifmanError, match="is damaged") as raised:
+    with fails("corrupt-blob") as raised:
         download(lambda number, request, reply: corrupt(reply))
     assert (len(front.downloads(BLOB)), bool(raised.value.hint)) == (2, True)
     assert len(download(lambda number, request, reply: corrupt(reply) if number == 3 else None)) == 4
@@ -275,11 +274,14 @@ def test_a_corrupt_document_is_fetched_once_more(front, part):
 
 
 @pytest.mark.parametrize("status", [401, 403, 407])
-@pytest.mark.parametrize("place", ["/proxy_auth", "/manifests/", "/blobs/"])
-def test_each_refusal_says_what_to_try(front, status, place):
+@pytest.mark.parametrize(
+    ("place", "code"),
+    [("/proxy_auth", "not-found-or-private"), ("/manifests/", "registry-failed"), ("/blobs/", "registry-failed")],
+)
+def test_each_refusal_says_what_to_try(front, status, place, code):
     front.push("nvcr.io/a/refused:1", marked("refused"))
     front.tamper = lambda request, reply: Reply(status) if place in request.path else None
-    with pytest.raises(SifmanError) as raised:
+    with fails("proxy-login" if status == 407 else code) as raised:
         api.pull("nvcr.io/a/refused:1")
     assert ("HTTPS_PROXY=" if status == 407 else "sifman login nvcr.io") in raised.value.hint
 
@@ -292,6 +294,6 @@ def test_a_signed_schema_1_manifest_says_what_to_try(front, kind):
 
     front.push("nvcr.io/a/old:1", marked("old"))
     front.tamper = make_old
-    with pytest.raises(SifmanError, match="schema 1") as raised:
+    with fails("unsupported-image", "schema 1") as raised:
         api.pull("nvcr.io/a/old:1")
-    assert "a newer tag" in raised.value.hint
+    assert "skopeo copy docker://nvcr.io/a/old" in raised.value.hint

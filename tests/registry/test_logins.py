@@ -2,6 +2,7 @@
 
 import base64
 import json
+import logging
 import os
 import pty
 import stat
@@ -10,8 +11,9 @@ import termios
 import pytest
 
 import sifman as api
-from sifman import NotFoundError, SifmanError
+from sifman import NotFoundError
 from sifman.registry import auth_session
+from tests.lab.errors import fails
 from tests.lab.front import LOGINS, Reply
 from tests.lab.guarded import PASSWORD, USER, guarded
 from tests.lab.images import marked
@@ -99,10 +101,10 @@ def test_a_credential_helper_is_asked(front, home, monkeypatch, settings, user):
 @pytest.mark.parametrize(
     ("file", "content", "note"),
     [
-        (".docker/config.json", b"{", "is not valid JSON"),
-        (".docker/config.json", {"credsStore": "desktop.exe"}, "docker-credential-desktop.exe, which cannot be"),
-        (".docker/config.json", {"credsStore": "../x"}, "no credential helper's name"),
-        (".config/enroot/.credentials", b"machine nvcr.io login a password $(touch ran)", "is a command"),
+        (".docker/config.json", b"{", "config.json is not valid JSON"),
+        (".docker/config.json", {"credsStore": "desktop.exe"}, "docker-credential-desktop.exe"),
+        (".docker/config.json", {"credsStore": "../x"}, "names '../x'"),
+        (".config/enroot/.credentials", b"machine nvcr.io login a password $(touch ran)", ".credentials is a command"),
     ],
 )
 def test_another_tools_broken_login_does_not_stop_a_public_pull(front, home, caplog, file, content, note):
@@ -115,7 +117,7 @@ def test_another_tools_broken_login_does_not_stop_a_public_pull(front, home, cap
 def test_a_stale_key_pulls_a_public_image_anonymously_with_a_note(front, monkeypatch, caplog):
     monkeypatch.setenv("NGC_API_KEY", "stale")
     assert not api.pull(front.push("nvcr.io/a/public:1", marked("public"))).private
-    assert "refused the login $oauthtoken from NGC_API_KEY; going on with no login" in caplog.text
+    assert [fact for fact in ("refused", "$oauthtoken", "NGC_API_KEY", "no login") if fact not in caplog.text] == []
 
 
 def test_a_good_key_does_not_make_a_public_image_private(front, monkeypatch):
@@ -132,11 +134,13 @@ def test_a_stale_login_gives_way_to_the_next(front, home, monkeypatch):
 @pytest.mark.parametrize("host", ["nvcr.io", "docker.io", "ghcr.io", "quay.io"])
 def test_a_refusal_names_each_login_and_its_origin_but_no_secret(front, home, host):
     name = front.push(f"{host}/team/private:1", marked("private"))
-    with pytest.raises(NotFoundError, match="was not found, or is not open to anonymous pulls"):
+    with fails("not-found-or-private", f"{host}/team/private", "anonymous", kind=NotFoundError):
         api.pull(name)
     write(home / ".docker/config.json", {"auths": {host: entry("who", "s3cret")}})
-    with pytest.raises(NotFoundError, match=f"not open to the login who from {home}/.docker/config.json$"):
+    with fails("not-found-or-private", " who ", kind=NotFoundError) as raised:
         api.pull(name)
+    assert str(raised.value).endswith(f"{home}/.docker/config.json")
+    assert "s3cret" not in str(raised.value)
     write(home / ".docker/config.json", {"auths": {host: entry(*LOGINS[host])}})
     assert api.pull(name).private
 
@@ -148,7 +152,7 @@ def test_a_login_goes_to_no_other_registry(front, home, monkeypatch, pair):
     write(
         home / ".docker/config.json", {"auths": {key: entry("a", "b") for key in ("ghcr.io.example.org", "ghcr.io:1")}}
     )
-    with pytest.raises(NotFoundError):
+    with fails("not-found-or-private", kind=NotFoundError):
         api.pull(front.push("ghcr.io/team/private:1", marked("private")))
     assert logins_seen(front) == set()
 
@@ -165,15 +169,47 @@ def test_a_host_that_a_blob_redirects_to_gets_no_login_even_if_it_asks(front, mo
     monkeypatch.setenv("NGC_API_KEY", KEY)
     challenge = {"WWW-Authenticate": 'Bearer realm="https://layers.nvcr.io/token"'}
     front.tamper = lambda request, reply: Reply(401, headers=challenge) if request.host == "layers.nvcr.io" else None
-    with pytest.raises(SifmanError, match=r"layers\.nvcr\.io answered HTTP 401"):
+    with fails("registry-failed", "layers.nvcr.io", "HTTP 401"):
         api.pull(front.push(NGC, marked("private")))
-    assert not [item for item in front.requests if item.host == "layers.nvcr.io" and "Authorization" in item.headers]
+    assert "layers.nvcr.io" not in {request.host for request in front.requests if "Authorization" in request.headers}
+
+
+def test_the_debug_log_tells_each_request_and_login_but_no_secret(front, monkeypatch, caplog):
+    def sign_the_path(request, reply):
+        if reply.status == 307:
+            reply.headers["Location"] = f"https://layers.nvcr.io/signed-path{request.path}?signature=signed-query"
+        elif request.host == "layers.nvcr.io":
+            return Reply(200, image.blobs[request.path.rpartition("/")[2]])
+        return None
+
+    image, proxy = marked("logged"), front.url.removeprefix("http://")
+    front.tamper = sign_the_path
+    monkeypatch.setenv("https_proxy", f"http://proxy-user:proxy-password@{proxy}")
+    monkeypatch.setenv("NGC_API_KEY", KEY)
+    with caplog.at_level(logging.DEBUG, logger="sifman"):
+        api.pull(front.push(NGC, image))
+
+    logged = [message for message in caplog.messages if message.startswith(("GET ", "HEAD "))]
+    assert len(logged) == len(front.requests)
+    assert all(proxy in message for message in logged)
+    facts = [
+        "HEAD https://nvcr.io/v2/team/private/manifests/1: HTTP 401",
+        "GET https://nvcr.io/proxy_auth: HTTP 200",
+        f"GET https://nvcr.io/v2/team/private/blobs/{image.layers[0].digest}: HTTP 307",
+        "GET https://layers.nvcr.io/...: HTTP 200",
+        "NGC_API_KEY",
+    ]
+    assert [fact for fact in facts if fact not in caplog.text] == []
+    assert front.tokens
+    secrets = [KEY, entry(*LOGINS["nvcr.io"])["auth"], *front.tokens, "signed-path", "signed-query", "scope="]
+    secrets += ["proxy-user", "proxy-password", entry("proxy-user", "proxy-password")["auth"]]
+    assert [secret for secret in secrets if secret in caplog.text] == []
 
 
 def test_a_token_service_without_tls_is_refused(front, monkeypatch):
     monkeypatch.setenv("NGC_API_KEY", KEY)
     front.tamper = lambda request, reply: Reply(401, headers={"WWW-Authenticate": 'Bearer realm="http://nvcr.io/t"'})
-    with pytest.raises(SifmanError, match="without TLS"):
+    with fails("insecure-redirect", "nvcr.io"):
         api.pull(NGC)
     assert logins_seen(front) == set()
 
@@ -183,7 +219,7 @@ def test_a_registry_without_tls_gets_no_login(registry, tmp_path, home, monkeypa
     monkeypatch.setattr(auth_session, "is_confidential", lambda url: url.startswith("https:"))  # as if not on loopback
     with guarded(tmp_path, registry.storage, tls=False, auth="htpasswd") as host:
         write(home / ".docker/config.json", {"auths": {host: entry(USER, PASSWORD)}})
-        with pytest.raises(NotFoundError, match="a login is never sent without TLS"):
+        with fails("not-found-or-private", host, "without TLS", kind=NotFoundError):
             api.pull(f"{host}/test/guarded:1")
 
 
@@ -194,17 +230,19 @@ def test_login_pull_and_logout_with_a_real_registry(sifman, registry, tmp_path, 
     with guarded(tmp_path, registry.storage, tls=tls, auth=auth) as host:
         name, login = f"{host}/test/guarded:1", ("login", host, "-u", USER, "--password-stdin")
         if tls:
-            assert "try: sifman config set ca_file" in sifman("pull", name, status=1).stderr
+            untrusted = sifman("pull", name, status=1, code="untrusted-certificate")
+            assert "try: sifman config set ca_file" in untrusted.stderr
             sifman("config", "set", "ca_file", tmp_path / "ca.pem")
-        assert f"sifman login {host}" in sifman("pull", name, status=1).stderr
-        assert f"{host} refused the login me" in sifman(*login, input=b"wrong", status=1).stderr
+        assert f"sifman login {host}" in sifman("pull", name, status=1, code="not-found-or-private").stderr
+        refusal = sifman(*login, input=b"wrong", status=1, code="login-refused")
+        assert {host, USER} <= set(refusal.stderr.split())
         assert not (sifman.home / ".config/sifman/auth.json").exists()
         sifman(*login, input=f"{PASSWORD}\r\n".encode(), umask=0)
         assert stat.S_IMODE((sifman.home / ".config/sifman/auth.json").stat().st_mode) == 0o600
         sifman("pull", name)
         assert sifman("tags", name).stdout == "1  stored\n"
         sifman("logout", host)
-        sifman("tags", name, status=1)
+        sifman("tags", name, status=1, code="not-found-or-private")
 
 
 def test_login_to_ngc_asks_only_for_the_key_and_does_not_echo_it(sifman, front):
@@ -221,7 +259,5 @@ def test_login_to_ngc_asks_only_for_the_key_and_does_not_echo_it(sifman, front):
 
 
 def test_logout_says_which_login_remains(sifman):
-    assert (
-        "still use the login $oauthtoken from NGC_API_KEY"
-        in sifman("logout", "nvcr.io", env={"NGC_API_KEY": "k"}).stderr
-    )
+    notes = sifman("logout", "nvcr.io", env={"NGC_API_KEY": "k"}).stderr
+    assert {"still", "$oauthtoken", "NGC_API_KEY"} <= set(notes.split())

@@ -7,10 +7,10 @@ import ssl
 import pytest
 
 import sifman as api
-from sifman import SifmanError
 from sifman.base.reference import parse_reference
 from sifman.images import search
 from sifman.registry.mirrors import endpoints
+from tests.lab.errors import fails
 from tests.lab.front import LOGINS, Reply
 from tests.lab.images import Image, file, layer, marked
 from tests.lab.registry import free_port
@@ -41,7 +41,7 @@ def only_loopback(names, real=socket.getaddrinfo):
 def test_a_malformed_proxy_shows_no_password(monkeypatch, proxy):
     monkeypatch.setenv("https_proxy", proxy)
     monkeypatch.setattr(socket, "getaddrinfo", only_loopback({}))
-    with pytest.raises(SifmanError, match="proxy") as raised:
+    with fails("invalid-proxy") as raised:
         api.pull("nvcr.io/a/b:1")
     assert "s3cret" not in str(raised.value)
 
@@ -59,21 +59,24 @@ def test_a_sites_authority_is_trusted(front, monkeypatch, tmp_path, how):
     assert api.pull(front.push("nvcr.io/a/proxied:1", marked("proxied"))).size
 
 
-@pytest.mark.parametrize(("path", "cause"), [("/no/such", "does not exist"), (__file__, "holds no certificate")])
+@pytest.mark.parametrize(("path", "cause"), [("/no/such", "does not exist"), (__file__, "PEM or DER")])
 def test_a_bad_ca_file_is_named(monkeypatch, path, cause):
     monkeypatch.setenv("SIFMAN_CA_FILE", path)
-    with pytest.raises(SifmanError, match=f"the setting ca_file names {path}, which {cause}"):
+    with fails("unusable-certificate", "ca_file", path, cause):
         api.pull("nvcr.io/a/b:1")
 
 
-@pytest.mark.parametrize("host", ["images.example.org:5000", "images.example.org"])
-def test_plain_http_needs_the_setting(registry, monkeypatch, host):
+@pytest.mark.parametrize(
+    ("host", "code", "cause"),
+    [("images.example.org:5000", "not-tls", "TLS"), ("images.example.org", "unreachable", "Connection refused")],
+)
+def test_plain_http_needs_the_setting(registry, monkeypatch, host, code, cause):
     registry.push("test/plain:1", marked("plain"))
     port = int(registry.host.partition(":")[2])
     ports = {5000: port, 80: port, 443: free_port()}
     monkeypatch.setattr(socket, "getaddrinfo", only_loopback({("images.example.org", k): v for k, v in ports.items()}))
     monkeypatch.setenv("no_proxy", ".example.org")
-    with pytest.raises(SifmanError, match=r"does not speak TLS|Connection refused"):
+    with fails(code, host, cause):
         api.pull(f"http://{host}/test/plain:1")
     monkeypatch.setenv("SIFMAN_INSECURE_REGISTRIES", host)
     assert api.pull(f"{host}/test/plain:1").size
@@ -84,10 +87,10 @@ def test_offline_serves_what_is_stored_and_asks_nobody(front, monkeypatch):
     front.reset()
     monkeypatch.setenv("SIFMAN_OFFLINE", "1")
     assert api.pull("nvcr.io/a/offline:1") == api.pull("nvcr.io/a/offline:*") == stored
-    with pytest.raises(SifmanError, match="offline:2 is not in the store, and the setting offline is on") as raised:
+    with fails("offline", "nvcr.io/a/offline:2", "store") as raised:
         api.pull("nvcr.io/a/offline:2")
-    assert "on a login node" in raised.value.hint
-    with pytest.raises(SifmanError, match="offline is on"):
+    assert "login node" in raised.value.hint
+    with fails("offline", "nvcr.io/a/offline"):
         search.find_tags("nvcr.io/a/offline", new_session())
     assert front.requests == []
 
@@ -104,7 +107,7 @@ def mirrored(front, monkeypatch):
 
 def test_a_mirror_serves_under_the_images_own_name_and_gets_no_login(front, mirrored):
     assert api.pull("nvcr.io/a/mirrored:1").name == "nvcr.io/a/mirrored:1"
-    assert {(item.host, item.login) for item in front.requests} == {
+    assert {(request.host, request.login) for request in front.requests} == {
         ("mirror.example.org", None),
         ("blobs.example.org", None),
     }
@@ -124,9 +127,9 @@ def test_the_registry_takes_over_from_a_mirror_that_fails(front, mirrored, caplo
 
 def test_tags_come_from_the_registry_unless_it_is_out_of_reach(front, mirrored):
     front.push("nvcr.io/a/mirrored:2", mirrored)
-    assert [item.tag for item in search.find_tags("nvcr.io/a/mirrored", new_session())] == ["2", "1"]
+    assert [listed.tag for listed in search.find_tags("nvcr.io/a/mirrored", new_session())] == ["2", "1"]
     front.blocked = {"nvcr.io"}
-    assert [item.tag for item in search.find_tags("nvcr.io/a/mirrored", new_session())] == ["1"]
+    assert [listed.tag for listed in search.find_tags("nvcr.io/a/mirrored", new_session())] == ["1"]
 
 
 CONF = """
@@ -160,8 +163,7 @@ blocked = true
 def test_registries_conf_is_followed(tmp_path, monkeypatch, name, expected):
     (tmp_path / "registries.conf").write_text(CONF)
     monkeypatch.setenv("CONTAINERS_REGISTRIES_CONF", str(tmp_path / "registries.conf"))
-    assert [
-        f"{item.host}/{item.path}" for item in endpoints(parse_reference(name), default_settings(), os.environ)
-    ] == expected
-    with pytest.raises(SifmanError, match=r"blocks pulls from \*\.example\.com"):
+    in_turn = endpoints(parse_reference(name), default_settings(), os.environ)
+    assert [f"{endpoint.host}/{endpoint.path}" for endpoint in in_turn] == expected
+    with fails("registry-blocked", "*.example.com", tmp_path / "registries.conf"):
         api.pull("a.example.com/x")

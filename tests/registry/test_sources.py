@@ -10,8 +10,10 @@ import pytest
 import zstandard
 
 import sifman as api
-from sifman import NotFoundError, SifmanError
+from sifman import NotFoundError
+from sifman.base.oci import short_digest
 from tests.lab import software
+from tests.lab.errors import fails
 from tests.lab.images import Artifact, Image, Index, Layer, descriptor, digest, file, layer, marked, symlink, tar
 from tests.lab.tools import need
 from tests.lab.trees import make_sif, mark_in
@@ -32,18 +34,19 @@ def test_the_old_misspelt_layer_type_is_a_sif_too(registry, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("make", "cause"),
+    ("make", "code", "fact"),
     [
-        (lambda path: Artifact(b"text" * 999), "is not a container image"),
+        (lambda path: Artifact(b"text" * 999), "not-an-image", "test/oras"),
         (
             lambda path: Artifact(make_sif(marked("x", architecture="s390x"), path).read_bytes()),
-            "a SIF for linux/s390x",
+            "wrong-platform",
+            "linux/s390x",
         ),
-        (lambda path: Artifact(b"x", "application/vnd.sylabs.image.layer.v1.squashfs"), "is an OCI-SIF"),
+        (lambda path: Artifact(b"x", "application/vnd.sylabs.image.layer.v1.squashfs"), "unsupported-image", "OCI-SIF"),
     ],
 )
-def test_an_artifact_that_cannot_run_is_not_stored(registry, tmp_path, make, cause):
-    with pytest.raises(SifmanError, match=cause):
+def test_an_artifact_that_cannot_run_is_not_stored(registry, tmp_path, make, code, fact):
+    with fails(code, fact):
         api.pull("oras://" + registry.push("test/oras:bad", make(tmp_path / "x.sif")))
     assert api.ls() == []
 
@@ -53,9 +56,9 @@ def saved(*images):
     members, listing, first = [], [], {}
     for number, image in enumerate(images):
         paths = [f"{number}-{place}/layer.tar" for place in range(len(image.layers))]
-        for path, item in zip(paths, image.layers):
-            known = first.setdefault(item.diff_id, path)
-            members.append(file(path, gzip.decompress(item.blob)) if known == path else symlink(path, f"../{known}"))
+        for path, part in zip(paths, image.layers):
+            known = first.setdefault(part.diff_id, path)
+            members.append(file(path, gzip.decompress(part.blob)) if known == path else symlink(path, f"../{known}"))
         members.append(file(config := digest(image.config_blob)[7:] + ".json", image.config_blob))
         listing.append({"Config": config, "RepoTags": [f"team/image:{number}"], "Layers": paths})
     return tar(*members, file("manifest.json", json.dumps(listing)))
@@ -67,8 +70,8 @@ def laid_out(**images):
         entries.append(
             descriptor(image.manifest, image.media_type, annotations={"org.opencontainers.image.ref.name": tag})
         )
-        for item in (image, *getattr(image, "members", ())):
-            blobs |= {item.digest: item.manifest, **getattr(item, "blobs", {})}
+        for member in (image, *getattr(image, "members", ())):
+            blobs |= {member.digest: member.manifest, **getattr(member, "blobs", {})}
     members = (file("./blobs/" + name.replace(":", "/"), data) for name, data in blobs.items())
     return tar(*members, file("./index.json", json.dumps({"schemaVersion": 2, "manifests": entries})))
 
@@ -95,9 +98,9 @@ def test_one_of_several_images_is_chosen_by_name_or_platform(tmp_path):
     (tmp_path / "o.tar").write_bytes(laid_out(a=marked("a"), b=Index([marked("x", architecture="s390x"), marked("b")])))
     for name, expected in {"d.tar:docker.io/team/image:1": "one", "d.tar:0": "zero", "o.tar:b": "b"}.items():
         assert mark_in(api.pull(f"docker-archive:{name}").path) == expected
-    with pytest.raises(NotFoundError, match="holds 2 images; it has team/image:0, team/image:1"):
+    with fails("not-in-archive", "2 images", "team/image:0, team/image:1", kind=NotFoundError):
         api.pull("docker-archive:d.tar")
-    with pytest.raises(NotFoundError, match="has no image c; it has a, b"):
+    with fails("not-in-archive", "image c", "a, b", kind=NotFoundError):
         api.pull("oci-archive:o.tar:c")
 
 
@@ -111,23 +114,43 @@ def test_the_name_follows_the_file_and_outlasts_it(tmp_path):
 
 PLAIN = Image([Layer.of(tar(file("a", "content")), bytes)])
 BAD = {
-    "not a tar archive": b"text" * 999,
-    "cut short": saved(marked("x" * 99999))[:50_000],
-    "damaged or cut short": gzip.compress(saved(marked("x")))[:-30],
-    "has no manifest.json or index.json": tar(file("etc/passwd")),
-    "does not match the digest": saved(marked("content")).replace(b"content", b"changed"),
-    "configuration does not match": saved(marked("x")).replace(b"2023-11", b"2024-11"),
-    "blob .* does not match its digest": laid_out(a=PLAIN).replace(b"content", b"changed"),
-    "it lacks ../../etc/passwd": tar(file("manifest.json", '[{"Config": "../../etc/passwd"}]')),
-    "it lacks /etc/passwd": tar(symlink("c", "/etc/passwd"), file("manifest.json", '[{"Config": "c"}]')),
-    "tar header is over the limit": tar(file("a", pax_headers={"comment": "x" * 2_000_000})),
+    "text": (b"text" * 999, "damaged-archive", ["x.tar", "not a tar"]),
+    "a short tar": (saved(marked("x" * 99999))[:50_000], "damaged-archive", ["x.tar", "cut short"]),
+    "a short gzip": (gzip.compress(saved(marked("x")))[:-30], "damaged-archive", ["x.tar", "damaged or cut short"]),
+    "an export": (tar(file("etc/passwd")), "not-an-archive", ["manifest.json", "index.json"]),
+    "a changed layer": (
+        saved(marked("content")).replace(b"content", b"changed"),
+        "damaged-archive",
+        ["layer", "not match the digest"],
+    ),
+    "a changed configuration": (
+        saved(marked("x")).replace(b"2023-11", b"2024-11"),
+        "damaged-archive",
+        ["configuration does not match"],
+    ),
+    "a changed blob": (
+        laid_out(a=PLAIN).replace(b"content", b"changed"),
+        "damaged-archive",
+        [f"blob {short_digest(PLAIN.layers[0].digest)}", "digest"],
+    ),
+    "a path that leads out": (
+        tar(file("manifest.json", '[{"Config": "../../etc/passwd"}]')),
+        "damaged-archive",
+        ["lacks ../../etc/passwd"],
+    ),
+    "a link that leads out": (
+        tar(symlink("c", "/etc/passwd"), file("manifest.json", '[{"Config": "c"}]')),
+        "damaged-archive",
+        ["lacks /etc/passwd"],
+    ),
+    "a large header": (tar(file("a", pax_headers={"comment": "x" * 2_000_000})), "over-limit", ["tar header"]),
 }
 
 
-@pytest.mark.parametrize("cause", BAD)
-def test_a_bad_archive_is_refused(tmp_path, cause):
-    (tmp_path / "x.tar").write_bytes(BAD[cause])
-    with pytest.raises(SifmanError, match=cause):
+@pytest.mark.parametrize(("content", "code", "facts"), BAD.values(), ids=BAD)
+def test_a_bad_archive_is_refused(tmp_path, content, code, facts):
+    (tmp_path / "x.tar").write_bytes(content)
+    with fails(code, *facts):
         api.pull("docker-archive:x.tar")
     assert api.ls() == []
 

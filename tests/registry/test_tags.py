@@ -2,15 +2,17 @@
 
 import json
 import random
+import re
 
 import jsonschema
 import pytest
 
 import sifman as api
-from sifman import NotFoundError, SifmanError
+from sifman import NotFoundError
 from sifman.images import search
 from sifman.registry import catalogue
 from sifman.registry.tags import matching, newest_first
+from tests.lab.errors import fails
 from tests.lab.front import Reply
 from tests.lab.images import marked
 from tests.lab.sessions import new_session
@@ -78,9 +80,8 @@ def test_all_pages_are_read(front):
     front.push("quay.io/a/many:0", image)
     for number in range(1, 210):
         front.registry.push_manifest(f"quay.io/a/many:{number}", image.manifest, image.media_type)
-    assert [item.tag for item in search.find_tags("quay.io/a/many", new_session())] == [
-        str(number) for number in range(209, -1, -1)
-    ]
+    tags = [listed.tag for listed in search.find_tags("quay.io/a/many", new_session())]
+    assert tags == [str(number) for number in range(209, -1, -1)]
     assert len(front.requests) == 4
 
 
@@ -96,30 +97,33 @@ def test_all_pages_are_read(front):
 def test_an_odd_list_does_no_harm(front, releases, tags, link, expected):
     odd = Reply(200, json.dumps({"tags": tags}).encode(), {"Link": link})
     front.tamper = lambda request, reply: odd if "tags/list" in request.path and reply.status == 200 else None
-    assert [item.tag for item in search.find_tags(releases, new_session())] == expected
+    assert [listed.tag for listed in search.find_tags(releases, new_session())] == expected
     assert {request.host for request in front.requests} == {"nvcr.io"}
 
 
 def test_pull_asks_for_the_newest_match_and_run_takes_the_newest_stored(sifman, front, releases):
     sifman("pull", f"{releases}:21.12-tf2-py3")
     front.reset()
-    assert "21.12-tf2-py3 is the newest stored match" in sifman("run", "--dry-run", f"{releases}:*-tf2-py3", "x").stderr
+    notes = sifman("run", "--dry-run", f"{releases}:*-tf2-py3", "x").stderr
+    assert re.search(r"21\.12-tf2-py3 .*newest stored", notes)
     assert front.requests == []
-    assert f"{releases}:24.10-tf2-py3 is the newest match" in sifman("pull", f"{releases}:*-tf2-py3").stderr
+    notes = sifman("pull", f"{releases}:*-tf2-py3").stderr
+    assert re.search(rf"{releases}:24\.10-tf2-py3 .*newest", notes)
 
 
 @pytest.mark.parametrize(
-    ("tag", "cause"),
+    ("tag", "code", "suggested"),
     [
-        ("21.12", "has no tag 21.12; the nearest are 21.12-tf2-py3, 21.12-tf1-py3$"),
-        ("24.1O-tf2-py3", "the nearest are 24.10-tf2-py3,"),
-        ("latest", "has no tag latest; the newest are 24.10-tf2-py3,"),
-        ("*-tf3", r"no tag of \S+ fits \*-tf3"),
+        ("21.12", "no-such-tag", r"nearest\D*21\.12-tf2-py3, 21\.12-tf1-py3$"),
+        ("24.1O-tf2-py3", "no-such-tag", r"nearest\D*24\.10-tf2-py3,"),
+        ("latest", "no-such-tag", r"newest\D*24\.10-tf2-py3,"),
+        ("*-tf3", "no-matching-tag", "nearest"),
     ],
 )
-def test_a_wrong_tag_gets_real_ones(releases, tag, cause):
-    with pytest.raises(NotFoundError, match=cause):
+def test_a_wrong_tag_gets_real_ones(releases, tag, code, suggested):
+    with fails(code, releases, tag, kind=NotFoundError) as raised:
         api.pull(f"{releases}:{tag}")
+    assert re.search(suggested, str(raised.value))
 
 
 def test_the_catalogue_fits_its_schema_and_its_own_patterns():
@@ -146,26 +150,26 @@ def test_search_is_offline_and_takes_a_sites_index(sifman, image, tmp_path):
     sifman.env["SIFMAN_CATALOGUES"] = tmp_path / "site.json"
     assert sifman("search", "CAFFE").stdout.splitlines()[1].split() == ["caffe", image, "Ours", "\\x1b[2J"]
     assert sifman("pull", "caffe").stdout == sifman("path", image).stdout
-    found = json.loads(sifman("search", "--json", "tensorflow", "intel").stdout)
-    assert [entry["name"] for entry in found] == ["tensorflow-intel", "tensorflow-intelaipg"]
-    assert "the nearest names are pytorch" in sifman("search", "pytroch").stderr
+    matches = json.loads(sifman("search", "--json", "tensorflow", "intel").stdout)
+    assert [entry["name"] for entry in matches] == ["tensorflow-intel", "tensorflow-intelaipg"]
+    assert re.search(r"nearest[^,]* pytorch", sifman("search", "pytroch").stderr)
 
 
 @pytest.mark.parametrize(
-    ("entry", "cause"),
+    ("entry", "code", "fact"),
     [
-        ({"repo": "a"}, "the nearest is 'repository'"),
-        ({"repository": "a b"}, "not an image reference"),
-        ([], "not a JSON object"),
+        ({"repo": "a"}, "invalid-catalogue", "'repository'"),
+        ({"repository": "a b"}, "invalid-catalogue", "a b"),
+        ([], "invalid-json", "object"),
     ],
 )
-def test_a_mistake_in_a_sites_index_names_the_file_and_the_entry(tmp_path, entry, cause):
+def test_a_mistake_in_a_sites_index_names_the_file_and_the_entry(tmp_path, entry, code, fact):
     (tmp_path / "site.json").write_text(json.dumps({"images": {"mine": entry}}))
-    with pytest.raises(SifmanError, match=f"the entry 'mine' of {tmp_path}/site.json .*{cause}"):
+    with fails(code, "'mine'", tmp_path / "site.json", fact):
         catalogue.load([tmp_path / "site.json"])
 
 
 def test_an_unknown_field_in_a_sites_index_is_only_a_warning(tmp_path, caplog):
     (tmp_path / "site.json").write_text(json.dumps({"images": {"mine": {"repository": "a/b", "comands": []}}}))
     assert catalogue.load([tmp_path / "site.json"])["mine"].repository == "docker.io/a/b"
-    assert "no field 'comands'; the nearest is 'commands'" in caplog.text
+    assert re.search("'comands'.*'commands'", caplog.text)
