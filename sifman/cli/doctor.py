@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import platform
 
 import click
@@ -21,7 +22,7 @@ def doctor(as_json: bool) -> int:
     \b
       srun --gres=gpu:1 sifman doctor
     """
-    findings = list(diagnose())
+    findings = list(diagnose(os.environ))
     if as_json:
         versions = {"sifman": VERSION, "python": platform.python_version(), "system": platform.platform()}
         output.show_json({**versions, "checks": findings})
@@ -29,6 +30,7 @@ def doctor(as_json: bool) -> int:
         rows: list[tuple[str, str, str]] = []
         for finding in findings:
             rows.append((finding.status, finding.check, finding.detail))
-            rows += [("", "", f"try: {finding.remedy}")] if finding.remedy else []
+            if finding.remedy:
+                rows.append(("", "", f"try: {finding.remedy}"))
         output.show_table(rows)
-    return int(any(finding.status == "fail" for finding in findings))
+    return 1 if any(finding.status == "fail" for finding in findings) else 0

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import click
 
 from sifman.cli import options, output
 from sifman.cli.gpus import verdict_fields
 from sifman.cli.session import open_session
-from sifman.container import check
-from sifman.images.search import find_tags, search_catalogue
+from sifman.container.check import RECENT_TAGS, check_recent_tags
+from sifman.container.node_selector import NodeSelector
+from sifman.images.search import Tag, find_tags, search_catalogue
 
 
 @click.command()
@@ -21,29 +22,47 @@ from sifman.images.search import find_tags, search_catalogue
 @options.node
 @options.platform
 @options.as_json
-def tags(repository: str, match: tuple[str, ...], fits: bool, last: int | None, as_json: bool, **node: Any) -> None:
+def tags(
+    repository: str,
+    match: tuple[str, ...],
+    fits: bool,
+    last: int | None,
+    driver: str | None,
+    gpu: str | None,
+    cpu: str | None,
+    partition: str | None,
+    platform: str | None,
+    as_json: bool,
+) -> None:
     """List a repository's tags, newest version first.
 
     \b
       sifman tags nvcr.io/nvidia/tensorflow --match tf2
       sifman tags pytorch --fits --driver 535.104.05 --gpu A100
     """
-    session = open_session(node["platform"])
-    if fits or options.describes_node(node):
-        judged = list(check.recent_tags(repository, match, check.NodeSelector(**node), session, last or check.RECENT))
-        found: list[object] = [{**vars(item), **verdict_fields(verdict)} for item, verdict in judged]
-        rows: list[tuple[str, ...]] = [
-            (item.tag, verdict.level, "stored" * item.stored, verdict.reasons[0].text) for item, verdict in judged
-        ]
+    session = open_session(platform)
+    selector = NodeSelector(driver=driver, gpu=gpu, cpu=cpu, partition=partition, platform=platform)
+    records: Sequence[object]
+    rows: Sequence[Sequence[str]]
+    if fits or selector.describes_node:
+        checked = check_recent_tags(repository, match, selector, session, limit=last or RECENT_TAGS)
+        records = [{**vars(tag), **verdict_fields(verdict)} for tag, verdict in checked]
+        rows = [(tag.tag, verdict.level, _stored_cell(tag), verdict.reasons[0].text) for tag, verdict in checked]
     else:
-        listed = find_tags(repository, session, match)[:last]
-        found, rows = [*listed], [(item.tag, "stored" * item.stored) for item in listed]
+        newest = find_tags(repository, session, match)[:last]
+        records = newest
+        rows = [(tag.tag, _stored_cell(tag)) for tag in newest]
+
     if as_json:
-        output.show_json(found)
-    elif found:
+        output.show_json(records)
+    elif rows:
         output.show_table(rows)
     else:
         output.say("no tag matches" if match else "there is no tag to show")
+
+
+def _stored_cell(tag: Tag) -> str:
+    return "stored" if tag.stored else ""
 
 
 @click.command()
@@ -55,9 +74,9 @@ def search(words: tuple[str, ...], as_json: bool) -> None:
     \b
       sifman search tensorflow
     """
-    found = search_catalogue(words, open_session())
+    entries = search_catalogue(words, open_session())
     if as_json:
-        output.show_json(found)
-    elif found:
-        rows = [(entry.name, str(entry.reference), entry.summary) for entry in found]
+        output.show_json(entries)
+    elif entries:
+        rows = [(entry.name, str(entry.reference), entry.summary) for entry in entries]
         output.show_table([("NAME", "IMAGE", "ABOUT"), *rows])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import click
@@ -9,10 +10,13 @@ import click
 from sifman.base.text import format_count
 from sifman.cli import options, output, run_options
 from sifman.cli.session import open_session
-from sifman.container import check as checking
-from sifman.container import device_query
-from sifman.gpu.report import DeviceReport
+from sifman.container.check import check_image, overall_verdict
+from sifman.container.device_query import query_host, query_image
+from sifman.container.node_selector import DESCRIBED_NODE, THIS_NODE, NodeSelector
+from sifman.gpu.report import DeviceReport, Framework, QueriedGpu
 from sifman.gpu.verdict import CheckResult
+
+_MIB = 1 << 20
 
 
 @click.command()
@@ -20,7 +24,7 @@ from sifman.gpu.verdict import CheckResult
 @run_options.launch_options
 @run_options.entrypoint
 @options.as_json
-def gpus(image: str | None, as_json: bool, **flags: Any) -> int:
+def gpus(image: str | None, as_json: bool, **launch_flags: Any) -> int:
     """Query the GPUs and run a kernel on each, here or in an image.
 
     An image's TensorFlow, PyTorch or JAX must see them too. The exit status is 1 if anything fails.
@@ -28,20 +32,55 @@ def gpus(image: str | None, as_json: bool, **flags: Any) -> int:
     \b
       srun --gres=gpu:2 sifman gpus nvcr.io/nvidia/tensorflow:21.12-tf2-py3
     """
-
+    session = open_session()
     if image is None:
-        report = device_query.query_host()
+        report = query_host(session)
     else:
-        report = device_query.query_image(image, *run_options.read(**flags), output.progress)
+        request, exec_options = run_options.read(**launch_flags)
+        report = query_image(image, request, exec_options, session, output.progress)
+
     if as_json:
         output.show_json({"ok": not report.problems, **vars(report)})
     else:
-        _show(report)
-    for item in report.unchecked:
-        output.say(f"not checked: {item}")
+        _show_report(report)
+    for subject in report.unchecked:
+        output.say(f"not checked: {subject}")
     for problem in report.problems:
         output.fail(problem.cause, problem.remedy)
-    return int(bool(report.problems))
+    return 1 if report.problems else 0
+
+
+def _show_report(report: DeviceReport) -> None:
+    """Print the report as a table, without the rows for which nothing is known."""
+    rows = [
+        ("Driver", report.driver),
+        ("CUDA", f"up to {report.cuda}" if report.cuda else None),
+        ("Library", report.library),
+    ]
+    for index, gpu in enumerate(report.gpus):
+        rows.append((f"GPU {index}", gpu.name or "(no name)"))
+        rows.extend(("", line) for line in _describe_gpu(gpu))
+    rows.extend((framework.name, _describe_framework(framework)) for framework in report.frameworks)
+    output.show_table((title, text) for title, text in rows if text)
+
+
+def _describe_gpu(gpu: QueriedGpu) -> list[str]:
+    """Return the lines under a GPU's name: its size, its identity, and how the kernel did."""
+    size = [
+        f"{gpu.memory // _MIB} MiB" if gpu.memory else None,
+        f"capability {gpu.capability}" if gpu.capability else None,
+        format_count(gpu.multiprocessors, "multiprocessor") if gpu.multiprocessors else None,
+    ]
+    identity = [gpu.uuid, f"PCI {gpu.pci_bus_id}" if gpu.pci_bus_id else None]
+    lines = [", ".join(filter(None, size)), ", ".join(filter(None, identity))]
+    if gpu.kernel is not None:
+        lines.append("a kernel ran and gave the right result" if gpu.kernel else "the kernel failed")
+    return lines
+
+
+def _describe_framework(framework: Framework) -> str:
+    outcome = "failed" if framework.gpus is None else f"sees {format_count(framework.gpus, 'GPU')}"
+    return f"{framework.version} {outcome}" if framework.version else outcome
 
 
 @click.command()
@@ -49,7 +88,15 @@ def gpus(image: str | None, as_json: bool, **flags: Any) -> int:
 @options.node
 @options.platform
 @options.as_json
-def check(image: str, as_json: bool, **node: Any) -> int:
+def check(
+    image: str,
+    driver: str | None,
+    gpu: str | None,
+    cpu: str | None,
+    partition: str | None,
+    platform: str | None,
+    as_json: bool,
+) -> int:
     """Say whether an image will run, without downloading it.
 
     The verdict is ok, warn, fail or unknown. The exit status is 1 for fail.
@@ -58,35 +105,32 @@ def check(image: str, as_json: bool, **node: Any) -> int:
       sifman check nvcr.io/nvidia/pytorch:24.10-py3
       sifman check pytorch:24.10-py3 --driver 535.104.05 --gpu A100
     """
-
-    verdicts = checking.check(image, checking.NodeSelector(**node), open_session(node["platform"]))
-    verdict = checking.overall(verdicts)
+    selector = NodeSelector(driver=driver, gpu=gpu, cpu=cpu, partition=partition, platform=platform)
+    verdicts = check_image(image, selector, open_session(platform))
+    overall = overall_verdict(verdicts)
     if as_json:
-        partitions = {label: verdict_fields(item) for label, item in verdicts.items() if label not in checking.NODES}
-        output.show_json(verdict_fields(verdict) | ({"partitions": partitions} if partitions else {}))
+        _show_verdicts_as_json(overall, verdicts)
     else:
-        for label, item in verdicts.items():
-            output.show_table([(f"{item.level}: {image} on {label}",)])
-            output.show_table((f"  {reason.text}",) for reason in item.reasons)
-        if not options.describes_node(node) and any("driver is not known" in item.text for item in verdict.reasons):
+        for label, verdict in verdicts.items():
+            output.show_table([(f"{verdict.level}: {image} on {label}",)])
+            output.show_table((f"  {reason.text}",) for reason in verdict.reasons)
+        if overall.has_reason("driver-unknown") and not selector.describes_node:
             output.say("sifman survey; or --driver and --gpu, to describe a GPU node", "try: ")
-    return int(verdict.level == "fail")
+    return 1 if overall.level == "fail" else 0
 
 
 def verdict_fields(verdict: CheckResult) -> dict[str, object]:
+    """Return the fields with which `check` and `tags` print a verdict as JSON."""
     return {"verdict": verdict.level, "reasons": [reason.text for reason in verdict.reasons]}
 
 
-def _show(report: DeviceReport) -> None:
-    facts = [("Driver", report.driver), ("CUDA", report.cuda and f"up to {report.cuda}"), ("Library", report.library)]
-    for number, gpu in enumerate(report.gpus):
-        size = f"{gpu.memory >> 20} MiB" if gpu.memory else None
-        parts = (size, gpu.capability and f"capability {gpu.capability}")
-        cores = format_count(gpu.multiprocessors, "multiprocessor") if gpu.multiprocessors else None
-        kernel = {True: "a kernel ran and gave the right result", False: "the kernel failed", None: None}[gpu.kernel]
-        facts += [(f"GPU {number}", gpu.name or "(no name)"), ("", ", ".join(filter(None, (*parts, cores))))]
-        facts += [("", ", ".join(filter(None, (gpu.uuid, gpu.pci_bus_id and f"PCI {gpu.pci_bus_id}")))), ("", kernel)]
-    for item in report.frameworks:
-        seen = "failed" if item.gpus is None else f"sees {format_count(item.gpus, 'GPU')}"
-        facts.append((item.name, f"{item.version or ''} {seen}".strip()))
-    output.show_table((title, text) for title, text in facts if text)
+def _show_verdicts_as_json(overall: CheckResult, verdicts: Mapping[str, CheckResult]) -> None:
+    fields = verdict_fields(overall)
+    partitions = {
+        label: verdict_fields(verdict)
+        for label, verdict in verdicts.items()
+        if label not in (THIS_NODE, DESCRIBED_NODE)
+    }
+    if partitions:
+        fields["partitions"] = partitions
+    output.show_json(fields)

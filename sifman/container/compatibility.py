@@ -1,8 +1,8 @@
-"""Holding an image against this node: before its download, and before its start. Nothing here asks a registry."""
+"""Checking an image against this node, before its download and before its start. Nothing here asks a registry."""
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
@@ -13,115 +13,206 @@ from sifman.base.platform import host_platform
 from sifman.base.reference import Reference
 from sifman.base.settings import Settings
 from sifman.container.partitions import labelled, surveyed
-from sifman.gpu.local import processor, this_node
+from sifman.gpu.local import this_cpu, this_node
 from sifman.gpu.node_info import NodeInfo
 from sifman.gpu.requirements import Requirements, ngc_release, read_requirements
-from sifman.gpu.tables import version
+from sifman.gpu.tables import major_and_minor, version
 from sifman.gpu.verdict import CheckResult, check_compatibility
 from sifman.images.facts import ImageFacts
 from sifman.images.resolve import resolve_reference, stored_tags
 from sifman.images.session import Session
 from sifman.registry import catalogue
+from sifman.registry.catalogue import CatalogueEntry, Limit
 from sifman.registry.tags import newest_first
+
+# What an image requires.
 
 
 def requirements_of(facts: ImageFacts, settings: Settings) -> Requirements:
-    config, reference = facts.config or Config(), facts.reference
-    repository, tag = (reference.repository, reference.tag or "") if reference else ("", "")
-    needs = read_requirements(config, facts.architecture, tag, facts.contents)
-    releases = dict(filter(None, [(repository, tag) if reference else None, ngc_release(config)]))
-    entries = _entries(settings, releases) if releases else []
-    for entry in (entry for entry in entries if entry.repository == repository):
-        if not needs.cuda and (cuda := version(entry.releases.get(tag, {}).get("cuda", ""))):
-            needs = replace(needs, cuda=(*cuda, 0)[:2], hint="the catalogue")
-        needs = replace(needs, cpu_only=needs.cpu_only or any(fnmatchcase(tag, item) for item in entry.cpu_only))
-    for entry in (entry for entry in entries if entry.repository in releases):
+    """Return what an image requires of a node: what it shows itself, and what the catalogue adds."""
+    config = facts.config or Config()
+    repository = facts.reference.repository if facts.reference else ""
+    tag = (facts.reference.tag or "") if facts.reference else ""
+    requirements = read_requirements(config, facts.architecture, tag, facts.contents)
+
+    releases = _releases_of(facts)
+    entries = _catalogue_entries(settings, releases) if releases else []
+    for entry in entries:
+        if entry.repository == repository:
+            requirements = _with_tag_facts(requirements, entry, tag)
         for limit in entry.limits:
             if version(releases[entry.repository]) >= version(limit.since or ""):
-                needs = replace(
-                    needs,
-                    min_capability=max(needs.min_capability, version(limit.min_capability or "")),
-                    tested_capability=max(needs.tested_capability, version(limit.tested_capability or "")),
-                    cpu_vendors=limit.cpu_vendors or needs.cpu_vendors,
-                    cpu_flags=tuple(dict.fromkeys(needs.cpu_flags + limit.cpu_flags)),
-                )
-    return needs
+                requirements = _with_limit(requirements, limit)
+    logger.debug("%s has %s", facts.name, requirements)
+    return requirements
+
+
+def _releases_of(facts: ImageFacts) -> dict[str, str]:
+    """Return the image's release in each repository whose limits apply: its own, and that of its NGC base."""
+    releases = {}
+    if facts.reference:
+        releases[facts.reference.repository] = facts.reference.tag or ""
+    if facts.config and (base := ngc_release(facts.config)):
+        repository, release = base
+        releases[repository] = release
+    return releases
+
+
+def _with_tag_facts(requirements: Requirements, entry: CatalogueEntry, tag: str) -> Requirements:
+    """Add what the catalogue knows of this very tag: its CUDA version, or that it uses no GPU."""
+    cuda = major_and_minor(entry.releases.get(tag, {}).get("cuda", ""))
+    if cuda and not requirements.cuda:
+        requirements = replace(requirements, cuda=cuda, hint="the catalogue")
+    if any(fnmatchcase(tag, pattern) for pattern in entry.cpu_only):
+        requirements = replace(requirements, cpu_only=True)
+    return requirements
+
+
+def _with_limit(requirements: Requirements, limit: Limit) -> Requirements:
+    return replace(
+        requirements,
+        min_capability=max(requirements.min_capability, version(limit.min_capability or "")),
+        tested_capability=max(requirements.tested_capability, version(limit.tested_capability or "")),
+        cpu_vendors=limit.cpu_vendors or requirements.cpu_vendors,
+        cpu_flags=tuple(dict.fromkeys(requirements.cpu_flags + limit.cpu_flags)),
+    )
+
+
+def _catalogue_entries(settings: Settings, repositories: Container[str]) -> list[CatalogueEntry]:
+    """Return the catalogue's entries for these repositories."""
+    try:
+        entries = catalogue.load(settings.catalogues, repositories)
+    except SifmanError as error:  # a site's broken file must not stop every job
+        logger.warning("%s; its limits are not checked", error)
+        entries = catalogue.load((), repositories)
+    return [entry for entry in entries.values() if entry.repository in repositories]
+
+
+# The check before a pull, and the check before a start.
 
 
 def warn_if_incompatible(facts: ImageFacts, session: Session) -> None:
-    if facts.architecture != host_platform().architecture or not session.settings.check:
-        return  # it is for another machine
-    needs = requirements_of(facts, session.settings)
-    verdict, machine = _judge_here(needs, session.environ, gpus=True)
-    grave = [item for item in verdict.reasons if item.level in ("warn", "fail") and (item.doubt or item.compat)]
-    if grave:
-        outcome = "will not run on this node" if verdict.level == "fail" else "may not run here" * (not verdict.runs)
-        logger.warning("%s: %s", f"{facts.name} {outcome}".strip(), grave[0].text)
-    elif not machine.driver:
-        for label, partition in labelled(surveyed(session)).items():
-            if (verdict := check_compatibility(needs, partition.machine)).level == "fail":
-                logger.warning("%s will not run in the partition %s: %s", facts.name, label, verdict.reasons[0].text)
+    """Warn if an image may not run on this node. On a node without GPUs, warn of each partition where it will not.
+
+    This is the `on_manifest` of a pull that does not start the image.
+    """
+    is_for_another_node = facts.architecture != host_platform().architecture
+    if is_for_another_node or not session.settings.check:
+        logger.debug("%s is not checked: it is for another architecture, or the setting check is off", facts.name)
+        return
+    requirements = requirements_of(facts, session.settings)
+    verdict, node = _check_this_node(requirements, session.environ)
+    if warning := _warning_for(facts.name, verdict):
+        logger.warning("%s", warning)
+    elif not node.driver:
+        _warn_of_partitions(facts.name, requirements, session)
+
+
+def _warning_for(name: str, verdict: CheckResult) -> str | None:
+    """Return a warning if the image may not run, or runs only with its forward-compatibility libraries."""
+    serious = [
+        reason for reason in verdict.reasons if reason.level in ("warn", "fail") and (reason.doubt or reason.compat)
+    ]
+    if not serious:
+        return None
+    if verdict.level == "fail":
+        return f"{name} will not run on this node: {serious[0].text}"
+    if not verdict.runs:
+        return f"{name} may not run here: {serious[0].text}"
+    return f"{name}: {serious[0].text}"
+
+
+def _warn_of_partitions(name: str, requirements: Requirements, session: Session) -> None:
+    for label, partition in labelled(surveyed(session)).items():
+        verdict = check_compatibility(requirements, partition.machine)
+        if verdict.level == "fail":
+            logger.warning("%s will not run in the partition %s: %s", name, label, verdict.reasons[0].text)
 
 
 @dataclass(frozen=True)
 class Gate:
-    """The check before a start."""
+    """The check before a start, with the choices that the user has made for that start."""
 
     gpus: bool
+    """Whether the container will use GPUs. If it will not, the image's CUDA version does not matter."""
     check: bool
+    """Whether an image that is certain to fail is refused."""
     compat: bool | None
+    """Whether forward compatibility is forced or forbidden. None leaves that to the verdict."""
 
     def admit(self, facts: ImageFacts, session: Session) -> CheckResult:
-        # An emulator may run another processor's image, which the launch knows about.
-        needs = replace(requirements_of(facts, session.settings), architecture=None)
-        needs = replace(needs, has_compat=False) if self.compat is False else needs
-        verdict, machine = _judge_here(needs, session.environ, gpus=self.gpus)
+        """Return the verdict on the image for this node, or raise IncompatibleError if the image is refused."""
+        requirements = requirements_of(facts, session.settings)
+        # The launch checks the architecture itself, because it knows whether an emulator can run another one.
+        relevant = replace(requirements, architecture=None)
+        if self.compat is False:
+            relevant = replace(relevant, has_compat=False)
+        if not self.gpus:
+            relevant = replace(relevant, cuda=())
+
+        verdict, node = _check_this_node(relevant, session.environ)
         if self.check and verdict.level == "fail":
-            better = _better(facts.reference, machine, session) if facts.reference and needs.cuda else None
             raise IncompatibleError(
                 f"{facts.name} cannot run on this node: {verdict.reasons[0].text}",
-                f"{better or ('another image' if needs.cuda else 'another node')}; --no-check starts it all the same",
+                f"{_alternative(facts, requirements, node, session)}; --no-check starts it all the same",
             )
         return verdict
 
 
-def _judge_here(needs: Requirements, environ: Mapping[str, str], *, gpus: bool) -> tuple[CheckResult, NodeInfo]:
-    needs = needs if gpus else replace(needs, cuda=())
-    if not (needs.cuda or needs.cpu_vendors or needs.cpu_flags):
-        return check_compatibility(needs, machine := NodeInfo(host_platform().architecture)), machine
-
-    if not needs.cuda:
-        return check_compatibility(needs, machine := processor()), machine
-    machine = this_node(environ, quick=True)
-    if check_compatibility(needs, machine).level == "fail":  # never on the strength of a remembered answer
-        machine = this_node(environ, quick=False)
-    return check_compatibility(needs, machine), machine
-
-
-def _better(reference: Reference, machine: NodeInfo, session: Session) -> str:
-    """Compute nodes often have no network, so the stores and the catalogue are all that is asked."""
-    flavour = (reference.tag or "").partition("-")[2]
-    known = dict(_known_releases(reference, session))
-    for tag in (tag for tag in newest_first(known) if not flavour or tag.partition("-")[2] == flavour):
-        if check_compatibility(requirements_of(known[tag], session.settings), machine).runs:
-            return f"{reference.tagged(tag)}, or sifman tags {reference.repository} --fits"
-    return f"sifman tags {reference.repository} --fits"
+def _check_this_node(requirements: Requirements, environ: Mapping[str, str]) -> tuple[CheckResult, NodeInfo]:
+    """Return the verdict, and the node. Every start waits for this, so it looks only at what the image requires."""
+    if requirements.cuda:
+        node = this_node(environ, quick=True)
+    elif requirements.cpu_vendors or requirements.cpu_flags:
+        node = this_cpu()
+    else:
+        node = NodeInfo(host_platform().architecture)
+    verdict = check_compatibility(requirements, node)
+    if requirements.cuda and verdict.level == "fail":
+        logger.debug("looking at the node again, because a failure must not rest on a cached answer")
+        node = this_node(environ, quick=False)
+        verdict = check_compatibility(requirements, node)
+    return verdict, node
 
 
-def _known_releases(reference: Reference, session: Session) -> Iterator[tuple[str, ImageFacts]]:
-    entries = _entries(session.settings, {reference.repository})
-    for entry in (entry for entry in entries if entry.repository == reference.repository):
+# What to try in place of an image that is refused.
+
+
+def _alternative(facts: ImageFacts, requirements: Requirements, node: NodeInfo, session: Session) -> str:
+    if not requirements.cuda:
+        return "another node"
+    if not facts.reference:
+        return "another image"
+    command = f"sifman tags {facts.reference.repository} --fits"
+    tag = _newest_known_tag_that_runs(facts.reference, node, session)
+    return f"{facts.reference.tagged(tag)}, or {command}" if tag else command
+
+
+def _newest_known_tag_that_runs(reference: Reference, node: NodeInfo, session: Session) -> str | None:
+    """Return the newest tag that runs on the node, and has the reference's flavour, such as "tf2-py3"."""
+    flavour = _flavour_of(reference.tag or "")
+    facts_by_tag = _known_tags(reference, session)
+    for tag in newest_first(facts_by_tag):
+        if flavour and _flavour_of(tag) != flavour:
+            continue
+        if check_compatibility(requirements_of(facts_by_tag[tag], session.settings), node).runs:
+            return tag
+    return None
+
+
+def _flavour_of(tag: str) -> str:
+    return tag.partition("-")[2]
+
+
+def _known_tags(reference: Reference, session: Session) -> dict[str, ImageFacts]:
+    """Return the repository's tags that the catalogue or a store has. Compute nodes often cannot reach a registry."""
+    facts_by_tag = {}
+    for entry in _catalogue_entries(session.settings, {reference.repository}):
         for tag, release in entry.releases.items():
-            yield tag, ImageFacts(tag, reference.tagged(tag), Config(env={"CUDA_VERSION": release.get("cuda", "")}))
+            config = Config(env={"CUDA_VERSION": release.get("cuda", "")})
+            facts_by_tag[tag] = ImageFacts(name=tag, reference=reference.tagged(tag), config=config)
     for tag in stored_tags(reference, session):
-        meaning = resolve_reference(reference.tagged(tag), session)
-        if meaning.digest and (image := session.stores.image(meaning.digest)):
-            yield tag, ImageFacts.of_stored(image, meaning.name)
-
-
-def _entries(settings: Settings, repositories: Container[str]) -> list[catalogue.CatalogueEntry]:
-    try:
-        return list(catalogue.load(settings.catalogues, repositories).values())
-    except SifmanError as error:  # a site's broken file must not stop every job
-        logger.warning("%s; its limits are not checked", error)
-        return list(catalogue.load((), repositories).values())
+        resolved = resolve_reference(reference.tagged(tag), session)
+        if resolved.digest and (stored := session.stores.image(resolved.digest)):
+            facts_by_tag[tag] = ImageFacts.of_stored(stored, resolved.name)
+    return facts_by_tag

@@ -1,10 +1,9 @@
-"""The device query, on the host or inside an image."""
+"""Running the device query, which is gpu/probe.py, on the host or inside an image."""
 
 from __future__ import annotations
 
-import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,9 +11,8 @@ from sifman.base.errors import SifmanError
 from sifman.base.log import logger
 from sifman.base.oci import Progress
 from sifman.base.programs import CommandResult, find_program, run_command
-from sifman.base.settings import load_settings
 from sifman.base.text import excerpt, format_count
-from sifman.container.prepare import ExecOptions, Launch, prepare
+from sifman.container.prepare import ExecOptions, prepare
 from sifman.gpu import local, probe, smi
 from sifman.gpu.grant import VISIBLE, has_driver, is_granted, scheduler_of
 from sifman.gpu.node_info import listed_devices, select
@@ -25,9 +23,10 @@ from sifman.gpu.report import (
     QueriedGpu,
     add_devices,
     add_framework,
-    findings,
     installed_frameworks,
+    read_messages,
 )
+from sifman.gpu.verdict import CheckResult
 from sifman.images.session import Session
 from sifman.launch.plan import ExecRequest
 from sifman.launch.trial import run_in_container
@@ -35,131 +34,175 @@ from sifman.launch.trial import run_in_container
 QUERY_SECONDS = 120
 FRAMEWORK_SECONDS = 600
 """A first import from a shared file system, and a PTX compilation, can each take minutes."""
+_CONTAINER_START_SECONDS = 20
 _PYTHONS = ("python", "python3", "python2")
+_STATUSES_OF_A_FAILED_START = (126, 127, 255)
 
-_Start = Callable[[Sequence[str], float, bytes], CommandResult]
+_RunProgram = Callable[[Sequence[str], float, bytes], CommandResult]
+"""Runs a command, on the host or in the image, with a time limit in seconds and with these bytes as its input."""
 
 
-def query_host() -> DeviceReport:
-    _require_grant()
-    answer = _probe(
-        lambda argv, seconds, script: run_command(argv, seconds, env=os.environ, input=script),
-        [sys.executable, "-I"],
-        "devices",
-    )
-    if not has_driver(os.environ) and not findings(answer, "device"):
-        raise _no_gpu()
+def query_host(session: Session) -> DeviceReport:
+    """Return a report on the GPUs that this process may use, without starting a container."""
+
+    def run_on_host(argv: Sequence[str], seconds: float, script: bytes) -> CommandResult:
+        return run_command(argv, seconds, env=session.environ, input=script)
+
+    _require_grant(session)
+    result = _run_probe(run_on_host, [sys.executable, "-I"], "devices")
+    if not has_driver(session.environ) and not read_messages(result, "device"):
+        raise _no_gpu(session.environ)
     report = DeviceReport()
-    add_devices(report, answer)
-    return _completed(report, os.environ.get(VISIBLE))
+    add_devices(report, result)
+    _add_driver_version(report, session.environ)
+    _compare_with_grant(report, session.environ.get(VISIBLE))
+    return report
 
 
-def query_image(image: str, request: ExecRequest, options: ExecOptions, progress: Progress) -> DeviceReport:
-    if not has_driver(os.environ):
-        raise _no_gpu()
+def query_image(
+    image: str,
+    request: ExecRequest,
+    options: ExecOptions,
+    session: Session,
+    progress: Progress,
+) -> DeviceReport:
+    """Return a report on the GPUs as IMAGE and its frameworks see them, when it is started as `run` would start it."""
+    if not has_driver(session.environ):
+        raise _no_gpu(session.environ)
     if not options.gpu:
-        _require_grant()
+        _require_grant(session)
     launch = prepare(
         image,
         replace(request, command=["true"]),
         replace(options, check=False),
-        Session.open(os.environ),
+        session,
         progress=progress,
     )
     if not launch.gpus.wanted:
         raise SifmanError(f"the container gets no GPU: {launch.gpus.reason}", "--gpu", code="no-gpu")
-    start, report = _starter(launch, request), DeviceReport()
-    target = launch.target
-    pythons = [name for name in _PYTHONS if request.entrypoint or not target.converted or target.which(name)]
-    visible = request.env.get(VISIBLE, os.environ.get(VISIBLE))
-    if not _query_with_python(report, start, pythons):
-        _query_with_smi(report, start, visible)
-    if report.problems and launch.verdict.level == "fail":
-        logger.warning("%s", launch.verdict.reasons[0].text)
-    elif launch.verdict.level == "fail":
-        # The query uses the driver alone, so it passes where the image's own CUDA would not.
-        report.problems.append(Problem(launch.verdict.reasons[0].text, "sifman tags REPO --fits"))
-    return _completed(report, visible)
 
-
-def _starter(launch: Launch, request: ExecRequest) -> _Start:
-    def start(argv: Sequence[str], seconds: float, script: bytes) -> CommandResult:
+    def run_in_image(argv: Sequence[str], seconds: float, script: bytes) -> CommandResult:
         return run_in_container(launch.plan_for(replace(request, command=argv)), seconds, script)
 
-    return start
-
-
-def _probe(start: _Start, python: Sequence[str], task: str) -> CommandResult:
-    seconds = FRAMEWORK_SECONDS if task in FRAMEWORKS else QUERY_SECONDS
-    return start([*python, "-", task], seconds, Path(probe.__file__).read_bytes())
-
-
-def _query_with_python(report: DeviceReport, start: _Start, pythons: Sequence[str]) -> bool:
-    """An old image may have a Python 2 for its system, and its framework under another name."""
-    queried = False
-    for python in pythons:
-        answer = _probe(start, [python], "frameworks" if queried else "devices")
-        if findings(answer, "started") or (answer.status is None and not queried):
-            add_devices(report, answer)
-            queried = True
-        if report.problems:
-            report.unchecked += [FRAMEWORKS[name] for name in installed_frameworks(answer)]
-            break
-        for name in installed_frameworks(answer):
-            logger.info("asking %s", FRAMEWORKS[name])
-            add_framework(report, name, _probe(start, [python], name))
-        if report.frameworks:
-            break
-    return queried
-
-
-def _query_with_smi(report: DeviceReport, start: _Start, visible: str | None) -> None:
-    def ask_inside(arguments: Sequence[str]) -> CommandResult:
-        answer = start(["nvidia-smi", *arguments], smi.SECONDS + 20, b"")
-        if answer.status in (126, 127, 255):
-            raise SifmanError(
-                f"neither a Python with ctypes nor nvidia-smi starts in the image: {excerpt(answer.complaint)}",
-                "sifman gpus without an image, for the node alone",
-                code="missing-in-image",
-            )
-        return answer
-
-    found = smi.inventory(ask_inside)
-    report.driver, report.cuda = found.driver, found.cuda
-    report.gpus = [QueriedGpu.of(card) for card in select(found.cards, visible)]
-    report.unchecked.append("whether libcuda loads and a kernel runs, because the image has no Python with ctypes")
-
-
-def _completed(report: DeviceReport, visible: str | None) -> DeviceReport:
-    report.driver = report.driver or local.from_kernel().driver
-    if not report.driver and (program := find_program("nvidia-smi", os.environ)):
-        try:
-            report.driver = local.ask_smi(program, os.environ).driver
-        except SifmanError as error:
-            report.unchecked.append(f"the driver's version, because {error}")
-    granted = listed_devices(visible or "")
-    slices = any((gpu.uuid or "").startswith("MIG-") for gpu in report.gpus)
-    if len(report.gpus) < len(granted) and slices:
-        report.unchecked.append("the job's other MIG devices, because a process can use only one")
-    elif len(report.gpus) < max(len(granted), 1) and not report.problems:
-        named = f", and {VISIBLE} is '{excerpt(visible)}'" if visible is not None else ""
-        report.problems.append(
-            Problem(f"found {format_count(len(report.gpus), 'GPU')}{named}", f"check {VISIBLE} against nvidia-smi -L")
-        )
+    # An entrypoint may change PATH, and so may the start-up scripts of an image that sifman has not converted.
+    is_path_known = launch.target.converted and not request.entrypoint
+    pythons = [name for name in _PYTHONS if not is_path_known or launch.target.which(name)]
+    visible = request.env.get(VISIBLE, session.environ.get(VISIBLE))
+    report = DeviceReport()
+    if not _query_with_python(report, run_in_image, pythons):
+        logger.debug("none of the Pythons %s could run the query, so nvidia-smi is asked", pythons)
+        _query_with_smi(report, run_in_image, visible)
+    _add_verdict(report, launch.verdict)
+    _add_driver_version(report, session.environ)
+    _compare_with_grant(report, visible)
     return report
 
 
-def _require_grant() -> None:
-    scheduler = scheduler_of(os.environ)
-    if scheduler and not is_granted(os.environ) and load_settings(os.environ).gpu != "always":
-        raise SifmanError(f"this {scheduler} job was granted no GPU", _how_to_get_one(), code="gpu-not-granted")
+def _run_probe(run: _RunProgram, python: Sequence[str], task: str) -> CommandResult:
+    seconds = FRAMEWORK_SECONDS if task in FRAMEWORKS else QUERY_SECONDS
+    result = run([*python, "-", task], seconds, Path(probe.__file__).read_bytes())
+    logger.debug("the query for %s under %s ended with status %s", task, python[0], result.status)
+    return result
 
 
-def _no_gpu() -> SifmanError:
-    return SifmanError("there is no NVIDIA GPU on this node: it has no driver", _how_to_get_one(), code="no-gpu")
+def _query_with_python(report: DeviceReport, run: _RunProgram, pythons: Sequence[str]) -> bool:
+    """Query the devices and the frameworks, and return whether any of the Pythons could do so.
+
+    An old image may have a Python 2 for its system, and its framework under another name. So the Pythons are tried
+    until one has a framework.
+    """
+    has_queried_devices = False
+    for python in pythons:
+        result = _run_probe(run, [python], "frameworks" if has_queried_devices else "devices")
+        has_hung = result.status is None
+        if not has_queried_devices and (has_hung or read_messages(result, "started")):
+            add_devices(report, result)
+            has_queried_devices = True
+
+        modules = installed_frameworks(result)
+        if report.problems:
+            report.unchecked += [FRAMEWORKS[module] for module in modules]
+            break
+        for module in modules:
+            logger.info("asking %s", FRAMEWORKS[module])
+            add_framework(report, module, _run_probe(run, [python], module))
+        if report.frameworks:
+            break
+    return has_queried_devices
 
 
-def _how_to_get_one() -> str:
-    if find_program("condor_submit", os.environ) and not find_program("srun", os.environ):
+def _query_with_smi(report: DeviceReport, run: _RunProgram, visible: str | None) -> None:
+    def run_smi(arguments: Sequence[str]) -> CommandResult:
+        result = run(["nvidia-smi", *arguments], smi.TIMEOUT_SECONDS + _CONTAINER_START_SECONDS, b"")
+        if result.status in _STATUSES_OF_A_FAILED_START:
+            raise SifmanError(
+                f"neither a Python with ctypes nor nvidia-smi starts in the image: {excerpt(result.complaint)}",
+                "sifman gpus without an image, for the node alone",
+                code="missing-in-image",
+            )
+        return result
+
+    inventory = smi.take_inventory(run_smi)
+    report.driver = inventory.driver
+    report.cuda = inventory.cuda
+    report.gpus = [QueriedGpu.of(gpu) for gpu in select(inventory.cards, visible)]
+    report.unchecked.append("whether libcuda loads and a kernel runs, because the image has no Python with ctypes")
+
+
+def _add_verdict(report: DeviceReport, verdict: CheckResult) -> None:
+    """Report a verdict of "fail". The query uses the driver alone, so it can pass where the image's CUDA would not."""
+    if verdict.level != "fail":
+        return
+    if report.problems:
+        logger.warning("%s", verdict.reasons[0].text)
+    else:
+        report.problems.append(Problem(verdict.reasons[0].text, "sifman tags REPO --fits"))
+
+
+def _add_driver_version(report: DeviceReport, environ: Mapping[str, str]) -> None:
+    """Take the driver's version from the host, because libcuda tells only which CUDA it supports."""
+    report.driver = report.driver or local.kernel_inventory().driver
+    if not report.driver and (program := find_program("nvidia-smi", environ)):
+        try:
+            report.driver = local.smi_inventory(program, environ).driver
+        except SifmanError as error:
+            report.unchecked.append(f"the driver's version, because {error}")
+
+
+def _compare_with_grant(report: DeviceReport, visible: str | None) -> None:
+    """Report it if the query has seen no GPU, or fewer than `visible`, the value of CUDA_VISIBLE_DEVICES, names."""
+    seen = len(report.gpus)
+    granted = len(listed_devices(visible or ""))
+    has_mig_device = any((gpu.uuid or "").startswith("MIG-") for gpu in report.gpus)
+    if seen < granted and has_mig_device:
+        report.unchecked.append("the job's other MIG devices, because a process can use only one")
+    elif seen < max(granted, 1) and not report.problems:
+        cause = f"found {format_count(seen, 'GPU')}"
+        if visible is not None:
+            cause += f", and {VISIBLE} is '{excerpt(visible)}'"
+        report.problems.append(Problem(cause, f"check {VISIBLE} against nvidia-smi -L"))
+
+
+def _require_grant(session: Session) -> None:
+    """Raise an error inside a job that was granted no GPU, because those of the node are other jobs'."""
+    scheduler = scheduler_of(session.environ)
+    if scheduler and not is_granted(session.environ) and session.settings.gpu != "always":
+        raise SifmanError(
+            f"this {scheduler} job was granted no GPU",
+            _how_to_get_a_gpu(session.environ),
+            code="gpu-not-granted",
+        )
+
+
+def _no_gpu(environ: Mapping[str, str]) -> SifmanError:
+    return SifmanError(
+        "there is no NVIDIA GPU on this node: it has no driver",
+        _how_to_get_a_gpu(environ),
+        code="no-gpu",
+    )
+
+
+def _how_to_get_a_gpu(environ: Mapping[str, str]) -> str:
+    if find_program("condor_submit", environ) and not find_program("srun", environ):
         return "a job on a GPU node: condor_submit -interactive request_gpus=1"
     return "a job on a GPU node, such as srun --gres=gpu:1 --pty bash"

@@ -5,19 +5,21 @@ from __future__ import annotations
 import os
 import re
 import shutil
+import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from sifman.base.errors import SifmanError, wrap_os_error
-from sifman.base.log import ignoring
+from sifman.base.log import ignoring, logger
 from sifman.base.programs import find_program
-from sifman.base.settings import Settings, load_settings, read_assignments
+from sifman.base.settings import read_assignments, settings_from
 from sifman.base.text import excerpt, format_count, format_list, format_size
 from sifman.container.prepare import ExecOptions, prepare
-from sifman.gpu.grant import SHORTFALL, choose_gpus, has_driver, scheduler_of
+from sifman.gpu.grant import choose_gpus, has_driver, scheduler_of
 from sifman.gpu.local import shortfall, this_node
 from sifman.images.local import key_of
 from sifman.images.session import Session
@@ -30,161 +32,203 @@ from sifman.launch.signal_shim import EXPOSED
 from sifman.sif.probe import write_probe_image
 from sifman.store.store import Store
 
-_LITTLE_SPACE = 20e9
+_LITTLE_SPACE_BYTES = 20e9
 """About what pulling one NGC framework image takes."""
-_ANOTHER_HELPER = "sifman run --stage; and ask for a squashfuse that is not built on conda-forge's libfuse 3.18"
-_SCHEDULERS = {"sbatch": "Slurm", "condor_submit": "HTCondor", "qsub": "PBS or Grid Engine", "bsub": "LSF"}
+_LONGEST_QUOTE = 300
+_SCHEDULER_BY_PROGRAM = {"sbatch": "Slurm", "condor_submit": "HTCondor", "qsub": "PBS or Grid Engine", "bsub": "LSF"}
+_NAMESPACE_COMPLAINTS = "namespace|mount propagation|setgroups|uid_map"
+"""A pattern for the words with which the runtimes fail where user namespaces are forbidden."""
 
 
 @dataclass(frozen=True)
 class Finding:
+    """The outcome of one check. `doctor --json` prints these fields."""
+
     check: str
     status: Literal["ok", "warn", "fail"]
     detail: str
     remedy: str | None = None
 
 
-def diagnose() -> Iterator[Finding]:
+def diagnose(environ: Mapping[str, str]) -> Iterator[Finding]:
+    """Yield the outcome of each check.
+
+    This makes its own session, because settings that cannot be read are a finding here, and not an error.
+    """
     try:
-        settings = load_settings(os.environ)
+        assignments = read_assignments(environ)
+        session = Session.with_settings(settings_from(assignments, environ), environ)
     except SifmanError as error:
         yield _failure("settings", error, "mend that line")
         return
-    origins = sorted({item.origin for item in read_assignments(os.environ).values()})
+    origins = sorted({assignment.origin for assignment in assignments.values()})
     yield Finding("settings", "ok", f"from {format_list(origins)}" if origins else "all defaults")
-    yield from _containers(settings)
-    yield _store(settings.store)
-    yield from map(_site_store, settings.site_stores)
-    yield _driver(settings)
-    schedulers = [name for program, name in _SCHEDULERS.items() if find_program(program, os.environ)]
-    job = scheduler_of(os.environ)
-    yield Finding("scheduler", "ok", f"inside a job of {job}" if job else format_list(schedulers) or "none found")
-    yield Finding("modules", "ok", module_command(os.environ) or "no module system found")
+    yield from _check_containers(session)
+    yield _check_store(session.settings.store)
+    yield from map(_check_site_store, session.settings.site_stores)
+    yield _check_driver(session)
+    yield _check_scheduler(session.environ)
+    yield Finding("modules", "ok", module_command(session.environ) or "no module system found")
 
 
-def _failure(check: str, error: SifmanError, remedy: str) -> Finding:
-    return Finding(check, "fail", str(error), error.hint or remedy)
+def _failure(check: str, error: SifmanError, default_remedy: str) -> Finding:
+    logger.debug("the check '%s' has failed with the code %s", check, error.code)
+    return Finding(check, "fail", str(error), remedy=error.hint or default_remedy)
 
 
-def _containers(settings: Settings) -> Iterator[Finding]:
+# Containers.
+
+
+def _check_containers(session: Session) -> Iterator[Finding]:
+    """Check each thing that a start needs, and stop at the first that is missing. Then start a container."""
     try:
-        runtime = find_runtime(settings, os.environ)
+        runtime = find_runtime(session.settings, session.environ)
     except SifmanError as error:
         yield _failure("runtime", error, "sifman runtime install")
         return
-    yield Finding("runtime", "ok", f"{runtime}{', setuid,' if runtime.is_setuid else ''} at {runtime.program}")
-    access = find_mount_method(runtime)
+    description = f"{runtime}, setuid," if runtime.is_setuid else str(runtime)
+    yield Finding("runtime", "ok", f"{description} at {runtime.program}")
+
+    mount_method = find_mount_method(runtime)
     try:
-        if access.needs_namespace:
+        if mount_method.needs_namespace:
             require_namespaces()
     except SifmanError as error:
         yield _failure("namespaces", error, "")
         return
-    yield Finding("namespaces", "ok", "user namespaces are on" if access.needs_namespace else "not needed")
+    yield Finding("namespaces", "ok", "user namespaces are on" if mount_method.needs_namespace else "not needed")
+
     try:
-        outcome = _try_container(settings)
+        outcome = _start_test_container(session)
     except SifmanError as error:
-        yield _fuse(access, settings)
+        yield _check_fuse(mount_method, session)
         yield _failure("container", error, "sifman --debug doctor, for the details")
         return
-    yield _hanging_helper(access) if outcome.helper_hangs else _fuse(access, settings)
-    yield from _container(outcome)
+    yield _hanging_helper(mount_method, session) if outcome.helper_hangs else _check_fuse(mount_method, session)
+    if outcome.failure:
+        yield _failed_start(outcome.failure)
+    else:
+        yield Finding("container", "ok", "a test container started")
+        yield _check_signals(outcome)
 
 
-def _hanging_helper(access: MountMethod) -> Finding:
-    helper = access.fuse_helper or "the FUSE helper"
-    remedy = "sifman runtime install" if is_own_helper_faulty(os.environ, helper) else _ANOTHER_HELPER
-    detail = f"{helper} hangs: stat of a file in the image got no answer in {trial.STAT_SECONDS} seconds"
-    return Finding("fuse", "fail", detail, remedy)
-
-
-def _fuse(access: MountMethod, settings: Settings) -> Finding:
-    if not access.why_not_mountable:
-        return Finding("fuse", "ok", access.fuse_helper or "not needed: the kernel mounts images")
-    place = sandbox.choose_place(settings.stage_dir, os.environ, Host(), asked=False)
-    return Finding(
-        "fuse",
-        "warn",
-        access.why_not_mountable + (f", so sifman unpacks each image once, in {place}" if place else ""),
-        "set stage_dir to a local disk; or ask your administrator for Apptainer 1.1+ and /dev/fuse at mode 666",
-    )
-
-
-def _try_container(settings: Settings) -> trial.Trial:
+def _start_test_container(session: Session) -> trial.Trial:
+    """Write a tiny image, start it as `run` would, and remove it again with any sandbox that was made of it."""
     with wrap_os_error("make a test image"), tempfile.TemporaryDirectory(prefix="sifman-doctor-") as folder:
         image = Path(folder, "probe.sif")
         write_probe_image(image)
         try:
-            return trial.try_plan(
-                prepare(
-                    image,
-                    ExecRequest(trial.COMMAND),
-                    ExecOptions(gpu=False),
-                    Session.with_settings(settings, os.environ),
-                ).plan
-            )
+            launch = prepare(image, ExecRequest(trial.COMMAND), ExecOptions(gpu=False), session)
+            return trial.try_plan(launch.plan)
         finally:
-            for place in sandbox.places(settings.stage_dir, os.environ):
-                list(sandbox.remove_sandboxes(place, key_of(image)))
+            for place in sandbox.places(session.settings.stage_dir, session.environ):
+                list(sandbox.remove_sandboxes(place, key_of(image)))  # it removes them as it is iterated
 
 
-def _container(outcome: trial.Trial) -> Iterator[Finding]:
-    if outcome.failure:
-        about_namespaces = re.search("namespace|mount propagation|setgroups|uid_map", outcome.failure)
-        remedy = (
-            'ask your administrator: "Please allow user namespaces for Apptainer (sysctl, AppArmor or seccomp)."'
-            if about_namespaces
-            else "send the output of sifman doctor --json to your administrator"
-        )
-        yield Finding("container", "fail", f"a test container did not start: {excerpt(outcome.failure, 300)}", remedy)
-        return
-    yield Finding("container", "ok", "a test container started")
-    if outcome.helper_survives is False:
-        yield Finding(
-            "signals", "warn", EXPOSED, "sifman run --stage, for programs that write a checkpoint on a signal"
-        )
+def _check_fuse(mount_method: MountMethod, session: Session) -> Finding:
+    if not mount_method.why_not_mountable:
+        return Finding("fuse", "ok", mount_method.fuse_helper or "not needed: the kernel mounts images")
+    detail = mount_method.why_not_mountable
+    if place := sandbox.choose_place(session.settings.stage_dir, session.environ, Host(), asked=False):
+        detail += f", so sifman unpacks each image once, in {place}"
+    remedy = "set stage_dir to a local disk; or ask your administrator for Apptainer 1.1+ and /dev/fuse at mode 666"
+    return Finding("fuse", "warn", detail, remedy=remedy)
+
+
+def _hanging_helper(mount_method: MountMethod, session: Session) -> Finding:
+    helper = mount_method.fuse_helper or "the FUSE helper"
+    if is_own_helper_faulty(session.environ, helper):
+        remedy = "sifman runtime install"
     else:
-        yield Finding("signals", "ok", "the image stays readable when a whole job is signalled")
+        remedy = "sifman run --stage; and ask for a squashfuse that is not built on conda-forge's libfuse 3.18"
+    detail = f"{helper} hangs: stat of a file in the image got no answer in {trial.STAT_SECONDS} seconds"
+    return Finding("fuse", "fail", detail, remedy=remedy)
 
 
-def _store(root: Path) -> Finding:
-    elsewhere = "sifman config set store FOLDER"
+def _failed_start(complaint: str) -> Finding:
+    """Return the finding for a container that did not start. `complaint` is what the runtime has printed."""
+    if re.search(_NAMESPACE_COMPLAINTS, complaint):
+        remedy = 'ask your administrator: "Please allow user namespaces for Apptainer (sysctl, AppArmor or seccomp)."'
+    else:
+        remedy = "send the output of sifman doctor --json to your administrator"
+    detail = f"a test container did not start: {excerpt(complaint, _LONGEST_QUOTE)}"
+    return Finding("container", "fail", detail, remedy=remedy)
+
+
+def _check_signals(outcome: trial.Trial) -> Finding:
+    if outcome.helper_survives is False:
+        remedy = "sifman run --stage, for programs that write a checkpoint on a signal"
+        return Finding("signals", "warn", EXPOSED, remedy=remedy)
+    return Finding("signals", "ok", "the image stays readable when a whole job is signalled")
+
+
+# Stores.
+
+
+def _check_store(root: Path) -> Finding:
+    move_it = "sifman config set store FOLDER"
     try:
-        count = len(Store(root).digests())
+        image_count = len(Store(root).digests())
     except SifmanError as error:
-        return _failure("store", error, elsewhere)
-    existing = next(folder for folder in (root / "tmp", root, *root.parents) if os.path.isdir(folder))
-    free = shutil.disk_usage(existing).free
-    detail = f"{root}: {format_count(count, 'image')}, {format_size(free)} free"
-    if not os.access(existing, os.W_OK):
-        return Finding("store", "warn" if count else "fail", f"{detail}, but {existing} is not writable", elsewhere)
-    with ignoring(OSError):
-        if root.stat().st_mode & 0o002:
-            return Finding("store", "warn", f"{detail}, and anybody can write to it", f"chmod o-w {root}")
-    if free < _LITTLE_SPACE:
-        return Finding("store", "warn", f"{detail}, which is little for GPU images", elsewhere)
+        return _failure("store", error, move_it)
+
+    # A pull writes into tmp first. If the store is not there yet, it is made in the nearest folder that is.
+    folder = next(path for path in (root / "tmp", root, *root.parents) if os.path.isdir(path))
+    free = shutil.disk_usage(folder).free
+    detail = f"{root}: {format_count(image_count, 'image')}, {format_size(free)} free"
+    if not os.access(folder, os.W_OK):
+        detail += f", but {folder} is not writable"
+        return Finding("store", "warn" if image_count else "fail", detail, remedy=move_it)
+    if _is_world_writable(root):
+        return Finding("store", "warn", f"{detail}, and anybody can write to it", remedy=f"chmod o-w {root}")
+    if free < _LITTLE_SPACE_BYTES:
+        return Finding("store", "warn", f"{detail}, which is little for GPU images", remedy=move_it)
     return Finding("store", "ok", detail)
 
 
-def _site_store(root: Path) -> Finding:
+def _is_world_writable(folder: Path) -> bool:
+    with ignoring(OSError), suppress(FileNotFoundError):
+        return bool(folder.stat().st_mode & stat.S_IWOTH)
+    return False
+
+
+def _check_site_store(root: Path) -> Finding:
     remedy = "tell your administrator, or mend the setting site_stores"
     if not os.path.isdir(root):
-        return Finding("site store", "warn", f"{root} is not there on this node", remedy)
+        return Finding("site store", "warn", f"{root} is not there on this node", remedy=remedy)
     try:
-        return Finding("site store", "ok", f"{root}: {format_count(len(Store(root).digests()), 'image')}")
+        image_count = len(Store(root).digests())
     except SifmanError as error:
-        return Finding("site store", "warn", str(error), remedy)
+        return Finding("site store", "warn", str(error), remedy=remedy)
+    return Finding("site store", "ok", f"{root}: {format_count(image_count, 'image')}")
 
 
-def _driver(settings: Settings) -> Finding:
-    driver = has_driver(os.environ)
-    choice = choose_gpus(None, settings.gpu, driver, os.environ)
-    detail = "an NVIDIA driver" if driver else "no NVIDIA driver on this node, so containers get no GPU"
-    if driver and (machine := this_node(os.environ, quick=False)).driver:
-        detail = ", ".join([f"NVIDIA driver {machine.driver}", *dict.fromkeys(card.name for card in machine.cards)])
-    if choice.wanted and (fault := shortfall(os.environ)):
-        return Finding("driver", "warn", str(fault).removeprefix(f"{SHORTFALL}: "), fault.hint)
+# The driver and the scheduler.
+
+
+def _check_driver(session: Session) -> Finding:
+    environ = session.environ
+    is_present = has_driver(environ)
+    choice = choose_gpus(flag=None, setting=session.settings.gpu, driver=is_present, environ=environ)
+    detail = _describe_driver(environ) if is_present else "no NVIDIA driver on this node, so containers get no GPU"
+    if choice.wanted and (error := shortfall(environ)):
+        return Finding("driver", "warn", error.cause, remedy=error.hint)
     if choice.note:
-        remedy = "ask the scheduler for GPUs, as in srun --gres=gpu:1" if driver else "tell your administrator"
-        return Finding("driver", "warn", choice.note, remedy)
+        remedy = "ask the scheduler for GPUs, as in srun --gres=gpu:1" if is_present else "tell your administrator"
+        return Finding("driver", "warn", choice.note, remedy=remedy)
     return Finding("driver", "ok", detail)
+
+
+def _describe_driver(environ: Mapping[str, str]) -> str:
+    node = this_node(environ, quick=False)
+    if not node.driver:
+        return "an NVIDIA driver"
+    models = dict.fromkeys(gpu.name for gpu in node.cards)
+    return ", ".join([f"NVIDIA driver {node.driver}", *models])
+
+
+def _check_scheduler(environ: Mapping[str, str]) -> Finding:
+    if scheduler := scheduler_of(environ):
+        return Finding("scheduler", "ok", f"inside a job of {scheduler}")
+    installed = [name for program, name in _SCHEDULER_BY_PROGRAM.items() if find_program(program, environ)]
+    return Finding("scheduler", "ok", format_list(installed) or "none found")

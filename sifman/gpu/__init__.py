@@ -1,1 +1,1 @@
-"""What a node has, what an image needs, and a pure function between the two."""
+"""What a node has, what an image requires, and the pure function that compares the two."""

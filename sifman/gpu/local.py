@@ -1,4 +1,4 @@
-"""What this node has. The kernel's files tell most of it at once; nvidia-smi can take seconds."""
+"""Finding out what this node has. The kernel's files tell most of it at once, while nvidia-smi can take seconds."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -17,117 +18,160 @@ from sifman.base.log import ignoring, logger
 from sifman.base.platform import host_platform
 from sifman.base.programs import find_program, run_command
 from sifman.gpu import smi
-from sifman.gpu.grant import ANOTHER_NODE, KERNEL_DRIVER, SHORTFALL, VISIBLE
+from sifman.gpu.grant import ANOTHER_NODE, KERNEL_DRIVER, VISIBLE, GpuShortfallError
 from sifman.gpu.node_info import GpuDevice, NodeInfo, listed_devices, select
 
-_UVM = "/dev/nvidia-uvm"
+_UVM_DEVICE = "/dev/nvidia-uvm"
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+_CPUINFO_CHARACTERS = 1 << 14
+"""Enough for the first processor. The file repeats itself for each of the others."""
 
 
 def this_node(environ: Mapping[str, str], *, quick: bool) -> NodeInfo:
-    """With the cards that this process may get. If `quick`, nvidia-smi runs at most once for each boot."""
-    found = from_kernel()
+    """Return what this node has, with only the GPUs that this process may get.
+
+    If `quick`, nvidia-smi runs only where the kernel's files show no driver, and then once for each boot.
+    """
+    inventory = kernel_inventory()
     program = find_program("nvidia-smi", environ)
-    if program and not (quick and found.driver):
-        found = (_remembered(program, environ) if quick else None) or _ask_and_remember(program, environ, found)
-    driver = found.driver if found.driver or program else ""
-    return replace(processor(), driver=driver, cards=_candidates(found.cards, environ), cuda=found.cuda)
+    if program and not quick:
+        inventory = _run_smi_and_cache(program, environ, fallback=inventory)
+    elif program and not inventory.driver:
+        inventory = _read_cache(program, environ) or _run_smi_and_cache(program, environ, fallback=inventory)
+
+    # With nvidia-smi installed, a version that could not be read is unknown. Without it, there is no driver.
+    driver = inventory.driver if inventory.driver or program else ""
+    node = replace(this_cpu(), driver=driver, cards=_possible_gpus(inventory.cards, environ), cuda=inventory.cuda)
+    logger.debug("this node is %s", node.summary)
+    return node
 
 
-def shortfall(environ: Mapping[str, str]) -> SifmanError | None:
-    """Why a container would get fewer GPUs than the job was granted, although the node has a driver."""
-    if ldconfig := shutil.which("ldconfig", path=f"{environ.get('PATH', '')}:/sbin:/usr/sbin"):
-        known = run_command([ldconfig, "-p"], smi.SECONDS, env=environ)
-        if known.status == 0 and "libcuda.so" not in known.out:
-            return SifmanError(
-                f"{SHORTFALL}: --nv looks for libcuda in ldconfig -p, which lacks it",
-                ANOTHER_NODE,
-                code="gpu-shortfall",
-            )
-    found = from_kernel()
-    if found.driver and not os.path.exists(_UVM):
-        return SifmanError(
-            f"{SHORTFALL}: {_UVM} is missing, and a container cannot load it",
-            "nvidia-modprobe -u -c=0",
-            code="gpu-shortfall",
-        )
+def shortfall(environ: Mapping[str, str]) -> GpuShortfallError | None:
+    """Return why a container would get fewer GPUs than the job was granted, although the node has a driver."""
+    if _loader_cache_lacks_libcuda(environ):
+        return GpuShortfallError.total("--nv looks for libcuda in ldconfig -p, which lacks it", ANOTHER_NODE)
+    inventory = kernel_inventory()
+    if inventory.driver and not os.path.exists(_UVM_DEVICE):
+        cause = f"{_UVM_DEVICE} is missing, and a container cannot load it"
+        return GpuShortfallError.total(cause, "nvidia-modprobe -u -c=0")
+
     visible = environ.get(VISIBLE, "")
-    granted, present = len(listed_devices(visible)), len(select(found.cards, visible))
     # The kernel's files know no MIG devices, and hide a UUID until the GPU has been used.
-    if present < granted and "MIG-" not in visible and found.cards and all(card.uuid for card in found.cards):
-        return SifmanError(
-            f"this job was granted the GPUs {visible}, but the node has {present} of them",
-            ANOTHER_NODE,
-            code="gpu-shortfall",
-        )
+    if "MIG-" in visible or not inventory.cards or not all(gpu.uuid for gpu in inventory.cards):
+        return None
+    present = len(select(inventory.cards, visible))
+    if present < len(listed_devices(visible)):
+        message = f"this job was granted the GPUs {visible}, but the node has {present} of them"
+        return GpuShortfallError(message, ANOTHER_NODE)
     return None
 
 
-def processor() -> NodeInfo:
-    with ignoring(OSError), open("/proc/cpuinfo", errors="replace") as file:
-        return parse_cpuinfo(host_platform().architecture, file.read(1 << 14))
-    return NodeInfo(host_platform().architecture)
+def this_cpu() -> NodeInfo:
+    """Return this node's architecture and CPU, and leave its driver and GPUs unknown."""
+    architecture = host_platform().architecture
+    with ignoring(OSError), open("/proc/cpuinfo", encoding="utf-8", errors="replace") as file:
+        return parse_cpuinfo(architecture, file.read(_CPUINFO_CHARACTERS))
+    return NodeInfo(architecture)
 
 
 def parse_cpuinfo(architecture: str, text: str) -> NodeInfo:
-    vendor, flags = (re.search(rf"(?m)^(?:{key})\s*: *(.*)$", text) for key in ("vendor_id", "flags|Features"))
-    return NodeInfo(architecture, cpu_vendor=vendor and vendor[1], cpu_flags=flags and tuple(flags[1].split()))
+    """Return a node with the CPU that the text of /proc/cpuinfo describes."""
+    vendor = re.search(r"(?m)^vendor_id\s*: *(.*)$", text)
+    flags = re.search(r"(?m)^(?:flags|Features)\s*: *(.*)$", text)
+    return NodeInfo(
+        architecture,
+        cpu_vendor=vendor[1] if vendor else None,
+        cpu_flags=tuple(flags[1].split()) if flags else None,
+    )
 
 
-def from_kernel() -> smi.Inventory:
-    driver, cards = None, []
-    with ignoring(OSError):
-        driver = parse_kernel_version((KERNEL_DRIVER / "version").read_text(errors="replace"))
+def kernel_inventory() -> smi.Inventory:
+    """Return the driver and the GPUs that /proc/driver/nvidia shows. It is empty on a node without that folder."""
+    driver = None
+    gpus = []
+    with ignoring(OSError), suppress(FileNotFoundError):
+        driver = parse_kernel_version((KERNEL_DRIVER / "version").read_text(encoding="utf-8", errors="replace"))
         for file in sorted(KERNEL_DRIVER.glob("gpus/*/information")):
-            fields = dict(re.findall(r"(?m)^([\w ]+):\s*(.*?)\s*$", file.read_text(errors="replace")))
-            uuid = fields.get("GPU UUID", "?")
-            cards.append(
-                GpuDevice(fields.get("Model", ""), uuid=None if "?" in uuid else uuid, pci_bus_id=file.parent.name)
-            )
-    return smi.Inventory(driver, tuple(cards))
+            gpus.append(_read_kernel_gpu(file))
+    logger.debug("%s shows the driver %s and %d GPUs", KERNEL_DRIVER, driver, len(gpus))
+    return smi.Inventory(driver=driver, cards=tuple(gpus))
 
 
 def parse_kernel_version(text: str) -> str | None:
-    found = re.search(r"Kernel Module.*?\s([0-9]{1,9}(?:\.[0-9]{1,9})+)", text)
-    return found and found[1]
+    """Return the driver's version from the text of /proc/driver/nvidia/version."""
+    match = re.search(r"Kernel Module.*?\s([0-9]{1,9}(?:\.[0-9]{1,9})+)", text)
+    return match[1] if match else None
 
 
-def ask_smi(program: str, environ: Mapping[str, str]) -> smi.Inventory:
-    return smi.inventory(lambda arguments: run_command([program, *arguments], smi.SECONDS, env=environ))
+def smi_inventory(program: str, environ: Mapping[str, str]) -> smi.Inventory:
+    """Return the driver and the GPUs that the nvidia-smi at `program` reports."""
+    logger.debug("asking %s", program)
+    return smi.take_inventory(lambda arguments: run_command([program, *arguments], smi.TIMEOUT_SECONDS, env=environ))
 
 
-def _candidates(cards: tuple[GpuDevice, ...], environ: Mapping[str, str]) -> tuple[GpuDevice, ...]:
-    """Numbers count the fastest card first unless the order is set, so then any card may be meant."""
+def _loader_cache_lacks_libcuda(environ: Mapping[str, str]) -> bool:
+    """Return True only if ldconfig answers, and does not list the library."""
+    ldconfig = shutil.which("ldconfig", path=f"{environ.get('PATH', '')}:/sbin:/usr/sbin")
+    if not ldconfig:
+        return False
+    result = run_command([ldconfig, "-p"], smi.TIMEOUT_SECONDS, env=environ)
+    has_libcuda = "libcuda.so" in result.out
+    logger.debug("%s -p ended with status %s; it lists libcuda: %s", ldconfig, result.status, has_libcuda)
+    return result.status == 0 and not has_libcuda
+
+
+def _read_kernel_gpu(file: Path) -> GpuDevice:
+    text = file.read_text(encoding="utf-8", errors="replace")
+    fields = dict(re.findall(r"(?m)^([\w ]+):\s*(.*?)\s*$", text))
+    uuid = fields.get("GPU UUID", "?")
+    return GpuDevice(name=fields.get("Model", ""), uuid=None if "?" in uuid else uuid, pci_bus_id=file.parent.name)
+
+
+def _possible_gpus(gpus: tuple[GpuDevice, ...], environ: Mapping[str, str]) -> tuple[GpuDevice, ...]:
+    """Return the GPUs that CUDA_VISIBLE_DEVICES may stand for, or all of them if it names none."""
     visible = environ.get(VISIBLE, "")
-    if any(map(str.isdigit, listed_devices(visible))) and environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
-        return cards
-    return tuple(select(cards, visible)) or cards
+    has_numbers = any(name.isdigit() for name in listed_devices(visible))
+    if has_numbers and environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+        return gpus  # CUDA then counts the fastest GPU first, so a number may mean any of them
+    return tuple(select(gpus, visible)) or gpus
 
 
-def _ask_and_remember(program: str, environ: Mapping[str, str], otherwise: smi.Inventory) -> smi.Inventory:
+# The cache of what nvidia-smi has reported.
+
+
+def _run_smi_and_cache(program: str, environ: Mapping[str, str], *, fallback: smi.Inventory) -> smi.Inventory:
+    """Return what nvidia-smi reports, or `fallback` if it fails or names no driver."""
     try:
-        found = ask_smi(program, environ)
+        inventory = smi_inventory(program, environ)
     except SifmanError as error:
         logger.warning("%s", error)
-        found = otherwise
-    with ignoring(OSError):  # a failure too, so that a hung one delays only the first run
-        _cache(environ).parent.mkdir(parents=True, exist_ok=True)
-        write_json(_cache(environ), {"key": _key(program), **asdict(found)})
-    return found if found.driver else otherwise
+        inventory = fallback
+    with ignoring(OSError):  # a failure is cached too, so that an nvidia-smi that hangs delays only the first run
+        file = _cache_file(environ)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_json(file, {"key": _cache_key(program), **asdict(inventory)})
+    return inventory if inventory.driver else fallback
 
 
-def _remembered(program: str, environ: Mapping[str, str]) -> smi.Inventory | None:
-    with ignoring(OSError, SifmanError):
-        known = JsonObject.parse(_cache(environ).read_bytes(), "the cache")
-        if known.get("key", str) == _key(program):
-            driver, cuda = (known.get(key, str, "") or None for key in ("driver", "cuda"))
-            return smi.Inventory(driver, tuple(map(GpuDevice.read, known.children("cards"))), cuda)
+def _read_cache(program: str, environ: Mapping[str, str]) -> smi.Inventory | None:
+    with ignoring(OSError, SifmanError), suppress(FileNotFoundError):
+        file = _cache_file(environ)
+        record = JsonObject.parse(file.read_bytes(), "the cache")
+        if record.get("key", str) == _cache_key(program):
+            logger.debug("taking what nvidia-smi reported from %s", file)
+            return smi.Inventory(
+                driver=record.get("driver", str, "") or None,
+                cards=tuple(map(GpuDevice.read, record.children("cards"))),
+                cuda=record.get("cuda", str, "") or None,
+            )
     return None
 
 
-def _cache(environ: Mapping[str, str]) -> Path:
+def _cache_file(environ: Mapping[str, str]) -> Path:
     return cache_folder(environ) / "nodes" / f"{os.uname().nodename.replace('/', '-')}.json"
 
 
-def _key(program: str) -> str:
+def _cache_key(program: str) -> str:
+    """Return a text that changes when the node boots, and when nvidia-smi is replaced."""
     status = os.stat(program)
-    return f"{Path('/proc/sys/kernel/random/boot_id').read_text()} {program} {status.st_size} {status.st_mtime_ns}"
+    return f"{_BOOT_ID.read_text(encoding='utf-8')} {program} {status.st_size} {status.st_mtime_ns}"

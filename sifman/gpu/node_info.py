@@ -1,4 +1,7 @@
-"""What a node has, as plain data: this one, a surveyed one, or one that the user describes."""
+"""What a node has, as plain data. It may be this node, a surveyed one, or one that the user describes.
+
+The fields of GpuDevice and NodeInfo are stored in survey.json and printed as JSON, so their names must stay.
+"""
 
 from __future__ import annotations
 
@@ -12,48 +15,66 @@ from sifman.base.text import excerpt
 from sifman.gpu.tables import Version, dotted, tables, version
 
 CPU_VENDORS = {"intel": "GenuineIntel", "amd": "AuthenticAMD"}
+"""The vendor_id of /proc/cpuinfo for each value of --cpu."""
+_LONGEST_MODEL_NAME = 60
 
 
 @dataclass(frozen=True)
 class GpuDevice:
+    """A GPU, or one MIG device of a GPU that is divided. What is not known is None."""
+
     name: str
+    """The model, or an empty text for a GPU that is described by its capability alone."""
     capability: str | None = None
+    """The compute capability, such as 8.0, if the driver or the user has stated it."""
     uuid: str | None = None
     memory: int | None = None
-    """The size of the card's memory, in bytes."""
+    """The size of the GPU's memory, in bytes."""
     pci_bus_id: str | None = None
     slices: tuple[GpuDevice, ...] = ()
-    """The MIG devices into which the card is divided, if it is."""
+    """The MIG devices into which the GPU is divided, if it is."""
 
     @classmethod
-    def read(cls, document: JsonObject) -> GpuDevice:
-        capability, uuid, bus = (document.get(key, str, "") or None for key in ("capability", "uuid", "pci_bus_id"))
-        slices = tuple(map(cls.read, document.children("slices")))
-        return cls(document.get("name", str), capability, uuid, document.get("memory", int, 0) or None, bus, slices)
+    def read(cls, record: JsonObject) -> GpuDevice:
+        """Return the GPU that a stored record describes."""
+        return cls(
+            name=record.get("name", str),
+            capability=record.get("capability", str, "") or None,
+            uuid=record.get("uuid", str, "") or None,
+            memory=record.get("memory", int, 0) or None,
+            pci_bus_id=record.get("pci_bus_id", str, "") or None,
+            slices=tuple(map(cls.read, record.children("slices"))),
+        )
 
     @property
-    def generation(self) -> Version:
-        return version(self.capability or tables().model(self.name)[0] or "")
+    def compute_capability(self) -> Version:
+        """The stated capability, or else the model's according to the tables. It is empty if neither is known."""
+        return version(self.capability or tables().model(self.name).capability or "")
 
     @property
-    def takes_forward_libraries(self) -> bool | None:
-        by_name = tables().model(self.name)[1]
-        if by_name is None and dotted(self.generation) in tables().data_centre_capabilities:
+    def supports_forward_compatibility(self) -> bool | None:
+        """Whether NVIDIA's forward-compatibility libraries work on this GPU, or None if that is not known."""
+        by_name = tables().model(self.name).supports_forward_compatibility
+        if by_name is None and dotted(self.compute_capability) in tables().data_centre_capabilities:
             return True
         return by_name
 
     def __str__(self) -> str:
-        capability = f"capability {dotted(self.generation)}" if self.generation else ""
-        if self.name:
-            return f"{self.name} ({capability})" if capability else self.name
-        return f"a GPU of {capability}" if capability else "the GPU"
+        capability = dotted(self.compute_capability)
+        if self.name and capability:
+            return f"{self.name} (capability {capability})"
+        if capability:
+            return f"a GPU of capability {capability}"
+        return self.name or "the GPU"
 
 
 @dataclass(frozen=True)
 class NodeInfo:
+    """A node's CPU, NVIDIA driver and GPUs. What is not known is None."""
+
     architecture: str
     driver: str | None = None
-    """None if it is not known; empty if there is none."""
+    """The driver's version. It is None if that is not known, and empty if the node has no driver."""
     cards: tuple[GpuDevice, ...] = ()
     cuda: str | None = None
     """The newest CUDA that the driver says it supports."""
@@ -61,64 +82,100 @@ class NodeInfo:
     cpu_flags: tuple[str, ...] | None = None
 
     @classmethod
-    def read(cls, document: JsonObject) -> NodeInfo:
-        driver, cuda, vendor = (
-            None if document.fields.get(key) is None else document.get(key, str)
-            for key in ("driver", "cuda", "cpu_vendor")
+    def read(cls, record: JsonObject) -> NodeInfo:
+        """Return the node that a stored record describes."""
+        return cls(
+            architecture=record.get("architecture", str),
+            driver=_text_or_null(record, "driver"),
+            cards=tuple(map(GpuDevice.read, record.children("cards"))),
+            cuda=_text_or_null(record, "cuda"),
+            cpu_vendor=_text_or_null(record, "cpu_vendor"),
+            cpu_flags=record.texts("cpu_flags") or None,
         )
-        cards = tuple(map(GpuDevice.read, document.children("cards")))
-        return cls(document.get("architecture", str), driver, cards, cuda, vendor, document.texts("cpu_flags") or None)
+
+    @property
+    def summary(self) -> str:
+        """One line for the debug log. It leaves out the CPU's flags, of which there are hundreds."""
+        gpus = [f"{gpu.name!r} of capability {gpu.capability}" for gpu in self.cards]
+        return (
+            f"{self.architecture}, CPU {self.cpu_vendor}, driver {self.driver!r}, CUDA up to {self.cuda}, "
+            f"GPUs [{', '.join(gpus)}]"
+        )
 
 
 def parse_driver(text: str) -> str:
-    found = re.fullmatch(r"[rRvV]?([0-9]{3,4}(?:\.[0-9]{1,4}){0,2})", text.strip())
-    if not found:
+    """Return the driver version that the user has typed, such as 535.104.05, 535 or R535."""
+    match = re.fullmatch(r"[rRvV]?([0-9]{3,4}(?:\.[0-9]{1,4}){0,2})", text.strip())
+    if not match:
         raise SifmanError(
             f"'{excerpt(text)}' is not a driver's version",
             "--driver 535.104.05, as nvidia-smi shows it",
             code="invalid-argument",
         )
-    return found[1]
+    return match[1]
 
 
 def parse_capability(text: str) -> str | None:
-    """8.0, 80, sm_80 or 8."""
-    found = re.fullmatch(r"(?:sm|cc|compute)?[_ ]?([0-9]{1,2})\.?([0-9])[af]?|([1-9])", text.strip().lower())
-    return found and (f"{int(found[1])}.{found[2]}" if found[1] else f"{found[3]}.0")
+    """Return "8.0" for each of 8.0, 80, sm_80 and 8, or None if the text is no compute capability."""
+    spelling = text.strip().lower()
+    if match := re.fullmatch(r"(?:sm|cc|compute)?[_ ]?(?P<major>[0-9]{1,2})\.?(?P<minor>[0-9])[af]?", spelling):
+        return f"{int(match['major'])}.{match['minor']}"
+    if re.fullmatch(r"[1-9]", spelling):
+        return f"{spelling}.0"
+    return None
 
 
 def parse_gpu(text: str) -> GpuDevice:
-    """A model that the tables lack is no error: it may be newer than they are."""
+    """Return the GPU that the user has named by its model or by its capability.
+
+    A model that the tables lack is no error, because it may be newer than they are.
+    """
     if not text.strip():
         raise SifmanError(
-            "--gpu is empty", "a model such as A100, or a capability such as 8.0", code="invalid-argument"
+            "--gpu is empty",
+            "a model such as A100, or a capability such as 8.0",
+            code="invalid-argument",
         )
-    capability = parse_capability(text)
-    return GpuDevice("", capability) if capability else GpuDevice(excerpt(text.strip(), 60))
+    if capability := parse_capability(text):
+        return GpuDevice(name="", capability=capability)
+    return GpuDevice(name=excerpt(text.strip(), _LONGEST_MODEL_NAME))
 
 
 def listed_devices(visible: str) -> list[str]:
-    """The items of CUDA_VISIBLE_DEVICES. CUDA stops reading at the first invalid one."""
-    items = []
-    for item in visible.split(","):
-        if not re.fullmatch(r"[0-9]{1,3}|(GPU|MIG)-\S+", item.strip()):
+    """Return the numbers and UUIDs in a value of CUDA_VISIBLE_DEVICES. Like CUDA, it stops at the first invalid one."""
+    names = []
+    for name in map(str.strip, visible.split(",")):
+        if not re.fullmatch(r"[0-9]{1,3}|(GPU|MIG)-\S+", name):
             break
-        items.append(item.strip())
-    return items
+        names.append(name)
+    return names
 
 
-def select(cards: Sequence[GpuDevice], visible: str | None) -> list[GpuDevice]:
-    """The devices that CUDA_VISIBLE_DEVICES leaves, with numbers counted in the order of `cards`."""
+def select(gpus: Sequence[GpuDevice], visible: str | None) -> list[GpuDevice]:
+    """Return the devices that a value of CUDA_VISIBLE_DEVICES leaves. Numbers count in the order of `gpus`.
+
+    `visible` is None if the variable is not set. A divided GPU that it names stands for its first MIG device.
+    """
     if visible is None:
-        return [device for card in cards for device in card.slices or [card]]
-    chosen: list[GpuDevice] = []
-    for item in listed_devices(visible):
-        if item.isdigit():
-            fitting = list(cards[int(item) :][:1])
-        else:
-            devices = (device for card in cards for device in (card, *card.slices))
-            fitting = [device for device in devices if (device.uuid or "").lower().startswith(item.lower())]
-        if len(fitting) != 1:
+        return [device for gpu in gpus for device in gpu.slices or [gpu]]
+    chosen = []
+    for name in listed_devices(visible):
+        device = _device_named(name, gpus)
+        if not device:
             break
-        chosen.append(next(iter(fitting[0].slices), fitting[0]))
+        chosen.append(device.slices[0] if device.slices else device)
     return chosen
+
+
+def _device_named(name: str, gpus: Sequence[GpuDevice]) -> GpuDevice | None:
+    """Return the one device that has this number, or whose UUID starts with this text."""
+    if name.isdigit():
+        return gpus[int(name)] if int(name) < len(gpus) else None
+    devices = (device for gpu in gpus for device in (gpu, *gpu.slices))
+    matches = [device for device in devices if (device.uuid or "").lower().startswith(name.lower())]
+    return matches[0] if len(matches) == 1 else None
+
+
+def _text_or_null(record: JsonObject, key: str) -> str | None:
+    """Return a field in which an empty text and null mean different things."""
+    return None if record.fields.get(key) is None else record.get(key, str)

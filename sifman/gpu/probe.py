@@ -1,16 +1,18 @@
 """The device query. An image's own Python reads this from standard input, so it must stay valid Python 2.7.
 
     python - devices        the driver, each GPU, a kernel on each, and the frameworks that are installed
-    python - frameworks     only which are installed
+    python - frameworks     only which frameworks are installed
     python - NAME           what that framework sees
 
-Each finding is one line, MARK and a JSON object, written at once: the next call may crash or hang.
+Each message is one line: MARK and a JSON object. It is written at once, because the next call may crash or hang.
+report.py reads the messages.
 """
 
 import sys
 
 if __name__ == "__main__":
-    sys.path[:] = [folder for folder in sys.path if folder]  # the user's own json.py or torch.py
+    # Without the working directory, a json.py or torch.py of the user's is not imported by mistake.
+    sys.path[:] = [folder for folder in sys.path if folder]
 
 import json
 import os
@@ -20,7 +22,21 @@ if MYPY:
     from typing import Any
 
 MARK = "@sifman "
-THREADS, SEED = 32, 1000003
+MISSING_CALL = -1
+"""The status that stands for a call that the library does not have."""
+
+THREADS = 32
+SEED = 1000003
+TEXT_BYTES = 256
+UUID_BYTES = 16
+
+# These are values of CUdevice_attribute, from cuda.h.
+MULTIPROCESSOR_COUNT = 16
+COMPUTE_CAPABILITY_MAJOR = 75
+COMPUTE_CAPABILITY_MINOR = 76
+
+MAXWELL = 5.0
+"""The compute capability from which on the kernel is given as sm_50. An unknown GPU is taken to be that new."""
 
 # out[thread] = thread * thread + seed
 PTX = """
@@ -43,74 +59,84 @@ PTX = """
 """
 
 
-def tell(kind, **fields):
+def emit(kind, **fields):
     # type: (str, **Any) -> None
+    """Print one message. It starts on a new line, because another program may have left one unfinished."""
     sys.stdout.write("\n" + MARK + json.dumps(dict(fields, kind=kind)) + "\n")
     sys.stdout.flush()
 
 
 class CudaError(Exception):
-    """Its arguments are the call and its status. The status is -1 if the library lacks the call."""
+    """A call of libcuda has failed. The status is CUDA's own number for the error, or MISSING_CALL."""
+
+    def __init__(self, call, status):
+        # type: (str, int) -> None
+        Exception.__init__(self, call, status)
+        self.call = call
+        self.status = status
 
 
-class Driver(object):
+class Libcuda(object):
+    """The driver's library, loaded through ctypes."""
+
     def __init__(self, ctypes):
         # type: (Any) -> None
-        self.c = ctypes
+        self.ctypes = ctypes
         self.library = ctypes.CDLL("libcuda.so.1")
 
     def call(self, name, *arguments):
         # type: (str, *Any) -> None
-        status = getattr(self.library, name)(*arguments) if hasattr(self.library, name) else -1
+        """Call a function of the library, and raise CudaError if it fails."""
+        status = getattr(self.library, name)(*arguments) if hasattr(self.library, name) else MISSING_CALL
         if status:
             raise CudaError(name, status)
 
-    def get(self, kind, name, *arguments):
+    def get(self, result_type, name, *arguments):
         # type: (Any, str, *Any) -> Any
-        result = kind()
-        self.call(name, self.c.byref(result), *arguments)
+        """Return the ctypes object that a function fills in through its first parameter."""
+        result = result_type()
+        self.call(name, self.ctypes.byref(result), *arguments)
         return result
 
-    def optional(self, kind, name, *arguments):
+    def value_or_none(self, result_type, name, *arguments):
         # type: (Any, str, *Any) -> Any
+        """Return the same as `get`, but as a Python value, or None if the call fails."""
         try:
-            result = self.get(kind, name, *arguments)
+            result = self.get(result_type, name, *arguments)
         except CudaError:
             return None
         return result.value if hasattr(result, "value") else bytearray(result)
 
     def describe(self, device):
         # type: (Any) -> Any
-        c = self.c
-        name, bus = (
-            self.optional(c.c_char * 256, call, 256, device) for call in ("cuDeviceGetName", "cuDeviceGetPCIBusId")
-        )
-        card, own = (self.optional(c.c_ubyte * 16, call, device) for call in ("cuDeviceGetUuid", "cuDeviceGetUuid_v2"))
-        digits = "".join("%02x" % byte for byte in own or card or ())
-        parts = [digits[start:end] for start, end in ((0, 8), (8, 12), (12, 16), (16, 20), (20, 32))]
-        major, minor, count = (self.optional(c.c_int, "cuDeviceGetAttribute", key, device) for key in (75, 76, 16))
+        """Return the fields of a "device" message. What the driver does not tell is None."""
+        major = self._attribute(COMPUTE_CAPABILITY_MAJOR, device)
+        minor = self._attribute(COMPUTE_CAPABILITY_MINOR, device)
         return {
-            "name": name and name.decode("utf-8", "replace"),
-            "uuid": "-".join(["MIG" if own and card and own != card else "GPU"] + parts) if digits else None,
-            "memory": self.optional(c.c_size_t, "cuDeviceTotalMem_v2", device),
-            "pci_bus_id": bus and bus.decode("utf-8", "replace"),
+            "name": self._text("cuDeviceGetName", device),
+            "uuid": self._uuid(device),
+            "memory": self.value_or_none(self.ctypes.c_size_t, "cuDeviceTotalMem_v2", device),
+            "pci_bus_id": self._text("cuDeviceGetPCIBusId", device),
             "capability": "%d.%d" % (major, minor or 0) if major else None,
-            "multiprocessors": count,
+            "multiprocessors": self._attribute(MULTIPROCESSOR_COUNT, device),
         }
 
-    def computes(self, device, capability):
+    def computes_correctly(self, device, capability):
         # type: (Any, float) -> bool
-        c = self.c
-        source = PTX % (("4.0", "sm_50") if capability >= 5 else ("3.0", "sm_20"))
-        context = self.get(c.c_void_p, "cuCtxCreate_v2", 0, device)
+        """Run the kernel on the device, and return whether its results are right."""
+        ctypes = self.ctypes
+        source = PTX % (("4.0", "sm_50") if capability >= MAXWELL else ("3.0", "sm_20"))
+        context = self.get(ctypes.c_void_p, "cuCtxCreate_v2", 0, device)
         try:
-            module = self.get(c.c_void_p, "cuModuleLoadData", source.encode("ascii"))
-            kernel = self.get(c.c_void_p, "cuModuleGetFunction", module, b"squares")
-            results, seed = (c.c_uint32 * THREADS)(), c.c_uint32(SEED)
-            size = c.c_size_t(c.sizeof(results))
-            memory = self.get(c.c_uint64, "cuMemAlloc_v2", size)
+            module = self.get(ctypes.c_void_p, "cuModuleLoadData", source.encode("ascii"))
+            kernel = self.get(ctypes.c_void_p, "cuModuleGetFunction", module, b"squares")
+            results = (ctypes.c_uint32 * THREADS)()
+            seed = ctypes.c_uint32(SEED)
+            size = ctypes.c_size_t(ctypes.sizeof(results))
+            memory = self.get(ctypes.c_uint64, "cuMemAlloc_v2", size)
             self.call("cuMemcpyHtoD_v2", memory, results, size)  # else the last query's results may still be there
-            arguments = (c.c_void_p * 2)(c.addressof(memory), c.addressof(seed))
+            arguments = (ctypes.c_void_p * 2)(ctypes.addressof(memory), ctypes.addressof(seed))
+            # The grid is one block of THREADS threads, with no shared memory, on the default stream.
             self.call("cuLaunchKernel", kernel, 1, 1, 1, THREADS, 1, 1, 0, None, arguments, None)
             self.call("cuCtxSynchronize")
             self.call("cuMemcpyDtoH_v2", results, memory, size)
@@ -119,51 +145,81 @@ class Driver(object):
                 self.library.cuCtxDestroy_v2(context)
         return list(results) == [thread * thread + SEED for thread in range(THREADS)]
 
+    def _attribute(self, attribute, device):
+        # type: (int, Any) -> Any
+        return self.value_or_none(self.ctypes.c_int, "cuDeviceGetAttribute", attribute, device)
+
+    def _text(self, name, device):
+        # type: (str, Any) -> Any
+        data = self.value_or_none(self.ctypes.c_char * TEXT_BYTES, name, TEXT_BYTES, device)
+        return None if data is None else data.decode("utf-8", "replace")
+
+    def _uuid(self, device):
+        # type: (Any) -> Any
+        """Return the UUID as nvidia-smi spells it. For a MIG device, the older call gives that of the whole GPU."""
+        uuid_type = self.ctypes.c_ubyte * UUID_BYTES
+        gpu_uuid = self.value_or_none(uuid_type, "cuDeviceGetUuid", device)
+        device_uuid = self.value_or_none(uuid_type, "cuDeviceGetUuid_v2", device)
+        if not (gpu_uuid or device_uuid):
+            return None
+        prefix = "MIG" if gpu_uuid and device_uuid and gpu_uuid != device_uuid else "GPU"
+        digits = "".join("%02x" % byte for byte in device_uuid or gpu_uuid)
+        return "-".join([prefix, digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:]])
+
 
 def loaded_library():
     # type: () -> Any
+    """Return the path of the libcuda that this process has loaded."""
     with open("/proc/self/maps", "rb") as maps:
         paths = [line.decode("utf-8", "replace").split(None, 5)[-1].strip() for line in maps]
     return next((path for path in paths if os.path.basename(path).startswith("libcuda.so")), None)
 
 
-def devices():
+def query_devices():
     # type: () -> None
-    import ctypes
+    """Report the driver's library and each GPU, and run the kernel on each."""
+    import ctypes  # a Python that lacks it ends here, and never reports "started"
 
-    tell("started")
+    emit("started")
     try:
-        driver = Driver(ctypes)
+        libcuda = Libcuda(ctypes)
     except OSError as error:
-        return tell("unloadable", text=str(error))
-    tell("library", path=loaded_library(), cuda=driver.optional(ctypes.c_int, "cuDriverGetVersion"))
+        emit("unloadable", text=str(error))
+        return
+    emit("library", path=loaded_library(), cuda=libcuda.value_or_none(ctypes.c_int, "cuDriverGetVersion"))
     try:
-        driver.call("cuInit", 0)
-        count = driver.get(ctypes.c_int, "cuDeviceGetCount").value
-        found = [driver.get(ctypes.c_int, "cuDeviceGet", index) for index in range(count)]
+        libcuda.call("cuInit", 0)
+        count = libcuda.get(ctypes.c_int, "cuDeviceGetCount").value
+        devices = [libcuda.get(ctypes.c_int, "cuDeviceGet", index) for index in range(count)]
     except CudaError as error:
-        return tell("error", call=error.args[0], status=error.args[1])
-    for index, device in enumerate(found):
-        facts = driver.describe(device)
-        tell("device", **facts)
+        emit("error", call=error.call, status=error.status)
+        return
+    for index, device in enumerate(devices):
+        facts = libcuda.describe(device)
+        emit("device", **facts)
+        capability = float(facts["capability"] or MAXWELL)
         try:
-            tell("kernel", index=index, right=driver.computes(device, float(facts["capability"] or 5)))
+            emit("kernel", index=index, right=libcuda.computes_correctly(device, capability))
         except CudaError as error:
-            tell("error", index=index, call=error.args[0], status=error.args[1])
-    return None
+            emit("error", index=index, call=error.call, status=error.status)
 
 
-def ask_torch(torch):
+def torch_gpus(torch):
     # type: (Any) -> Any
+    """Return how many GPUs PyTorch sees, and a function that adds one and one on the GPU of an index."""
+
     def add(index):
         # type: (int) -> Any
         return (torch.ones(1, device="cuda:%d" % index) + 1).item()
 
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0, add
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return count, add
 
 
-def ask_tensorflow(tf):
+def tensorflow_gpus(tf):
     # type: (Any) -> Any
+    """Return how many GPUs TensorFlow 1 or 2 sees, and a function that adds one and one on the GPU of an index."""
+
     def add(index):
         # type: (int) -> Any
         with tf.device("/GPU:%d" % index):
@@ -172,51 +228,61 @@ def ask_tensorflow(tf):
 
     if hasattr(getattr(tf, "config", None), "list_physical_devices"):
         return len(tf.config.list_physical_devices("GPU")), add
-    listing = __import__("tensorflow.python.client.device_lib", fromlist=["list_local_devices"]).list_local_devices()
-    return sum(device.device_type == "GPU" for device in listing), add
+    device_lib = __import__("tensorflow.python.client.device_lib", fromlist=["list_local_devices"])
+    return sum(device.device_type == "GPU" for device in device_lib.list_local_devices()), add
 
 
-def ask_jax(jax):
+def jax_gpus(jax):
     # type: (Any) -> Any
-    found = [device for device in jax.devices() if device.platform != "cpu"]
-    return len(found), lambda index: float(jax.device_put(1.0, found[index]) + 1)
+    """Return how many GPUs JAX sees, and a function that adds one and one on the GPU of an index."""
+    gpus = [device for device in jax.devices() if device.platform != "cpu"]
+
+    def add(index):
+        # type: (int) -> Any
+        return float(jax.device_put(1.0, gpus[index]) + 1)
+
+    return len(gpus), add
 
 
-FRAMEWORKS = {"tensorflow": ask_tensorflow, "torch": ask_torch, "jax": ask_jax}
+FRAMEWORKS = {"tensorflow": tensorflow_gpus, "torch": torch_gpus, "jax": jax_gpus}
 
 
 def is_installed(name):
     # type: (str) -> bool
-    """Without importing it, which can take a minute. A folder without __init__.py is what an uninstall leaves."""
+    """Return whether a framework is installed, without importing it, which can take a minute."""
     if sys.version_info[0] == 2:
         return __import__("pkgutil").find_loader(name) is not None
     spec = __import__("importlib.util").util.find_spec(name)
+    # A folder without __init__.py, which counts as a namespace package, is what an uninstall leaves.
     return spec is not None and spec.origin not in (None, "namespace")
 
 
-def framework(name):
+def query_framework(name):
     # type: (str) -> None
-    # Both would otherwise take nearly all memory of every GPU.
+    """Report a framework's version, how many GPUs it sees, and whether it can add on each."""
+    # TensorFlow and JAX would otherwise take nearly all the memory of every GPU.
     os.environ.update(TF_FORCE_GPU_ALLOW_GROWTH="true", XLA_PYTHON_CLIENT_PREALLOCATE="false")
     try:
         module = __import__(name)
         count, add = FRAMEWORKS[name](module)
-        tell("framework", version=str(getattr(module, "__version__", "")), gpus=count)
+        emit("framework", version=str(getattr(module, "__version__", "")), gpus=count)
         try:
-            tell("sums", right=all(add(index) == 2 for index in range(count)))
-        except AttributeError:  # a version with another interface
-            tell("sums", right=None)
+            emit("sums", right=all(add(index) == 2 for index in range(count)))
+        except AttributeError:  # this version of the framework has another interface
+            emit("sums", right=None)
     except Exception as error:
-        tell("exception", text="%s: %s" % (type(error).__name__, error))
+        emit("exception", text="%s: %s" % (type(error).__name__, error))
 
 
 def main(task):
     # type: (str) -> None
+    """Do one of the tasks that the top of this file lists."""
     if task in FRAMEWORKS:
-        return framework(task)
+        query_framework(task)
+        return
     if task == "devices":
-        devices()
-    return tell("finished", frameworks=sorted(filter(is_installed, FRAMEWORKS)))
+        query_devices()
+    emit("finished", frameworks=sorted(filter(is_installed, FRAMEWORKS)))
 
 
 if __name__ == "__main__":

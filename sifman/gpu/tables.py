@@ -1,4 +1,4 @@
-"""NVIDIA's tables of drivers, toolkits and GPUs. The figures and their sources are in tables.json."""
+"""NVIDIA's tables of drivers, CUDA versions and GPUs. The figures and their sources are in tables.json."""
 
 from __future__ import annotations
 
@@ -10,55 +10,95 @@ from dataclasses import dataclass
 from pathlib import Path
 
 Version = tuple[int, ...]
+"""The numbers of a driver, a CUDA version or a compute capability. An empty one is unknown, and sorts first."""
 
 
 def version(text: str) -> Version:
-    """The dotted number that the text starts with, or nothing. Drivers have leading zeros, as in 535.54.03."""
-    found = re.match(r"\s*([0-9]{1,9}(?:\.[0-9]{1,9})*)", text)
-    return tuple(map(int, found[1].split("."))) if found else ()
+    """Return the dotted number that the text starts with, or an empty version.
+
+    Leading zeros are lost, so a driver such as 535.54.03 is kept as text for showing.
+    """
+    match = re.match(r"\s*([0-9]{1,9}(?:\.[0-9]{1,9})*)", text)
+    return tuple(map(int, match[1].split("."))) if match else ()
 
 
-def dotted(number: Version) -> str:
-    return ".".join(map(str, number))
+def major_and_minor(text: str) -> Version:
+    """Return exactly two numbers, such as (12, 0) for "12" and for "12.0.1", or an empty version."""
+    numbers = version(text)
+    return (*numbers, 0)[:2] if numbers else ()
 
 
-def reaches(driver: str, floor: str) -> bool:
-    """A bare branch, such as 535, stands for any of its releases."""
-    return version(driver) >= version(floor)[: len(version(driver))]
+def dotted(numbers: Version) -> str:
+    """Return a version as text, such as "12.4"."""
+    return ".".join(map(str, numbers))
+
+
+def is_at_least(driver: str, minimum: str) -> bool:
+    """Return whether a driver is `minimum` or newer. A bare branch, such as 535, stands for any of its releases."""
+    numbers = version(driver)
+    return numbers >= version(minimum)[: len(numbers)]
+
+
+@dataclass(frozen=True)
+class CudaRange:
+    """The CUDA versions that can compile for one compute capability."""
+
+    first: Version
+    last: Version | None
+    """None if the newest CUDA still can."""
+
+
+@dataclass(frozen=True)
+class GpuModel:
+    """What a GPU's name tells about it. What the name leaves open is None."""
+
+    capability: str | None = None
+    supports_forward_compatibility: bool | None = None
 
 
 @dataclass(frozen=True)
 class Tables:
-    drivers: Mapping[Version, str]
-    minor: Mapping[int, str]
-    forward: Mapping[Version, Sequence[int]]
-    capabilities: Mapping[Version, tuple[Version, Version | None]]
-    models: Sequence[tuple[str | None, bool | None, str]]
-    data_centre_capabilities: Sequence[str]
+    """The contents of tables.json. The tables that are keyed by a version list the oldest first."""
 
-    def model(self, name: str) -> tuple[str | None, bool | None]:
-        """A card's capability, and whether it takes forward compatibility, as far as its name tells."""
+    drivers: Mapping[Version, str]
+    """The driver that each CUDA version was released with."""
+    minor: Mapping[int, str]
+    """The oldest driver that runs all of a major CUDA version, through minor-version compatibility."""
+    forward: Mapping[Version, Sequence[int]]
+    """The driver branches that each CUDA version's forward-compatibility libraries accept."""
+    capabilities: Mapping[Version, CudaRange]
+    models: Mapping[str, GpuModel]
+    """The models, keyed by a pattern for the words of their names. The first that matches counts."""
+    data_centre_capabilities: Sequence[str]
+    """The compute capabilities that only data-centre GPUs have."""
+
+    def model(self, name: str) -> GpuModel:
+        """Return what is known of the GPU that has this name, which may be nothing."""
         words = " ".join(re.findall(r"[A-Z0-9]+", name.upper()))
-        rows = (row[:2] for row in self.models if re.search(rf"\b(?:{row[2]})\b", words))
-        return next(rows, (None, None))
+        matches = (model for pattern, model in self.models.items() if re.search(rf"\b(?:{pattern})\b", words))
+        return next(matches, GpuModel())
 
     def cuda_of(self, driver: str) -> Version:
-        """The newest known toolkit that this driver runs without limits."""
-        return max((cuda for cuda, own in self.drivers.items() if reaches(driver, own)), default=())
+        """Return the newest known CUDA version that this driver runs without limits."""
+        return max((cuda for cuda, minimum in self.drivers.items() if is_at_least(driver, minimum)), default=())
 
 
 @functools.cache
 def tables() -> Tables:
-    text = Path(__file__).with_name("tables.json").read_bytes()
-    rows = {name: table["rows"] for name, table in json.loads(text).items()}
+    """Return the tables, which are read when they are first needed."""
+    data = Path(__file__).with_name("tables.json").read_bytes()
+    rows = {name: table["rows"] for name, table in json.loads(data).items()}
     return Tables(
         drivers={version(cuda): driver for cuda, driver in rows["drivers"].items()},
         minor={int(major): driver for major, driver in rows["minor"].items()},
         forward={version(cuda): branches for cuda, branches in rows["forward"].items()},
         capabilities={
-            version(capability): (version(first), last and version(last))
+            version(capability): CudaRange(first=version(first), last=version(last) if last else None)
             for capability, (first, last) in rows["capabilities"].items()
         },
-        models=rows["models"],
+        models={
+            pattern: GpuModel(capability=capability, supports_forward_compatibility=forward)
+            for capability, forward, pattern in rows["models"]
+        },
         data_centre_capabilities=rows["data_centre_capabilities"],
     )

@@ -36,10 +36,10 @@ def ngc(front):
 
 
 def verdict(sifman, *arguments, status=0):
-    found = json.loads(sifman("check", *arguments, "--json", status=status).stdout)
-    assert found["reasons"]
-    assert all(isinstance(reason, str) for reason in found["reasons"])
-    return found["verdict"]
+    result = json.loads(sifman("check", *arguments, "--json", status=status).stdout)
+    assert result["reasons"]
+    assert all(isinstance(reason, str) for reason in result["reasons"])
+    return result["verdict"]
 
 
 def test_check_reads_no_layer_and_fails_only_on_fail(sifman, front, ngc, store):
@@ -47,7 +47,7 @@ def test_check_reads_no_layer_and_fails_only_on_fail(sifman, front, ngc, store):
     assert verdict(sifman, name, "--driver", "580.95.05", "--gpu", "A100") == "ok"
     assert verdict(sifman, name, "--driver", "535.104.05", "--gpu", "8.0") == "warn"
     assert verdict(sifman, name, "--driver", "470.57.02", "--gpu", "A100", status=1) == "fail"
-    assert not any(front.downloads(item.digest) for item in ngc["25.09"].layers)
+    assert not any(front.downloads(blob.digest) for blob in ngc["25.09"].layers)
     assert not store.exists()
 
 
@@ -65,8 +65,11 @@ def test_a_login_node_gives_no_verdict_and_says_how_to_get_one(sifman, ngc, node
     done = sifman("check", "pytorch:25.09-py3")
     assert done.stdout.startswith("unknown")
     assert "--driver" in done.stderr
-    assert "--driver" in sifman("tags", "pytorch", "--fits", status=1).stderr
-    assert "not a driver's version" in sifman("check", "pytorch:25.09-py3", "--driver", "12.2", status=1).stderr
+    assert sifman("check", "pytorch:25.09-py3", "--gpu", "A100").stderr == ""
+    assert "--driver" in sifman("tags", "pytorch", "--fits", status=1, code="driver-unknown").stderr
+    refusal = sifman("check", "pytorch:25.09-py3", "--driver", "12.2", status=1, code="invalid-argument").stderr
+    assert "'12.2'" in refusal
+    assert "try: --driver" in refusal
 
 
 def test_an_image_for_another_processor_fails(sifman, registry):
@@ -81,7 +84,7 @@ def test_intels_build_is_refused_on_an_amd_node(user, front):
     cpuinfo = user.write(user.home / "cpuinfo", "vendor_id\t: AuthenticAMD\nflags\t\t: sse2 avx2\n")
     need_root("another /proc/cpuinfo")
     user.setup = f"mount --bind {cpuinfo} /proc/cpuinfo"
-    assert "the node's is AuthenticAMD" in user("run", name, "true", status=125).stderr
+    assert "AuthenticAMD" in user("run", name, "true", status=125, code="incompatible").stderr
 
 
 def test_tags_shows_a_verdict_for_each_recent_tag(sifman, front):
@@ -89,9 +92,9 @@ def test_tags_shows_a_verdict_for_each_recent_tag(sifman, front):
         front.push(f"nvcr.io/fits/pytorch:{name}-py3", release(name))
     front.registry.push_manifest("nvcr.io/fits/pytorch:26.01-py3", Index([]).manifest, Index([]).media_type)
     flags = ["--fits", "--driver", "535.104.05", "--gpu", "RTX 3090", "--last", "5", "--json"]
-    found = json.loads(sifman("tags", "nvcr.io/fits/pytorch", *flags).stdout)
+    tags = json.loads(sifman("tags", "nvcr.io/fits/pytorch", *flags).stdout)
     expected = {"26.01": "fail", "25.09": "fail", "25.01": "warn", "24.10": "warn", "22.12": "ok"}
-    assert {item["tag"][:5]: item["verdict"] for item in found} == expected
+    assert {tag["tag"][:5]: tag["verdict"] for tag in tags} == expected
 
 
 def test_pull_takes_the_newest_tag_that_runs_with_few_requests(sifman, front, node):
@@ -110,25 +113,26 @@ def test_pull_takes_the_newest_tag_that_runs_with_few_requests(sifman, front, no
         assert len(front.manifest_gets()) <= 9
         sifman("path", f"nvcr.io/many/pytorch:{tag}-py3")
     node("390.46", V100)
-    assert "needs driver 450.80.02" in sifman("pull", "--fits", "nvcr.io/many/pytorch", status=1).stderr
+    refusal = sifman("pull", "--fits", "nvcr.io/many/pytorch", status=1, code="no-compatible-tag").stderr
+    assert "driver 450.80.02" in refusal
 
 
 def test_pull_warns_before_it_downloads(sifman, ngc, node):
     node("470.57.02")
     notes = sifman("pull", f"{REPOSITORY}:25.09-py3").stderr
-    assert notes.index("will not run on this node") < notes.index("pulling")
+    assert notes.index("will not run") < notes.index("pulling")
     assert "driver" not in sifman("pull", f"{REPOSITORY}:21.12-py3").stderr
 
 
 def test_run_refuses_a_certain_failure_before_the_download_and_names_a_better_tag(sifman, front, ngc, node):
     node("470.57.02", GEFORCE)
     name = f"{REPOSITORY}:25.09-py3"
-    refusal = sifman("run", name, "true", status=125).stderr
-    assert "needs driver 580" in refusal
+    refusal = sifman("run", name, "true", status=125, code="incompatible").stderr
+    assert "driver 580" in refusal
     assert f"try: {REPOSITORY}:22.12-py3" in refusal
     assert not front.downloads(ngc["25.09"].layers[1].digest)
     sifman("run", "--no-check", name, "true")
-    sifman("run", name, "true", status=125)
+    sifman("run", name, "true", status=125, code="incompatible")
     for flags, env in [(["--no-gpu"], {}), ([], {"SIFMAN_CHECK": "0"}), ([], {"CUDA_VISIBLE_DEVICES": ""})]:
         sifman("run", *flags, name, "true", env=env)
 
@@ -141,7 +145,7 @@ def test_run_switches_on_forward_compatibility_only_where_nothing_else_serves(si
     node("535.104.05")
     assert first_folder() == (COMPAT, True)
     assert first_folder("--no-cuda-compat", "--no-check") == ("/.singularity.d/libs", False)
-    sifman("run", "--no-cuda-compat", f"{REPOSITORY}:25.09-py3", "true", status=125)
+    sifman("run", "--no-cuda-compat", f"{REPOSITORY}:25.09-py3", "true", status=125, code="incompatible")
     node("580.95.05")
     (sifman.home / ".cache/sifman/nodes").rename(sifman.home / "before the reboot")
     assert first_folder() == ("/.singularity.d/libs", False)
@@ -151,8 +155,9 @@ def test_run_switches_on_forward_compatibility_only_where_nothing_else_serves(si
 def test_an_image_whose_libraries_were_removed_is_refused_once_that_shows(sifman, registry, node):
     node("535.104.05")
     name = registry.push("test/slim:1", release("25.09", compat=False))
-    assert "no forward-compatibility libraries" in sifman("run", name, "true", status=125).stderr
-    assert "leave out --cuda-compat" in sifman("run", "--cuda-compat", "--no-check", name, "true", status=125).stderr
+    assert "libraries are missing" in sifman("run", name, "true", status=125, code="incompatible").stderr
+    forced = sifman("run", "--cuda-compat", "--no-check", name, "true", status=125, code="missing-in-image")
+    assert "leave out --cuda-compat" in forced.stderr
 
 
 def test_a_warm_run_starts_no_nvidia_smi_but_a_refusal_asks_again(sifman, ngc, node):
@@ -163,7 +168,7 @@ def test_a_warm_run_starts_no_nvidia_smi_but_a_refusal_asks_again(sifman, ngc, n
     assert sifman("run", f"{REPOSITORY}:24.10-py3", "true").stderr == ""
     sifman("run", f"{REPOSITORY}:25.09-py3", "true")
     assert not log.exists()
-    sifman("run", "--no-cuda-compat", f"{REPOSITORY}:25.09-py3", "true", status=125)
+    sifman("run", "--no-cuda-compat", f"{REPOSITORY}:25.09-py3", "true", status=125, code="incompatible")
     assert log.exists()
 
 
@@ -171,7 +176,7 @@ def test_granted_gpus_that_cannot_be_had_are_a_warning_or_an_error(sifman, image
     job = {"SLURM_JOB_ID": "7", "CUDA_VISIBLE_DEVICES": "0"}
     for cause in ("no NVIDIA driver", "ldconfig"):
         assert cause in sifman("run", image, "true", env=job).stderr
-        assert cause in sifman("run", "--gpu", image, "true", env=job, status=125).stderr
+        assert cause in sifman("run", "--gpu", image, "true", env=job, status=125, code="gpu-shortfall").stderr
         (node() / "ldconfig").write_text("#!/bin/sh\necho '0 libs found'\n")
 
 
@@ -186,3 +191,10 @@ def test_the_kernels_files_spare_nvidia_smi_and_show_a_missing_uvm(user, ngc, ou
     assert "the node has 535.104.05" in notes
     assert "nvidia-uvm is missing" in notes
     assert not (user.home / "nvidia-smi.log").exists()
+
+
+def test_the_debug_log_tells_the_node_the_requirements_and_each_reason(sifman, ngc, node):
+    node("470.57.02")
+    log = sifman("-v", "check", "pytorch:25.09-py3", status=1).stderr
+    for fact in ("driver '470.57.02'", "A100", "cuda=(13, 0)", "driver-too-old", "gpu-ok"):
+        assert fact in log

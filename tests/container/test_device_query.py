@@ -8,6 +8,7 @@ from sifman.container import device_query
 from tests.lab import software
 from tests.lab.driver import GEFORCE, libcuda, ngc_pytorch, stand_in_driver, uuid
 from tests.lab.images import Image, file, layer
+from tests.lab.sessions import new_session
 
 # As much of each framework as the query uses. SEES sets how many GPUs it finds.
 FRAMEWORKS = {
@@ -50,25 +51,25 @@ def framework(name):
     return file(f"opt/packages/{name}/__init__.py", start + FRAMEWORKS[name])
 
 
-def report(sifman, *arguments, **options):
+def query(sifman, *arguments, **options):
     return json.loads(sifman("gpus", "--json", *arguments, **options).stdout)
 
 
 def test_the_host_is_queried_through_the_driver(sifman, node):
     libraries = node("535.104.05").parent / "lib"
-    found = report(sifman, env={"LD_LIBRARY_PATH": libraries, "CUDA_VISIBLE_DEVICES": "GPU-a1a1"})
-    assert (found["ok"], found["driver"], found["cuda"]) == (True, "535.104.05", "12.2")
-    assert found["library"] == str(libraries / "libcuda.so.1")
+    report = query(sifman, env={"LD_LIBRARY_PATH": libraries, "CUDA_VISIBLE_DEVICES": "GPU-a1a1"})
+    assert (report["ok"], report["driver"], report["cuda"]) == (True, "535.104.05", "12.2")
+    assert report["library"] == str(libraries / "libcuda.so.1")
     facts = ("NVIDIA A100-SXM4-40GB", uuid(1), 40960 << 20, "0000:08:00.0", "8.0", 108, True)
-    assert [tuple(gpu.values()) for gpu in found["gpus"]] == [facts]
+    assert [tuple(gpu.values()) for gpu in report["gpus"]] == [facts]
 
 
 def test_every_runtime_brings_the_granted_gpus_into_the_image(anyone, python_image, outside):
     anyone.env["PATH"] = f"{stand_in_driver(outside / 'driver', cards=4)}:{anyone.env['PATH']}"
     anyone.write(anyone.home / "json.py", "raise SystemExit('the user has a file of this name')")
-    found = report(anyone, python_image, env={"SLURM_JOB_ID": "7", "CUDA_VISIBLE_DEVICES": "2,3"})
-    assert [(gpu["uuid"], gpu["kernel"]) for gpu in found["gpus"]] == [(uuid(2), True), (uuid(3), True)]
-    assert found["library"] == "/.singularity.d/libs/libcuda.so.1"
+    report = query(anyone, python_image, env={"SLURM_JOB_ID": "7", "CUDA_VISIBLE_DEVICES": "2,3"})
+    assert [(gpu["uuid"], gpu["kernel"]) for gpu in report["gpus"]] == [(uuid(2), True), (uuid(3), True)]
+    assert report["library"] == "/.singularity.d/libs/libcuda.so.1"
 
 
 def test_python_2_7_serves(sifman, node, with_python):
@@ -82,18 +83,19 @@ def test_python_2_7_serves(sifman, node, with_python):
 
 def test_without_python_nvidia_smi_answers_and_the_gap_is_named(sifman, node, image):
     node("470.57.02")
-    found = report(sifman, image, env={"CUDA_VISIBLE_DEVICES": "GPU-a1a1a1a1"})
-    assert [(gpu["uuid"], gpu["kernel"]) for gpu in found["gpus"]] == [(uuid(1), None)]
-    assert "no Python" in found["unchecked"][0]
+    report = query(sifman, image, env={"CUDA_VISIBLE_DEVICES": "GPU-a1a1a1a1"})
+    assert [(gpu["uuid"], gpu["kernel"]) for gpu in report["gpus"]] == [(uuid(1), None)]
+    assert "no Python" in report["unchecked"][0]
 
 
 def test_each_framework_must_see_every_gpu(sifman, node, with_python):
     node()
     image = with_python(*map(framework, FRAMEWORKS), Env=["PYTHONPATH=/opt/packages"])
-    found = report(sifman, image)
-    assert {item["name"]: item["gpus"] for item in found["frameworks"]} == {"TensorFlow": 2, "PyTorch": 2, "JAX": 2}
+    report = query(sifman, image)
+    gpus_seen = {entry["name"]: entry["gpus"] for entry in report["frameworks"]}
+    assert gpus_seen == {"TensorFlow": 2, "PyTorch": 2, "JAX": 2}
     assert sifman("gpus", "--env", "SEES=1", image, status=1).stderr.count("sees 1 of the 2 GPUs") == 3
-    assert "there is no kernel image for this GPU" in sifman("gpus", "--env", "BROKEN=1", image, status=1).stderr
+    assert "no kernel image for this GPU" in sifman("gpus", "--env", "BROKEN=1", image, status=1).stderr
 
 
 @pytest.mark.parametrize(
@@ -112,44 +114,42 @@ def test_each_framework_must_see_every_gpu(sifman, node, with_python):
 )
 def test_a_fault_gets_a_cause_and_a_remedy(sifman, node, fault, words):
     env = {"LD_LIBRARY_PATH": node().parent / "lib", "STAND_IN_FAULT": fault}
-    said = sifman("gpus", env=env, status=1).stderr
-    assert words in said
-    assert "\ntry: " in said
+    stderr = sifman("gpus", env=env, status=1).stderr
+    assert words in stderr
+    assert "\ntry: " in stderr
 
 
 def test_a_driver_that_hangs_is_given_up(sifman, node, monkeypatch):
-    for name, value in {
-        **sifman.env,
-        "LD_LIBRARY_PATH": node().parent / "lib",
-        "STAND_IN_FAULT": "cuInit hang",
-    }.items():
+    env = {**sifman.env, "LD_LIBRARY_PATH": node().parent / "lib", "STAND_IN_FAULT": "cuInit hang"}
+    for name, value in env.items():
         monkeypatch.setenv(name, str(value))
     monkeypatch.setattr(device_query, "QUERY_SECONDS", 0.5)
-    assert [problem.cause for problem in device_query.query_host().problems] == ["the device query hangs"]
+    (problem,) = device_query.query_host(new_session()).problems
+    assert "query hangs" in problem.cause
 
 
 def test_fewer_gpus_than_granted_fail_unless_they_are_mig_devices(sifman, node):
     env = {"LD_LIBRARY_PATH": node().parent / "lib", "CUDA_VISIBLE_DEVICES": "0,5"}
     assert "found 1 GPU" in sifman("gpus", env=env, status=1).stderr
-    found = report(sifman, env={**env, "STAND_IN_MIG": "1"})
-    assert found["gpus"][0]["uuid"].startswith("MIG-b0b0")
-    assert "MIG" in found["unchecked"][0]
+    report = query(sifman, env={**env, "STAND_IN_MIG": "1"})
+    assert report["gpus"][0]["uuid"].startswith("MIG-b0b0")
+    assert "MIG" in report["unchecked"][0]
 
 
 def test_the_report_names_the_forward_library_and_fails_where_that_cannot_serve(sifman, node, with_python):
     path = "/usr/local/cuda/compat/libcuda.so.1"
     image = with_python(file(path, libcuda(cuda=(13, 0))), Env=ngc_pytorch("25.09", "13.0.1", "580.82.07")["Env"])
     node("535.104.05")
-    found = report(sifman, image)
-    assert (found["library"], found["driver"], found["cuda"]) == (path, "535.104.05", "13.0")
+    report = query(sifman, image)
+    assert (report["library"], report["driver"], report["cuda"]) == (path, "535.104.05", "13.0")
     node("535.104.05", GEFORCE)
-    assert "needs driver 580" in sifman("gpus", image, status=1).stderr
+    assert "driver 580" in sifman("gpus", image, status=1).stderr
 
 
 def test_a_login_node_and_a_job_without_a_grant_say_how_to_get_a_gpu(sifman, node, store):
     for arguments in ([], ["nvcr.io/nvidia/pytorch:24.10-py3"]):
-        said = sifman("gpus", *arguments, status=1).stderr
-        assert "no NVIDIA GPU on this node" in said
-        assert "srun --gres=gpu:1" in said
+        stderr = sifman("gpus", *arguments, status=1, code="no-gpu").stderr
+        assert "no driver" in stderr
+        assert "srun --gres=gpu:1" in stderr
     node()
-    assert "granted no GPU" in sifman("gpus", env={"SLURM_JOB_ID": "7"}, status=1).stderr
+    assert "Slurm" in sifman("gpus", env={"SLURM_JOB_ID": "7"}, status=1, code="gpu-not-granted").stderr

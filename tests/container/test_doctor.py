@@ -1,3 +1,5 @@
+"""`sifman doctor`."""
+
 import json
 import os
 
@@ -15,12 +17,12 @@ def checks(person, status=0, **options):
 
 
 def test_doctor_starts_a_container_and_leaves_nothing(anyone):
-    found = checks(anyone)
-    assert list(found) == [
+    findings = checks(anyone)
+    assert list(findings) == [
         *("settings", "runtime", "namespaces", "fuse", "container", "signals"),
         *("store", "driver", "scheduler", "modules"),
     ]
-    assert (found["container"]["status"], found["signals"]["status"]) == ("ok", "ok")
+    assert (findings["container"]["status"], findings["signals"]["status"]) == ("ok", "ok")
     assert list(anyone.env["TMPDIR"].rglob("sh")) == []
 
 
@@ -34,17 +36,17 @@ def test_a_runtime_that_cannot_start_containers_fails_with_its_words(user, appta
 def test_an_install_whose_fuse_helper_cannot_be_shielded_is_told_to_stage(user, apptainer, image, allowed, namespaces):
     """A runtime with a setuid starter takes no configuration but the site's, even where the site does not use it."""
     apptainer.make_setuid(user, apptainer.configured(user, allow_setuid=allowed))
-    found = checks(user)
-    assert (found["signals"]["status"], found["namespaces"]["detail"]) == ("warn", namespaces)
-    assert "--stage" in found["signals"]["remedy"]
+    findings = checks(user)
+    assert (findings["signals"]["status"], findings["namespaces"]["detail"]) == ("warn", namespaces)
+    assert "--stage" in findings["signals"]["remedy"]
     assert "--stage protects" in user("submit", "--dry-run", image, "true").stderr
     assert user("submit", "--dry-run", "--stage", image, "true").stderr == ""
 
 
 def test_a_helper_in_libexec_is_shielded(user, apptainer, image):
     user.setup = apptainer.packaged(user)
-    found = checks(user)
-    assert ("/libexec/" in found["fuse"]["detail"], found["signals"]["status"]) == (True, "ok")
+    findings = checks(user)
+    assert ("/libexec/" in findings["fuse"]["detail"], findings["signals"]["status"]) == (True, "ok")
     assert "--stage" not in user("submit", "--dry-run", image, "true").stderr
 
 
@@ -61,7 +63,19 @@ def test_each_fault_has_its_own_line(user):
     need_root("closing /dev/fuse")
     user.fuse_mode = "600"
     assert checks(user)["fuse"]["status"] == "warn"
-    found = checks(user, 1, env={"PATH": "/usr/bin:/bin", "SIFMAN_STORE": "/usr/images"})
-    assert "sifman runtime install" in found["runtime"]["remedy"]
-    assert "/usr is not writable" in found["store"]["detail"]
+    findings = checks(user, 1, env={"PATH": "/usr/bin:/bin", "SIFMAN_STORE": "/usr/images"})
+    assert "sifman runtime install" in findings["runtime"]["remedy"]
+    assert "/usr is not writable" in findings["store"]["detail"]
     assert checks(user, 1, env={"SIFMAN_GPU": "yes"})["settings"]["status"] == "fail"
+
+
+def test_the_settings_are_read_once(sifman):
+    site_file = sifman.write(sifman.home / "site.toml", "colour = true\n")
+    done = sifman("doctor", env={"SIFMAN_SITE_CONFIG": site_file, "SIFMAN_RUNTIME": "/gone"}, status=1)
+    assert done.stderr.count("'colour'") == 1
+
+
+def test_a_fault_of_the_driver_is_reported_without_speaking_of_a_job(sifman, node):
+    (node() / "ldconfig").write_text("#!/bin/sh\necho '0 libs found'\n")
+    driver = checks(sifman, 1, env={"SIFMAN_RUNTIME": "/gone"})["driver"]
+    assert (driver["status"], "ldconfig" in driver["detail"], "job" in driver["detail"]) == ("warn", True, False)

@@ -44,10 +44,10 @@ def archive(folder, image):
 
 
 def test_the_kernel_runs_and_the_query_agrees_with_nvidia_smi(sifman, card):
-    found = json.loads(sifman("gpus", "--json", env={"CUDA_VISIBLE_DEVICES": card["uuid"][:12]}).stdout)
-    (gpu,) = found["gpus"]
+    report = json.loads(sifman("gpus", "--json", env={"CUDA_VISIBLE_DEVICES": card["uuid"][:12]}).stdout)
+    (gpu,) = report["gpus"]
     assert (gpu["name"], gpu["uuid"], gpu["capability"]) == (card["name"], card["uuid"], card["compute_cap"])
-    assert (gpu["kernel"], found["driver"]) == (True, card["driver_version"])
+    assert (gpu["kernel"], report["driver"]) == (True, card["driver_version"])
     assert card["pci.bus_id"].lower().endswith(gpu["pci_bus_id"].lower())
     assert 0.9 < (gpu["memory"] >> 20) / int(card["memory.total"]) <= 1
     assert gpu["multiprocessors"] > 0
@@ -58,11 +58,11 @@ def test_no_visible_device_is_put_in_words(sifman):
 
 
 def test_the_kernels_files_and_the_tables_agree_with_nvidia_smi(card):
-    quick, asked = local.from_kernel(), local.ask_smi(shutil.which("nvidia-smi"), os.environ)
-    assert quick.driver == asked.driver == card["driver_version"]
-    assert card["name"] in [item.name for item in quick.cards]
-    assert tables().model(card["name"])[0] in (None, card["compute_cap"])
-    assert tables().cuda_of(asked.driver) <= version(asked.cuda)
+    from_kernel, from_smi = local.kernel_inventory(), local.smi_inventory(shutil.which("nvidia-smi"), os.environ)
+    assert from_kernel.driver == from_smi.driver == card["driver_version"]
+    assert card["name"] in [gpu.name for gpu in from_kernel.cards]
+    assert tables().model(card["name"]).capability in (None, card["compute_cap"])
+    assert tables().cuda_of(from_smi.driver) <= version(from_smi.cuda)
 
 
 @pytest.mark.parametrize("name", FRAMEWORKS)
@@ -89,6 +89,6 @@ def test_the_kernel_runs_in_a_container(sifman, card, tmp_path):
     if not any(shutil.which(name, path=sifman.env["PATH"]) for name in ("apptainer", "singularity")):
         pytest.skip("this node has no container runtime")
     image = Image([software.shell(), software.python(), software.libc()], {"Env": software.PYTHON_ENV})
-    found = json.loads(sifman("gpus", "--json", archive(tmp_path, image)).stdout)
-    assert (card["uuid"], True) in [(gpu["uuid"], gpu["kernel"]) for gpu in found["gpus"]]
-    assert found["library"].startswith("/.singularity.d/libs/")
+    report = json.loads(sifman("gpus", "--json", archive(tmp_path, image)).stdout)
+    assert (card["uuid"], True) in [(gpu["uuid"], gpu["kernel"]) for gpu in report["gpus"]]
+    assert report["library"].startswith("/.singularity.d/libs/")

@@ -1,13 +1,15 @@
+"""Reading what nvidia-smi and the kernel's files say."""
+
 import os
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sifman import SifmanError
 from sifman.base.programs import CommandResult
 from sifman.gpu import local, smi
 from sifman.gpu.node_info import select
+from tests.lab.errors import fails
 
 QUERY = """\
 13:4: not a valid test operator: (
@@ -24,14 +26,14 @@ GPU 1: NVIDIA TITAN V (UUID: GPU-c0ffee00-0002)
 
 
 def test_values_that_are_withheld_stay_unknown():
-    found = smi.parse(QUERY, LISTING)
-    assert found.driver == "570.86.15"
-    assert [(card.name, card.capability, card.memory) for card in found.cards] == [
+    inventory = smi.parse(QUERY, LISTING)
+    assert inventory.driver == "570.86.15"
+    assert [(gpu.name, gpu.capability, gpu.memory) for gpu in inventory.cards] == [
         ("NVIDIA H200", "9.0", None),
         ("NVIDIA TITAN V", "7.0", 12288 << 20),
         ("NVIDIA A100, rebadged", None, None),
     ]
-    assert [(item.name, item.memory) for item in found.cards[0].slices] == [
+    assert [(device.name, device.memory) for device in inventory.cards[0].slices] == [
         ("NVIDIA H200 MIG 2g.35gb", 35e9),
         ("NVIDIA H200 MIG 1g.18gb", 18e9),
     ]
@@ -75,30 +77,30 @@ def test_each_form_of_the_kernels_version(line, driver):
     ],
 )
 def test_the_visible_devices(visible, endings):
-    assert [card.uuid[-4:] for card in select(smi.parse(QUERY, LISTING).cards, visible)] == endings
+    assert [gpu.uuid[-4:] for gpu in select(smi.parse(QUERY, LISTING).cards, visible)] == endings
 
 
 def test_an_old_nvidia_smi_is_asked_again_without_the_capability(node):
-    found = local.ask_smi(str(node("470.57.02") / "nvidia-smi"), os.environ)
-    assert (found.driver, found.cuda, len(found.cards)) == ("470.57.02", "11.4", 2)
-    assert (found.cards[0].capability, found.cards[0].generation) == (None, (8, 0))
+    inventory = local.smi_inventory(str(node("470.57.02") / "nvidia-smi"), os.environ)
+    assert (inventory.driver, inventory.cuda, len(inventory.cards)) == ("470.57.02", "11.4", 2)
+    assert (inventory.cards[0].capability, inventory.cards[0].compute_capability) == (None, (8, 0))
 
 
 def test_a_hung_nvidia_smi_is_given_up(tmp_path, monkeypatch):
-    monkeypatch.setattr(smi, "SECONDS", 0.2)
+    monkeypatch.setattr(smi, "TIMEOUT_SECONDS", 0.2)
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\ntrap '' TERM\nsleep 3 &\nexec sleep 1000\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
-    with pytest.raises(SifmanError, match="nvidia-smi hangs"):
-        local.ask_smi(str(tmp_path / "nvidia-smi"), os.environ)
+    with fails("nvidia-smi-failed", "hangs"):
+        local.smi_inventory(str(tmp_path / "nvidia-smi"), os.environ)
 
 
 def test_a_failure_is_put_in_words():
-    with pytest.raises(SifmanError, match="status 9: the NVIDIA driver is not loaded"):
-        smi.inventory(lambda arguments: CommandResult(9, "", ""))
+    with fails("nvidia-smi-failed", "status 9", "driver is not loaded"):
+        smi.take_inventory(lambda arguments: CommandResult(9, "", ""))
 
 
 @given(st.lists(st.sampled_from([*QUERY.split(), *LISTING.split(), "\n", ",", "²", "9" * 5000])).map(" ".join))
 def test_any_output_is_read(text):
-    *_, titan, a100 = cards = smi.parse(f"{text}\n{QUERY}", text, text).cards
+    *_, titan, a100 = gpus = smi.parse(f"{text}\n{QUERY}", text, text).cards
     assert (titan.name, a100.name) == ("NVIDIA TITAN V", "NVIDIA A100, rebadged")
-    assert all(card.name for card in cards)
+    assert all(gpu.name for gpu in gpus)

@@ -41,85 +41,95 @@ IMAGES = {
 }
 
 
-def subject(ending):
+def facts_of(ending):
     (name,) = [name for name in IMAGES if name.endswith(ending)]
-    return ImageFacts(name, parse_reference(name), Config.read(JsonObject(IMAGES[name], name)), "amd64")
+    config = Config.read(JsonObject(IMAGES[name], name))
+    return ImageFacts(name, reference=parse_reference(name), config=config, architecture="amd64")
 
 
-def verdict(image, driver, gpu, **more):
+def verdict(facts, driver, gpu, **node_fields):
     cards = tuple(map(parse_gpu, gpu.split("+"))) if gpu else ()
-    return check_compatibility(requirements_of(image, default_settings()), NodeInfo("amd64", driver, cards, **more))
+    node = NodeInfo("amd64", driver=driver, cards=cards, **node_fields)
+    return check_compatibility(requirements_of(facts, default_settings()), node)
 
 
 @pytest.mark.parametrize(
-    ("image", "driver", "gpu", "level", "runs", "words"),
+    ("image", "driver", "gpu", "level", "runs", "code", "fact"),
     [
-        ("21.12-tf2-py3", "535.104.05", "A100", "ok", True, "runs CUDA 11.5"),
-        ("21.12-tf2-py3", "610.43.02", "V100", "ok", True, "runs CUDA 11.5"),
-        ("21.12-tf2-py3", "495.29.05", "8.9", "ok", True, "supports"),
-        ("21.12-tf2-py3", "470.57.02", "GeForce RTX 3090", "warn", True, "minor-version"),
-        ("21.12-tf2-py3", "450.80.02", "A100", "warn", True, "minor-version"),
-        ("21.12-tf2-py3", "450.51.06", "A100", "warn", True, "runs with its forward"),
-        ("21.12-tf2-py3", "418.87.01", "Tesla V100-PCIE-32GB", "warn", True, "runs with its forward"),
-        ("21.12-tf2-py3", "440.33.01", "RTX 2080 Ti", "fail", False, "does not work on RTX 2080 Ti"),
-        ("21.12-tf2-py3", "410.48", "V100", "fail", False, "needs driver 450.80.02"),
-        ("21.12-tf2-py3", "535.104.05", "H100", "warn", False, "only PTX"),
-        ("21.12-tf2-py3", "470.57.02", "K80", "warn", True, "capability 6.0"),
-        ("20.06-py3", "450.36.06", "T4", "ok", True, "runs CUDA 11.0"),
-        ("21.12-py3", "535.104.05", "L40S", "ok", True, "supports"),
-        ("24.10-py3", "560.35.03", "V100", "ok", True, "supports"),
-        ("24.10-py3", "535.104.05", "A100", "warn", True, "minor-version"),
-        ("24.10-py3", "470.57.02", "A100", "warn", True, "runs with its forward"),
-        ("24.10-py3", "470.57.02", "8.0", "warn", True, "runs with its forward"),
-        ("24.10-py3", "470.57.02", "8.6", "warn", False, "only on data-centre GPUs"),
-        ("24.10-py3", "470.57.02", "NVIDIA RTX A6000", "warn", False, "only on data-centre GPUs"),
-        ("24.10-py3", "510.47.03", "A100", "warn", False, "on branch 510"),
-        ("24.10-py3", "470.57.02", "K80", "fail", False, "11.8 was the last"),
-        ("24.10-py3", "570.86.10", "B200", "warn", False, "only PTX"),
-        ("25.01-py3", "570.86.10", "V100", "fail", False, "7.5"),
-        ("25.01-py3", "570.86.10", "V100+A100", "warn", False, "V100"),
-        ("25.02-tf2-py3", "570.86.10", "P100", "fail", False, "capability 7.5"),
-        ("25.09-py3", "470.57.02", "A100", "fail", False, "needs driver 580"),
-        ("25.09-py3", "535.104.05", "H100", "warn", True, "runs with its forward"),
-        ("25.09-py3", "570.133.07", "NVIDIA GeForce RTX 4090", "fail", False, "does not work"),
-        ("25.09-py3", "580", "NVIDIA RTX PRO 6000 Blackwell", "ok", True, "runs CUDA 13.0"),
-        ("25.09-py3", "580.95.05", "NVIDIA TITAN V", "fail", False, "12.9 was the last"),
-        ("25.09-py3", "580.95.05", "15.0", "warn", False, "only PTX"),
-        ("25.09-py3", "580.95.05", "NVIDIA Z9000", "unknown", True, "not in sifman's tables"),
-        ("25.09-py3", "580.95.05", "", "unknown", True, "GPU is not known"),
-        ("25.09-py3", None, "", "unknown", False, "needs driver 580"),
-        ("25.09-py3", "", "", "warn", True, "no NVIDIA GPU"),
-        ("10.1-base", "410.48", "GTX 1080 Ti", "fail", False, "needs driver 418.39"),
-        ("10.1-base", "410.48", "P100", "warn", True, "runs with its forward"),
-        ("11.8.0-base", "470.57.02", "K80", "warn", True, "minor-version"),
-        ("11.8.0-base", "520.61.05", "3.0", "fail", False, "10.2 was the last"),
-        ("1.12.0-gpu", "384.81", "K80", "ok", True, "runs CUDA 9.0"),
-        ("1.12.0-gpu", "375.26", "K80", "fail", False, "needs driver 384.81"),
-        ("1.12.0-gpu", "535.104.05", "T4", "ok", True, "supports"),
-        ("1.12.0-gpu", "535.104.05", "A100", "warn", False, "only PTX"),
-        ("tensorflow:latest", None, "", "ok", True, "built for the CPU"),
-        ("cudnn8-runtime", "535.104.05", "A100", "unknown", True, "its tag suggests 12.1"),
-        ("cudnn8-runtime", "418.39", "V100", "warn", False, "needs driver 525"),
-        ("ubuntu:24.04", "535.104.05", "A100", "unknown", False, "does not say"),
-        ("stale:label", "390.46", "K80", "unknown", False, "does not say"),
-        ("stale:list", "535.104.05", "T4", "warn", True, "if its TORCH_CUDA_ARCH_LIST"),
-        ("bare:12.2", "470.57.02", "A100", "warn", False, "may lack them"),
-        ("future:13.9", "580.95.05", "H100", "warn", True, "minor-version"),
-        ("future:14.0", "615.71.09", "H100", "unknown", False, "not in sifman's tables"),
-        ("future:14.0", "700.10", "15.0", "unknown", False, "not in sifman's tables"),
-        ("future:27.10", "650.10", "H100", "unknown", True, "runs CUDA 14.0"),
+        ("21.12-tf2-py3", "535.104.05", "A100", "ok", True, "driver-ok", "CUDA 11.5"),
+        ("21.12-tf2-py3", "610.43.02", "V100", "ok", True, "driver-ok", "CUDA 11.5"),
+        ("21.12-tf2-py3", "495.29.05", "8.9", "ok", True, "gpu-ok", "8.9"),
+        ("21.12-tf2-py3", "470.57.02", "GeForce RTX 3090", "warn", True, "minor-version-compat", "470.57.02"),
+        ("21.12-tf2-py3", "450.80.02", "A100", "warn", True, "minor-version-compat", "450.80.02"),
+        ("21.12-tf2-py3", "450.51.06", "A100", "warn", True, "forward-compat", "450.51.06"),
+        ("21.12-tf2-py3", "418.87.01", "Tesla V100-PCIE-32GB", "warn", True, "forward-compat", "418.87.01"),
+        ("21.12-tf2-py3", "440.33.01", "RTX 2080 Ti", "fail", False, "forward-compat-wrong-gpu", "RTX 2080 Ti"),
+        ("21.12-tf2-py3", "410.48", "V100", "fail", False, "driver-too-old", "450.80.02"),
+        ("21.12-tf2-py3", "535.104.05", "H100", "warn", False, "gpu-newer-than-cuda", "H100"),
+        ("21.12-tf2-py3", "470.57.02", "K80", "warn", True, "gpu-untested", "capability 6.0"),
+        ("20.06-py3", "450.36.06", "T4", "ok", True, "driver-ok", "CUDA 11.0"),
+        ("21.12-py3", "535.104.05", "L40S", "ok", True, "gpu-ok", "L40S"),
+        ("24.10-py3", "560.35.03", "V100", "ok", True, "gpu-ok", "V100"),
+        ("24.10-py3", "535.104.05", "A100", "warn", True, "minor-version-compat", "535.104.05"),
+        ("24.10-py3", "470.57.02", "A100", "warn", True, "forward-compat", "470.57.02"),
+        ("24.10-py3", "470.57.02", "8.0", "warn", True, "forward-compat", "470.57.02"),
+        ("24.10-py3", "470.57.02", "8.6", "warn", False, "forward-compat-doubtful", "data-centre"),
+        ("24.10-py3", "470.57.02", "NVIDIA RTX A6000", "warn", False, "forward-compat-doubtful", "data-centre"),
+        ("24.10-py3", "510.47.03", "A100", "warn", False, "forward-compat-doubtful", "branch 510"),
+        ("24.10-py3", "470.57.02", "K80", "fail", False, "gpu-too-old-for-cuda", "11.8"),
+        ("24.10-py3", "570.86.10", "B200", "warn", False, "gpu-newer-than-cuda", "B200"),
+        ("25.01-py3", "570.86.10", "V100", "fail", False, "torch-lacks-gpu", "7.5"),
+        ("25.01-py3", "570.86.10", "V100+A100", "warn", False, "torch-lacks-gpu", "V100"),
+        ("25.02-tf2-py3", "570.86.10", "P100", "fail", False, "gpu-too-old-for-image", "capability 7.5"),
+        ("25.09-py3", "470.57.02", "A100", "fail", False, "driver-too-old", "580"),
+        ("25.09-py3", "535.104.05", "H100", "warn", True, "forward-compat", "535.104.05"),
+        ("25.09-py3", "570.133.07", "NVIDIA GeForce RTX 4090", "fail", False, "forward-compat-wrong-gpu", "RTX 4090"),
+        ("25.09-py3", "580", "NVIDIA RTX PRO 6000 Blackwell", "ok", True, "driver-ok", "CUDA 13.0"),
+        ("25.09-py3", "580.95.05", "NVIDIA TITAN V", "fail", False, "gpu-too-old-for-cuda", "12.9"),
+        ("25.09-py3", "580.95.05", "15.0", "warn", False, "gpu-newer-than-cuda", "15.0"),
+        ("25.09-py3", "580.95.05", "NVIDIA Z9000", "unknown", True, "gpu-not-in-tables", "Z9000"),
+        ("25.09-py3", "580.95.05", "", "unknown", True, "gpu-unknown", ""),
+        ("25.09-py3", None, "", "unknown", False, "driver-unknown", "580"),
+        ("25.09-py3", "", "", "warn", True, "no-gpu", "CUDA 13.0"),
+        ("10.1-base", "410.48", "GTX 1080 Ti", "fail", False, "forward-compat-wrong-gpu", "418.39"),
+        ("10.1-base", "410.48", "P100", "warn", True, "forward-compat", "410.48"),
+        ("11.8.0-base", "470.57.02", "K80", "warn", True, "minor-version-compat", "470.57.02"),
+        ("11.8.0-base", "520.61.05", "3.0", "fail", False, "gpu-too-old-for-cuda", "10.2"),
+        ("1.12.0-gpu", "384.81", "K80", "ok", True, "driver-ok", "CUDA 9.0"),
+        ("1.12.0-gpu", "375.26", "K80", "fail", False, "driver-too-old", "384.81"),
+        ("1.12.0-gpu", "535.104.05", "T4", "ok", True, "gpu-ok", "T4"),
+        ("1.12.0-gpu", "535.104.05", "A100", "warn", False, "gpu-newer-than-cuda", "A100"),
+        ("tensorflow:latest", None, "", "ok", True, "cpu-only", ""),
+        ("cudnn8-runtime", "535.104.05", "A100", "unknown", True, "cuda-inferred", "its tag suggests 12.1"),
+        ("cudnn8-runtime", "418.39", "V100", "warn", False, "driver-too-old", "525"),
+        ("ubuntu:24.04", "535.104.05", "A100", "unknown", False, "cuda-unknown", ""),
+        ("stale:label", "390.46", "K80", "unknown", False, "cuda-unknown", ""),
+        ("stale:list", "535.104.05", "T4", "warn", True, "torch-may-lack-gpu", "TORCH_CUDA_ARCH_LIST"),
+        ("bare:12.2", "470.57.02", "A100", "warn", False, "forward-compat-doubtful", "may lack"),
+        ("future:13.9", "580.95.05", "H100", "warn", True, "minor-version-compat", "580.95.05"),
+        ("future:14.0", "615.71.09", "H100", "unknown", False, "cuda-not-in-tables", "CUDA 14.0"),
+        ("future:14.0", "700.10", "15.0", "unknown", False, "cuda-not-in-tables", "CUDA 14.0"),
+        ("future:27.10", "650.10", "H100", "unknown", True, "driver-ok", "CUDA 14.0"),
     ],
 )
-def test_an_image_on_a_node(image, driver, gpu, level, runs, words):
-    found = verdict(subject(image), driver, gpu)
-    assert (found.level, found.runs) == (level, runs)
-    assert words in " ".join(reason.text for reason in found.reasons)
+def test_an_image_on_a_node(image, driver, gpu, level, runs, code, fact):
+    result = verdict(facts_of(image), driver, gpu)
+    assert (result.level, result.runs) == (level, runs)
+    assert any(reason.code == code and fact in reason.text for reason in result.reasons), result.reasons
 
 
-@pytest.mark.parametrize(("vendor", "level"), [("GenuineIntel", "ok"), ("AuthenticAMD", "fail"), (None, "unknown")])
-def test_intels_build_needs_an_intel_cpu(vendor, level):
+@pytest.mark.parametrize(
+    ("vendor", "level", "code"),
+    [
+        ("GenuineIntel", "ok", "cpu-vendor-ok"),
+        ("AuthenticAMD", "fail", "wrong-cpu-vendor"),
+        (None, "unknown", "cpu-vendor-unknown"),
+    ],
+)
+def test_intels_build_needs_an_intel_cpu(vendor, level, code):
     image = ImageFacts("intel", parse_reference("intelaipg/intel-optimized-tensorflow:latest-py3"), Config())
-    assert verdict(image, "", "", cpu_vendor=vendor).level == level
+    result = verdict(image, "", "", cpu_vendor=vendor)
+    assert (result.level, result.has_reason(code)) == (level, True)
 
 
 def test_an_ngc_image_keeps_its_limits_under_another_name():
@@ -128,7 +138,7 @@ def test_an_ngc_image_keeps_its_limits_under_another_name():
 
 
 def test_a_driver_newer_than_the_tables_is_taken_at_its_word():
-    assert verdict(subject("future:13.9"), "640.10", "H100", cuda="13.9").level == "ok"
+    assert verdict(facts_of("future:13.9"), "640.10", "H100", cuda="13.9").level == "ok"
 
 
 @pytest.mark.parametrize(
@@ -149,7 +159,7 @@ def test_a_driver_newer_than_the_tables_is_taken_at_its_word():
     ],
 )
 def test_a_gpu_as_people_name_it(name, capability):
-    assert parse_gpu(name).generation == version(capability)
+    assert parse_gpu(name).compute_capability == version(capability)
 
 
 numbers = st.lists(st.integers(0, 700), min_size=1, max_size=3).map(lambda parts: ".".join(map(str, parts)))
@@ -163,9 +173,11 @@ SOUND = ((12, 2), "535.104.05", (8, 0), "")
 @example(*SOUND)
 def test_any_versions_get_a_verdict(cuda, driver, capability, targets):
     env = {"CUDA_VERSION": "{}.{}".format(*cuda), "TORCH_CUDA_ARCH_LIST": targets, "CUDA_DRIVER_VERSION": targets}
-    machine = NodeInfo("amd64", driver, (GpuDevice("", "{}.{}".format(*capability)),))
-    found = check_compatibility(requirements_of(ImageFacts("x", config=Config(env=env)), default_settings()), machine)
-    assert found.reasons
-    assert all(reason.text and reason.level in ("ok", "warn", "fail", "unknown") for reason in found.reasons)
-    assert found.level == "ok" or (cuda, driver, capability, targets) != SOUND
-    assert found.level != "ok" or (cuda[0] <= 13 and capability in tables().capabilities)
+    node = NodeInfo("amd64", driver, (GpuDevice("", "{}.{}".format(*capability)),))
+    result = check_compatibility(requirements_of(ImageFacts("x", config=Config(env=env)), default_settings()), node)
+    assert result.reasons
+    assert all(
+        reason.text and reason.code and reason.level in ("ok", "warn", "fail", "unknown") for reason in result.reasons
+    )
+    assert result.level == "ok" or (cuda, driver, capability, targets) != SOUND
+    assert result.level != "ok" or (cuda[0] <= 13 and capability in tables().capabilities)
