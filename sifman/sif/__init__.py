@@ -1,1 +1,14 @@
-"""Bytes to a SIF: layers, the merged tree, squashfs and the SIF container. No network, no store."""
+"""Turning an image's layers into a SIF file, and reading images. Nothing here uses the network or a store.
+
+Each layer becomes a layer segment: a self-contained series of squashfs blocks, which can be copied to any offset in
+any SIF. A listing says where each file of the layer lies in its segment. A conversion, which `convert` leads, has
+these steps:
+
+    layer_stream, tar     a download becomes a stream of tar entries
+    segments, listing     the entries become a segment and its listing
+    layers, writer        several layers are packed at a time, each into its place in the SIF
+    tree                  the listings are merged into one tree of files
+    squashfs, assembly    the tree becomes the file system's tables, and the SIF gets its header
+
+`derive` writes a built image with the same parts, and `reader` looks into an image that exists.
+"""

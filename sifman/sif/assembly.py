@@ -1,4 +1,8 @@
-"""Runs and a merged tree, put together as a SIF. docs/formats.md describes the two objects of our own."""
+"""Putting layer segments and their merged tree together as a SIF, and taking such a SIF apart again.
+
+Beside the usual objects, the SIF gets two of sifman's own: an index of its segments, and their listings.
+docs/formats.md describes them. The index has the segments under the key "runs".
+"""
 
 from __future__ import annotations
 
@@ -9,191 +13,279 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from sifman.base.errors import SifmanError
 from sifman.base.files import append_range, sha256_of
 from sifman.base.json_object import JsonObject
+from sifman.base.log import logger
 from sifman.base.threads import Pool
 from sifman.sif import sif_format, squashfs
 from sifman.sif.compression import DEFLATE
 from sifman.sif.listing import BLOCK_SIZE, Listing
-from sifman.sif.segments import CONVERTER, Segment, SegmentWriter, copy_visible, hidden_size
+from sifman.sif.segments import CONVERTER_VERSION, Segment, SegmentWriter, copy_visible, hidden_size
+from sifman.sif.sif_format import Descriptor, SifHeader, SifObject
 from sifman.sif.squashfs_format import SUPERBLOCK
 from sifman.sif.tree import Tree
-from sifman.sif.writer import checked, copy_segment
+from sifman.sif.writer import copy_segment, open_checked
 
-_HIDDEN_SHARE = 0.1
-_INDEX = "sifman.json"
-_LISTINGS = "sifman-listings"
+_INDEX_NAME = "sifman.json"
+_LISTINGS_NAME = "sifman-listings"
+_MOST_HIDDEN_SHARE = 0.1
+_EXPORT_THREADS = 2
 
 Checksums = list[tuple[int, str]]
 """The size and SHA-256 of each stretch of a file, from its start to its end."""
 
 
 @dataclass(frozen=True)
-class Parts:
-    header: sif_format.Sif
-    objects: Sequence[tuple[int, str, bytes]]
-    """What goes before the partition: type, name and content."""
+class SifParts:
+    """All that a SIF is assembled from.
+
+    A file that an upper layer deletes or replaces is hidden: the tree lacks it, but its segment still has its content.
+    """
+
+    header: SifHeader
+    objects: Sequence[SifObject]
+    """The objects that go before the partition."""
     runs: Sequence[Segment]
     order: Sequence[int]
-    """The runs as they are applied, lowest first. A layer that occurs twice has one run."""
+    """The numbers of the segments as they are applied, lowest first. A layer that occurs twice has one segment."""
     tree: Tree
     deflate: str = DEFLATE
 
     @cached_property
-    def visible(self) -> list[set[int]]:
-        """For each run, the numbers of its files that show."""
+    def visible_entries(self) -> list[set[int]]:
+        """For each segment, the numbers of its files that are not hidden."""
         visible: list[set[int]] = [set() for _ in self.runs]
         for node in self.tree.files():
-            visible[node.run].add(node.number)
+            visible[node.segment_number].add(node.entry_number)
         return visible
 
     @cached_property
-    def hidden(self) -> list[int]:
-        return [hidden_size(run.listing, shown) for run, shown in zip(self.runs, self.visible)]
+    def hidden_sizes(self) -> list[int]:
+        """For each segment, about how many of its bytes belong to hidden files."""
+        return [hidden_size(segment.listing, visible) for segment, visible in zip(self.runs, self.visible_entries)]
 
     @property
     def is_wasteful(self) -> bool:
-        return sum(self.hidden) > _HIDDEN_SHARE * sum(run.listing.size for run in self.runs)
+        """Whether hidden files take so much of the image that it is worth dropping them."""
+        return sum(self.hidden_sizes) > _MOST_HIDDEN_SHARE * sum(segment.listing.size for segment in self.runs)
 
 
-def segments_start(objects: Sequence[tuple[int, str, bytes]]) -> int:
-    end = sif_format.DATA_START + sum(len(data) for _, _, data in objects)
-    return end + -end % 4096 + SUPERBLOCK.size
+# Putting a SIF together.
 
 
-def assemble(output: BinaryIO, parts: Parts, pool: Executor, *, drop: bool) -> Checksums:
-    """Write the SIF, with or without its hidden files. Runs may be in their places already, if nothing is dropped."""
-    descriptors = []
+def segments_start(objects: Sequence[SifObject]) -> int:
+    """Return the offset of the first segment in a SIF that begins with these objects."""
+    objects_end = sif_format.DATA_START + sum(len(sif_object.content) for sif_object in objects)
+    padding = -objects_end % sif_format.PARTITION_ALIGNMENT
+    return objects_end + padding + SUPERBLOCK.size
 
-    def add(kind: int, name: str, data: bytes) -> None:
-        descriptors.append(sif_format.Descriptor(kind, name, output.tell(), len(data)))
-        output.write(data)
 
+def assemble(output: BinaryIO, parts: SifParts, pool: Executor, *, drop_hidden: bool) -> Checksums:
+    """Write the SIF, with or without its hidden files, and return its checksums.
+
+    Unless hidden files are dropped, segments may lie in their places in `output` already.
+    """
+    hidden_bytes = sum(parts.hidden_sizes)
+    logger.debug(
+        "assembling %s from %d segments; %d bytes of hidden files are %s",
+        output.name,
+        len(parts.runs),
+        hidden_bytes,
+        "dropped" if drop_hidden else "kept",
+    )
     output.seek(sif_format.DATA_START)
-    for item in parts.objects:
-        add(*item)
-    data_start = output.seek(segments_start(parts.objects))
-    partition = data_start - SUPERBLOCK.size
+    descriptors = [_write_object(output, sif_object) for sif_object in parts.objects]
 
-    placed, records, encoded = [], [], bytearray()
-    for run, shown, lost in zip(parts.runs, parts.visible, parts.hidden):
-        offset, listing, sha256 = output.tell(), run.listing, run.sha256
-        if drop and lost:
-            writer = SegmentWriter(output, pool, parts.deflate)
-            with checked(run, pool) as source:
-                copy_visible(run, source, shown, writer)
-            listing, sha256 = writer.finish()
-        elif run.file != Path(output.name):
-            copy_segment(run, output, pool)
-        output.seek(offset + listing.size)
-        data = listing.encoded
-        span = {"offset": len(encoded), "size": len(data)}
-        encoded += data
-        is_whole = run.is_whole and not (drop and lost)
-        record: dict[str, Any] = {
-            "layer": run.layer,
-            "offset": offset,
-            "listing": None,
-            "listing" if is_whole else "remains": span,
-        }
-        placed.append(listing)
-        records.append({**record, "size": listing.size, "sha256": sha256})
+    data_start = output.seek(segments_start(parts.objects))
+    segments = _write_segments(output, parts, pool, drop_hidden=drop_hidden)
     data_end = output.tell()
 
-    superblock, tables = squashfs.build_tables(parts.tree.root, placed, parts.header.created)
+    listings = [segment.listing for segment in segments]
+    superblock, tables = squashfs.build_tables(parts.tree.root, listings, parts.header.created)
     output.write(tables)
+    partition_start = data_start - SUPERBLOCK.size
+    partition_size = output.tell() - partition_start
     descriptors.append(
-        sif_format.Descriptor(sif_format.PARTITION, "", partition, output.tell() - partition, primary=True)
+        Descriptor(type=sif_format.PARTITION, name="", offset=partition_start, size=partition_size, primary=True)
     )
-    index = {
-        "converter": CONVERTER,
-        "settings": _settings(parts.deflate),
-        "hidden": 0 if drop else sum(parts.hidden),
-        "order": parts.order,
-        "runs": records,
-    }
-    add(sif_format.GENERIC, _INDEX, json.dumps(index).encode())
-    add(sif_format.GENERIC, _LISTINGS, bytes(encoded))
-    end = output.truncate()
-    output.seek(partition)
+
+    for sif_object in _index_and_listings(parts, segments, hidden_bytes=0 if drop_hidden else hidden_bytes):
+        descriptors.append(_write_object(output, sif_object))
+    file_size = output.truncate()
+
+    output.seek(partition_start)
     output.write(superblock)
     header = replace(parts.header, descriptors=descriptors)
     sif_format.write_header(output, header)
-
-    if sif_format.read_header(output) != header or os.fstat(output.fileno()).st_size != end:
+    if sif_format.read_header(output) != header or os.fstat(output.fileno()).st_size != file_size:
         raise SifmanError(f"{output.name} did not read back as it was written", code="write-not-verified")
+
     return [
         (data_start, sha256_of(output, 0, data_start)),
-        *((record["size"], record["sha256"]) for record in records if record["size"]),
-        (end - data_end, sha256_of(output, data_end, end - data_end)),
+        *((segment.listing.size, segment.sha256) for segment in segments if segment.listing.size),
+        (file_size - data_end, sha256_of(output, data_end, file_size - data_end)),
     ]
 
 
+def _write_object(output: BinaryIO, sif_object: SifObject) -> Descriptor:
+    offset = output.tell()
+    output.write(sif_object.content)
+    return Descriptor(type=sif_object.type, name=sif_object.name, offset=offset, size=len(sif_object.content))
+
+
+def _write_segments(output: BinaryIO, parts: SifParts, pool: Executor, *, drop_hidden: bool) -> list[Segment]:
+    """Write the segments one after the other, and return them as they lie in `output`."""
+    file = Path(output.name)
+    placed = []
+    for segment, visible, hidden_bytes in zip(parts.runs, parts.visible_entries, parts.hidden_sizes):
+        offset = output.tell()
+        if drop_hidden and hidden_bytes:
+            writer = SegmentWriter(output, pool, parts.deflate)
+            with open_checked(segment, pool) as source:
+                copy_visible(segment, source, visible, writer)
+            listing, sha256 = writer.finish()
+            segment = replace(segment, listing=listing, sha256=sha256, is_whole=False)
+        elif segment.file != file:
+            copy_segment(segment, output, pool)
+        output.seek(offset + segment.listing.size)
+        placed.append(replace(segment, file=file, offset=offset, is_borrowed=False))
+    return placed
+
+
+def _index_and_listings(parts: SifParts, placed: Sequence[Segment], *, hidden_bytes: int) -> list[SifObject]:
+    """Return sifman's own two objects, which describe the segments as they were placed."""
+    listings = bytearray()
+    records = []
+    for segment in placed:
+        span = {"offset": len(listings), "size": len(segment.listing.encoded)}
+        listings += segment.listing.encoded
+        spans = {"listing": span} if segment.is_whole else {"listing": None, "remains": span}
+        records.append(
+            {
+                "layer": segment.layer,
+                "offset": segment.offset,
+                **spans,
+                "size": segment.listing.size,
+                "sha256": segment.sha256,
+            }
+        )
+    index = {
+        "converter": CONVERTER_VERSION,
+        "settings": _packing_settings(parts.deflate),
+        "hidden": hidden_bytes,
+        "order": parts.order,
+        "runs": records,
+    }
+    return [
+        SifObject(type=sif_format.GENERIC, name=_INDEX_NAME, content=json.dumps(index).encode()),
+        SifObject(type=sif_format.GENERIC, name=_LISTINGS_NAME, content=bytes(listings)),
+    ]
+
+
+def _packing_settings(deflate: str) -> dict[str, object]:
+    """Return the settings that, with the converter's version, decide a segment's bytes."""
+    return {"block_size": BLOCK_SIZE, "deflate": deflate}
+
+
+# Taking a SIF apart.
+
+
 def export(image: Path, output: BinaryIO, *, converted: bool = True) -> None:
-    """Copy a SIF for use outside the store, without the files that its upper layers deleted or replaced."""
-    if converted and has_hidden_files(image) and (parts := read_parts(image)):
-        with Pool(2) as pool:
-            assemble(output, parts, pool, drop=True)
+    """Copy a SIF for use outside the store, without the files that its upper layers deleted or replaced.
+
+    `converted` says whether sifman wrote the SIF. Any other is copied as it is.
+    """
+    parts = read_parts(image) if converted and has_hidden_files(image) else None
+    if parts:
+        with Pool(_EXPORT_THREADS) as pool:
+            assemble(output, parts, pool, drop_hidden=True)
         return
+    logger.debug("copying %s as it is", image)
     with open(image, "rb") as file:
         append_range(output, file, 0, os.fstat(file.fileno()).st_size)
 
 
 def has_hidden_files(image: Path) -> bool:
+    """Return whether a SIF still holds the content of files that its upper layers deleted or replaced."""
     with open(image, "rb") as file:
-        return _index(file, sif_format.read_header(file)).get("hidden", int, 0) > 0
+        return _read_index(file, sif_format.read_header(file)).get("hidden", int, 0) > 0
 
 
-def read_parts(image: Path) -> Parts | None:
-    """A SIF that sifman wrote, taken apart again. None if it does not describe all of its runs."""
+def read_parts(image: Path) -> SifParts | None:
+    """Return the parts of a SIF that sifman wrote, or None if it does not describe all of its segments."""
     with open(image, "rb") as file:
         header = sif_format.read_header(file)
-        index, root = _index(file, header), header.root
-        found = [_run(file, header, record, image) for record in index.children("runs")]
-        runs = list(filter(None, found))
-        if not root or not runs or len(runs) < len(found):
+        index = _read_index(file, header)
+        records = index.children("runs")
+        segments = list(filter(None, (_read_segment(file, header, record) for record in records)))
+        if not header.root or not segments or len(segments) < len(records):
+            logger.debug("%s does not describe all of its segments", image)
             return None
-        before = [item for item in header.descriptors if item.offset < root.offset]
-        objects = [(item.type, item.name, sif_format.read_object(file, item)) for item in before]
+        objects = [
+            SifObject(type=descriptor.type, name=descriptor.name, content=sif_format.read_object(file, descriptor))
+            for descriptor in header.descriptors
+            if descriptor.offset < header.root.offset
+        ]
     order: list[int] = index.get("order", list)
-    tree = Tree()
-    for number in order:
-        tree.apply(runs[number].listing.entries, number)
-    return Parts(header, objects, runs, order, tree, index.child("settings").get("deflate", str))
-
-
-def reusable_segments(image: Path, layers: Container[str], deflate: str) -> dict[str, Segment]:
-    """Only those that are, byte for byte, what converting their layer would give now."""
-    with open(image, "rb") as file:
-        header = sif_format.read_header(file)
-        index = _index(file, header)
-        if index.get("converter", int) != CONVERTER or index.fields.get("settings") != _settings(deflate):
-            return {}
-        records = (record for record in index.children("runs") if record.get("layer", str, "") in layers)
-        runs = (_run(file, header, record, image) for record in records)
-        return {run.layer: run for run in runs if run and run.layer and run.is_whole}
-
-
-def _settings(deflate: str) -> dict[str, object]:
-    return {"block_size": BLOCK_SIZE, "deflate": deflate}
-
-
-def _index(file: BinaryIO, header: sif_format.Sif) -> JsonObject:
-    descriptor = header.named(_INDEX)
-    return JsonObject.parse(
-        sif_format.read_object(file, descriptor) if descriptor else b"{}", f"{_INDEX} in {file.name}"
+    return SifParts(
+        header=header,
+        objects=objects,
+        runs=segments,
+        order=order,
+        tree=merged_tree(segments, order),
+        deflate=index.child("settings").get("deflate", str),
     )
 
 
-def _run(file: BinaryIO, header: sif_format.Sif, record: JsonObject, image: Path) -> Segment | None:
-    listings, is_whole = header.named(_LISTINGS), bool(record.fields.get("listing"))
+def merged_tree(segments: Sequence[Segment], order: Sequence[int]) -> Tree:
+    """Return the tree that the segments make, if they are applied by their numbers in `order`."""
+    tree = Tree()
+    for number in order:
+        tree.apply(segments[number].listing.entries, number)
+    return tree
+
+
+def reusable_segments(image: Path, layers: Container[str], deflate: str) -> dict[str, Segment]:
+    """Return a SIF's segments of the wanted layers, keyed by their layer's digest.
+
+    It returns only those that are, byte for byte, what converting their layer would give now.
+    """
+    with open(image, "rb") as file:
+        header = sif_format.read_header(file)
+        index = _read_index(file, header)
+        is_same_converter = index.get("converter", int) == CONVERTER_VERSION
+        if not is_same_converter or index.fields.get("settings") != _packing_settings(deflate):
+            logger.debug("taking no layers from %s, which has another converter or compression", image)
+            return {}
+        records = (record for record in index.children("runs") if record.get("layer", str, "") in layers)
+        segments = (_read_segment(file, header, record) for record in records)
+        return {segment.layer: segment for segment in segments if segment and segment.layer and segment.is_whole}
+
+
+def _read_index(file: BinaryIO, header: SifHeader) -> JsonObject:
+    """Return the index of a SIF's segments. It is empty if another program wrote the SIF."""
+    descriptor = header.named(_INDEX_NAME)
+    data = sif_format.read_object(file, descriptor) if descriptor else b"{}"
+    return JsonObject.parse(data, f"{_INDEX_NAME} in {file.name}")
+
+
+def _read_segment(file: BinaryIO, header: SifHeader, record: JsonObject) -> Segment | None:
+    """Return the segment that a record of the index describes, or None if the SIF has no listing of it."""
+    listings = header.named(_LISTINGS_NAME)
+    is_whole = bool(record.fields.get("listing"))
     span = record.child("listing" if is_whole else "remains")
     if not listings or not span.fields:
         return None
-    # A listing's own checksum is that of its zlib stream.
-    listing = Listing.decode(os.pread(file.fileno(), span.get("size", int), listings.offset + span.get("offset", int)))
-    layer, sha256 = record.get("layer", str, "") or None, record.get("sha256", str)
-    return Segment(layer, listing, sha256, image, record.get("offset", int), is_whole, is_borrowed=True)
+    encoded = os.pread(file.fileno(), span.get("size", int), listings.offset + span.get("offset", int))
+    return Segment(
+        layer=record.get("layer", str, "") or None,
+        listing=Listing.decode(encoded),
+        sha256=record.get("sha256", str),
+        file=Path(file.name),
+        offset=record.get("offset", int),
+        is_whole=is_whole,
+        is_borrowed=True,
+    )

@@ -1,79 +1,122 @@
-"""A built image: a folder on disk, as one new layer over a base or over nothing."""
+"""Writing a built image: a folder on disk becomes a new layer, over a base image or over nothing."""
 
 from __future__ import annotations
 
 import json
 import os
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
 from sifman.base.oci import OciImage
 from sifman.base.threads import Pool
-from sifman.sif import sif_format
-from sifman.sif.assembly import Checksums, Parts, assemble
+from sifman.sif import compression, sif_format
+from sifman.sif.assembly import Checksums, SifParts, assemble, merged_tree
 from sifman.sif.folders import read_folder
 from sifman.sif.listing import Entry, EntryType
-from sifman.sif.segments import Packing, pack_entries
-from sifman.sif.singularity_metadata import SingularityMetadata, in_blocks
-from sifman.sif.tree import Tree
+from sifman.sif.segments import Packing, Segment, in_blocks, pack_entries
+from sifman.sif.sif_format import SifHeader, SifObject
+from sifman.sif.singularity_metadata import SingularityMetadata
+from sifman.sif.tree import WHITEOUT_PREFIX, Tree
+
+_EntriesWithContent = Iterable[tuple[Entry, Iterable[bytes]]]
 
 
 @dataclass(frozen=True)
 class Changes:
+    """What a build has made, and the base that it goes on top of."""
+
     folder: Path
+    """The folder that holds the new files."""
     place: str = "/"
-    under: Parts | Path | None = None
-    """The base: its runs, or an unpacked copy."""
+    """Where that folder lies in the image."""
+    under: SifParts | Path | None = None
+    """The base, if there is one: the parts of its SIF, or a sandbox."""
     removed: Sequence[str] = ()
+    """The paths in the base that the build has deleted."""
     scripts: Mapping[str, str] = field(default_factory=dict)
+    """The texts of executable files to add, keyed by their paths in the image."""
     definition: str = ""
+    """The text of the definition file, if the image was built from one."""
 
 
 def derive(
-    output: BinaryIO, source: OciImage, changes: Changes, work: Path, packing: Packing, *, scaffold: bool
+    output: BinaryIO, image: OciImage, changes: Changes, scratch: Path, packing: Packing, *, scaffold: bool
 ) -> Checksums:
-    """With `scaffold`, /.singularity.d is written anew from the configuration. Else the image has its own."""
-    under = changes.under if isinstance(changes.under, Parts) else None
-    runs, order = (list(under.runs), list(under.order)) if under else ([], [])
-    if under and scaffold:  # its last run is the old one
-        del runs[-1], order[-1]
-    tree = Tree()
-    for number in order:
-        tree.apply(runs[number].listing.entries, number)
+    """Write the base and the changes to `output` as a SIF, and return its checksums.
+
+    With `scaffold`, the Singularity metadata in /.singularity.d is written anew from the image's configuration.
+    Without it, the image keeps its own. New segments are written to the folder `scratch` first.
+    """
+    compression.log_fallback()
+    segments: list[Segment] = []
+    order: list[int] = []
+    if isinstance(changes.under, SifParts):
+        segments += changes.under.runs
+        order += changes.under.order
+        if scaffold:  # the base's last segment is its old metadata
+            del segments[-1], order[-1]
+    tree = merged_tree(segments, order)
 
     with Pool(packing.threads) as pool:
 
-        def add(entries: Iterator[tuple[Entry, Iterator[bytes]]]) -> None:
-            order.append(len(runs))
-            runs.append(pack_entries(entries, work / f"built-{len(runs)}.run", pool, packing))
-            tree.apply(runs[-1].listing.entries, order[-1])
+        def add_segment(entries: _EntriesWithContent) -> None:
+            number = len(segments)
+            segment = pack_entries(entries, scratch / f"built-{number}.run", pool, packing)
+            segments.append(segment)
+            order.append(number)
+            tree.apply(segment.listing.entries, number)
 
         if isinstance(changes.under, Path):
-            add(read_folder(changes.under, "/"))
+            add_segment(read_folder(changes.under, "/"))
         if changes.removed:
-            marks = (os.path.join(os.path.dirname(path), f".wh.{os.path.basename(path)}") for path in changes.removed)
-            add((Entry(os.fsencode(mark), EntryType.FILE, 0, 0), iter(())) for mark in marks)
-        # A folder that is there already may be a link, such as a virtual environment's lib64.
-        entries = read_folder(changes.folder, changes.place)
-        add(item for item in entries if item[0].kind is not EntryType.FOLDER or not tree.find(item[0].path))
-        texts = ((os.fsencode(path), os.fsencode(text)) for path, text in changes.scripts.items())
-        add(
-            in_blocks(
-                (Entry(path, EntryType.FILE, 0o755, source.created, size=len(data)), data) for path, data in texts
-            )
-        )
-        objects = [
-            (sif_format.DEFINITION, "", os.fsencode(changes.definition or "bootstrap: scratch\n")),
-            (sif_format.JSON, sif_format.OCI_CONFIG, json.dumps(source.config.fields).encode()),
-        ]
+            add_segment(_whiteouts(changes.removed))
+        add_segment(_new_files(changes, tree))
+        add_segment(in_blocks(_script_files(changes.scripts, image.created)))
         if scaffold:
-            made = SingularityMetadata.of(source)
-            add(in_blocks(made.entries(tree)))
-            objects = made.objects()
-        header = sif_format.Sif(source.platform.architecture, uuid.uuid4().bytes, source.created, ())
+            metadata = SingularityMetadata.of(image)
+            add_segment(in_blocks(metadata.entries(tree)))
+            objects = metadata.objects()
+        else:
+            objects = _definition_and_config(image, changes)
 
-        parts = Parts(header, objects, runs, order, tree, packing.deflate)
-        return assemble(output, parts, pool, drop=parts.is_wasteful)
+        parts = SifParts(
+            header=SifHeader(architecture=image.platform.architecture, uuid=uuid.uuid4().bytes, created=image.created),
+            objects=objects,
+            runs=segments,
+            order=order,
+            tree=tree,
+            deflate=packing.deflate,
+        )
+        return assemble(output, parts, pool, drop_hidden=parts.is_wasteful)
+
+
+def _whiteouts(paths: Iterable[str]) -> _EntriesWithContent:
+    """Yield the entries by which a layer deletes these paths."""
+    for path in paths:
+        parent, name = os.path.split(os.fsencode(path))
+        yield Entry(path=os.path.join(parent, WHITEOUT_PREFIX + name), kind=EntryType.FILE, mode=0, mtime=0), ()
+
+
+def _new_files(changes: Changes, base: Tree) -> _EntriesWithContent:
+    for entry, content in read_folder(changes.folder, changes.place):
+        # A folder that is there already may be a link, such as a virtual environment's lib64, and must stay one.
+        if entry.kind is not EntryType.FOLDER or not base.find(entry.path):
+            yield entry, content
+
+
+def _script_files(scripts: Mapping[str, str], mtime: int) -> Iterator[tuple[Entry, bytes]]:
+    for path, text in scripts.items():
+        data = os.fsencode(text)
+        yield Entry(path=os.fsencode(path), kind=EntryType.FILE, mode=0o755, mtime=mtime, size=len(data)), data
+
+
+def _definition_and_config(image: OciImage, changes: Changes) -> list[SifObject]:
+    """Return the SIF objects of an image that has Singularity metadata of its own."""
+    definition = changes.definition or "bootstrap: scratch\n"
+    return [
+        SifObject(type=sif_format.DEFINITION, name="", content=os.fsencode(definition)),
+        SifObject(type=sif_format.JSON, name=sif_format.OCI_CONFIG, content=json.dumps(image.config.fields).encode()),
+    ]

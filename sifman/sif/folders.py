@@ -1,4 +1,4 @@
-"""A folder on disk as the entries of a layer."""
+"""Reading a folder on disk as the entries of a layer."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sifman.base.errors import SifmanError
-from sifman.sif.listing import BLOCK_SIZE, Entry, EntryType
+from sifman.sif.listing import BLOCK_SIZE, LATEST_MTIME, Entry, EntryType
 
 _KINDS = {
     stat.S_IFDIR: EntryType.FOLDER,
@@ -16,39 +16,56 @@ _KINDS = {
     stat.S_IFLNK: EntryType.SYMLINK,
     stat.S_IFIFO: EntryType.FIFO,
 }
+_RIGHTS_TO_READ = {EntryType.FOLDER: stat.S_IRUSR | stat.S_IXUSR, EntryType.FILE: stat.S_IRUSR}
 
 
-def read_folder(folder: Path, inside: str) -> Iterator[tuple[Entry, Iterator[bytes]]]:
-    """What is in `folder`, as if that lay at `inside`. The folder is scratch: closed files in it are opened up."""
-    linked: dict[tuple[int, int], bytes] = {}
-    pending = [(os.fsencode(folder), os.fsencode(inside).strip(b"/"))]
+def read_folder(folder: Path, path_in_image: str) -> Iterator[tuple[Entry, Iterator[bytes]]]:
+    """Yield an entry, with its content in blocks, for all that is in `folder`, as if that lay at `path_in_image`.
+
+    Devices and sockets are left out. The folder must be scratch, because unreadable files in it are made readable.
+    """
+    first_names: dict[tuple[int, int], bytes] = {}  # of the files that have several, by device and inode
+    pending = [(os.fsencode(folder), os.fsencode(path_in_image).strip(b"/"))]
     while pending:
-        parent, prefix = pending.pop()
+        parent, inner_parent = pending.pop()
         for name in sorted(os.listdir(parent)):
-            path, inner = os.path.join(parent, name), os.path.join(prefix, name)
+            path, inner_path = os.path.join(parent, name), os.path.join(inner_parent, name)
             status = os.lstat(path)
-            if not (kind := _KINDS.get(stat.S_IFMT(status.st_mode))):
+            kind = _KINDS.get(stat.S_IFMT(status.st_mode))
+            if not kind:
                 continue
-            entry = Entry(inner, kind, stat.S_IMODE(status.st_mode), min(max(int(status.st_mtime), 0), 0xFFFFFFFF))
-            needed = {EntryType.FOLDER: 0o500, EntryType.FILE: 0o400}.get(kind, 0)
-            if entry.mode & needed != needed:
-                os.chmod(path, entry.mode | needed)
-            if kind is EntryType.FOLDER:
-                pending.append((path, inner))
-            if kind is EntryType.SYMLINK:
+            mode, mtime = stat.S_IMODE(status.st_mode), min(max(int(status.st_mtime), 0), LATEST_MTIME)
+            entry = Entry(inner_path, kind, mode, mtime)
+            rights = _RIGHTS_TO_READ.get(kind, 0)
+            if mode & rights != rights:
+                os.chmod(path, mode | rights)
+
+            if kind is EntryType.FILE:
+                yield _file_or_hard_link(entry, path, status, first_names)
+            elif kind is EntryType.SYMLINK:
                 yield entry._replace(target=os.readlink(path)), iter(())
-            elif kind is not EntryType.FILE:
-                yield entry, iter(())
-            elif status.st_nlink > 1 and (first := linked.setdefault((status.st_dev, status.st_ino), inner)) != inner:
-                yield entry._replace(kind=EntryType.HARD_LINK, target=first), iter(())
             else:
-                yield entry._replace(size=status.st_size), _blocks(path, status.st_size)
+                yield entry, iter(())
+            if kind is EntryType.FOLDER:
+                pending.append((path, inner_path))
 
 
-def _blocks(path: bytes, size: int) -> Iterator[bytes]:
+def _file_or_hard_link(
+    entry: Entry, path: bytes, status: os.stat_result, first_names: dict[tuple[int, int], bytes]
+) -> tuple[Entry, Iterator[bytes]]:
+    """Return a file with its content, or a hard link if the file has been seen under another name."""
+    if status.st_nlink > 1:
+        first_name = first_names.setdefault((status.st_dev, status.st_ino), entry.path)
+        if first_name != entry.path:
+            return entry._replace(kind=EntryType.HARD_LINK, target=first_name), iter(())
+    return entry._replace(size=status.st_size), _read_blocks(path, status.st_size)
+
+
+def _read_blocks(path: bytes, size: int) -> Iterator[bytes]:
     with open(path, "rb") as file:
-        for left in range(size, 0, -BLOCK_SIZE):
-            block = file.read(min(left, BLOCK_SIZE))
-            if len(block) < min(left, BLOCK_SIZE):
+        for remaining in range(size, 0, -BLOCK_SIZE):
+            wanted = min(remaining, BLOCK_SIZE)
+            block = file.read(wanted)
+            if len(block) < wanted:
                 raise SifmanError(f"{os.fsdecode(path)} changed while it was packed", code="file-changed")
             yield block

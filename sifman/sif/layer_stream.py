@@ -1,4 +1,4 @@
-"""A layer's download as a tar stream, within the limits on what an image may unpack to."""
+"""Turning a layer's download into a tar stream, within the limits on what an image may unpack to."""
 
 from __future__ import annotations
 
@@ -13,125 +13,149 @@ from sifman.base import limits
 from sifman.base.errors import SifmanError
 from sifman.base.text import format_size
 from sifman.base.threads import read_ahead
-from sifman.sif.compression import decompressed
+from sifman.sif.compression import MAGIC_BYTES, open_decompressed
 from sifman.sif.listing import Entry
 from sifman.sif.tar import DamagedTarError
 
-_BUFFER = 1 << 20
-_AHEAD = 8
+_CHUNK_BYTES = 1 << 20
+_DOWNLOADED_CHUNKS_AHEAD = 4
+_INFLATED_CHUNKS_AHEAD = 8
 
 
 class _AbandonedError(Exception):
     """Another layer failed, or the user gave up."""
 
 
-class Tally:
-    """What all the layers of an image have added up to."""
+class ImageTally:
+    """The running totals of all the layers of one image, which the threads that read them share."""
 
-    def __init__(self, download: int) -> None:
-        self.abandoned = False
-        self.received = self.inflated = self.entries = self.content = self.names = 0
-        self._most_inflated = min(limits.INFLATED_BYTES + limits.INFLATED_RATIO * download, limits.UNPACKED_BYTES)
+    def __init__(self, download_bytes: int) -> None:
+        self.is_abandoned = False
+        """Once this is set, each thread stops at its next call of `add`."""
+        self.received_bytes = 0
+        self._inflated_bytes = 0
+        self._entry_count = 0
+        self._content_bytes = 0
+        self._name_bytes = 0
+        self._most_inflated_bytes = min(
+            limits.INFLATED_BYTES + limits.INFLATED_RATIO * download_bytes,
+            limits.UNPACKED_BYTES,
+        )
         self._lock = threading.Lock()
 
     def add(self, *, received: int = 0, inflated: int = 0, entries: Sequence[Entry] = ()) -> None:
+        """Count more bytes or entries, and raise an error if the image is now over a limit."""
         with self._lock:
-            self.received += received
-            self.inflated += inflated
+            self.received_bytes += received
+            self._inflated_bytes += inflated
             for entry in entries:
-                self.entries += 1
-                self.content += entry.size
-                self.names += len(entry.path) + len(entry.target)
-        if self.abandoned:
+                self._entry_count += 1
+                self._content_bytes += entry.size
+                self._name_bytes += len(entry.path) + len(entry.target)
+        if self.is_abandoned:
             raise _AbandonedError
-        if self.entries > limits.ENTRIES:
+        self._check_limits()
+
+    def _check_limits(self) -> None:
+        if self._entry_count > limits.ENTRIES:
             raise SifmanError(f"the image is over the limit of {limits.ENTRIES:,} files", code="over-limit")
-        if self.names > limits.NAME_BYTES:
+        if self._name_bytes > limits.NAME_BYTES:
             raise SifmanError(
                 f"the names of the image's files are over the limit of {format_size(limits.NAME_BYTES)}",
                 code="over-limit",
             )
-        if self.inflated > self._most_inflated:
+        if self._inflated_bytes > self._most_inflated_bytes:
             raise SifmanError(
-                f"the image inflates to over the limit of {format_size(self._most_inflated)} for its size",
+                f"the image inflates to over the limit of {format_size(self._most_inflated_bytes)} for its size",
                 code="over-limit",
             )
-        if self.content > limits.UNPACKED_BYTES:  # sparse files make this the larger figure
+        if self._content_bytes > limits.UNPACKED_BYTES:  # sparse files make this the larger figure
             raise SifmanError(
-                f"the image unpacks to over the limit of {format_size(limits.UNPACKED_BYTES)}", code="over-limit"
+                f"the image unpacks to over the limit of {format_size(limits.UNPACKED_BYTES)}",
+                code="over-limit",
             )
 
 
-class _Download(io.RawIOBase):
-    def __init__(self, chunks: Iterator[bytes], tally: Tally) -> None:
+class _ChunkFile(io.RawIOBase):
+    """The chunks of a download as a file, which is what the decompressors read."""
+
+    def __init__(self, chunks: Iterator[bytes], tally: ImageTally) -> None:
         self._chunks = chunks
         self._tally = tally
-        self._rest = memoryview(b"")
+        self._unread = memoryview(b"")
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
         filled = 0
-        # At least four bytes, because one read must show the format's magic number.
-        while filled < min(4, len(buffer)):
-            if not self._rest:
+        # However small the chunks are, one read must show the format's magic number.
+        while filled < min(MAGIC_BYTES, len(buffer)):
+            if not self._unread:
                 chunk = next(self._chunks, None)
                 if chunk is None:
                     break
                 self._tally.add(received=len(chunk))
-                self._rest = memoryview(chunk)
-            size = min(len(buffer) - filled, len(self._rest))
-            buffer[filled : filled + size] = self._rest[:size]
-            self._rest = self._rest[size:]
+                self._unread = memoryview(chunk)
+            size = min(len(buffer) - filled, len(self._unread))
+            buffer[filled : filled + size] = self._unread[:size]
+            self._unread = self._unread[size:]
             filled += size
         return filled
 
 
-def _inflated(chunks: Generator[bytes, None, None], tally: Tally) -> Iterator[bytes]:
+def _inflated_chunks(chunks: Generator[bytes, None, None], tally: ImageTally) -> Iterator[bytes]:
     with closing(chunks):
-        download = _Download(chunks, tally)
-        stream, damage = decompressed(io.BufferedReader(download))
+        download = _ChunkFile(chunks, tally)
+        stream, damage_errors = open_decompressed(io.BufferedReader(download))
         try:
-            while chunk := stream.read(_BUFFER):
+            while chunk := stream.read(_CHUNK_BYTES):
                 tally.add(inflated=len(chunk))
                 yield chunk
-        except damage as error:
+        except damage_errors as error:
             raise DamagedTarError(f"it does not decompress ({error})") from error
-        while download.read(_BUFFER):  # its digest is checked at its end
+        while download.read(_CHUNK_BYTES):  # its digest is checked at its end
             pass
 
 
-class TarStream:
-    """One thread downloads, another inflates, and the reader's hashes what it reads."""
+class LayerStream:
+    """The tar archive in a layer. One thread downloads, another inflates, and the reader's own hashes what it reads.
 
-    def __init__(self, download: Generator[bytes, None, None], diff_id: str, tally: Tally) -> None:
-        algorithm, _, self._expected = diff_id.partition(":")
+    `diff_id` is the digest that the archive must have.
+    """
+
+    def __init__(self, download: Generator[bytes, None, None], diff_id: str, tally: ImageTally) -> None:
+        algorithm, _, self._expected_hash = diff_id.partition(":")
         self._hash = hashlib.new(algorithm)
-        self._chunks = read_ahead(_inflated(read_ahead(download, _AHEAD // 2), tally), _AHEAD)
-        self._chunk, self._at = b"", 0
+        downloaded = read_ahead(download, _DOWNLOADED_CHUNKS_AHEAD)
+        self._chunks = read_ahead(_inflated_chunks(downloaded, tally), _INFLATED_CHUNKS_AHEAD)
+        self._chunk = b""
+        self._position = 0
 
     def read(self, size: int) -> bytes:
-        data = self._chunk[self._at : self._at + size]
-        self._at += size
+        """Return the next `size` bytes, or fewer at the end of the archive."""
+        data = self._chunk[self._position : self._position + size]
+        self._position += size
         while len(data) < size and (chunk := next(self._chunks, b"")):
             self._hash.update(chunk)
-            self._chunk, self._at = chunk, size - len(data)
-            data += memoryview(chunk)[: self._at]
+            self._chunk, self._position = chunk, size - len(data)
+            data += memoryview(chunk)[: self._position]
         return data
 
     def view(self, size: int) -> bytes | memoryview:
-        """The same without a copy, where that can be done."""
-        if self._at + size > len(self._chunk):
+        """Return the same as `read`, but without a copy if the bytes lie in one chunk."""
+        if self._position + size > len(self._chunk):
             return self.read(size)
-        self._at += size
-        return memoryview(self._chunk)[self._at - size : self._at]
+        self._position += size
+        return memoryview(self._chunk)[self._position - size : self._position]
 
-    def check(self) -> None:
-        while self.read(_BUFFER):
+    def verify(self) -> None:
+        """Read to the end, and raise an error unless the archive matches its digest."""
+        while self.read(_CHUNK_BYTES):
             pass
-        if self._hash.hexdigest() != self._expected:
+        if self._hash.hexdigest() != self._expected_hash:
             raise DamagedTarError("once unpacked, it does not match the digest in the image's configuration")
 
     def close(self) -> None:
+        """Tell the threads that download and inflate to stop."""
         self._chunks.close()

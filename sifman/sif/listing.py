@@ -1,5 +1,6 @@
-"""What a layer holds, and where each file's bytes lie in the layer's run of blocks.
+"""A listing: the entries of one layer, and where each file's bytes lie in the layer's segment.
 
+A file of a block's size or more has blocks of its own. Smaller files share blocks, which squashfs calls fragments.
 Encoded, a listing is one zlib stream of little-endian fields:
 
     u32 blocks, u32 fragments, u32 entries
@@ -25,14 +26,20 @@ from sifman.sif.compression import deflate
 from sifman.sif.squashfs_format import DATA_UNCOMPRESSED
 
 BLOCK_SIZE = 128 << 10
+ZERO_BLOCK = bytes(BLOCK_SIZE)
+LATEST_MTIME = 0xFFFFFFFF
+"""The latest time that a listing, or squashfs, can hold."""
 
 Block = Union[bytes, memoryview]
+"""Up to BLOCK_SIZE bytes of a file's content, not yet deflated."""
 
 _COUNTS = struct.Struct("<III")
 _ENTRY = struct.Struct("<BHIQIIHH")
 
 
 class EntryType(IntEnum):
+    """The kind of file that an entry stands for. The numbers are stored in SIFs."""
+
     FOLDER = 1
     FILE = 2
     SYMLINK = 3
@@ -42,43 +49,55 @@ class EntryType(IntEnum):
 
 
 class Entry(NamedTuple):
+    """One file, folder or link of a layer.
+
+    An image can have a million of them, so the loops that make one for each file pass its fields by position.
+    """
+
     path: bytes
     kind: EntryType
     mode: int
     mtime: int
     target: bytes = b""
+    """What a symbolic link or a hard link points at."""
     size: int = 0
     place: int = 0
-    """The number of the file's fragment if it is smaller than a block, else that of its first block."""
+    """The number of the file's fragment if it is smaller than a block, and otherwise that of its first block."""
     offset: int = 0
     """Where a small file starts in its fragment."""
 
     @property
     def blocks(self) -> range:
         """The numbers of the blocks that are this file's alone."""
-        count = -(-self.size // BLOCK_SIZE) if self.size >= BLOCK_SIZE else 0
+        count = (self.size + BLOCK_SIZE - 1) // BLOCK_SIZE if self.size >= BLOCK_SIZE else 0
         return range(self.place, self.place + count)
 
 
 @dataclass(frozen=True)
 class Listing:
+    """The table of contents of one layer segment."""
+
     entries: Sequence[Entry]
-    words: Sequence[int]
+    size_words: Sequence[int]
+    """The stored size of each block, with the bit DATA_UNCOMPRESSED set if the block is not deflated."""
     fragments: Sequence[int]
+    """The number of each fragment's block."""
 
     @cached_property
-    def starts(self) -> list[int]:
-        """Where each block starts in the run, followed by the run's size."""
-        return list(accumulate((word & ~DATA_UNCOMPRESSED for word in self.words), initial=0))
+    def block_starts(self) -> list[int]:
+        """Where each block starts in the segment, followed by the segment's size."""
+        return list(accumulate((word & ~DATA_UNCOMPRESSED for word in self.size_words), initial=0))
 
     @property
     def size(self) -> int:
-        return self.starts[-1]
+        """The size of the segment in bytes."""
+        return self.block_starts[-1]
 
     @cached_property
     def encoded(self) -> bytes:
-        data = bytearray(_COUNTS.pack(len(self.words), len(self.fragments), len(self.entries)))
-        data += struct.pack(f"<{len(self.words) + len(self.fragments)}I", *self.words, *self.fragments)
+        """The listing as it is stored."""
+        data = bytearray(_COUNTS.pack(len(self.size_words), len(self.fragments), len(self.entries)))
+        data += struct.pack(f"<{len(self.size_words) + len(self.fragments)}I", *self.size_words, *self.fragments)
         for path, kind, mode, mtime, target, size, place, offset in self.entries:
             data += _ENTRY.pack(kind, mode, mtime, size, place, offset, len(path), len(target))
             data += path + target
@@ -86,18 +105,25 @@ class Listing:
 
     @classmethod
     def decode(cls, encoded: bytes) -> Listing:
+        """Return the listing that these stored bytes hold. The zlib stream's own checksum reveals damage."""
         try:
             data = zlib.decompress(encoded)
-            blocks, fragments, count = _COUNTS.unpack_from(data)
-            numbers = struct.unpack_from(f"<{blocks + fragments}I", data, _COUNTS.size)
-            at = _COUNTS.size + 4 * len(numbers)
-            entries = []
-            for _ in range(count):
-                kind, mode, mtime, size, place, offset, path_size, target_size = _ENTRY.unpack_from(data, at)
-                at += _ENTRY.size + path_size
-                path, target = data[at - path_size : at], data[at : at + target_size]
-                at += target_size
-                entries.append(Entry(path, EntryType(kind), mode, mtime, target, size, place, offset))
+            block_count, fragment_count, entry_count = _COUNTS.unpack_from(data)
+            layout = struct.Struct(f"<{block_count + fragment_count}I")
+            numbers = layout.unpack_from(data, _COUNTS.size)
+            entries = _decode_entries(data, _COUNTS.size + layout.size, entry_count)
         except (zlib.error, struct.error, ValueError) as error:
             raise SifmanError("the list of a layer's files inside the SIF is damaged", code="damaged-image") from error
-        return cls(entries, numbers[:blocks], numbers[blocks:])
+        return cls(entries=entries, size_words=numbers[:block_count], fragments=numbers[block_count:])
+
+
+def _decode_entries(data: bytes, position: int, count: int) -> list[Entry]:
+    entries = []
+    for _ in range(count):
+        kind, mode, mtime, size, place, offset, path_size, target_size = _ENTRY.unpack_from(data, position)
+        path_start = position + _ENTRY.size
+        target_start = path_start + path_size
+        position = target_start + target_size
+        path, target = data[path_start:target_start], data[target_start:position]
+        entries.append(Entry(path, EntryType(kind), mode, mtime, target, size, place, offset))
+    return entries

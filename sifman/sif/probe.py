@@ -4,37 +4,57 @@ from __future__ import annotations
 
 import io
 import re
+import shlex
 import shutil
 import subprocess
 import tarfile
-from collections.abc import Generator
+from collections.abc import Generator, Iterable, Mapping
 from pathlib import Path
 
+from sifman.base.log import logger
 from sifman.base.oci import Config, Layer, OciImage, digest_of, no_progress
 from sifman.base.platform import host_platform
 from sifman.sif.convert import convert
 
 
 def write_probe_image(target: Path) -> None:
+    """Write the image as a SIF to the new file `target`, which must lie in a scratch folder."""
     programs = {"bin/sh": "/bin/sh", "bin/stat": shutil.which("stat") or "/bin/true"}
-    listing = subprocess.run(["ldd", *programs.values()], capture_output=True, text=True, check=False).stdout
-    libraries = sorted(set(re.findall(r"(/\S+) \(", listing)))
+    libraries = _libraries_of(programs.values())
+    archive = _tar_of(programs, libraries)
+
+    def read_layer(layer: Layer) -> Generator[bytes, None, None]:
+        yield archive
+
+    digest = digest_of(archive)
+    library_folders = sorted({str(Path(library).parent) for library in libraries})
+    image = OciImage(
+        origin=f"localhost/probe@{digest}",
+        digest=digest,
+        platform=host_platform(),
+        created=0,
+        config=Config(env={"LD_LIBRARY_PATH": ":".join(library_folders)}),
+        layers=(Layer(digest=digest, size=len(archive), media_type="tar", diff_id=digest),),
+    )
+    convert(image, read_layer, target, no_progress)
+
+
+def _libraries_of(programs: Iterable[str]) -> list[str]:
+    """Return the paths of the shared libraries that the programs load."""
+    command = ["ldd", *programs]
+    logger.debug("running %s", shlex.join(command))
+    output = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    return sorted(set(re.findall(r"(/\S+) \(", output)))
+
+
+def _tar_of(programs: Mapping[str, str], libraries: Iterable[str]) -> bytes:
+    """Return the image's only layer. `programs` has the path of each on this node, keyed by its path in the image."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w", dereference=True) as archive:
-        for name, path in programs.items():
-            archive.add(path, name)
+        for path_in_image, path in programs.items():
+            archive.add(path, path_in_image)
         for path in libraries:
             archive.add(path)
         for path in ("etc/passwd", "etc/group"):
             archive.addfile(tarfile.TarInfo(path))
-    data = buffer.getvalue()
-
-    def read(layer: Layer) -> Generator[bytes, None, None]:
-        yield data
-
-    digest = digest_of(data)
-    config = Config(env={"LD_LIBRARY_PATH": ":".join(sorted({str(Path(path).parent) for path in libraries}))})
-    layers = (Layer(digest, len(data), "tar", digest),)
-    convert(
-        OciImage(f"localhost/probe@{digest}", digest, host_platform(), 0, config, layers), read, target, no_progress
-    )
+    return buffer.getvalue()

@@ -1,6 +1,7 @@
-"""What Singularity expects in an image beside the image's own files: mount points and /.singularity.d.
+"""Singularity metadata: what the runtime expects in an image beside its own files.
 
-From 3.6 the runtime reads the env scripts with a shell interpreter of its own, so they are plain POSIX.
+That is some mount points, and the scripts and labels in /.singularity.d. From version 3.6 the runtime reads the env
+scripts with a shell interpreter of its own, so they are plain POSIX.
 """
 
 from __future__ import annotations
@@ -9,29 +10,32 @@ import json
 import re
 import shlex
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from sifman.base.log import logger
 from sifman.base.oci import Config, OciImage
 from sifman.base.text import excerpt
 from sifman.sif import sif_format
-from sifman.sif.listing import BLOCK_SIZE, Entry, EntryType
+from sifman.sif.listing import Entry, EntryType
+from sifman.sif.sif_format import SifObject
 from sifman.sif.tree import Tree
 
-_HOME = ".singularity.d"
-_IMAGE_ENV = f"{_HOME}/env/10-docker2singularity.sh"
-_FOLDERS = ("dev", "proc", "sys", "etc", "home", "root", "tmp", "var/tmp", f"{_HOME}/libs")
+_METADATA_FOLDER = ".singularity.d"
+_IMAGE_ENV_SCRIPT = f"{_METADATA_FOLDER}/env/10-docker2singularity.sh"
+_MOUNT_POINTS = ("dev", "proc", "sys", "etc", "home", "root", "tmp", "var/tmp", f"{_METADATA_FOLDER}/libs")
 _LINKS = {
-    "singularity": f"{_HOME}/runscript",
-    "environment": f"{_HOME}/env/90-environment.sh",
-    **{f".{name}": f"{_HOME}/actions/{name}" for name in ("run", "exec", "shell", "test")},
+    "singularity": f"{_METADATA_FOLDER}/runscript",
+    "environment": f"{_METADATA_FOLDER}/env/90-environment.sh",
+    **{f".{name}": f"{_METADATA_FOLDER}/actions/{name}" for name in ("run", "exec", "shell", "test")},
 }
-_SHELL = "#!/bin/sh\n"
+_SHEBANG = "#!/bin/sh\n"
 # A definition file's sections are appended to these, so an image that has its own keeps them.
 _PLACEHOLDERS = ("env/01-base.sh", "env/90-environment.sh", "startscript")
 # The runtimes' shell interpreter refuses to assign these, and then stops reading the script.
-_READ_ONLY = {"UID", "EUID", "GID"}
+_READ_ONLY_VARIABLES = {"UID", "EUID", "GID"}
+_VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_NUL_OR_SURROGATE = re.compile("[\0\ud800-\udfff]")
 
 _ENV_SCRIPTS = {
     "95-apps.sh": """\
@@ -62,7 +66,7 @@ unset SING_USER_DEFINED_PREPEND_PATH SING_USER_DEFINED_APPEND_PATH SING_USER_DEF
 """,
 }
 
-# Singularity 3.5 and older start these; later versions have their own.
+# Singularity 3.5 and older start the action scripts; later versions have their own.
 _LOAD_ENV = """\
 for sifman_script in /.singularity.d/env/*.sh; do
     if [ -f "$sifman_script" ]; then . "$sifman_script"; fi
@@ -80,88 +84,107 @@ _ACTIONS = {
 
 @dataclass(frozen=True)
 class SingularityMetadata:
-    """The texts that stand both in the file system and in the SIF's descriptors."""
+    """The metadata of one image. Its texts stand both in the file system and in the SIF's objects."""
 
     definition: str
     labels: Mapping[str, str]
-    environment: str
+    env_script: str
     runscript: str
-    source: OciImage
+    image: OciImage
 
     @classmethod
-    def of(cls, source: OciImage) -> SingularityMetadata:
+    def of(cls, image: OciImage) -> SingularityMetadata:
+        """Return the metadata that follows from an image's configuration and origin."""
         labels = {
-            **source.config.labels,
+            **image.config.labels,
             "org.label-schema.schema-version": "1.0",
-            "org.label-schema.build-arch": source.platform.architecture,
-            "org.label-schema.build-date": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(source.created)),
+            "org.label-schema.build-arch": image.platform.architecture,
+            "org.label-schema.build-date": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(image.created)),
             "org.label-schema.usage.singularity.deffile.bootstrap": "docker",
-            "org.label-schema.usage.singularity.deffile.from": source.origin,
-            "org.opencontainers.image.base.name": source.origin.partition("@")[0],
-            "org.opencontainers.image.base.digest": source.digest,
+            "org.label-schema.usage.singularity.deffile.from": image.origin,
+            "org.opencontainers.image.base.name": image.origin.partition("@")[0],
+            "org.opencontainers.image.base.digest": image.digest,
         }
-        definition = f"bootstrap: docker\nfrom: {source.origin}\n"
-        return cls(definition, labels, _env_script(source.config.env), runscript(source.config), source)
+        return cls(
+            definition=f"bootstrap: docker\nfrom: {image.origin}\n",
+            labels=labels,
+            env_script=_env_script(image.config.env),
+            runscript=runscript(image.config),
+            image=image,
+        )
 
     def entries(self, tree: Tree) -> Iterator[tuple[Entry, bytes]]:
-        """The last layer: what to add to this tree, with each file's content."""
-        created = self.source.created
-        for path in _FOLDERS:
+        """Yield the entries that must be added to this tree as its last layer, each with its content."""
+        mtime = self.image.created
+        for path in _MOUNT_POINTS:
             if not tree.find(path.encode()):
-                yield Entry(path.encode(), EntryType.FOLDER, 0o755, created), b""
+                yield Entry(path=path.encode(), kind=EntryType.FOLDER, mode=0o755, mtime=mtime), b""
         for path, target in _LINKS.items():
-            old = tree.find(path.encode())
-            if not old or old.entry.kind is EntryType.SYMLINK:
-                yield Entry(path.encode(), EntryType.SYMLINK, 0o777, created, target.encode()), b""
-
-        scripts = {_IMAGE_ENV: self.environment, f"{_HOME}/runscript": self.runscript}
-        scripts |= {f"{_HOME}/env/{name}": _SHELL + text for name, text in _ENV_SCRIPTS.items()}
-        scripts |= {f"{_HOME}/actions/{name}": _SHELL + _LOAD_ENV + text for name, text in _ACTIONS.items()}
-        placeholders = (f"{_HOME}/{name}" for name in _PLACEHOLDERS)
-        scripts |= {path: _SHELL for path in placeholders if not tree.find(path.encode())}
-        texts = {
-            "etc/hosts": "",
-            "etc/resolv.conf": "",
-            f"{_HOME}/Singularity": self.definition,
-            f"{_HOME}/labels.json": json.dumps(self.labels, indent="\t", sort_keys=True),
-        }
-        for files, mode in ((scripts, 0o755), (texts, 0o644)):
+            existing = tree.find(path.encode())
+            if not existing or existing.entry.kind is EntryType.SYMLINK:
+                link = Entry(
+                    path=path.encode(), kind=EntryType.SYMLINK, mode=0o777, mtime=mtime, target=target.encode()
+                )
+                yield link, b""
+        for files, mode in ((self._scripts(tree), 0o755), (self._plain_files(), 0o644)):
             for path, text in files.items():
                 data = text.encode()
-                yield Entry(path.encode(), EntryType.FILE, mode, created, size=len(data)), data
+                yield Entry(path=path.encode(), kind=EntryType.FILE, mode=mode, mtime=mtime, size=len(data)), data
 
-    def objects(self) -> list[tuple[int, str, bytes]]:
-        """The SIF objects that go before the partition: type, name and content."""
+    def _scripts(self, tree: Tree) -> dict[str, str]:
+        """Return the text of each script, keyed by its path."""
+        scripts = {_IMAGE_ENV_SCRIPT: self.env_script, f"{_METADATA_FOLDER}/runscript": self.runscript}
+        for name, text in _ENV_SCRIPTS.items():
+            scripts[f"{_METADATA_FOLDER}/env/{name}"] = _SHEBANG + text
+        for name, text in _ACTIONS.items():
+            scripts[f"{_METADATA_FOLDER}/actions/{name}"] = _SHEBANG + _LOAD_ENV + text
+        for name in _PLACEHOLDERS:
+            path = f"{_METADATA_FOLDER}/{name}"
+            if not tree.find(path.encode()):
+                scripts[path] = _SHEBANG
+        return scripts
+
+    def _plain_files(self) -> dict[str, str]:
+        """Return the text of each file that is not a script, keyed by its path."""
+        return {
+            "etc/hosts": "",
+            "etc/resolv.conf": "",
+            f"{_METADATA_FOLDER}/Singularity": self.definition,
+            f"{_METADATA_FOLDER}/labels.json": json.dumps(self.labels, indent="\t", sort_keys=True),
+        }
+
+    def objects(self) -> list[SifObject]:
+        """Return the SIF objects that go before the partition."""
         attributes = {
             "labels": self.labels,
-            "environment": {f"/{_IMAGE_ENV}": self.environment},
+            "environment": {f"/{_IMAGE_ENV_SCRIPT}": self.env_script},
             "runscript": self.runscript,
             "deffile": self.definition,
         }
-        metadata = {"data": {"attributes": attributes}, "type": "container"}
+        inspect_json = json.dumps({"data": {"attributes": attributes}, "type": "container"}, sort_keys=True)
+        config_json = json.dumps(self.image.config.fields)
         return [
-            (sif_format.DEFINITION, "", self.definition.encode()),
-            (sif_format.JSON, "inspect-metadata.json", json.dumps(metadata, sort_keys=True).encode()),
-            (sif_format.JSON, sif_format.OCI_CONFIG, json.dumps(self.source.config.fields).encode()),
+            SifObject(type=sif_format.DEFINITION, name="", content=self.definition.encode()),
+            SifObject(type=sif_format.JSON, name="inspect-metadata.json", content=inspect_json.encode()),
+            SifObject(type=sif_format.JSON, name=sif_format.OCI_CONFIG, content=config_json.encode()),
         ]
 
 
-def in_blocks(entries: Iterable[tuple[Entry, bytes]]) -> Iterator[tuple[Entry, Iterator[bytes]]]:
-    for entry, data in entries:
-        yield entry, iter([data[at : at + BLOCK_SIZE] for at in range(0, len(data), BLOCK_SIZE)])
-
-
 def forced_env_script(env: Mapping[str, str]) -> dict[str, str]:
-    """By its path, for an image with scripts of its own: it follows them, and those of earlier builds."""
-    return {f"/{_HOME}/env/92-sifman-{time.time_ns()}.sh": _env_script(env, forced=True)}
+    """Return a script that sets the variables whatever they held before, keyed by its path in the image.
+
+    It is for an image with env scripts of its own. Its name makes it run after them, and after those of earlier builds.
+    """
+    return {f"/{_METADATA_FOLDER}/env/92-sifman-{time.time_ns()}.sh": _env_script(env, forced=True)}
 
 
 def _env_script(env: Mapping[str, str], *, forced: bool = False) -> str:
-    lines = [_SHELL]
+    """Return a script that exports the variables. Unless it is `forced`, any but PATH keeps a value that it has."""
+    lines = [_SHEBANG]
     for name, value in env.items():
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or name in _READ_ONLY:
+        if not _VARIABLE_NAME.fullmatch(name) or name in _READ_ONLY_VARIABLES:
             logger.warning("skipped the image's variable '%s': a shell cannot set that name", excerpt(name))
-        elif re.search("[\0\ud800-\udfff]", value):
+        elif _NUL_OR_SURROGATE.search(value):
             logger.warning("skipped the image's variable '%s': no environment can hold its value", name)
         elif name == "PATH" or forced:
             lines.append(f"export {name}={_quoted(value)}\n")
@@ -177,10 +200,12 @@ def _quoted(value: str) -> str:
 
 
 def runscript(config: Config) -> str:
-    """ENTRYPOINT and CMD as Docker treats them. Unlike Apptainer's own, it never evaluates arguments."""
-    lines = [_SHELL]
-    default = config.cmd or (() if config.entrypoint else ("/bin/sh",))
-    if default:
-        lines.append(f'if [ "$#" -eq 0 ]; then set -- {shlex.join(default)}; fi\n')
+    """Return a script that treats ENTRYPOINT and CMD as Docker does. Unlike Apptainer's, it evaluates no argument."""
+    default_arguments = config.cmd
+    if not config.cmd and not config.entrypoint:
+        default_arguments = ("/bin/sh",)
+    lines = [_SHEBANG]
+    if default_arguments:
+        lines.append(f'if [ "$#" -eq 0 ]; then set -- {shlex.join(default_arguments)}; fi\n')
     lines.append(" ".join(["exec", *map(shlex.quote, config.entrypoint), '"$@"\n']))
     return "".join(lines)

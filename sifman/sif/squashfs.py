@@ -1,240 +1,290 @@
-"""Writing the superblock and tables of a squashfs file system, around data blocks that are there already."""
+"""Writing the superblock and the tables of a squashfs file system, around data blocks that are there already.
+
+`squashfs_format` describes the layout.
+"""
 
 from __future__ import annotations
 
+import stat
 import struct
 from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
 
-from sifman.sif import squashfs_format
+from sifman.sif import squashfs_format as layout
 from sifman.sif.compression import deflate
 from sifman.sif.listing import BLOCK_SIZE, EntryType, Listing
+from sifman.sif.squashfs_format import TablePosition
 from sifman.sif.tree import TreeNode
 
-_TYPES = {
-    EntryType.FOLDER: squashfs_format.FOLDER,
-    EntryType.FILE: squashfs_format.FILE,
-    EntryType.SYMLINK: squashfs_format.SYMLINK,
-    EntryType.FIFO: squashfs_format.FIFO,
+_INODE_TYPES = {
+    EntryType.FOLDER: layout.FOLDER,
+    EntryType.FILE: layout.FILE,
+    EntryType.SYMLINK: layout.SYMLINK,
+    EntryType.FIFO: layout.FIFO,
 }
 _NO_XATTRS = 0x0200
 _NO_TABLE = 0xFFFFFFFFFFFFFFFF
+_ROOT_ID = struct.pack("<I", 0)
+_PADDING_BYTES = 4096
 
+_MAX_S16 = 0x7FFF
+_MAX_U16 = 0xFFFF
+_MAX_U32 = 0xFFFFFFFF
 
-class _Place(NamedTuple):
-    block: int
-    offset: int
+_ALL_RIGHTS = 0o777
+_ALL_MAY_READ = 0o444
+_ALL_MAY_EXECUTE = 0o111
+_LEAST_FOLDER_RIGHTS = 0o755
 
-
-class _Table:
-    def __init__(self) -> None:
-        self._packed = bytearray()
-        self._open = bytearray()
-        self.blocks: list[int] = []
-
-    @property
-    def place(self) -> _Place:
-        return _Place(len(self._packed), len(self._open))
-
-    def add(self, data: bytes) -> _Place:
-        place = self.place
-        self._open += data
-        while len(self._open) >= squashfs_format.METADATA_SIZE:
-            self._close_block()
-        return place
-
-    def finish(self) -> bytearray:
-        if self._open:
-            self._close_block()
-        return self._packed
-
-    def _close_block(self) -> None:
-        plain = bytes(self._open[: squashfs_format.METADATA_SIZE])
-        del self._open[: squashfs_format.METADATA_SIZE]
-        packed = deflate(plain)
-        self.blocks.append(len(self._packed))
-        if len(packed) < len(plain):
-            self._packed += struct.pack("<H", len(packed)) + packed
-        else:
-            self._packed += struct.pack("<H", len(plain) | squashfs_format.METADATA_UNCOMPRESSED) + plain
+_Group = list[tuple[bytes, TreeNode, TablePosition]]
+"""Members of a directory that share one header. Each has its name, its node and the position of its inode."""
 
 
 def build_tables(root: TreeNode, listings: Sequence[Listing], created: int) -> tuple[bytes, bytes]:
-    """The superblock and the tables for a tree whose runs lie, in order, straight after the superblock."""
-    starts = list(accumulate((listing.size for listing in listings), initial=squashfs_format.SUPERBLOCK.size))
-    writer = _InodeWriter(root, listings, starts)
-    root_place = writer.write()
+    """Return the superblock and the tables for a tree whose segments lie, in order, straight after the superblock."""
+    segment_starts = list(accumulate((listing.size for listing in listings), initial=layout.SUPERBLOCK.size))
+    writer = _InodeWriter(root, listings, segment_starts)
+    root_position = writer.write()
 
-    fragments = _Table()
-    for listing, start in zip(listings, starts):
-        for block in listing.fragments:
-            fragments.add(squashfs_format.FRAGMENT.pack(start + listing.starts[block], listing.words[block], 0))
-    ids = _Table()
-    ids.add(struct.pack("<I", 0))
-
-    inode_start = starts[-1]
+    inode_table = segment_starts[-1]
     tables = writer.inodes.finish()
-    directory_start = inode_start + len(tables)
+    directory_table = inode_table + len(tables)
     tables += writer.directories.finish()
-    indexes = []
-    for table in (fragments, ids):
-        start = inode_start + len(tables)
-        tables += table.finish()
-        indexes.append(inode_start + len(tables))
-        tables += b"".join(struct.pack("<Q", start + block) for block in table.blocks)
-    fragment_index, id_index = indexes
+    fragment_index = _append_with_index(tables, inode_table, _fragment_table(listings, segment_starts))
+    ids = _MetadataTable()
+    ids.add(_ROOT_ID)
+    id_index = _append_with_index(tables, inode_table, ids)
 
-    used = inode_start + len(tables)
-    superblock = squashfs_format.Superblock(
-        magic=squashfs_format.MAGIC,
-        inodes=len(writer.numbers),
+    bytes_used = inode_table + len(tables)
+    superblock = layout.Superblock(
+        magic=layout.MAGIC,
+        inodes=len(writer.inode_numbers),
         created=created,
         block_size=BLOCK_SIZE,
         fragments=sum(len(listing.fragments) for listing in listings),
-        compression=squashfs_format.GZIP,
+        compression=layout.GZIP,
         block_log=BLOCK_SIZE.bit_length() - 1,
         flags=_NO_XATTRS,
         ids=1,
-        major=4,
+        major=layout.MAJOR_VERSION,
         minor=0,
-        root_inode=root_place.block << 16 | root_place.offset,
-        bytes_used=used,
+        root_inode=root_position.block << layout.INODE_OFFSET_BITS | root_position.offset,
+        bytes_used=bytes_used,
         id_table=id_index,
         xattr_table=_NO_TABLE,
-        inode_table=inode_start,
-        directory_table=directory_start,
+        inode_table=inode_table,
+        directory_table=directory_table,
         fragment_table=fragment_index,
         export_table=_NO_TABLE,
     )
-    tables += bytes(-used % 4096)  # a loop device drops a last partial sector
-    return squashfs_format.SUPERBLOCK.pack(*superblock), bytes(tables)
+    tables += bytes(-bytes_used % _PADDING_BYTES)  # a loop device drops a last partial sector
+    return layout.SUPERBLOCK.pack(*superblock), bytes(tables)
+
+
+def _fragment_table(listings: Sequence[Listing], segment_starts: Sequence[int]) -> _MetadataTable:
+    table = _MetadataTable()
+    for listing, segment_start in zip(listings, segment_starts):
+        for block in listing.fragments:
+            table.add(layout.FRAGMENT.pack(segment_start + listing.block_starts[block], listing.size_words[block], 0))
+    return table
+
+
+def _append_with_index(tables: bytearray, tables_start: int, table: _MetadataTable) -> int:
+    """Append a table and then the index of its blocks, and return where that index starts in the file system."""
+    table_start = tables_start + len(tables)
+    tables += table.finish()
+    index_start = tables_start + len(tables)
+    tables += b"".join(layout.INDEX_ENTRY.pack(table_start + start) for start in table.block_starts)
+    return index_start
 
 
 def readable_mode(kind: EntryType, mode: int) -> int:
-    """All belongs to root, so whoever runs the image needs the rights of "others". No set-id bit stays."""
+    """Return the mode with which a file is stored.
+
+    Every file belongs to root, so whoever runs the image needs the rights of "others". No set-id bit stays.
+    """
     if kind is EntryType.FOLDER:
-        return mode & 0o1777 | 0o755
+        return mode & (stat.S_ISVTX | _ALL_RIGHTS) | _LEAST_FOLDER_RIGHTS
     if kind is EntryType.SYMLINK:
-        return 0o777
-    return mode & 0o777 | (0o555 if mode & 0o111 else 0o444)
+        return _ALL_RIGHTS
+    if mode & _ALL_MAY_EXECUTE:
+        mode |= _ALL_MAY_EXECUTE
+    return mode & _ALL_RIGHTS | _ALL_MAY_READ
+
+
+class _MetadataTable:
+    """A table that is being written, which is cut into metadata blocks as it grows."""
+
+    def __init__(self) -> None:
+        self.block_starts: list[int] = []
+        self._stored = bytearray()
+        self._open_block = bytearray()
+
+    @property
+    def position(self) -> TablePosition:
+        """Where the next bytes will lie."""
+        return TablePosition(len(self._stored), len(self._open_block))
+
+    def add(self, data: bytes) -> TablePosition:
+        """Append bytes, and return where they start."""
+        position = self.position
+        self._open_block += data
+        while len(self._open_block) >= layout.METADATA_SIZE:
+            self._close_block()
+        return position
+
+    def finish(self) -> bytearray:
+        """Return the whole table as it is stored."""
+        if self._open_block:
+            self._close_block()
+        return self._stored
+
+    def _close_block(self) -> None:
+        plain = bytes(self._open_block[: layout.METADATA_SIZE])
+        del self._open_block[: layout.METADATA_SIZE]
+        deflated = deflate(plain)
+        self.block_starts.append(len(self._stored))
+        if len(deflated) < len(plain):
+            self._stored += layout.METADATA_HEADER.pack(len(deflated)) + deflated
+        else:
+            self._stored += layout.METADATA_HEADER.pack(len(plain) | layout.METADATA_UNCOMPRESSED) + plain
 
 
 class _InodeWriter:
-    def __init__(self, root: TreeNode, listings: Sequence[Listing], starts: Sequence[int]) -> None:
-        self.inodes = _Table()
-        self.directories = _Table()
-        self.numbers = {root: 1}
+    """Writes the inode table and the directory table of one tree."""
+
+    def __init__(self, root: TreeNode, listings: Sequence[Listing], segment_starts: Sequence[int]) -> None:
+        self.inodes = _MetadataTable()
+        self.directories = _MetadataTable()
+        self.inode_numbers = {root: 1}
         self._root = root
         self._listings = listings
-        self._starts = starts
-        self._first_fragments = list(accumulate((len(item.fragments) for item in listings), initial=0))
+        self._segment_starts = segment_starts
+        self._first_fragments = list(accumulate((len(listing.fragments) for listing in listings), initial=0))
         self._extra_names: Counter[TreeNode] = Counter()
         self._folder_fields: dict[TreeNode, tuple[int, bytes]] = {}
-        self._linked: dict[TreeNode, _Place] = {}
+        self._hard_linked: dict[TreeNode, TablePosition] = {}
 
-    def write(self) -> _Place:
-        """Write the deepest folders first, because a folder's inode points at its finished listing."""
-        folders: list[tuple[TreeNode, TreeNode | None]] = [(self._root, None)]
-        for folder, _ in folders:
-            for _, node in _members(folder):
-                if node in self.numbers:
-                    self._extra_names[node] += 1
-                    continue
-                self.numbers[node] = len(self.numbers) + 1
-                if node.children is not None:
-                    folders.append((node, folder))
+    def write(self) -> TablePosition:
+        """Write both tables, and return the position of the root's inode."""
+        folders = self._number_inodes()
+        # The deepest folders go first, because a folder's inode points at its finished directory.
         for folder, parent in reversed(folders):
-            self._write_listing(folder, self.numbers[parent] if parent else len(self.numbers) + 1)
+            parent_number = self.inode_numbers[parent] if parent else len(self.inode_numbers) + 1
+            self._write_directory(folder, parent_number)
         return self._write_inode(self._root)
 
-    def _write_listing(self, folder: TreeNode, parent: int) -> None:
-        groups: list[list[tuple[bytes, TreeNode, _Place]]] = []
-        links = 2
-        for name, node in _members(folder):
-            place = self._write_inode(node)
-            links += node.children is not None
-            if not groups or not self._fits(groups[-1], node, place):
-                groups.append([])
-            groups[-1].append((name, node, place))
+    def _number_inodes(self) -> list[tuple[TreeNode, TreeNode | None]]:
+        """Number each node and count its names. Return each folder with its parent, the shallowest first."""
+        folders: list[tuple[TreeNode, TreeNode | None]] = [(self._root, None)]
+        for folder, _ in folders:  # the list grows meanwhile
+            for _, node in _sorted_members(folder):
+                if node in self.inode_numbers:
+                    self._extra_names[node] += 1
+                    continue
+                self.inode_numbers[node] = len(self.inode_numbers) + 1
+                if node.children is not None:
+                    folders.append((node, folder))
+        return folders
 
-        start = self.directories.place
-        indexed_block, size = start.block, 0
+    def _write_directory(self, folder: TreeNode, parent_number: int) -> None:
+        """Write the inodes of a folder's members and its directory, and keep the fields for the folder's own inode."""
+        groups: list[_Group] = []
+        links = 2  # its name and its own ".", and then the ".." of each folder in it
+        for name, node in _sorted_members(folder):
+            position = self._write_inode(node)
+            if node.children is not None:
+                links += 1
+            if not groups or not self._fits_group(groups[-1], node, position):
+                groups.append([])
+            groups[-1].append((name, node, position))
+
+        start = self.directories.position
+        size, index = self._write_groups(groups, start.block)
+        size += layout.FOLDER_SIZE_EXCESS
+        if index or size > _MAX_U16:
+            fields = layout.EXTENDED_FOLDER_FIELDS.pack(
+                links, size, start.block, parent_number, len(index), start.offset, layout.NONE
+            )
+            self._folder_fields[folder] = layout.EXTENDED_FOLDER, fields + b"".join(index)
+        else:
+            fields = layout.FOLDER_FIELDS.pack(start.block, links, size, start.offset, parent_number)
+            self._folder_fields[folder] = layout.FOLDER, fields
+
+    def _fits_group(self, group: _Group, node: TreeNode, position: TablePosition) -> bool:
+        """Return whether a member can be described relative to the first of the group."""
+        _, first_node, first_position = group[0]
+        return (
+            len(group) < layout.MOST_GROUP_MEMBERS
+            and position.block == first_position.block
+            and abs(self.inode_numbers[node] - self.inode_numbers[first_node]) <= _MAX_S16
+        )
+
+    def _write_groups(self, groups: Sequence[_Group], first_block: int) -> tuple[int, list[bytes]]:
+        """Write a directory. Return its size, and the index that lets a look-up skip to the right block of it."""
+        size, indexed_block = 0, first_block
         index: list[bytes] = []
         for group in groups:
-            first_name, first, first_place = group[0]
-            base = self.numbers[first]
-            data = squashfs_format.GROUP.pack(len(group) - 1, first_place.block, base) + b"".join(
-                squashfs_format.MEMBER.pack(
-                    place.offset, self.numbers[node] - base, _TYPES[node.entry.kind], len(name) - 1
-                )
-                + name
-                for name, node, place in group
-            )
-            block = self.directories.add(data).block
-            # The index lets a look-up skip to the right block of a large folder.
-            if block != indexed_block and len(index) < 0xFFFF:
-                index.append(squashfs_format.FOLDER_INDEX.pack(size, block, len(first_name) - 1) + first_name)
+            first_name, first_node, first_position = group[0]
+            first_number = self.inode_numbers[first_node]
+            data = bytearray(layout.GROUP.pack(len(group) - 1, first_position.block, first_number))
+            for name, node, position in group:
+                difference = self.inode_numbers[node] - first_number
+                data += layout.MEMBER.pack(position.offset, difference, _INODE_TYPES[node.entry.kind], len(name) - 1)
+                data += name
+            block = self.directories.add(bytes(data)).block
+            if block != indexed_block and len(index) < _MAX_U16:
+                index.append(layout.FOLDER_INDEX.pack(size, block, len(first_name) - 1) + first_name)
                 indexed_block = block
             size += len(data)
+        return size, index
 
-        if index or size + 3 > 0xFFFF:
-            fields = squashfs_format.EXTENDED_FOLDER.pack(
-                links, size + 3, start.block, parent, len(index), start.offset, squashfs_format.NONE
-            )
-            self._folder_fields[folder] = squashfs_format.FOLDER + squashfs_format.EXTENDED, fields + b"".join(index)
-        else:
-            self._folder_fields[folder] = (
-                squashfs_format.FOLDER,
-                squashfs_format.BASIC_FOLDER.pack(start.block, links, size + 3, start.offset, parent),
-            )
-
-    def _fits(self, group: Sequence[tuple[bytes, TreeNode, _Place]], node: TreeNode, place: _Place) -> bool:
-        _, first, first_place = group[0]
-        near = abs(self.numbers[node] - self.numbers[first]) <= 0x7FFF
-        return len(group) < 256 and place.block == first_place.block and near
-
-    def _write_inode(self, node: TreeNode) -> _Place:
-        if node in self._linked:
-            return self._linked[node]
+    def _write_inode(self, node: TreeNode) -> TablePosition:
+        """Write a node's inode unless another of its names has led here before, and return its position."""
+        if node in self._hard_linked:
+            return self._hard_linked[node]
         entry = node.entry
         links = 1 + self._extra_names[node]
         if entry.kind is EntryType.FOLDER:
-            kind, fields = self._folder_fields.pop(node)
+            inode_type, fields = self._folder_fields.pop(node)
         elif entry.kind is EntryType.FILE:
-            kind, fields = self._file_fields(node, links)
+            inode_type, fields = self._file_fields(node, links)
         elif entry.kind is EntryType.SYMLINK:
-            kind, fields = squashfs_format.SYMLINK, struct.pack("<II", links, len(entry.target)) + entry.target
+            inode_type, fields = layout.SYMLINK, layout.SYMLINK_FIELDS.pack(links, len(entry.target)) + entry.target
         else:
-            kind, fields = squashfs_format.FIFO, struct.pack("<I", links)
+            inode_type, fields = layout.FIFO, layout.FIFO_FIELDS.pack(links)
         mode = readable_mode(entry.kind, entry.mode)
-        place = self.inodes.add(squashfs_format.INODE.pack(kind, mode, 0, 0, entry.mtime, self.numbers[node]) + fields)
+        header = layout.INODE_HEADER.pack(inode_type, mode, 0, 0, entry.mtime, self.inode_numbers[node])
+        position = self.inodes.add(header + fields)
         if links > 1:
-            self._linked[node] = place
-        return place
+            self._hard_linked[node] = position
+        return position
 
     def _file_fields(self, node: TreeNode, links: int) -> tuple[int, bytes]:
-        listing = self._listings[node.run]
-        entry = listing.entries[node.number]
-        start, fragment, holes, sizes = 0, squashfs_format.NONE, 0, b""
+        """Return the type and the fields of a regular file's inode."""
+        listing = self._listings[node.segment_number]
+        # Not the node's own entry: the file has moved if its segment was rewritten without hidden files.
+        entry = listing.entries[node.entry_number]
+        start, fragment, hole_bytes, block_sizes = 0, layout.NONE, 0, b""
         if blocks := entry.blocks:
-            words = listing.words[blocks.start : blocks.stop]
-            start = self._starts[node.run] + listing.starts[blocks.start]
-            holes = words.count(0) * BLOCK_SIZE
-            sizes = struct.pack(f"<{len(words)}I", *words)
+            size_words = listing.size_words[blocks.start : blocks.stop]
+            start = self._segment_starts[node.segment_number] + listing.block_starts[blocks.start]
+            hole_bytes = size_words.count(layout.HOLE) * BLOCK_SIZE
+            block_sizes = struct.pack(f"<{len(size_words)}I", *size_words)
         elif entry.size:
-            fragment = self._first_fragments[node.run] + entry.place
-        if links == 1 and not holes and max(start, entry.size) <= 0xFFFFFFFF:
-            return squashfs_format.FILE, squashfs_format.BASIC_FILE.pack(
-                start, fragment, entry.offset, entry.size
-            ) + sizes
-        fields = squashfs_format.EXTENDED_FILE.pack(
-            start, entry.size, holes, links, fragment, entry.offset, squashfs_format.NONE
+            fragment = self._first_fragments[node.segment_number] + entry.place
+
+        if links == 1 and not hole_bytes and max(start, entry.size) <= _MAX_U32:
+            return layout.FILE, layout.FILE_FIELDS.pack(start, fragment, entry.offset, entry.size) + block_sizes
+        fields = layout.EXTENDED_FILE_FIELDS.pack(
+            start, entry.size, hole_bytes, links, fragment, entry.offset, layout.NONE
         )
-        return squashfs_format.FILE + squashfs_format.EXTENDED, fields + sizes
+        return layout.EXTENDED_FILE, fields + block_sizes
 
 
-def _members(folder: TreeNode) -> list[tuple[bytes, TreeNode]]:
-    # Device nodes stay in the tree until here, so that they hide lower files as any entry does.
-    return sorted(item for item in (folder.children or {}).items() if item[1].entry.kind is not EntryType.DEVICE)
+def _sorted_members(folder: TreeNode) -> list[tuple[bytes, TreeNode]]:
+    """Return the name and the node of all that a folder holds, apart from devices."""
+    # Devices stay in the tree until here, so that they hide lower files as any entry does.
+    children = folder.children or {}
+    return sorted((name, node) for name, node in children.items() if node.entry.kind is not EntryType.DEVICE)

@@ -18,7 +18,7 @@ import zstandard
 from sifman.sif import squashfs
 from sifman.sif.listing import Entry, EntryType, Listing
 from sifman.sif.segments import SegmentWriter
-from sifman.sif.squashfs_format import DATA_UNCOMPRESSED, EXTENDED_FOLDER, SUPERBLOCK
+from sifman.sif.squashfs_format import DATA_UNCOMPRESSED, EXTENDED_FOLDER_FIELDS, SUPERBLOCK, Superblock
 from sifman.sif.tree import Tree
 from tests.lab.images import MTIME, Image, Layer, file, folder, hard_link, layer, symlink, tar
 from tests.lab.tools import need
@@ -41,7 +41,8 @@ def test_every_size_and_kind_of_file_reads_back(tmp_path, reader):
     zero_fragment = {"z/1": bytes(BLOCK // 2), "z/2": bytes(BLOCK // 2)}
     links = [symlink("long", "t" * 4095), hard_link("again", "holes"), folder("empty"), hard_link("z/l", "long")]
     lower = layer(*(file(name, data) for name, data in files.items()))
-    sif = make_sif(Image([lower, layer(*(file(*item) for item in zero_fragment.items()), *links)]), tmp_path / "x.sif")
+    upper = layer(*(file(name, data) for name, data in zero_fragment.items()), *links)
+    sif = make_sif(Image([lower, upper]), tmp_path / "x.sif")
 
     with nullcontext(unsquash(sif)) if reader == "unsquashfs" else mounted(sif, reader) as root:
         assert [name for name, data in (files | zero_fragment).items() if (root / name).read_bytes() != data] == []
@@ -59,9 +60,8 @@ def crowded(tmp_path_factory):
     members = [file(f"d/{name}", name) for name in names]
     # Links from far apart, so that neighbours in a listing have distant inode numbers.
     members += [hard_link(f"links/{number}", f"d/{name}") for number, name in enumerate(names[:300])]
-    return make_sif(
-        Image([Layer.of(tar(*members, format=tarfile.GNU_FORMAT))]), tmp_path_factory.mktemp("crowded") / "x.sif"
-    ), names
+    image = Image([Layer.of(tar(*members, format=tarfile.GNU_FORMAT))])
+    return make_sif(image, tmp_path_factory.mktemp("crowded") / "x.sif"), names
 
 
 @pytest.mark.parametrize("driver", DRIVERS)
@@ -76,7 +76,7 @@ def test_a_folder_of_100000_entries_lists_and_looks_up(crowded, driver):
         assert not (root / "d/8").exists()
         assert sorted(os.listdir(root / "d")) == sorted(names)
         assert [(root / f"links/{number}").read_text() for number in range(300)] == names[:300]
-        assert len({item.names for item in snapshot(root / "links").values()}) == 300
+        assert len({state.names for state in snapshot(root / "links").values()}) == 300
 
 
 @pytest.mark.slow
@@ -84,14 +84,15 @@ def test_a_folder_of_100000_entries_lists_and_looks_up(crowded, driver):
 @pytest.mark.xdist_group("crowded")
 def test_a_large_folder_has_an_index_so_that_look_ups_skip_ahead(crowded):
     data = crowded[0].read_bytes()[partition_offset(crowded[0]) :]
-    at, end = SUPERBLOCK.unpack_from(data)[15:17]
+    superblock = Superblock._make(SUPERBLOCK.unpack_from(data))
+    at, end = superblock.inode_table, superblock.directory_table
     inodes = b""
     while at < end:
         (size,) = struct.unpack_from("<H", data, at)
         inodes += zlib.decompress(data[at + 2 : at + 2 + size])
         at += 2 + size
     headers = re.finditer(re.escape(struct.pack("<HHHHI", 8, 0o755, 0, 0, MTIME)), inodes)
-    folders = [EXTENDED_FOLDER.unpack_from(inodes, header.start() + 16) for header in headers]
+    folders = [EXTENDED_FOLDER_FIELDS.unpack_from(inodes, header.start() + 16) for header in headers]
     size, index_count = max((fields[1], fields[4]) for fields in folders)
     assert size > 2_000_000
     assert size / index_count < 2 * 8192
@@ -132,14 +133,14 @@ def test_a_file_over_4_gib_keeps_its_content(tmp_path):
 
 
 def test_a_file_that_starts_past_4_gib_is_found(tmp_path):
-    # A lower run of unused blocks, which is a hole in the test's file.
-    filler = Listing([], [BLOCK | DATA_UNCOMPRESSED] * 33_000, [])
+    # A lower segment of unused blocks, which is a hole in the test's file.
+    filler = Listing(entries=[], size_words=[BLOCK | DATA_UNCOMPRESSED] * 33_000, fragments=[])
     files = {b"large": random.Random(0).randbytes(BLOCK), b"small": b"text"}
     with open(tmp_path / "x.squashfs", "wb") as output, ThreadPoolExecutor(1) as pool:
         output.seek(SUPERBLOCK.size + filler.size)
         writer = SegmentWriter(output, pool)
         for name, data in files.items():
-            writer.add(Entry(name, EntryType.FILE, 0o644, 0, size=len(data)), [data])
+            writer.add(Entry(path=name, kind=EntryType.FILE, mode=0o644, mtime=0, size=len(data)), [data])
         listing, _ = writer.finish()
         tree = Tree()
         tree.apply(listing.entries, 1)
