@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sifman.base.json_object import JsonObject
-from sifman.base.oci import Config, Layer, OciImage
+from sifman.base.oci import Config, Layer, OciImage, no_progress
 from sifman.base.platform import Platform
 from sifman.sif import sif_format
 from sifman.sif.convert import convert
@@ -20,32 +20,56 @@ from tests.lab.file_systems import private_mounts
 from tests.lab.images import MTIME, digest
 from tests.lab.tools import need
 
-ADDED = {".singularity.d", "singularity", "environment", ".run", ".exec", ".shell", ".test"}
-ADDED |= {"dev", "proc", "sys", "etc", "home", "root", "tmp", "var"}
+METADATA_NAMES = {".singularity.d", "singularity", "environment", ".run", ".exec", ".shell", ".test"}
+MOUNT_POINTS = {"dev", "proc", "sys", "etc", "home", "root", "tmp", "var"}
+ADDED = METADATA_NAMES | MOUNT_POINTS
+"""The top-level names that the converter adds to every image."""
 
 
 def make_sif(image, target, chunk=50_000):
-    blobs = image.blobs
-
-    def read(layer):
-        yield from (blobs[layer.digest][at : at + chunk] for at in range(0, layer.size, chunk))
-
-    layers = tuple(Layer(digest(item.blob), len(item.blob), "gzip", item.diff_id) for item in image.layers)
-    config = Config.read(JsonObject(image.config, "the test's configuration"))
-    platform = Platform(image.architecture)
-    source = OciImage(f"example.org/test@{image.digest}", image.digest, platform, MTIME, config, layers)
-    with tempfile.TemporaryDirectory(dir=target.parent) as work:
-        convert(source, read, Path(work, "draft.sif"), lambda done, total: None)
-        Path(work, "draft.sif").replace(target).chmod(0o644)
+    """Convert a test's image to the SIF `target`, and return that. Its layers arrive `chunk` bytes at a time."""
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        draft = Path(scratch, "draft.sif")
+        convert(as_oci_image(image), layer_reader(image, chunk), draft, no_progress)
+        draft.replace(target).chmod(0o644)
     return target
 
 
+def as_oci_image(image):
+    """Return a test's image in the form that the converter takes."""
+    layers = tuple(
+        Layer(digest=digest(layer.blob), size=len(layer.blob), media_type="gzip", diff_id=layer.diff_id)
+        for layer in image.layers
+    )
+    return OciImage(
+        origin=f"example.org/test@{image.digest}",
+        digest=image.digest,
+        platform=Platform(image.architecture),
+        created=MTIME,
+        config=Config.read(JsonObject(image.config, "the test's configuration")),
+        layers=layers,
+    )
+
+
+def layer_reader(image, chunk=50_000):
+    """Return the function by which the converter reads the layers of a test's image."""
+    blobs = image.blobs
+
+    def read_layer(layer):
+        for start in range(0, layer.size, chunk):
+            yield blobs[layer.digest][start : start + chunk]
+
+    return read_layer
+
+
 def partition_offset(path):
+    """Return where the file system starts in a SIF."""
     with open(path, "rb") as file:
         return sif_format.read_header(file).root.offset
 
 
 def unsquash(path):
+    """Unpack a SIF with unsquashfs into a folder beside it, and return that folder."""
     target = path.with_suffix(".tree")
     command = [need("unsquashfs"), "-q", "-n", "-strict-errors", "-o", str(partition_offset(path)), "-d", target, path]
     subprocess.run(command, check=True, umask=0)
@@ -54,7 +78,7 @@ def unsquash(path):
 
 @contextmanager
 def mounted(path, driver):
-    """Mount the partition with the `kernel` or with `squashfuse`."""
+    """Mount a SIF's file system with the `kernel` or with `squashfuse`, and yield its root."""
     target = Path(tempfile.mkdtemp(dir=path.parent))
     offset = f"offset={partition_offset(path)}"
     if driver == "kernel":
@@ -65,17 +89,21 @@ def mounted(path, driver):
         yield root / target.relative_to("/")
 
 
-class Item(NamedTuple):
+class PathSnapshot(NamedTuple):
+    """What two trees must agree on for one path."""
+
     kind: str
+    """The first letter that `ls -l` shows."""
     mode: int
     content: object
+    """The hash of a file, or the target of a link."""
     mtime: object
     names: frozenset
     """All names of the same inode."""
 
 
 def snapshot(root, skip=ADDED):
-    """Everything below `root`, apart from the top-level names in `skip`."""
+    """Return a PathSnapshot of all below `root`, keyed by relative path. The top-level names in `skip` are left out."""
     paths = []
     for parent, folders, files in os.walk(root):
         if parent == str(root):
@@ -89,26 +117,35 @@ def snapshot(root, skip=ADDED):
     for path in paths:
         status = path.lstat()
         kind = stat.filemode(status.st_mode)[0]
-        content = os.readlink(path) if kind == "l" else None
-        if kind == "-":
-            content = hashlib.sha256(path.read_bytes()).hexdigest()
-        mtime = int(status.st_mtime) if kind == "-" else None
-        names = frozenset(inodes[status.st_ino])
-        tree[str(path.relative_to(root))] = Item(kind, stat.S_IMODE(status.st_mode), content, mtime, names)
+        content = mtime = None
+        if kind == "l":
+            content = os.readlink(path)
+        elif kind == "-":
+            content, mtime = hashlib.sha256(path.read_bytes()).hexdigest(), int(status.st_mtime)
+        tree[str(path.relative_to(root))] = PathSnapshot(
+            kind=kind,
+            mode=stat.S_IMODE(status.st_mode),
+            content=content,
+            mtime=mtime,
+            names=frozenset(inodes[status.st_ino]),
+        )
     return tree
 
 
 def contents(root):
-    """A short form for exact expectations: a file's text, `-> target` or `/`."""
+    """Return a short form of a tree for exact expectations: for each path a file's text, `-> target` or `/`."""
 
     def describe(path):
         if path.is_symlink():
             return f"-> {os.readlink(path)}"
-        return "/" if path.is_dir() else path.read_text() if path.is_file() else "special"
+        if path.is_dir():
+            return "/"
+        return path.read_text() if path.is_file() else "special"
 
     return {name: describe(root / name) for name in snapshot(root)}
 
 
 def mark_in(sif):
+    """Return the text by which a SIF of a `marked` image tells which one it is."""
     with tempfile.TemporaryDirectory() as folder:
         return contents(unsquash(Path(shutil.copy(sif, folder))))["which"]

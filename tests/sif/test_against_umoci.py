@@ -35,7 +35,7 @@ def umoci_tree(layers, target):
 
 def random_layer(rng, lower):
     """A layer that is valid on top of `lower`, which is what umoci made of the layers so far."""
-    kinds = {path: item.kind for path, item in lower.items()}
+    kinds = {path: state.kind for path, state in lower.items()}
     members, touched = [], set()
 
     def free(path):
@@ -62,9 +62,9 @@ def random_layer(rng, lower):
         folders = ["", *sorted(path for path, kind in kinds.items() if kind == "d")]
         real = spelled = rng.choice(folders)
         links = {
-            path: item.content[1:]
-            for path, item in lower.items()
-            if kinds.get(path) == item.kind == "l" and path not in touched and item.content[1:] in folders
+            path: state.content[1:]
+            for path, state in lower.items()
+            if kinds.get(path) == state.kind == "l" and path not in touched and state.content[1:] in folders
         }
         if links and rng.random() < 0.4:
             spelled, real = rng.choice(sorted(links.items()))
@@ -108,10 +108,10 @@ def random_layer(rng, lower):
     return Layer.of(tar(*members, format=rng.choice([tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])))
 
 
-def made_readable(item):
-    if item.kind == "d":
-        return item._replace(mode=item.mode & 0o1777 | 0o755)
-    return item._replace(mode=item.mode & 0o777 | 0o444 | (0o111 if item.mode & 0o111 else 0))
+def made_readable(state):
+    if state.kind == "d":
+        return state._replace(mode=state.mode & 0o1777 | 0o755)
+    return state._replace(mode=state.mode & 0o777 | 0o444 | (0o111 if state.mode & 0o111 else 0))
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -121,7 +121,7 @@ def test_a_random_stack_gives_umocis_tree(seed, tmp_path):
     for number in range(rng.randrange(2, 6)):
         layers.append(random_layer(rng, expected))
         expected = umoci_tree(layers, tmp_path / str(number))
-    expected = {path: made_readable(item) for path, item in expected.items()}
+    expected = {path: made_readable(state) for path, state in expected.items()}
 
     stored = make_sif(Image(layers), tmp_path / "stored.sif")
     with open(tmp_path / "copy.sif", "w+b") as copy:

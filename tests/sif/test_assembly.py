@@ -1,3 +1,5 @@
+"""The SIF as a whole: its bytes are always the same, and hidden files leave it when they should."""
+
 import os
 import random
 import threading
@@ -5,10 +7,10 @@ from collections import Counter
 
 import pytest
 
-from sifman import SifmanError
 from sifman.sif import sif_format
 from sifman.sif.assembly import export
-from sifman.sif.writer import SifWriter
+from sifman.sif.writer import DamagedSegmentError, SifWriter
+from tests.lab.errors import fails
 from tests.lab.images import Image, file, hard_link, layer
 from tests.lab.trees import make_sif, mounted, snapshot, unsquash
 
@@ -28,7 +30,7 @@ def exported(path):
     return path.with_name("copy.sif")
 
 
-def holds(path, data):
+def has_content(path, data):
     return data[1000:1100] in path.read_bytes()
 
 
@@ -46,18 +48,18 @@ def test_the_same_image_gives_the_same_bytes_on_any_number_of_threads(tmp_path):
 
 def test_hidden_files_over_a_tenth_of_the_image_are_dropped(tmp_path):
     path = make_sif(with_deleted_files(), tmp_path / "x.sif")
-    assert not holds(path, SMALL)
-    assert not holds(path, LARGE)
+    assert not has_content(path, SMALL)
+    assert not has_content(path, LARGE)
     assert exported(path).read_bytes() == path.read_bytes()
 
 
 def test_a_few_hidden_files_stay_in_the_store_but_never_leave_it(tmp_path):
     path = make_sif(with_deleted_files(file("bulk", BULK)), tmp_path / "x.sif")
-    assert holds(path, SMALL)
-    assert holds(path, LARGE)
+    assert has_content(path, SMALL)
+    assert has_content(path, LARGE)
     copy = exported(path)
-    assert not holds(copy, SMALL)
-    assert not holds(copy, LARGE)
+    assert not has_content(copy, SMALL)
+    assert not has_content(copy, LARGE)
     with mounted(copy, "kernel") as root:
         assert snapshot(root, skip=set()) == snapshot(unsquash(path), skip=set())
 
@@ -70,29 +72,32 @@ def test_a_deleted_file_stays_for_its_hard_link(tmp_path):
 def test_damage_does_not_spread_into_a_rewritten_copy(tmp_path):
     path = make_sif(with_deleted_files(file("bulk", BULK)), tmp_path / "x.sif")
     path.write_bytes(path.read_bytes().replace(BULK[:50], bytes(50)))
-    with pytest.raises(SifmanError, match="is damaged"):
+    with fails("damaged-image", path, kind=DamagedSegmentError):
         exported(path)
 
 
-@pytest.mark.parametrize(("length", "cause"), [(0, "not a SIF"), (5000, "cut short"), (-1, "cut short")])
-def test_a_shortened_sif_is_noticed(tmp_path, length, cause):
+@pytest.mark.parametrize(
+    ("length", "code", "cause"),
+    [(0, "not-an-image", "SIF"), (5000, "damaged-image", "cut short"), (-1, "damaged-image", "cut short")],
+)
+def test_a_shortened_sif_is_noticed(tmp_path, length, code, cause):
     path = make_sif(Image([]), tmp_path / "x.sif")
     path.write_bytes(path.read_bytes()[:length])
-    with open(path, "rb") as opened, pytest.raises(SifmanError, match=cause):
+    with open(path, "rb") as opened, fails(code, path, cause):
         sif_format.read_header(opened)
 
 
 @pytest.mark.parametrize("has_links", [True, False])
-def test_a_run_that_had_to_wait_for_its_place_gives_the_same_bytes(tmp_path, monkeypatch, has_links):
+def test_a_segment_that_had_to_wait_for_its_place_gives_the_same_bytes(tmp_path, monkeypatch, has_links):
     image = Image([layer(file(name, name.encode() + BULK)) for name in "abc"])
     expected = make_sif(image, tmp_path / "a.sif").read_bytes()
     start_of, asked = SifWriter.start_of, Counter()
 
-    def late(draft, number):
-        """The second moves in midway, and the third is copied once it is finished."""
+    def late(writer, number):
+        """The second segment moves into the SIF midway, and the third is copied once it is finished."""
         asked[number] += 1
         is_known = threading.current_thread() is threading.main_thread() or asked[number] > (0, 2, 99)[number]
-        return start_of(draft, number) if is_known else None
+        return start_of(writer, number) if is_known else None
 
     def refuse(*paths):
         raise PermissionError

@@ -1,4 +1,7 @@
+"""Reading layers: their formats, damage and limits, and what the debug log says of each."""
+
 import gzip
+import logging
 import random
 import subprocess
 import sys
@@ -8,12 +11,17 @@ import zlib
 import pytest
 import zstandard
 
-from sifman import SifmanError
 from sifman.base import limits
-from sifman.sif.compression import deflate
+from sifman.base.errors import CorruptBlobError
+from sifman.base.oci import no_progress, short_digest
+from sifman.sif.assembly import reusable_segments
+from sifman.sif.compression import DEFLATE, deflate
+from sifman.sif.convert import convert
+from sifman.sif.segments import Packing
+from tests.lab.errors import fails
 from tests.lab.images import Image, Layer, file, layer, tar
 from tests.lab.tools import CHECKOUT
-from tests.lab.trees import contents, make_sif, unsquash
+from tests.lab.trees import as_oci_image, contents, layer_reader, make_sif, unsquash
 
 ARCHIVE = tar(file("a", "1" * 3000), file("b", "2"))
 SKIPPABLE = b"\x50\x2a\x4d\x18\x03\0\0\0abc"
@@ -62,20 +70,42 @@ def test_a_layer_that_occurs_twice_applies_twice_and_is_stored_once(tmp_path):
     ],
 )
 def test_a_damaged_layer_is_named(tmp_path, damaged, cause):
-    with pytest.raises(SifmanError, match=f"layer [0-9a-f]{{12}} is damaged: .*{cause}"):
+    with fails("corrupt-blob", f"layer {short_digest(damaged.digest)}", cause, kind=CorruptBlobError):
         make_sif(Image([layer(file("good")), damaged]), tmp_path / "x.sif")
 
 
 def test_a_sparse_file_past_the_size_limit_is_refused_at_once(tmp_path):
     bomb = file("a", pax_headers={"GNU.sparse.size": str(2**50), "GNU.sparse.map": "0,0"})
-    with pytest.raises(SifmanError, match=r"unpacks to over the limit of 1\.1 TB"):
+    with fails("over-limit", "unpacks", "1.1 TB"):
         make_sif(Image([layer(bomb)]), tmp_path / "x.sif")
 
 
 def test_the_limit_on_entries_counts_all_layers(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "ENTRIES", 3)
-    with pytest.raises(SifmanError, match="limit of 3 files"):
+    with fails("over-limit", " 3 files"):
         make_sif(Image([layer(file("a"), file("b")), layer(file("c"), file("d"))]), tmp_path / "x.sif")
+
+
+def test_the_debug_log_tells_where_each_layer_comes_from(tmp_path, caplog):
+    caplog.set_level(logging.DEBUG, "sifman")
+    only_layer = layer(file("a", "1"))
+    image = Image([only_layer])
+
+    def notes_of_conversion(name, reused):
+        caplog.clear()
+        convert(as_oci_image(image), layer_reader(image), tmp_path / name, no_progress, Packing(reused=reused))
+        return [message for message in caplog.messages if f"layer {short_digest(only_layer.digest)}" in message]
+
+    started, finished = notes_of_conversion("first.sif", {})
+    (resumed,) = notes_of_conversion("second.sif", {})
+    segments = reusable_segments(tmp_path / "second.sif", [only_layer.digest], DEFLATE)
+    (reused,) = notes_of_conversion("third.sif", segments)
+
+    for keyword, note in {"started": started, "finished": finished, "resumed": resumed, "reused": reused}.items():
+        assert keyword in note
+        assert f" {len(only_layer.blob)} bytes" in note
+    assert f" {segments[only_layer.digest].listing.size} bytes" in finished
+    assert "second.sif" in reused
 
 
 def test_deflate_gives_the_same_bytes_in_every_thread():
@@ -96,12 +126,15 @@ def test_deflate_gives_the_same_bytes_in_every_thread():
 
 def test_zlib_stands_in_where_isal_has_no_build(tmp_path):
     program = f"""
-import sys, pathlib
+import logging, sys, pathlib
 sys.modules["isal"] = None
 from tests.lab.images import *
 from tests.lab.trees import make_sif
+logging.basicConfig(level=logging.DEBUG)
 make_sif(Image([layer(file("a", "1" * 300_000))]), pathlib.Path({str(tmp_path / "x.sif")!r}))
 """
-    subprocess.run([sys.executable, "-c", program], cwd=CHECKOUT, check=True)
+    result = subprocess.run([sys.executable, "-c", program], cwd=CHECKOUT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "using zlib" in result.stderr
     assert b'"deflate": "zlib-2"' in (tmp_path / "x.sif").read_bytes()
     assert contents(unsquash(tmp_path / "x.sif")) == {"a": "1" * 300_000}

@@ -33,7 +33,7 @@ def test_env_values_arrive_byte_for_byte(runtime, sif, caplog):
 
     inside = parse_environ(runtime("exec", path, "cat", "/proc/self/environ"))
     assert {name: inside.get(name) for name in env} == env
-    assert "skipped the image's variable 'a.b'" in caplog.text
+    assert any("skipped" in message and "'a.b'" in message for message in caplog.messages)
 
 
 def test_the_env_flag_beats_the_image_which_beats_the_host(runtime, sif):

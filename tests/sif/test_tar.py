@@ -1,3 +1,5 @@
+"""The tar reader, on the archives of other programs and on damaged ones."""
+
 import io
 import random
 import subprocess
@@ -10,19 +12,20 @@ from hypothesis import strategies as st
 from sifman import SifmanError
 from sifman.sif.listing import EntryType
 from sifman.sif.tar import read_tar
+from tests.lab.errors import fails
 from tests.lab.images import file, folder, hard_link, member, symlink, tar
 
 
-class Stream(io.BytesIO):
+class ArchiveInMemory(io.BytesIO):
     view = io.BytesIO.read
 
 
 def read(archive):
-    return [(entry, b"".join(blocks)) for entry, blocks in read_tar(Stream(archive))]
+    return [(entry, b"".join(blocks)) for entry, blocks in read_tar(ArchiveInMemory(archive))]
 
 
 def patched(archive, at, data):
-    """The archive with some bytes of a header replaced, and that header's checksum mended."""
+    """Return the archive with some bytes of a header replaced, and that header's checksum mended."""
     archive = bytearray(archive)
     archive[at : at + len(data)] = data
     start = at - at % 512
@@ -56,7 +59,8 @@ def test_gnu_tars_sparse_files_are_read(tmp_path, options, ends_in_hole):
         for _ in range(70):
             sparse.seek(rng.randrange(20_000, 300_000), 1)
             sparse.write(rng.randbytes(rng.randrange(1, 9000)))
-        sparse.truncate(sparse.tell() + 400_000 * ends_in_hole)
+        if ends_in_hole:
+            sparse.truncate(sparse.tell() + 400_000)
     (tmp_path / "after").write_text("next")
     archive = subprocess.check_output(["tar", "-cS", *options, "-C", tmp_path, "sparse", "after"])
     content = (tmp_path / "sparse").read_bytes()
@@ -84,24 +88,24 @@ def test_a_global_header_is_no_entry():
 
 
 @pytest.mark.parametrize(
-    ("archive", "cause"),
+    ("archive", "code", "cause"),
     [
-        (b"<html>" * 200, "not a tar archive"),
-        (tar(file("a", bytes(2000)))[:1500], "cut short"),
-        (tar(file("n" * 200))[:1024], "ends in the middle of an entry"),
-        (tar(file("a"), file("b")).replace(b"b\0\0", b"c\0\0"), "wrong checksum"),
-        (tar(member("a", b"Z", 0o644)), "unknown tar type 'Z'"),
-        (tar(symlink("a", "")), "has no target"),
-        (tar(file("a\0" + "n" * 200)), "NUL byte"),
-        (tar(file("d/" * 3000)), "over 4095 bytes"),
-        (tar(file("a", pax_headers={"comment": "x" * 2_000_000})), "over the limit of 1.0 MB"),
-        (patched(tar(file("a")), 124, b"-0000000001\0"), "malformed number"),
-        (tar(file("a", "1", pax_headers={"GNU.sparse.size": "1", "GNU.sparse.map": "5,1"})), "map of a sparse file"),
+        (b"<html>" * 200, "damaged-tar", "not a tar archive"),
+        (tar(file("a", bytes(2000)))[:1500], "damaged-tar", "cut short"),
+        (tar(file("n" * 200))[:1024], "damaged-tar", "middle of an entry"),
+        (tar(file("a"), file("b")).replace(b"b\0\0", b"c\0\0"), "damaged-tar", "checksum"),
+        (tar(member("a", b"Z", 0o644)), "damaged-tar", "type 'Z'"),
+        (tar(symlink("a", "")), "damaged-tar", "no target"),
+        (tar(file("a\0" + "n" * 200)), "damaged-tar", "NUL"),
+        (tar(file("d/" * 3000)), "over-limit", "4095 bytes"),
+        (tar(file("a", pax_headers={"comment": "x" * 2_000_000})), "over-limit", "1.0 MB"),
+        (patched(tar(file("a")), 124, b"-0000000001\0"), "damaged-tar", "malformed number"),
+        (tar(file("a", "1", pax_headers={"GNU.sparse.size": "1", "GNU.sparse.map": "5,1"})), "damaged-tar", "sparse"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_damage_is_named(archive, cause):
-    with pytest.raises(SifmanError, match=cause):
+def test_damage_is_named(archive, code, cause):
+    with fails(code, cause):
         read(archive)
 
 
@@ -122,7 +126,7 @@ def test_a_changed_archive_is_read_or_refused(at, data):
     in_header = SAMPLE[at - at % 512 + 257 :].startswith(b"ustar")
     archive = patched(SAMPLE, at, data) if in_header else SAMPLE[:at] + data + SAMPLE[at + len(data) :]
     try:
-        for entry, blocks in read_tar(Stream(archive)):
+        for entry, blocks in read_tar(ArchiveInMemory(archive)):
             assert sum(map(len, blocks)) == entry.size
     except SifmanError as error:
         assert str(error).isprintable()

@@ -6,14 +6,15 @@ import tarfile
 
 import pytest
 
-from sifman import SifmanError
+from sifman.base.oci import short_digest
+from tests.lab.errors import fails
 from tests.lab.images import Image, file, folder, hard_link, layer, member, symlink
 from tests.lab.trees import contents, make_sif, snapshot, unsquash
 
 
 @pytest.fixture
 def merged(tmp_path):
-    return lambda *layers: unsquash(make_sif(Image([layer(*items) for items in layers]), tmp_path / "x.sif"))
+    return lambda *layers: unsquash(make_sif(Image([layer(*members) for members in layers]), tmp_path / "x.sif"))
 
 
 CASES = {
@@ -117,7 +118,7 @@ def test_all_is_readable_and_nothing_is_set_id(merged):
             folder("shared", 0o3777),
         ]
     )
-    modes = {name: item.mode for name, item in snapshot(root).items()}
+    modes = {name: state.mode for name, state in snapshot(root).items()}
     assert modes == {"closed": 0o755, "closed/secret": 0o444, "private-program": 0o755, "su": 0o755, "shared": 0o1777}
     assert (root / "closed/secret").stat().st_uid == os.geteuid()
 
@@ -128,17 +129,18 @@ def test_an_upper_folder_entry_sets_the_attributes(merged):
 
 
 @pytest.mark.parametrize(
-    ("members", "cause"),
+    ("members", "code", "facts"),
     [
-        ([file("d/.wh.")], "whiteout 'd/.wh.' names no file"),
-        ([hard_link("b", "nowhere")], "hard link to 'nowhere', which is not a file"),
-        ([folder("d"), hard_link("b", "d")], "hard link to 'd', which is not a file"),
-        ([symlink("a", "b"), symlink("b", "a"), file("a/x")], "loop of symbolic links"),
-        ([file("n" * 256)], "limit of 255 bytes"),
-        ([file("..", "1")], "would replace the root folder"),
-        ([file("d/" * 300 + "x")], "limit of 256 nested folders"),
+        ([file("d/.wh.")], "invalid-layer", ["whiteout 'd/.wh.'"]),
+        ([hard_link("b", "nowhere")], "invalid-layer", ["'b'", "hard link to 'nowhere'"]),
+        ([folder("d"), hard_link("b", "d")], "invalid-layer", ["'b'", "hard link to 'd'"]),
+        ([symlink("a", "b"), symlink("b", "a"), file("a/x")], "symlink-loop", ["'a'"]),
+        ([file("n" * 256)], "over-limit", ["255 bytes"]),
+        ([file("..", "1")], "invalid-layer", ["'..'", "root folder"]),
+        ([file("d/" * 300 + "x")], "over-limit", ["256 nested folders"]),
     ],
 )
-def test_an_impossible_layer_is_refused_with_its_cause(merged, members, cause):
-    with pytest.raises(SifmanError, match=f"layer [0-9a-f]{{12}} is invalid: .*{cause}"):
-        merged(members)
+def test_an_impossible_layer_is_refused_with_its_cause(tmp_path, members, code, facts):
+    impossible = layer(*members)
+    with fails(code, f"layer {short_digest(impossible.digest)}", *facts):
+        make_sif(Image([impossible]), tmp_path / "x.sif")
