@@ -1,1 +1,1 @@
-"""References, settings and errors: what every other part builds on."""
+"""The lowest layer, on which every other builds: references, OCI types, settings, errors, files and leases."""

@@ -1,4 +1,4 @@
-"""Sizes and periods as people type them."""
+"""Reading sizes and periods as people type them."""
 
 from __future__ import annotations
 
@@ -6,25 +6,44 @@ import re
 
 from sifman.base.text import excerpt
 
-_NUMBER = r"([0-9]{1,18}(?:\.[0-9]{1,9})?|\.[0-9]{1,9})\s*"
-_SECONDS = {"s": 1, "sec": 1, "second": 1, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
-_SECONDS |= {"": 86400, "d": 86400, "day": 86400, "w": 7 * 86400, "week": 7 * 86400, "month": 30 * 86400}
+MINUTE = 60
+HOUR = 60 * MINUTE
+DAY = 24 * HOUR
+LONGEST_PERIOD = 1 << 36
+"""The bound on any period or time, in seconds. It is about 2,000 years, so that a date can still show it."""
+
+_NUMBER = r"(?P<number>[0-9]{1,18}(?:\.[0-9]{1,9})?|\.[0-9]{1,9})\s*"
+_SIZE = _NUMBER + r"(?:(?P<prefix>[kmgtp])(?P<suffix>i?b?)|b|)"
+_PERIOD = _NUMBER + r"(?P<unit>[a-z]*)"
+_POWERS = {"k": 1, "m": 2, "g": 3, "t": 4, "p": 5}
+_SECONDS = {
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("min", "mins", "minute", "minutes"), MINUTE),
+    **dict.fromkeys(("h", "hour", "hours"), HOUR),
+    **dict.fromkeys(("", "d", "day", "days"), DAY),
+    **dict.fromkeys(("w", "week", "weeks"), 7 * DAY),
+    **dict.fromkeys(("month", "months"), 30 * DAY),
+}
 
 
 def parse_size(text: str) -> int:
-    """Bytes. 1 GB is 10^9; 1 GiB is 2^30, and so is 1 G, as in du, df and Slurm."""
-    found = re.fullmatch(_NUMBER + r"(?:([kmgtp])(i?)(b?)|b|)", text.strip().lower())
-    if not found:
+    """Return a size in bytes, or raise ValueError. 1 GB is 10^9; 1 GiB is 2^30, and so is 1 G, as in du and Slurm."""
+    match = re.fullmatch(_SIZE, text.strip().lower())
+    if not match:
         raise ValueError(f"'{excerpt(text)}' is not a size such as 500GB or 1.5TB")
-    base = 1000 if found[4] and not found[3] else 1024
-    unit: int = base ** (1 + "kmgtp".index(found[2]) if found[2] else 0)
-    return round(float(found[1]) * unit)
+    base = 1000 if match["suffix"] == "b" else 1024
+    unit: int = base ** _POWERS.get(match["prefix"], 0)
+    return round(float(match["number"]) * unit)
 
 
 def parse_period(text: str) -> int:
-    """Seconds. A bare number is days; a bare m could be minutes or months, and is refused."""
-    found = re.fullmatch(_NUMBER + r"([a-z]*)", text.strip().lower())
-    unit = found and (found[2] if found[2] in _SECONDS or len(found[2]) < 4 else found[2].removesuffix("s"))
-    if not found or unit not in _SECONDS or float(found[1]) * _SECONDS[unit] >= 1 << 36:
-        raise ValueError(f"'{excerpt(text)}' is not a period such as 30d, 2w, 12h or 10min")
-    return round(float(found[1]) * _SECONDS[unit])
+    """Return a period in seconds, or raise ValueError.
+
+    A bare number means days. A bare m is refused, because it could mean minutes or months.
+    """
+    match = re.fullmatch(_PERIOD, text.strip().lower())
+    if match and match["unit"] in _SECONDS:
+        seconds = float(match["number"]) * _SECONDS[match["unit"]]
+        if seconds < LONGEST_PERIOD:
+            return round(seconds)
+    raise ValueError(f"'{excerpt(text)}' is not a period such as 30d, 2w, 12h or 10min")

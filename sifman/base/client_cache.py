@@ -2,15 +2,16 @@
 
 An NFS client keeps a file's attributes, and the fact that a name is missing, for up to a minute. So do the FUSE clients
 of other network file systems.
+
+The calls in this module fail by design, and polling loops make them often, so their errors are not logged.
 """
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
-
-from sifman.base.log import ignoring
 
 T = TypeVar("T")
 
@@ -28,31 +29,31 @@ def refresh(path: str | os.PathLike[str]) -> None:
         return
     # FUSE asks again about a name that is to be created. This never creates one: a folder cannot have a hard link.
     # The dot makes sure that it is the folder, and not a symbolic link to it, which can.
-    with ignoring(OSError):
+    with suppress(OSError):
         os.link(os.path.join(parent, os.curdir), path)
 
 
-def confirming_absence(look: Callable[[str], T], path: str | os.PathLike[str]) -> T:
-    """Return `look(path)`. It raises FileNotFoundError only if the server, too, has no such file."""
+def confirming_absence(operation: Callable[[str], T], path: str | os.PathLike[str]) -> T:
+    """Return `operation(path)`. It raises FileNotFoundError only if the server, too, has no such file."""
     try:
-        return look(os.fspath(path))
+        return operation(os.fspath(path))
     except FileNotFoundError:
         refresh(path)
-        return look(os.fspath(path))
+        return operation(os.fspath(path))
 
 
 def exists(path: str | os.PathLike[str]) -> bool:
-    """Return whether the path exists, without trusting a remembered "no"."""
-    with ignoring(OSError):
+    """Return whether the path exists. If the client remembers it as missing, the server is asked again."""
+    with suppress(OSError):
         confirming_absence(os.stat, path)
         return True
     return False
 
 
 def modified_ns(path: str | os.PathLike[str]) -> int | None:
-    """Return the modification time that the server has now, or None if the file is missing or closed to us."""
+    """Return the modification time that the server has now, or None if the file is missing or may not be read."""
     refresh(path)
-    with ignoring(OSError):
+    with suppress(OSError):
         # Opening makes NFS ask the server, where stat would answer from its cache.
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:

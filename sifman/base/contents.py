@@ -1,4 +1,4 @@
-"""What is known of the files in an image: `image` finds it out, and `launch` plans with it."""
+"""The interface to the files in an image. The package `sif` implements it, and `launch` plans with it."""
 
 from __future__ import annotations
 
@@ -10,11 +10,16 @@ from typing import Generic, TypeVar
 from sifman.base.links import follow
 
 Handle = TypeVar("Handle")
+"""How a subclass refers to one file, folder or link: by its path, for example, or by its inode."""
+
 START_BYTES = 128 << 10
+"""How much of a file `ImageContents.start_of` returns at most."""
 _MOST_FOLDERS = 1000
 
 
 class PathKind(Enum):
+    """What a path in an image leads to."""
+
     NOTHING = auto()
     EMPTY_FOLDER = auto()
     FOLDER = auto()
@@ -22,57 +27,65 @@ class PathKind(Enum):
 
 
 class ImageContents(ABC, Generic[Handle]):
+    """A read-only view of an image's files. Paths are absolute, and links are followed inside the image."""
+
     def find(self, path: str) -> PathKind:
-        """What an absolute path leads to, with links followed inside the image."""
+        """Return the kind of thing that a path leads to."""
         with self._reading():
-            item = self._follow(path)
-            return PathKind.NOTHING if item is None else self._describe(item)
+            entry = self._follow(path)
+            return PathKind.NOTHING if entry is None else self._describe(entry)
 
     def names_in(self, folder: str) -> list[str]:
-        """Return the names in a folder, or none if there is no such folder."""
+        """Return the names in a folder, or an empty list if there is no such folder."""
         with self._reading():
-            item = self._follow(folder)
-            return [] if item is None else self._names(item)
+            entry = self._follow(folder)
+            return [] if entry is None else self._names(entry)
 
     def has_files(self, path: str) -> bool:
         """Return whether there is anything but folders at or below `path`. A very large tree is taken to have some."""
         with self._reading():
             pending = [self._follow(path)]
-            for count, item in enumerate(pending):
-                if item is None:
+            for count, entry in enumerate(pending):  # the list grows as the tree is walked
+                if entry is None:
                     continue
-                if count == _MOST_FOLDERS or self._link(item) or self._describe(item) is PathKind.FILE:
+                if count == _MOST_FOLDERS or self._link(entry) or self._describe(entry) is PathKind.FILE:
                     return True
-                pending += (self._child(item, name) for name in self._names(item)[:_MOST_FOLDERS])
+                pending.extend(self._child(entry, name) for name in self._names(entry)[:_MOST_FOLDERS])
             return False
 
     def start_of(self, file: str) -> bytes:
-        """Return a file's first START_BYTES, or as many as its first block has. Nothing if it is no file."""
+        """Return a file's first START_BYTES, or as many as its first block has. Anything but a file gives no bytes."""
         with self._reading():
-            item = self._follow(file)
-            return b"" if item is None else self._start(item)
+            entry = self._follow(file)
+            return b"" if entry is None else self._start(entry)
 
     def _follow(self, path: str) -> Handle | None:
         return follow(self._root(), path, self._child, self._link)
 
     def _reading(self) -> AbstractContextManager[None]:
-        """Return the context in which every look runs. A subclass may turn its faults into a SifmanError there."""
+        """Return the context in which every lookup runs. A subclass may turn its faults into a SifmanError there."""
         return nullcontext()
 
     @abstractmethod
-    def _names(self, folder: Handle) -> list[str]: ...
+    def _root(self) -> Handle:
+        """Return the image's root folder."""
 
     @abstractmethod
-    def _start(self, file: Handle) -> bytes: ...
+    def _child(self, folder: Handle, name: str, /) -> Handle | None:
+        """Return a folder's entry of this name, if it has one. A link is not followed."""
 
     @abstractmethod
-    def _root(self) -> Handle: ...
+    def _link(self, entry: Handle, /) -> str | None:
+        """Return the target of a symbolic link, or None for any other entry."""
 
     @abstractmethod
-    def _child(self, folder: Handle, name: str) -> Handle | None: ...
+    def _describe(self, entry: Handle, /) -> PathKind:
+        """Return the kind of an entry that is not a link."""
 
     @abstractmethod
-    def _link(self, item: Handle) -> str | None: ...
+    def _names(self, folder: Handle, /) -> list[str]:
+        """Return the names in a folder, or an empty list for any other entry."""
 
     @abstractmethod
-    def _describe(self, item: Handle) -> PathKind: ...
+    def _start(self, file: Handle, /) -> bytes:
+        """Return the first bytes of a regular file, or no bytes for any other entry."""

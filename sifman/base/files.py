@@ -1,4 +1,7 @@
-"""Writing files so that a kill or a full disk leaves the old state or the new one."""
+"""Writing, copying, hashing and removing files on any cluster's file system.
+
+A file that is written through `replacing` has its old content or its new one, even after a kill or on a full disk.
+"""
 
 from __future__ import annotations
 
@@ -9,66 +12,29 @@ import os
 import shutil
 import stat
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from sifman.base.log import ignoring
+from sifman.base.log import ignoring, logger
 from sifman.base.process_id import owner_token
 
 if TYPE_CHECKING:
     from hashlib import _Hash
 
-
-def flush(file: BinaryIO) -> None:
-    file.flush()
-    os.fsync(file.fileno())
-
-
-def private_opener(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
+_HASH_STEP_BYTES = 1 << 20
+_KERNEL_COPY_STEP_BYTES = 32 << 20
+_PLAIN_COPY_STEP_BYTES = 4 << 20
 
 
-def set_mode(path: Path, mode: int) -> None:
-    """Set the permissions. A folder keeps its setgid bit: that gives new files its group, and quotas go by group."""
-    with ignoring(PermissionError):  # some file systems have modes of their own, and refuse any other
-        old = path.stat().st_mode
-        setgid = old & stat.S_ISGID if stat.S_ISDIR(old) else 0
-        path.chmod(mode | setgid)
-
-
-def sha256_hex(data: str | bytes) -> str:
-    """Return the SHA-256 of a name or another small value, in hex digits. Text is encoded as a file name is."""
-    return hashlib.sha256(os.fsencode(data)).hexdigest()
-
-
-def sha256_of(file: BinaryIO, offset: int, size: int) -> str:
-
-    digest = hashlib.sha256()
-    hash_range(digest, file, offset, size)
-    return digest.hexdigest()
-
-
-def hash_range(digest: _Hash, file: BinaryIO, offset: int, size: int) -> None:
-    for start in range(offset, offset + size, 1 << 20):
-        digest.update(os.pread(file.fileno(), min(offset + size - start, 1 << 20), start))
-
-
-def flush_folder(folder: Path) -> None:
-    # Some network and FUSE file systems cannot sync a folder, and then need no such call.
-    with ignoring(OSError):
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+# Writing.
 
 
 @contextmanager
 def replacing(target: Path, *, via: Path | None = None, mode: int = 0o666, exact: bool = False) -> Iterator[BinaryIO]:
-    """A new file that takes `target`'s name once it is whole. It starts in `via`, or beside the target.
+    """Yield a new file, which takes the name `target` once it is complete and flushed.
 
-    The umask applies to `mode`, unless it is to be `exact`.
+    Until then it lies in the folder `via`, or beside the target. The umask applies to `mode`, unless `exact` is set.
     """
     draft = (via or target.parent) / owner_token(".sifman-")
     try:
@@ -80,66 +46,143 @@ def replacing(target: Path, *, via: Path | None = None, mode: int = 0o666, exact
         os.replace(draft, target)
     finally:
         with ignoring(OSError):
-            draft.unlink()
+            draft.unlink(missing_ok=True)
     flush_folder(target.parent)
 
 
+def write_json(target: Path, fields: Mapping[str, Any], *, via: Path | None = None, mode: int | None = None) -> None:
+    """Write a JSON object in one step, as `replacing` does. A `mode` is set exactly; without one the umask decides."""
+    with replacing(target, via=via, mode=mode or 0o666, exact=mode is not None) as file:
+        file.write(json.dumps(fields, indent=1).encode() + b"\n")
+
+
+def private_opener(path: str, flags: int) -> int:
+    """Open a file so that, if it is new, only its owner can read it. This is an `opener` for the built-in `open`."""
+    return os.open(path, flags, 0o600)
+
+
+def set_mode(path: Path, mode: int) -> None:
+    """Set the permissions. A folder keeps its setgid bit: that gives new files its group, and quotas go by group."""
+    try:
+        old_mode = path.stat().st_mode
+        setgid = old_mode & stat.S_ISGID if stat.S_ISDIR(old_mode) else 0
+        path.chmod(mode | setgid)
+    except PermissionError as error:  # some file systems have modes of their own, and refuse any other
+        logger.debug("chmod %o is refused: %s", mode, error)
+
+
+def flush(file: BinaryIO) -> None:
+    """Wait until all that was written to the file is on the disk."""
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def flush_folder(folder: Path) -> None:
+    """Wait until the folder's entries are on the disk, so that a rename in it survives a crash."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:  # some network and FUSE file systems cannot sync a folder, and then need no such call
+        logger.debug("fsync of the folder %s is refused: %s", folder, error)
+
+
+def start_writing(file: BinaryIO) -> None:
+    """Have the kernel start to write the file out, so that the final flush has little left to wait for.
+
+    The parts that are on the disk already leave the node's memory.
+    """
+    uncache(file, 0, 0)
+
+
+def uncache(file: BinaryIO, offset: int, size: int) -> None:
+    """Let part of a file leave the node's memory. A `size` of 0 reaches to its end."""
+    with suppress(OSError):  # it is only advice, and is given too often to be logged
+        os.posix_fadvise(file.fileno(), offset, size, os.POSIX_FADV_DONTNEED)
+
+
+# Copying.
+
+
 def append_range(target: BinaryIO, source: BinaryIO, offset: int, size: int) -> None:
-    """Copy part of a file, inside the kernel or the file server where they can do that."""
+    """Copy part of `source` to the position of `target`, inside the kernel or the file server where they can."""
     target.flush()
     position = target.tell()
     end = offset + size
+    is_fallback_logged = False
     while offset < end:
-        wanted = min(end - offset, 32 << 20)
+        wanted = min(end - offset, _KERNEL_COPY_STEP_BYTES)
+        refusal = "it copied nothing"
         try:
             copied = os.copy_file_range(source.fileno(), target.fileno(), wanted, offset, position)
-        except (OSError, AttributeError):  # a real fault of the disk shows again in the plain copy
-            copied = 0
+        except (OSError, AttributeError) as error:  # a real fault of the disk shows again in the plain copy
+            copied, refusal = 0, str(error)
         if not copied:
-            data = os.pread(source.fileno(), min(wanted, 4 << 20), offset)
-            if not data:
-                raise OSError(errno.ENODATA, os.strerror(errno.ENODATA))
-            copied = os.pwrite(target.fileno(), data, position)
+            if not is_fallback_logged:
+                logger.debug("copying %d bytes with pread, because copy_file_range failed: %s", end - offset, refusal)
+                is_fallback_logged = True
+            copied = _copy_plainly(target, source, offset=offset, position=position, size=wanted)
         start_writing(target)
         offset += copied
         position += copied
     target.seek(position)
 
 
-def start_writing(file: BinaryIO) -> None:
-    """So that the final flush has little left to wait for. What is on disk already leaves the node's memory."""
-    uncache(file, 0, 0)
+def _copy_plainly(target: BinaryIO, source: BinaryIO, *, offset: int, position: int, size: int) -> int:
+    """Copy up to `size` bytes from `offset` in the source to `position` in the target, and return how many."""
+    data = os.pread(source.fileno(), min(size, _PLAIN_COPY_STEP_BYTES), offset)
+    if not data:
+        raise OSError(errno.ENODATA, os.strerror(errno.ENODATA))
+    return os.pwrite(target.fileno(), data, position)
 
 
-def uncache(file: BinaryIO, offset: int, size: int) -> None:
-    """Let part of a file leave the node's memory. A `size` of 0 reaches to its end."""
-    with ignoring(OSError):
-        os.posix_fadvise(file.fileno(), offset, size, os.POSIX_FADV_DONTNEED)
+# Hashing.
 
 
-def write_json(target: Path, fields: Mapping[str, Any], *, via: Path | None = None, mode: int | None = None) -> None:
-    with replacing(target, via=via, mode=mode or 0o666, exact=mode is not None) as file:
-        file.write(json.dumps(fields, indent=1).encode() + b"\n")
+def sha256_hex(data: str | bytes) -> str:
+    """Return the SHA-256 of a name or another small value, in hex digits. Text is encoded as a file name is."""
+    return hashlib.sha256(os.fsencode(data)).hexdigest()
+
+
+def sha256_of(file: BinaryIO, offset: int, size: int) -> str:
+    """Return the SHA-256 of part of a file, in hex digits."""
+    digest = hashlib.sha256()
+    hash_range(digest, file, offset, size)
+    return digest.hexdigest()
+
+
+def hash_range(digest: _Hash, file: BinaryIO, offset: int, size: int) -> None:
+    """Add part of a file to a hash. The file's position does not change."""
+    end = offset + size
+    for start in range(offset, end, _HASH_STEP_BYTES):
+        digest.update(os.pread(file.fileno(), min(end - start, _HASH_STEP_BYTES), start))
+
+
+# Measuring and removing.
 
 
 def size_of_files(paths: Iterable[Path]) -> int:
-    """A file with several names counts once."""
-    return sum({status.st_ino: status.st_size for status in map(os.lstat, paths)}.values())
+    """Return the bytes that the files hold together. A file with several names counts once."""
+    size_by_inode = {status.st_ino: status.st_size for status in map(os.lstat, paths)}
+    return sum(size_by_inode.values())
 
 
 def discard_tree(folder: Path) -> None:
-    """Remove as much of a folder as can be."""
-
+    """Remove as much of a folder as can be removed, and raise no error."""
     shutil.rmtree(folder, ignore_errors=True)
+    if os.path.lexists(folder):
+        logger.debug("could not remove all of %s", folder)
 
 
 def remove_tree(folder: Path) -> None:
     """Remove a folder if it is there, with any read-only folders in it."""
-
     if not os.path.lexists(folder):
         return
-    for parent, children, _ in os.walk(folder):
-        for child in (Path(parent, name) for name in children):
+    for parent, names, _ in os.walk(folder):
+        for name in names:
+            child = Path(parent, name)
             if not child.is_symlink():
                 child.chmod(0o700)
     shutil.rmtree(folder)

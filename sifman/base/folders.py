@@ -1,4 +1,4 @@
-"""The user's own folders, by the XDG convention."""
+"""The folders that sifman uses outside a store. The user's own follow the XDG convention."""
 
 from __future__ import annotations
 
@@ -55,7 +55,8 @@ def private_folder(parent: Path) -> Path:
     folder = parent / f"sifman-{os.getuid()}"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     status = folder.lstat()
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o022:
+    others_can_write = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or others_can_write:
         raise SifmanError(
             f"{folder} is not a private folder of yours",
             "set TMPDIR or stage_dir to another place",
@@ -65,5 +66,6 @@ def private_folder(parent: Path) -> Path:
 
 
 def _xdg_folder(environ: Mapping[str, str], variable: str, below_home: str) -> Path:
+    """Return sifman's folder in the one that `variable` names. By the convention, a relative path does not count."""
     base = environ.get(variable, "")
     return Path(base if os.path.isabs(base) else home_folder(environ) / below_home, "sifman")

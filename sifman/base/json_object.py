@@ -8,11 +8,14 @@ from typing import Any, TypeVar
 from sifman.base.errors import SifmanError
 
 T = TypeVar("T")
-_KINDS = {str: "text", int: "a whole number", list: "a list", dict: "an object", bool: "true or false"}
+_KIND_NAMES = {str: "text", int: "a whole number", list: "a list", dict: "an object", bool: "true or false"}
 
 
 class JsonObject:
-    """A JSON object. `what` names it in errors."""
+    """A JSON object whose fields are checked as they are read.
+
+    `what` is how errors refer to it, such as a file's path or "the manifest of IMAGE".
+    """
 
     def __init__(self, fields: object, what: str) -> None:
         if not isinstance(fields, dict):
@@ -22,41 +25,46 @@ class JsonObject:
 
     @classmethod
     def parse(cls, data: bytes, what: str) -> JsonObject:
+        """Return the object that `data` holds. A web page in its place gets an error of its own."""
         try:
             return cls(json.loads(data), what)
         except (ValueError, RecursionError) as error:
-            if data.lstrip()[:1] == b"<":
+            if data.lstrip().startswith(b"<"):
                 raise SifmanError(
                     f"{what} is a web page, not JSON",
                     "check whether a proxy or a firewall answers instead",
                     code="web-page",
                 ) from error
-            where = f": {error.msg.lower()} in line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
-            raise SifmanError(f"{what} is not valid JSON{where}", code="invalid-json") from error
+            cause = f": {error.msg.lower()} in line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
+            raise SifmanError(f"{what} is not valid JSON{cause}", code="invalid-json") from error
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
-        """A field of that kind. Without a default it must be there; null counts as missing."""
+        """Return a field, which must be of that kind. Without a default it must be there; null counts as missing."""
         value = self.fields.get(key)
         if value is None and default is not None:
             return default
         if type(value) is not kind:
-            raise self.invalid(key, _KINDS[kind])
+            raise self.invalid(key, _KIND_NAMES[kind])
         return value
 
     def child(self, key: str) -> JsonObject:
+        """Return a field that is an object. A missing one counts as empty."""
         return JsonObject(self.get(key, dict, {}), self.what)
 
     def children(self, key: str) -> list[JsonObject]:
-        return [JsonObject(item, self.what) for item in self._items(key, dict, "a list of objects")]
+        """Return a field that is a list of objects. A missing one counts as empty."""
+        return [JsonObject(fields, self.what) for fields in self._list_of(key, dict, "a list of objects")]
 
     def texts(self, key: str) -> tuple[str, ...]:
-        return tuple(self._items(key, str, "a list of texts"))
+        """Return a field that is a list of strings. A missing one counts as empty."""
+        return tuple(self._list_of(key, str, "a list of texts"))
 
     def invalid(self, key: str, expected: str) -> SifmanError:
+        """Return the error for a field with a wrong value. `expected` ends the sentence "KEY should be ..."."""
         return SifmanError(f"{self.what} is invalid: '{key}' should be {expected}", code="invalid-field")
 
-    def _items(self, key: str, kind: type[T], expected: str) -> list[T]:
-        items: list[T] = self.get(key, list, [])
-        if not all(isinstance(item, kind) for item in items):
+    def _list_of(self, key: str, kind: type[T], expected: str) -> list[T]:
+        values: list[T] = self.get(key, list, [])
+        if not all(isinstance(value, kind) for value in values):
             raise self.invalid(key, expected)
-        return items
+        return values

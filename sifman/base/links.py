@@ -5,31 +5,42 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
-Item = TypeVar("Item")
+Entry = TypeVar("Entry")
 
 MOST_LINKS = 40
+"""How many symbolic links one path may pass before it counts as a loop. Linux has the same limit."""
 
 
 def follow(
-    root: Item, path: str, child: Callable[[Item, str], Item | None], link: Callable[[Item], str | None]
-) -> Item | None:
-    """Where `path` leads. None if a step is missing, or if the links form a loop."""
-    trail, pending, links = [root], path.split("/")[::-1], 0
+    root: Entry,
+    path: str,
+    child: Callable[[Entry, str], Entry | None],
+    link: Callable[[Entry], str | None],
+) -> Entry | None:
+    """Return the entry that `path` leads to, or None if a step is missing or the links form a loop.
+
+    `child` returns a folder's entry of some name. `link` returns the target of an entry that is a symbolic link.
+    """
+    trail = [root]
+    pending = path.split("/")[::-1]  # a stack, with the next name on top
+    links_followed = 0
     while pending:
         name = pending.pop()
         if name == "..":
-            del trail[max(len(trail) - 1, 1) :]
+            if len(trail) > 1:
+                trail.pop()
         elif name not in ("", "."):
-            item = child(trail[-1], name)
-            if item is None:
+            entry = child(trail[-1], name)
+            if entry is None:
                 return None
-            target = link(item)
+            target = link(entry)
             if target is None:
-                trail.append(item)
+                trail.append(entry)
                 continue
-            if (links := links + 1) > MOST_LINKS:
+            links_followed += 1
+            if links_followed > MOST_LINKS:
                 return None
             if target.startswith("/"):
-                del trail[1:]
-            pending += target.split("/")[::-1]
+                trail = [root]
+            pending.extend(reversed(target.split("/")))
     return trail[-1]

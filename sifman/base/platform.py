@@ -19,48 +19,58 @@ _SPELLINGS = {
     "i686": "386",
 }
 _BASELINES = {"amd64": "v1", "arm64": "v8", "ppc64le": "power8"}
+"""The variant that each architecture has if none is named."""
 _ARCHITECTURES = ("amd64", "arm64", "ppc64le", "386", "arm", "ppc64", "s390x", "riscv64")
 
 
 @dataclass(frozen=True)
 class Platform:
+    """An operating system, an architecture and perhaps a variant, such as linux/amd64/v3."""
+
     architecture: str
     variant: str = ""
-    """Empty for the architecture's baseline."""
+    """The level of the instruction set. It is empty for the architecture's baseline."""
     system: str = "linux"
 
     @classmethod
     def of(cls, architecture: str, variant: str = "", system: str = "linux") -> Platform:
+        """Return a platform in the registries' spelling, whichever spelling the arguments have."""
         architecture = _SPELLINGS.get(architecture.lower(), architecture.lower())
-        return cls(architecture, "" if variant == _BASELINES.get(architecture) else variant, system)
+        if variant == _BASELINES.get(architecture):
+            variant = ""
+        return cls(architecture=architecture, variant=variant, system=system)
+
+    @classmethod
+    def read(cls, text: str) -> Platform:
+        """Return the platform whose `str` is this text. For what a user types, see `parse_platform`."""
+        system, _, rest = text.partition("/")
+        architecture, _, rest = rest.partition("/")
+        return cls(architecture=architecture, variant=rest.partition("/")[0], system=system)
 
     def rank_for(self, wanted: Platform) -> tuple[int, str] | None:
-        """How well an image of this platform serves: lower is better, None is not at all.
+        """Return how well an image of this platform serves for `wanted`: lower is better, and None is not at all.
 
-        Without a wish, the variant that asks least of the processor leads.
+        If no variant is wanted, the one that asks least of the processor ranks first.
         """
         if (self.system, self.architecture) != (wanted.system, wanted.architecture):
             return None
         if self.variant == wanted.variant:
             return 0, ""
-        return None if self.variant and wanted.variant else (1 + len(self.variant), self.variant)
-
-    @classmethod
-    def read(cls, text: str) -> Platform:
-        """The reverse of str()."""
-        system, architecture, variant, *_ = [*text.split("/"), "", ""]
-        return cls(architecture, variant, system)
+        if self.variant and wanted.variant:
+            return None
+        return 1 + len(self.variant), self.variant  # by length first, so that power9 comes before power10
 
     def __str__(self) -> str:
         return "/".join(part for part in (self.system, self.architecture, self.variant) if part)
 
 
 def host_platform() -> Platform:
+    """Return the platform of this node."""
     return Platform.of(os.uname().machine)
 
 
 def parse_platform(text: str | None) -> Platform:
-    """Read `[linux/]ARCHITECTURE[/VARIANT]`. None means this machine."""
+    """Return the platform that a user has typed as `[linux/]ARCHITECTURE[/VARIANT]`. None means this node's."""
     if text is None:
         return host_platform()
     architecture, _, variant = text.strip().lower().removeprefix("linux/").partition("/")

@@ -1,4 +1,4 @@
-"""Names that tell which process made a file, so that others can tell when it has died."""
+"""Owner tokens: file names that tell which process made a file, so that others can tell when it has died."""
 
 from __future__ import annotations
 
@@ -7,69 +7,82 @@ import hashlib
 import os
 import pwd
 import re
+from contextlib import suppress
 from pathlib import Path
 
-from sifman.base.log import ignoring
+from sifman.base.log import logger
 
-_NAME = r"(?:\.sifman-)?([0-9a-f]{12})-([0-9]{1,9})-([0-9]+)-[0-9a-f]{12}"
+_TOKEN = r"(?:\.sifman-)?(?P<node>[0-9a-f]{12})-(?P<pid>[0-9]{1,9})-(?P<start>[0-9]+)-[0-9a-f]{12}"
+_DEAD_STATES = ("Z", "X")
+# The fields of /proc/PID/stat, counted from the one after the program's name.
+_STATE_FIELD = 0
+_START_TIME_FIELD = 19
 
 
 def owner_token(prefix: str = "", *, pid: int | None = None) -> str:
-    """Return a unique name that tells which process made it: PREFIX, then MACHINE-PID-START-RANDOM."""
+    """Return a unique name that tells which process made it: PREFIX, then NODE-PID-START-RANDOM."""
     pid = pid or os.getpid()
-    return f"{prefix}{_machine()}-{pid}-{_status(pid)[1] or 0}-{os.urandom(6).hex()}"
+    _, start_time = _state_and_start_time(pid)
+    return f"{prefix}{_node_id()}-{pid}-{start_time or 0}-{os.urandom(6).hex()}"
 
 
 def is_owner_token(name: str) -> bool:
-    return re.fullmatch(_NAME, name) is not None
+    """Return whether a name is an owner token, either bare or with the prefix of sifman's hidden files."""
+    return re.fullmatch(_TOKEN, name) is not None
 
 
-def is_alive(name: str) -> bool | None:
-    """Whether the process behind a private name still runs. None if it is on another machine."""
-    found = re.fullmatch(_NAME, name)
-    if not found or found[1] != _machine():
+def is_alive(token: str) -> bool | None:
+    """Return whether the process behind an owner token still runs, or None if this node cannot tell.
+
+    It cannot tell if the process is on another node, or if the name is no owner token.
+    """
+    match = re.fullmatch(_TOKEN, token)
+    if not match or match["node"] != _node_id():
         return None
+    pid = int(match["pid"])
     try:
-        os.kill(int(found[2]), 0)
+        with suppress(PermissionError):  # the process exists, and is another user's
+            os.kill(pid, 0)
     except ProcessLookupError:
         return False
-    except PermissionError:
-        pass
-    state, start = _status(int(found[2]))
-    return state not in ("Z", "X") and start in (None, found[3])  # else the number has gone to another process
+    state, start_time = _state_and_start_time(pid)
+    is_pid_reused = start_time is not None and start_time != match["start"]
+    return state not in _DEAD_STATES and not is_pid_reused
 
 
 def processes() -> dict[int, dict[str, str]]:
-    """The status of each one that can be seen."""
-    found = {}
+    """Return the fields of /proc/PID/status for each process that this user can see, keyed by its PID."""
+    statuses = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
-        with ignoring(OSError):
-            text = Path("/proc", name, "status").read_text(errors="replace")
-            found[int(name)] = dict(re.findall(r"(?m)^(\w+):\s*(.*)$", text))
-    return {number: status for number, status in found.items() if status}
+        with suppress(OSError):  # it has ended meanwhile, or is hidden
+            text = Path("/proc", name, "status").read_text(encoding="utf-8", errors="replace")
+            if status := dict(re.findall(r"(?m)^(\w+):\s*(.*)$", text)):
+                statuses[int(name)] = status
+    return statuses
 
 
 def user_name(uid: int | None = None) -> str:
+    """Return the name of an account, by default this process's. An account without a name is shown by its number."""
     uid = os.getuid() if uid is None else uid
-    try:
+    with suppress(KeyError):
         return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)
+    return str(uid)
 
 
 @functools.cache
-def _machine() -> str:
-    """Process numbers hold within one boot and one namespace. Host names tell neither."""
+def _node_id() -> str:
+    """Return an ID for this boot and PID namespace. PIDs hold only within those, and a host name tells neither."""
     try:
         identity = Path("/proc/sys/kernel/random/boot_id").read_bytes() + os.readlink(b"/proc/self/ns/pid")
-    except OSError:
+    except OSError as error:
+        logger.debug("cannot identify this node, so every other process counts as one on another node: %s", error)
         identity = os.urandom(16)
     return hashlib.sha256(identity).hexdigest()[:12]
 
 
-def _status(pid: int) -> tuple[str | None, str | None]:
-    """State and start time. Many clusters hide other users' processes."""
-    with ignoring(OSError, IndexError):
+def _state_and_start_time(pid: int) -> tuple[str | None, str | None]:
+    """Return a process's state and start time, or None for both: many clusters hide other users' processes."""
+    with suppress(OSError, IndexError):
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
-        return fields[0], fields[19]
+        return fields[_STATE_FIELD], fields[_START_TIME_FIELD]
     return None, None

@@ -1,4 +1,4 @@
-"""Finding a program, and asking one that may hang."""
+"""Finding an outside program, and running one that may hang."""
 
 from __future__ import annotations
 
@@ -9,18 +9,21 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+from threading import Event
+from typing import BinaryIO, NamedTuple
 
 from sifman.base.errors import wrap_os_error
-from sifman.base.log import ignoring
+from sifman.base.log import ignoring, logger
 
-if TYPE_CHECKING:
-    from threading import Event
+_POLL_SECONDS = 0.1
+_SECONDS_AFTER_SIGNAL = 1
 
 
 class CommandResult(NamedTuple):
+    """How an outside command ended, and what it printed."""
+
     status: int | None
-    """None if the time ran out."""
+    """The exit status, or None if the command did not end in time."""
     out: str
     err: str
 
@@ -28,7 +31,9 @@ class CommandResult(NamedTuple):
     def complaint(self) -> str:
         """The last line that the program printed, or else why it gave no answer."""
         lines = [line.strip() for line in (self.err.strip() or self.out).splitlines() if line.strip()]
-        return lines[-1] if lines else "no answer in time" if self.status is None else f"exit status {self.status}"
+        if lines:
+            return lines[-1]
+        return "no answer in time" if self.status is None else f"exit status {self.status}"
 
 
 def find_program(name: str, environ: Mapping[str, str]) -> str | None:
@@ -44,30 +49,51 @@ def run_command(
     input: bytes = b"",
     stop: Event | None = None,
 ) -> CommandResult:
-    """A process that is stuck in a driver does not even die of SIGKILL, so nothing here waits for it or its pipes."""
+    """Run a command for `seconds` at most, or until `stop` is set, and return its status and output.
 
-    with wrap_os_error(f"start {argv[0]}"), _spool() as stdin, _spool() as out, _spool() as err:
+    A process that is stuck in a driver does not even die of SIGKILL. So, unlike `subprocess.run`, this never waits
+    without a limit for the process, and it uses files in place of pipes.
+    """
+    with wrap_os_error(f"start {argv[0]}"), _spool() as stdin, _spool() as stdout, _spool() as stderr:
         stdin.write(input)
         stdin.seek(0)
-        process = subprocess.Popen(argv, env=env, stdin=stdin, stdout=out, stderr=err)
-        deadline = time.monotonic() + seconds
+        logger.debug("running %s, for %g s at most", argv[0], seconds)  # its arguments may hold a secret
+        process = subprocess.Popen(argv, env=env, stdin=stdin, stdout=stdout, stderr=stderr)
+        began = time.monotonic()
         try:
-            while process.poll() is None and time.monotonic() < deadline and not (stop and stop.is_set()):
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(0.1)
-            status = process.returncode
+            status = _wait_for(process, began + seconds, stop)
         finally:
-            for end in (process.terminate, process.kill):  # srun withdraws its job on the first
-                end()
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(1)
-        texts = (os.fsdecode(os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0)) for file in (out, err))
-        return CommandResult(status, *texts)
+            _end(process)
+        outcome = "was stopped" if status is None else f"ended with status {status}"
+        logger.debug("%s %s after %.3f s", argv[0], outcome, time.monotonic() - began)
+        return CommandResult(status=status, out=_text_of(stdout), err=_text_of(stderr))
+
+
+def _wait_for(process: subprocess.Popen[bytes], deadline: float, stop: Event | None) -> int | None:
+    """Return the exit status, or None if the deadline passes or `stop` is set first."""
+    while process.poll() is None and time.monotonic() < deadline and not (stop and stop.is_set()):
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_POLL_SECONDS)
+    return process.returncode
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    """End the process if it still runs. SIGTERM comes first, because srun withdraws its job on that."""
+    for send_signal in (process.terminate, process.kill):
+        send_signal()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_SECONDS_AFTER_SIGNAL)
+    if process.returncode is None:
+        logger.debug("process %d has survived SIGKILL, and is left behind", process.pid)
 
 
 def _spool() -> BinaryIO:
-    """In memory where that can be, because the temporary folder may be full."""
+    """Return a nameless file. It is in memory if possible, because the temporary folder may be full."""
     with ignoring(OSError, AttributeError):
         return open(os.memfd_create("sifman"), "r+b")
-
     return tempfile.TemporaryFile()
+
+
+def _text_of(spool: BinaryIO) -> str:
+    descriptor = spool.fileno()
+    return os.fsdecode(os.pread(descriptor, os.fstat(descriptor).st_size, 0))

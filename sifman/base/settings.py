@@ -1,4 +1,7 @@
-"""Settings: SIFMAN_* variables, over the user's file, over the site's file. With none, everything works."""
+"""Reading the settings.
+
+A SIFMAN_* variable outranks the user's file, which outranks the site's file. With none of them, everything works.
+"""
 
 from __future__ import annotations
 
@@ -65,7 +68,8 @@ class Settings:
     stage_dir: Path | None = _setting(Folder(), "a local disk for stages that outlast a job", default=None)
 
 
-KEYS = {item.name: item for item in fields(Settings)}
+KEYS = {setting.name: setting for setting in fields(Settings)}
+"""The field of each setting, by its key. Its metadata holds its "kind", its "default" and what it is "about"."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,7 @@ class Assignment:
     key: str
     value: Any
     origin: str
-    """The file or the variable."""
+    """The path of the file, or the name of the variable."""
 
 
 def site_file(environ: Mapping[str, str]) -> Path:
@@ -115,44 +119,53 @@ def read_assignments(environ: Mapping[str, str]) -> dict[str, Assignment]:
         logger.debug("%s sets %s", stronger.origin, stronger.key)  # no value: a channel's address may hold a token
         weaker = assignments.get(stronger.key)
         if weaker and kind_of(stronger.key).adds_up:
-            stronger = Assignment(stronger.key, weaker.value + stronger.value, f"{weaker.origin} + {stronger.origin}")
+            stronger = Assignment(
+                key=stronger.key,
+                value=weaker.value + stronger.value,
+                origin=f"{weaker.origin} + {stronger.origin}",
+            )
         assignments[stronger.key] = stronger
     return assignments
 
 
-def kind_of(key: str) -> SettingKind:
-    """Return the kind of value that a setting takes. An unknown key is an error."""
+def require_known_key(key: str) -> None:
+    """Raise an error that names the nearest key, unless there is a setting with this one."""
     if key not in KEYS:
         raise SifmanError(_describe_unknown(key), code="unknown-setting")
+
+
+def kind_of(key: str) -> SettingKind:
+    """Return the kind of value that a setting takes. An unknown key is an error."""
+    require_known_key(key)
     kind: SettingKind = KEYS[key].metadata["kind"]
     return kind
 
 
-def check_value(key: str, value: object, file: SettingsFile | None = None, where: str = "") -> object:
-    """Return a setting's value as sifman uses it, or None for "not set". An error's message starts with `where`."""
+def check_value(key: str, value: object, file: SettingsFile | None = None, location: str = "") -> object:
+    """Return a setting's value as sifman uses it, or None for "not set". An error's message starts with `location`."""
     try:
         return kind_of(key).check(value, file)
     except ValueError as error:
-        raise SifmanError(f"{where}'{key}' {error}", code="invalid-setting") from error
+        raise SifmanError(f"{location}'{key}' {error}", code="invalid-setting") from error
 
 
 def parse_settings(text: str, file: Path, environ: Mapping[str, str]) -> Iterator[Assignment]:
     """Yield what the text of a settings file sets. An unknown key is only a warning: a newer sifman may know it."""
     for key, value in parse_toml(text, file).items():
-        where = line_of(key, text, file)
+        location = line_of(key, text, file)
         if key in KEYS:
-            checked = check_value(key, value, SettingsFile(file.parent, environ), where)
+            checked = check_value(key, value, SettingsFile(folder=file.parent, environ=environ), location)
             if checked is not None:
-                yield Assignment(key, checked, origin=str(file))
+                yield Assignment(key=key, value=checked, origin=str(file))
         elif isinstance(value, dict):
-            logger.warning("%ssettings have no sections, so [%s] is ignored", where, excerpt(key))
+            logger.warning("%ssettings have no sections, so [%s] is ignored", location, excerpt(key))
         else:
-            logger.warning("%s%s; the line is ignored", where, _describe_unknown(key))
+            logger.warning("%s%s; the line is ignored", location, _describe_unknown(key))
 
 
 def _describe_unknown(key: str) -> str:
-    match = nearest(key.lower().replace("-", "_"), KEYS, 1, cutoff=0)[0]
-    return f"there is no setting '{excerpt(key)}'; the nearest is '{match}'"
+    nearest_key = nearest(key.lower().replace("-", "_"), KEYS, 1, cutoff=0)[0]
+    return f"there is no setting '{excerpt(key)}'; the nearest is '{nearest_key}'"
 
 
 def _from_file(file: Path, environ: Mapping[str, str]) -> Iterator[Assignment]:
@@ -164,6 +177,6 @@ def _from_variables(environ: Mapping[str, str]) -> Iterator[Assignment]:
     for key in KEYS:
         variable = f"SIFMAN_{key.upper()}"
         if text := environ.get(variable):
-            checked = check_value(key, kind_of(key).from_text(text), where=f"{variable}: ")
+            checked = check_value(key, kind_of(key).from_text(text), location=f"{variable}: ")
             if checked is not None:
-                yield Assignment(key, checked, origin=variable)
+                yield Assignment(key=key, value=checked, origin=variable)

@@ -12,8 +12,9 @@ import tomlkit
 from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.files import replacing
 from sifman.base.leases import changing
-from sifman.base.setting_kinds import Folder, Folders, Program
-from sifman.base.settings import KEYS, check_value, kind_of, read_assignments, settings_from
+from sifman.base.log import logger
+from sifman.base.setting_kinds import Folder, Folders, ListKind, Program, SettingKind
+from sifman.base.settings import KEYS, check_value, kind_of, read_assignments, require_known_key, settings_from
 from sifman.base.text import is_utf8
 from sifman.base.textfile import read_text
 from sifman.base.toml import parse_toml
@@ -21,63 +22,80 @@ from sifman.base.toml import parse_toml
 
 @dataclass(frozen=True)
 class ShownSetting:
+    """One setting as `sifman config` shows it. The field names are those of its JSON."""
+
     key: str
     value: object
     origin: str
+    """The file or the variable that the value comes from, or "default"."""
     about: str
 
 
 def show_settings(environ: Mapping[str, str], key: str | None = None) -> list[ShownSetting]:
+    """Return every setting with its value and its origin, or only the one that `key` names."""
     if key is not None:
-        kind_of(key)
-    origins = read_assignments(environ)
-    settings = settings_from(origins, environ)
+        require_known_key(key)
+    assignments = read_assignments(environ)
+    settings = settings_from(assignments, environ)
     return [
         ShownSetting(
-            name,
-            getattr(settings, name),
-            origins[name].origin if name in origins else "default",
-            item.metadata["about"],
+            key=name,
+            value=getattr(settings, name),
+            origin=assignments[name].origin if name in assignments else "default",
+            about=setting.metadata["about"],
         )
-        for name, item in KEYS.items()
+        for name, setting in KEYS.items()
         if key in (None, name)
     ]
 
 
 def set_setting(file: Path, key: str, words: Sequence[str]) -> Path:
+    """Write a setting, whose value a user has typed as `words`, to a file. Return the file's real path."""
     kind = kind_of(key)
-    values = [kind.from_text(word) for word in words]
-    if isinstance(kind.from_text(""), list):
-        value: object = [item for part in values if isinstance(part, list) for item in part]
-    elif len(values) == 1:
-        value = values[0]
-    else:
-        raise SifmanError(f"'{key}' takes one value, not {len(values)}", code="invalid-setting")
+    value = _value_of(words, key, kind)
     if not all(map(is_utf8, words)):
         raise SifmanError(
-            f"a settings file can only hold UTF-8, which this value of '{key}' is not", code="invalid-setting"
+            f"a settings file can only hold UTF-8, which this value of '{key}' is not",
+            code="invalid-setting",
         )
-    if isinstance(kind, (Folder, Folders)) and not (isinstance(kind, Program) and "/" not in words[0]):
-        value = [_anchored(item) for item in value] if isinstance(value, list) else _anchored(str(value))
+    if _holds_paths(kind, words):
+        value = [_anchored(path) for path in value] if isinstance(value, list) else _anchored(str(value))
     check_value(key, value)
     return _edit(file, key, value)
 
 
 def unset_setting(file: Path, key: str) -> Path:
+    """Remove a setting from a file, and return the file's real path."""
     return _edit(file, key, None)
 
 
+def _value_of(words: Sequence[str], key: str, kind: SettingKind) -> object:
+    """Return the words as the file will hold them. For a list, each word may itself have several entries."""
+    if isinstance(kind, ListKind):
+        return [entry for word in words for entry in kind.from_text(word)]
+    if len(words) != 1:
+        raise SifmanError(f"'{key}' takes one value, not {len(words)}", code="invalid-setting")
+    return kind.from_text(words[0])
+
+
+def _holds_paths(kind: SettingKind, words: Sequence[str]) -> bool:
+    if isinstance(kind, Program):
+        return "/" in words[0]
+    return isinstance(kind, (Folder, Folders))
+
+
 def _anchored(path: str) -> str:
-    """In the file, a relative path would start from the file's folder, not from where the user typed it."""
+    """Return an absolute path. In the file, a relative one would start from its folder, not from the user's."""
     return path if not path or path.startswith(("~", "$")) else os.path.abspath(path)
 
 
 def _edit(file: Path, key: str, value: object) -> Path:
+    """Set the key to `value`, or remove it if that is None. Return the file's real path."""
     file = Path(os.path.realpath(file))
-    if os.path.exists(file) and not os.path.isfile(file):
-        raise SifmanError(f"cannot write {file}: it is not a regular file", code="unusable-output")
     if not os.path.exists(file):
-        kind_of(key)
+        require_known_key(key)  # before any folder is made
+    elif not os.path.isfile(file):
+        raise SifmanError(f"cannot write {file}: it is not a regular file", code="unusable-output")
     with wrap_os_error(f"write {file}"):
         file.parent.mkdir(parents=True, exist_ok=True)
         with changing(file):
@@ -85,6 +103,7 @@ def _edit(file: Path, key: str, value: object) -> Path:
             mode = file.stat().st_mode & 0o777 if file.exists() else 0o644
             with replacing(file, mode=mode, exact=True) as output:
                 output.write(text.encode())
+    logger.debug("changed %s in %s", key, file)
     return file
 
 
@@ -92,10 +111,10 @@ def _edited(file: Path, key: str, value: object) -> str:
     """Return the file's text with the key set to `value`, or without the key if that is None."""
     text = read_text(file) if os.path.exists(file) else ""
     if key not in parse_toml(text, file):  # a misspelt key that is in the file can be unset
-        kind_of(key)
-    document = tomlkit.parse(text)
+        require_known_key(key)
+    table = tomlkit.parse(text)
     if value is None:
-        document.pop(key, None)
+        table.pop(key, None)
     else:
-        document[key] = value
-    return tomlkit.dumps(document)
+        table[key] = value
+    return tomlkit.dumps(table)

@@ -1,4 +1,4 @@
-"""Text files as people save them: with a byte-order mark, in UTF-16, with any line ends."""
+"""Reading text files as people save them: with a byte-order mark, in UTF-16, with any line ends."""
 
 from __future__ import annotations
 
@@ -9,10 +9,14 @@ from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.limits import TEXT_FILE_BYTES
 from sifman.base.text import format_size
 
-_MARKS = ((codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
+_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def read_text(file: Path) -> str:
+    """Return the text of a file that a user wrote, with plain newlines and no byte-order mark.
+
+    A file is refused if it is too large, is neither UTF-8 nor UTF-16, or has git's conflict markers.
+    """
     with wrap_os_error(f"read {file}"), open(file, "rb") as stream:
         data = stream.read(TEXT_FILE_BYTES + 1)
     if len(data) > TEXT_FILE_BYTES:
@@ -21,7 +25,14 @@ def read_text(file: Path) -> str:
             "check that it is the right file",
             code="over-limit",
         )
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
+    text = _decode(data, file)
+    text = text.removeprefix("\N{BYTE ORDER MARK}").replace("\r\n", "\n").replace("\r", "\n")
+    _refuse_merge_conflict(text, file)
+    return text
+
+
+def _decode(data: bytes, file: Path) -> str:
+    encoding = "utf-16" if data.startswith(_UTF16_MARKS) else "utf-8"
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -31,12 +42,10 @@ def read_text(file: Path) -> str:
         ) from error
     if "\0" in text:
         raise SifmanError(f"{file} is not a text file: it has NUL bytes", "save the file as UTF-8", code="not-text")
-    text = text.removeprefix("\N{BYTE ORDER MARK}").replace("\r\n", "\n").replace("\r", "\n")
-    _refuse_conflict(text, file)
     return text
 
 
-def _refuse_conflict(text: str, file: Path) -> None:
+def _refuse_merge_conflict(text: str, file: Path) -> None:
     before, opening, after = f"\n{text}".partition("\n<<<<<<< ")
     if opening and "\n>>>>>>> " in after.partition("\n=======")[2]:
         line = before.count("\n") + 1

@@ -1,13 +1,15 @@
-"""Pipelines of threads. Where a limit allows no more threads, the caller's own does the work."""
+"""Threads, a pool of them, and reading ahead. Where a ulimit allows no more threads, the caller's own does the work."""
 
 from __future__ import annotations
 
+import functools
 import queue
 import threading
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Executor, Future
 from typing import Any, TypeVar
 
+from sifman.base.log import logger
 from sifman.base.ulimits import spare_address_space
 
 T = TypeVar("T")
@@ -16,32 +18,38 @@ _ROOM_FOR_A_THREAD = 320 << 20
 """A thread's stack and its own heap take up to 136 MiB of address space, and the rest is left for buffers."""
 
 
-def start_thread(work: Callable[[], object]) -> threading.Thread | None:
+def start_thread(function: Callable[[], object]) -> threading.Thread | None:
     """Return a started thread, or None if `ulimit -u`, `-v` or `-d` leaves no room for one.
 
     It is a daemon, so that one which waits on a silent server cannot hold up Ctrl-C.
     """
-    if (spare := spare_address_space()) is not None and spare < _ROOM_FOR_A_THREAD:
+    spare_bytes = spare_address_space()
+    if spare_bytes is not None and spare_bytes < _ROOM_FOR_A_THREAD:
+        logger.debug("doing without a thread: a ulimit leaves only %d bytes of address space", spare_bytes)
         return None
-    thread = threading.Thread(target=work, daemon=True)
+    thread = threading.Thread(target=function, daemon=True)
     try:
         thread.start()
-    except RuntimeError:
+    except RuntimeError as error:
+        logger.debug("doing without a thread: %s", error)
         return None
     return thread
 
 
-def settle(future: Future[T], work: Callable[[], T]) -> None:
-    """Give `future` the result of `work`, or its error."""
+def settle(future: Future[T], function: Callable[[], T]) -> None:
+    """Call `function`, and give `future` its result or its error. If the future was cancelled, nothing is called."""
     if future.set_running_or_notify_cancel():
         try:
-            future.set_result(work())
+            future.set_result(function())
         except BaseException as error:
             future.set_exception(error)
 
 
 class Pool(Executor):
-    """Up to `size` threads. ThreadPoolExecutor fails, and loses a task, when one of its threads cannot start."""
+    """An executor with up to `size` threads, which also works with fewer or none.
+
+    ThreadPoolExecutor would not do: it fails, and loses a task, when one of its threads cannot start.
+    """
 
     def __init__(self, size: int) -> None:
         self._tasks: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
@@ -50,40 +58,45 @@ class Pool(Executor):
         self._lock = threading.Lock()
 
     def submit(self, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
+        """Return the future of a call. Without threads, or after `shutdown`, it is made at once, and may raise."""
         future: Future[T] = Future()
         with self._lock:
             if self._threads and self._is_open:
-                self._tasks.put((future, lambda: function(*arguments, **keywords)))
+                self._tasks.put((future, functools.partial(function, *arguments, **keywords)))
                 return future
         future.set_result(function(*arguments, **keywords))
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Let the threads end once they have done all submitted tasks. `cancel_futures` has no effect."""
         with self._lock:
             self._is_open = False
         for _ in self._threads:
             self._tasks.put(None)
-        for thread in self._threads if wait else ():
-            thread.join()
+        if wait:
+            for thread in self._threads:
+                thread.join()
 
     def _serve(self) -> None:
         while task := self._tasks.get():
             settle(*task)
-            del task  # it holds a block of data
+            del task  # it holds a block of data, which would stay in memory while this thread is idle
 
 
 def read_ahead(chunks: Iterator[bytes], depth: int) -> Generator[bytes, None, None]:
     """Yield the same chunks, and raise the same error. Another thread makes them, up to `depth` ahead."""
     ready: queue.SimpleQueue[bytes | BaseException | None] = queue.SimpleQueue()
-    wanted: queue.SimpleQueue[bool] = queue.SimpleQueue()  # a bounded Queue costs ten times as much for each chunk
+    # The producer takes a permit for each chunk. A bounded Queue would do the same, at ten times the cost.
+    permits: queue.SimpleQueue[bool] = queue.SimpleQueue()
     for _ in range(depth):
-        wanted.put(True)
+        permits.put(True)
+    abandoned = threading.Event()
 
-    def work() -> None:
+    def produce() -> None:
         try:
             for chunk in chunks:
                 ready.put(chunk)
-                if not wanted.get() or unwanted.is_set():
+                if not permits.get() or abandoned.is_set():
                     return
             ready.put(None)
         except BaseException as error:
@@ -92,16 +105,15 @@ def read_ahead(chunks: Iterator[bytes], depth: int) -> Generator[bytes, None, No
             if isinstance(chunks, Generator):
                 chunks.close()
 
-    unwanted = threading.Event()
-    if not start_thread(work):
+    if not start_thread(produce):
         yield from chunks
         return
     try:
-        while (item := ready.get()) is not None:
-            if isinstance(item, BaseException):
-                raise item
-            wanted.put(True)
-            yield item
+        while (chunk_or_error := ready.get()) is not None:
+            if isinstance(chunk_or_error, BaseException):
+                raise chunk_or_error
+            permits.put(True)
+            yield chunk_or_error
     finally:
-        unwanted.set()
-        wanted.put(False)
+        abandoned.set()
+        permits.put(False)

@@ -23,8 +23,8 @@ def parse_toml(text: str, file: Path) -> Mapping[str, Any]:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         # Before Python 3.14, the parser gives the line number only as part of its message.
-        cause, _, place = str(error).partition(" (at ")
-        line_match = re.match(r"line (\d+)", place)
+        cause, _, position = str(error).partition(" (at ")
+        line_match = re.match(r"line (\d+)", position)
         lines = text.rstrip("\n").split("\n")
         number = min(int(line_match[1]), len(lines)) if line_match else len(lines)
         raise SifmanError(

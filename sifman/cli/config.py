@@ -1,4 +1,7 @@
-"""`sifman config`."""
+"""`sifman config`: showing the settings and changing them.
+
+These commands open no session, because they must work while a setting is wrong.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from sifman.base import settings_file
 from sifman.base.settings import site_file, user_file
 from sifman.cli import options, output
 
-_site = click.option("--site", is_flag=True, help="Change the site's file, not your own.")
+_site_option = click.option("--site", is_flag=True, help="Change the site's file, not your own.")
 
 
 @click.group(invoke_without_command=True)
@@ -26,11 +29,11 @@ def config(context: click.Context, as_json: bool) -> None:
     """
     if context.invoked_subcommand:
         return
-    shown = settings_file.show_settings(os.environ)
+    settings = settings_file.show_settings(os.environ)
     if as_json:
-        output.show_json(shown)
+        output.show_json(settings)
     else:
-        rows = [(item.key, " ".join(_words(item.value)) or "-", item.origin) for item in shown]
+        rows = [(setting.key, " ".join(_words(setting.value)) or "-", setting.origin) for setting in settings]
         output.show_table([("SETTING", "VALUE", "ORIGIN"), *rows])
 
 
@@ -38,31 +41,39 @@ def config(context: click.Context, as_json: bool) -> None:
 @click.argument("key")
 def get(key: str) -> None:
     """Print one value; a list has one item a line."""
-    output.show_table([word] for word in _words(settings_file.show_settings(os.environ, key)[0].value))
+    (setting,) = settings_file.show_settings(os.environ, key)
+    output.show_table([word] for word in _words(setting.value))
 
 
 @config.command("set")
 @click.argument("key")
 @click.argument("values", metavar="VALUE...", nargs=-1, required=True)
-@_site
+@_site_option
 def set_(key: str, values: tuple[str, ...], site: bool) -> None:
     """Set a value in your settings file."""
-    output.say(f"set {key} in {settings_file.set_setting(_file(site), key, values)}")
+    file = settings_file.set_setting(_file_to_change(site=site), key, values)
+    output.say(f"set {key} in {file}")
 
 
 @config.command()
 @click.argument("key")
-@_site
+@_site_option
 def unset(key: str, site: bool) -> None:
     """Remove a value from your settings file."""
-    output.say(f"{key} is not set in {settings_file.unset_setting(_file(site), key)} any more")
+    file = settings_file.unset_setting(_file_to_change(site=site), key)
+    output.say(f"{key} is not set in {file} any more")
 
 
-def _file(site: bool) -> Path:
+def _file_to_change(*, site: bool) -> Path:
     return site_file(os.environ) if site else user_file(os.environ)
 
 
 def _words(value: object) -> list[str]:
+    """Return a setting's value as a user would type it: one word for each entry, and none if it is not set."""
+    if value is None:
+        return []
     if isinstance(value, bool):
         return [str(value).lower()]
-    return [str(item) for item in (value if isinstance(value, tuple) else [value]) if item is not None]
+    if isinstance(value, tuple):
+        return [str(entry) for entry in value]
+    return [str(value)]

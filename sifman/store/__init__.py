@@ -1,1 +1,1 @@
-"""What is on shared storage: images, names, holds and claims. No network."""
+"""What lies on shared storage: images, names, holds and leases. Nothing here uses the network."""

@@ -6,7 +6,7 @@ import os
 import stat
 import subprocess
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from io import FileIO
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,44 +21,59 @@ from sifman.store.layout import FOLDERS, FORMAT, LEASES, MARKER, TMP
 
 T = TypeVar("T")
 
-ELSEWHERE = "free some space there (sifman gc), or set SIFMAN_STORE to a folder with room that you can write to"
-_SHARED = stat.S_ISGID | stat.S_IWGRP
-_LONGEST_RECORD = 16 << 20
+REMEDY_FOR_NO_ROOM = (
+    "free some space there (sifman gc), or set SIFMAN_STORE to a folder with room that you can write to"
+)
+_SHARED_BITS = stat.S_ISGID | stat.S_IWGRP
+_LONGEST_RECORD_BYTES = 16 << 20
 
 
 class Disk:
+    """The files of one store. A `name` in its methods is a path relative to the store's root."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.tmp = root / TMP
         self.damaged: dict[str, str] = {}
-        """The records that could not be used, with the cause."""
+        """The files that have been read and could not be used, each with the cause."""
 
     @property
     def is_shared(self) -> bool:
+        """Whether this is a group's store: its folder is setgid, and the group can write to it."""
         return _is_shared(self.root)
 
     @property
     def folder_mode(self) -> int:
+        """The mode for a new folder: the root's, but always open to its owner and never writable for everybody."""
         return self.root.stat().st_mode & 0o2775 | 0o700
 
     @property
     def file_mode(self) -> int:
+        """The mode for a new file: a folder's, without the bits for entering it and for setgid."""
         return self.folder_mode & 0o664
 
+    # Reading.
+
     def read(self, name: str) -> bytes | None:
+        """Return the content of a small file, or None if there is no such file."""
         try:
             with confirming_absence(FileIO, f"{self.root}/{name}") as file:
-                return file.read(min(os.fstat(file.fileno()).st_size + 1, _LONGEST_RECORD))
+                return file.read(min(os.fstat(file.fileno()).st_size + 1, _LONGEST_RECORD_BYTES))
         except FileNotFoundError:
             return None
 
     def record(self, name: str, read: Callable[[JsonObject], T]) -> T | None:
-        """None also for a damaged one, so that it does not hide the others."""
+        """Return what `read` makes of a JSON file, or None if the file is missing or cannot be used.
+
+        A damaged record raises no error, because it must not hide the others. It is noted in `damaged`.
+        """
         path = f"{self.root}/{name}"
         try:
             data = self.read(name)
             return None if data is None else read(JsonObject.parse(data, path))
-        except PermissionError:  # somebody's private image
+        except PermissionError as error:
+            if name not in self.damaged:
+                logger.debug("skipped a record, which may be that of somebody's private image: %s", error)
             self.damaged[name] = f"{path} is closed to you"
         except (OSError, SifmanError) as error:
             cause = f"cannot read {path}: {error.strerror}" if isinstance(error, OSError) else str(error)
@@ -68,6 +83,7 @@ class Disk:
         return None
 
     def entries(self, folder: str, prefix: str = "") -> list[str]:
+        """Return the sorted names in one of the store's folders that start with `prefix`. A missing one has none."""
         with wrap_os_error(f"read {self.root / folder}", kind=StoreError):
             try:
                 entries: list[str] = confirming_absence(os.listdir, self.root / folder)
@@ -75,40 +91,16 @@ class Disk:
                 return []
         return sorted(entry for entry in entries if entry.startswith(prefix))
 
-    def write(self, name: str, fields: Mapping[str, Any]) -> None:
-        with self.writing():
-            self.create()
-            write_json(self.root / name, fields, via=self.tmp, mode=self.file_mode)
-
-    def remove(self, name: str) -> None:
-        with self.writing():
-            (self.root / name).unlink(missing_ok=True)
-
-    def lease_folder(self, key: str) -> Path:
-        return self.root / LEASES / key
-
-    def lease(
-        self, key: str, work: str, *, seconds: float | None = None, until: Callable[[], object] = lambda: None
-    ) -> AbstractContextManager[None]:
-        """Return the store's claim of this key. All versions of sifman that share a store use the same keys."""
-        with ignoring(OSError):
-            self.create()
-        seconds = seconds or leases.SHORT_WORK_SECONDS
-        return leases.lease(self.lease_folder(key), work, drafts=self.tmp, seconds=seconds, until=until)
-
-    @contextmanager
-    def changing(self, name: str, key: str, work: str) -> Iterator[None]:
-        """Hold the claim `key` while the caller reads the file `name` afresh and writes it back."""
-        with self.lease(key, work):
-            refresh(self.root / name)
-            yield
+    # Writing.
 
     def writing(self) -> AbstractContextManager[None]:
-        return wrap_os_error(f"write to the store {self.root}", when_unusable=ELSEWHERE, kind=StoreError)
+        """Return a context that turns an OSError into a StoreError about writing to this store."""
+        return wrap_os_error(f"write to the store {self.root}", when_unusable=REMEDY_FOR_NO_ROOM, kind=StoreError)
 
     def create(self) -> None:
         """Make whatever is missing of an empty store. In a group's folder, a new store is the group's."""
-        for folder in reversed([path for path in (self.root, *self.root.parents) if not os.path.isdir(path)]):
+        missing_folders = [path for path in (self.root, *self.root.parents) if not os.path.isdir(path)]
+        for folder in reversed(missing_folders):
             if _is_shared(folder.parent):
                 _make_folder(folder, folder.parent.stat().st_mode & 0o775)
             else:
@@ -118,26 +110,76 @@ class Disk:
                 _make_folder(self.root / name, self.folder_mode)
         if not os.path.exists(self.root / MARKER):
             write_json(self.root / MARKER, {"format": FORMAT}, via=self.tmp, mode=self.file_mode)
+            logger.debug("made the store %s; its folders have mode %o", self.root, self.folder_mode)
 
     def new_folder(self, path: Path, mode: int | None = None) -> Path:
+        """Make a folder that nobody else uses yet, with this mode or else the store's, and return it."""
         path.mkdir(0o700)
         set_mode(path, self.folder_mode if mode is None else mode)
         return path
 
+    def write(self, name: str, fields: Mapping[str, Any]) -> None:
+        """Write or replace a JSON file in one step, after making the store if need be."""
+        with self.writing():
+            self.create()
+            write_json(self.root / name, fields, via=self.tmp, mode=self.file_mode)
+        logger.debug("wrote %s/%s", self.root, name)
+
+    def remove(self, name: str) -> None:
+        """Remove a file if it is there."""
+        with self.writing():
+            (self.root / name).unlink(missing_ok=True)
+        logger.debug("removed %s/%s", self.root, name)
+
+    # Leases.
+
+    def lease_folder(self, key: str) -> Path:
+        """Return the folder that stands for the lease of this key while somebody has it."""
+        return self.root / LEASES / key
+
+    def lease(
+        self,
+        key: str,
+        activity: str,
+        *,
+        seconds: float | None = None,
+        until: Callable[[], object] = lambda: None,
+    ) -> AbstractContextManager[None]:
+        """Return a context that holds the store's lease of this key. `leases.lease` explains the other arguments.
+
+        All versions of sifman that share a store must use the same keys.
+        """
+        with ignoring(OSError):
+            self.create()
+        seconds = seconds or leases.SHORT_WORK_SECONDS
+        return leases.lease(self.lease_folder(key), activity, drafts=self.tmp, seconds=seconds, until=until)
+
+    @contextmanager
+    def changing(self, name: str, key: str, activity: str) -> Iterator[None]:
+        """Hold the lease `key` while the caller reads the file `name` afresh and writes it back."""
+        with self.lease(key, activity):
+            refresh(self.root / name)
+            yield
+
 
 def _is_shared(folder: Path) -> bool:
-    with ignoring(OSError):
-        return folder.stat().st_mode & _SHARED == _SHARED
+    with suppress(OSError):  # a store need not exist yet
+        return folder.stat().st_mode & _SHARED_BITS == _SHARED_BITS
     return False
 
 
 def _make_folder(folder: Path, mode: int) -> None:
-    """Make a folder with exactly this mode, whatever the umask."""
-    if mode & stat.S_IWGRP:
+    """Make a folder with exactly these permissions, whatever the umask. It inherits its parent's setgid bit."""
+    permissions = mode & 0o777
+    if permissions & stat.S_IWGRP:
         # Between a mkdir and a chmod a colleague would be shut out, and after a kill for good. Only the umask gives
         # a mode in one step, and ours belongs to the caller. If the child fails, the mkdir below tells why.
         with ignoring(OSError):
-            subprocess.run(["/bin/mkdir", "--", folder], umask=~mode & 0o777, capture_output=True, check=False)
+            umask = 0o777 & ~permissions
+            child = subprocess.run(["/bin/mkdir", "--", folder], umask=umask, capture_output=True, check=False)
+            logger.debug("/bin/mkdir of %s, with umask %03o, ended with status %d", folder, umask, child.returncode)
     if not os.path.isdir(folder):
-        folder.mkdir(exist_ok=True)
-        set_mode(folder, mode)
+        folder.mkdir(permissions, exist_ok=True)
+        # A needless chmod could cost the setgid bit: the kernel clears that for a user who is not in the group.
+        if folder.stat().st_mode & 0o777 != permissions:
+            set_mode(folder, permissions)

@@ -1,6 +1,6 @@
 """Where things lie in a store of format 1. docs/formats.md describes each file.
 
-store.json                       the format, and the store's rules
+store.json                       the format, and the store's configuration
 survey.json                      what the cluster's partitions have
 images/sha256-HEX/image.sif      the folder appears and disappears by one rename
 images/sha256-HEX/record.json
@@ -8,9 +8,9 @@ names/NAME.HASH.json             one for each name and platform
 aliases/NAME.HASH.json
 indexes/HASH.json                which image an index has for a platform
 holds/sha256-HEX.HASH.json
-used/sha256-HEX.USE              empty; the modification time counts
-claims/KEY/OWNER                 who is at work; the modification time is a heartbeat
-tmp/                             writers' private files and folders
+used/sha256-HEX.USE              a use marker: it is empty, and its modification time counts
+claims/KEY/OWNER                 a lease: who is at work; the modification time is a heartbeat
+tmp/                             writers' private files and workspaces
 """
 
 from __future__ import annotations
@@ -20,37 +20,46 @@ import re
 from sifman.base.files import sha256_hex
 
 FORMAT = 1
+
 MARKER = "store.json"
 SURVEY = "survey.json"
 SIF = "image.sif"
 RECORD = "record.json"
-FOLDERS = TMP, IMAGES, NAMES, ALIASES, INDEXES, HOLDS, USED, LEASES = (
-    "tmp",
-    "images",
-    "names",
-    "aliases",
-    "indexes",
-    "holds",
-    "used",
-    "claims",
-)
+
+TMP = "tmp"
+IMAGES = "images"
+NAMES = "names"
+ALIASES = "aliases"
+INDEXES = "indexes"
+HOLDS = "holds"
+USED = "used"
+LEASES = "claims"
+FOLDERS = (TMP, IMAGES, NAMES, ALIASES, INDEXES, HOLDS, USED, LEASES)
+
+_LONGEST_READABLE_NAME = 120
+_HASH_LENGTH = 32
 
 
 def readable(text: str) -> str:
-    """Without the colons and commas that runtimes take for separators."""
-    return re.sub(r"[^A-Za-z0-9_.+=@-]", "-", text.replace("/", "+").replace(":", "="))[:120]
+    """Return the NAME part of a file name. It has no colon or comma, because runtimes take those for separators."""
+    return re.sub(r"[^A-Za-z0-9_.+=@-]", "-", text.replace("/", "+").replace(":", "="))[:_LONGEST_READABLE_NAME]
 
 
 def hashed(*parts: str) -> str:
-    """Keeps apart what `readable` confuses, and letter case on file systems that ignore it."""
-    return sha256_hex("\n".join(parts))[:32]
+    """Return the HASH part of a file name or a lease's key.
+
+    It keeps apart the names that `readable` makes equal, and those that differ only in letter case, which some file
+    systems ignore.
+    """
+    return sha256_hex("\n".join(parts))[:_HASH_LENGTH]
 
 
 def folder_of(digest: str) -> str:
+    """Return the name of an image's folder. The names of its holds and use markers start with it too."""
     return digest.replace(":", "-")
 
 
 def digest_in(entry: str) -> str | None:
-    """The image that a folder, a hold or a use marker is named after."""
-    found = re.match(r"sha256-([0-9a-f]{64})(\.|$)", entry)
-    return f"sha256:{found[1]}" if found else None
+    """Return the digest of the image that a folder, a hold or a use marker is named after, if any."""
+    match = re.match(r"sha256-([0-9a-f]{64})(\.|$)", entry)
+    return f"sha256:{match[1]}" if match else None

@@ -6,55 +6,71 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict
 
+from sifman.base.log import logger
 from sifman.store.disk import Disk
 from sifman.store.layout import hashed, readable
 from sifman.store.records import HistoryEntry, NameRecord
 
-_ENDING = len(f".{hashed()}.json")
+_SUFFIX_LENGTH = len(f".{hashed()}.json")
 
 
 class Names:
-    def __init__(self, disk: Disk, folder: str, leaving: Callable[[str], None]) -> None:
-        """`leaving` is told of an image before a name leaves it."""
+    """The records in one folder of a store: either its names or its aliases.
+
+    `on_unname` is called with an image's digest just before a name stops pointing at it.
+    """
+
+    def __init__(self, disk: Disk, folder: str, on_unname: Callable[[str], None]) -> None:
         self._disk = disk
         self._folder = folder
-        self._leaving = leaving
+        self._on_unname = on_unname
 
     def get(self, name: str, platform: str) -> NameRecord | None:
+        """Return the record of a name for a platform, or None if it is missing or damaged."""
         return self._disk.record(self._file(name, platform), NameRecord.read)
 
     def all(self, prefix: str = "") -> list[NameRecord]:
+        """Return the records, for every platform, of the names that start with `prefix`."""
         records = (self._disk.record(f"{self._folder}/{entry}", NameRecord.read) for entry in self._entries(prefix))
         return [record for record in records if record and record.name.startswith(prefix)]
 
     def damaged(self) -> dict[str, str]:
-        """Among those that have been read."""
+        """Return why each damaged record is so, keyed by its path. Only records that have been read are known."""
         return {file: cause for file, cause in self._disk.damaged.items() if file.startswith(f"{self._folder}/")}
 
     def has(self, name: str) -> bool:
-        """For any platform, and even if the record is damaged."""
-        return any(entry[:-_ENDING] == readable(name) for entry in self._entries(name))
+        """Return whether the name has a record for any platform, even a damaged one."""
+        return any(entry[:-_SUFFIX_LENGTH] == readable(name) for entry in self._entries(name))
 
     def has_any(self, prefix: str) -> bool:
+        """Return whether any name that starts with `prefix` has a record, even a damaged one."""
         return bool(self._entries(prefix))
 
     def changing(self, name: str, platform: str) -> AbstractContextManager[None]:
-        """To be around a look at a name and the change that follows, so that no step of its history is lost."""
+        """Return the lease under which to read a name and then change it, so that no step of its history is lost."""
         key = f"name-{hashed(self._folder, name, platform)}"
         return self._disk.changing(self._file(name, platform), key, f"changing {name}")
 
-    def point(self, name: str, platform: str, pointer: HistoryEntry, earlier: Sequence[HistoryEntry] = ()) -> None:
-        """`earlier` is the history that the name has in another store."""
+    def point(self, name: str, platform: str, entry: HistoryEntry, earlier: Sequence[HistoryEntry] = ()) -> None:
+        """Point a name at the image of `entry`, unless it points there already. The caller holds `changing`.
+
+        `earlier` is the history that the name has in another store. A record that is new here starts with it.
+        """
         old = self.get(name, platform)
-        if old and old.current.digest == pointer.digest:
+        if old and old.current.digest == entry.digest:
+            logger.debug("%s for %s points at %s already", name, platform, entry.digest)
             return
+        logger.debug("pointing %s for %s at %s (%s)", name, platform, entry.digest, entry.action)
         if old:
-            self._leaving(old.current.digest)
-        record = NameRecord(name, platform, [*(old.history if old else earlier), pointer])
+            self._on_unname(old.current.digest)
+        history = old.history if old else earlier
+        record = NameRecord(name=name, platform=platform, history=[*history, entry])
         self._disk.write(self._file(name, platform), asdict(record))
 
     def remove(self, record: NameRecord) -> None:
-        self._leaving(record.current.digest)
+        """Remove a name with its history. The caller holds `changing`."""
+        logger.debug("removing the name %s for %s from %s", record.name, record.platform, record.current.digest)
+        self._on_unname(record.current.digest)
         self._disk.remove(self._file(record.name, record.platform))
 
     def _entries(self, prefix: str) -> list[str]:

@@ -1,11 +1,11 @@
-"""Removing the small files that speak of images which are gone."""
+"""Removing the small files that refer to images which are gone."""
 
 from __future__ import annotations
 
 import time
 from contextlib import suppress
 
-from sifman.base.log import ignoring
+from sifman.base.log import ignoring, logger
 from sifman.store.layout import INDEXES, LEASES, USED, digest_in
 from sifman.store.records import read_index
 from sifman.store.store import Store
@@ -25,6 +25,7 @@ def remove_orphans(store: Store) -> None:
             marker = store.root / USED / entry
             if digest_in(entry) not in digests and time.time() - marker.stat().st_mtime > _ORPHAN_SECONDS:
                 marker.unlink()
+                logger.debug("removed %s, whose image is gone", marker)
     for entry in store.disk.entries(INDEXES):
         file = f"{INDEXES}/{entry}"
         digest = store.disk.record(file, read_index)

@@ -1,4 +1,7 @@
-"""The small JSON files of a store. docs/formats.md describes them; fields may be added, never changed."""
+"""The small JSON files of a store. docs/formats.md describes them.
+
+The field names are the keys on disk, so a field may be added, but never renamed or changed. Times are Unix times.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +10,14 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from sifman.base.amounts import DAY, LONGEST_PERIOD
 from sifman.base.json_object import JsonObject
 from sifman.base.process_id import user_name
 from sifman.base.reference import DIGEST
 
-DEFAULT_GRACE = 14 * 86400
+DEFAULT_GRACE = 14 * DAY
 BUILT = "built from "
+"""How the `origin` of a built image starts."""
 
 
 def _now() -> int:
@@ -21,77 +26,93 @@ def _now() -> int:
 
 @dataclass(frozen=True)
 class StoreConfig:
+    """The rules that `sifman store init` has set for a store, as its store.json holds them."""
+
     quota: int = 0
-    """Bytes. 0 is none."""
+    """The most bytes that the images may take together, or 0 for no limit."""
     grace: int = DEFAULT_GRACE
+    """The seconds after an image's last use during which it is not removed. It should outlast the longest job."""
     site: bool = False
-    """Whether it has readers who cannot record their use."""
+    """Whether the store has readers who cannot record their use."""
     reuse: bool = False
     """Whether a pull may take layers from the images of other members."""
 
     @classmethod
-    def read(cls, document: JsonObject) -> StoreConfig:
-        grace = _time(document, "grace") if "grace" in document.fields else DEFAULT_GRACE
+    def read(cls, stored: JsonObject) -> StoreConfig:
+        """Return the configuration in a store.json. A missing field has its default."""
         return cls(
-            document.get("quota", int, 0), grace, document.get("site", bool, False), document.get("reuse", bool, False)
+            grace=_read_seconds(stored, "grace") if "grace" in stored.fields else DEFAULT_GRACE,
+            quota=stored.get("quota", int, 0),
+            site=stored.get("site", bool, False),
+            reuse=stored.get("reuse", bool, False),
         )
 
 
 @dataclass(frozen=True)
 class ImageRecord:
+    """What a store knows about one image, as the record.json beside its SIF holds it."""
+
     digest: str
     platform: str
     origin: str
     """The name, pinned by digest, under which the image came; or the archive or file."""
     created: int
+    """When the image's author made it."""
     checksums: Sequence[tuple[int, str]]
+    """The size and the SHA-256 of each stretch of the file, from its start to its end."""
     sample: str
     """The SHA-256 of the file's start and end, for the check before each run."""
     converted: bool
+    """Whether sifman converted the file from an image's layers."""
     cuda: str = ""
     private: bool = False
     stored: int = field(default_factory=_now)
+    """When the image came into this store."""
     user: str = field(default_factory=user_name)
     layers: Sequence[str] = ()
 
+    @classmethod
+    def read(cls, stored: JsonObject) -> ImageRecord:
+        """Return the record in a record.json."""
+        return cls(
+            digest=_read_digest(stored, "digest"),
+            platform=stored.get("platform", str),
+            origin=stored.get("origin", str),
+            created=_read_seconds(stored, "created"),
+            checksums=[(part.get("size", int), part.get("sha256", str)) for part in stored.children("checksums")],
+            sample=stored.get("sample", str),
+            converted=stored.get("converted", bool),
+            cuda=stored.get("cuda", str, ""),
+            private=stored.get("private", bool, False),
+            stored=_read_seconds(stored, "stored"),
+            user=stored.get("user", str),
+            layers=stored.texts("layers"),
+        )
+
     @property
     def is_written_by_sifman(self) -> bool:
-        """Whether sifman wrote the file, so that what it says about its runs can be believed."""
+        """Whether sifman wrote the file, so that what it says about its layer segments can be believed."""
         return self.converted or self.origin.startswith(BUILT)
 
     @property
     def size(self) -> int:
+        """The size of the SIF in bytes."""
         return sum(size for size, _ in self.checksums)
 
-    @classmethod
-    def read(cls, document: JsonObject) -> ImageRecord:
-        return cls(
-            digest=_digest(document, "digest"),
-            platform=document.get("platform", str),
-            origin=document.get("origin", str),
-            created=_time(document, "created"),
-            checksums=[(part.get("size", int), part.get("sha256", str)) for part in document.children("checksums")],
-            sample=document.get("sample", str),
-            converted=document.get("converted", bool),
-            cuda=document.get("cuda", str, ""),
-            private=document.get("private", bool, False),
-            stored=_time(document, "stored"),
-            user=document.get("user", str),
-            layers=document.texts("layers"),
-        )
-
     def fields(self) -> dict[str, Any]:
+        """Return the record as a record.json holds it."""
         return {**asdict(self), "checksums": [{"size": size, "sha256": sha256} for size, sha256 in self.checksums]}
 
 
 @dataclass(frozen=True)
 class HistoryEntry:
-    """What a name meant from some moment on."""
+    """One step in the history of a name: the image that it meant from some moment on."""
 
     digest: str
     resolved: str
     """The digest that the registry had for the name: that of the index, if there is one."""
     action: str = "pull"
+    """What moved the name, such as "pull", "update" or "rollback"."""
     source: str = ""
     """For an alias: where its image can be had again."""
     private: bool = False
@@ -100,72 +121,91 @@ class HistoryEntry:
     user: str = field(default_factory=user_name)
 
     @classmethod
-    def read(cls, item: JsonObject) -> HistoryEntry:
-        texts = (item.get("action", str), item.get("source", str, ""))
-        stamp = (_time(item, "time"), item.get("user", str))
-        return cls(_digest(item, "digest"), _digest(item, "resolved"), *texts, item.get("private", bool, False), *stamp)
+    def read(cls, stored: JsonObject) -> HistoryEntry:
+        """Return the step that one object in a name's `history` describes."""
+        return cls(
+            digest=_read_digest(stored, "digest"),
+            resolved=_read_digest(stored, "resolved"),
+            action=stored.get("action", str),
+            source=stored.get("source", str, ""),
+            private=stored.get("private", bool, False),
+            time=_read_seconds(stored, "time"),
+            user=stored.get("user", str),
+        )
 
 
 @dataclass(frozen=True)
 class NameRecord:
+    """A name or an alias for one platform, with every image that it has pointed at."""
+
     name: str
     platform: str
     history: Sequence[HistoryEntry]
-    """Oldest first, and never empty."""
+    """The steps, oldest first. There is always at least one."""
+
+    @classmethod
+    def read(cls, stored: JsonObject) -> NameRecord:
+        """Return the record in a file of names/ or aliases/."""
+        history = [HistoryEntry.read(entry) for entry in stored.children("history")]
+        if not history:
+            raise stored.invalid("history", "a list with at least one entry")
+        return cls(name=stored.get("name", str), platform=stored.get("platform", str), history=history)
 
     @property
     def current(self) -> HistoryEntry:
+        """The latest step, which has the image that the name means now."""
         return self.history[-1]
 
     @property
     def previous(self) -> HistoryEntry | None:
-        """Where a rollback leads. Each one goes a step further back."""
-        trail: list[HistoryEntry] = []
-        for pointer in self.history:
-            if pointer.action == "rollback":
-                del trail[-1:]
-            else:
-                trail.append(pointer)
-        return trail[-2] if len(trail) > 1 else None
-
-    @classmethod
-    def read(cls, document: JsonObject) -> NameRecord:
-        history = [HistoryEntry.read(item) for item in document.children("history")]
-        if not history:
-            raise document.invalid("history", "a list with at least one entry")
-        return cls(document.get("name", str), document.get("platform", str), history)
+        """The step to which a rollback would lead, if any. Each rollback goes one step further back."""
+        not_undone: list[HistoryEntry] = []
+        for entry in self.history:
+            if entry.action != "rollback":
+                not_undone.append(entry)
+            elif not_undone:
+                not_undone.pop()
+        return not_undone[-2] if len(not_undone) > 1 else None
 
 
 @dataclass(frozen=True)
 class Hold:
+    """Who keeps an image from being removed, why, and since when."""
+
     reason: str
     owner: str = field(default_factory=user_name)
     time: int = field(default_factory=_now)
     job: str = ""
-    """SCHEDULER QUEUE ID, if it lasts until that job has ended."""
+    """The job as SCHEDULER QUEUE ID, if the hold lasts only until that job has ended."""
 
     @classmethod
-    def read(cls, document: JsonObject) -> Hold:
-        texts = document.get("reason", str), document.get("owner", str)
-        return cls(*texts, _time(document, "time"), document.get("job", str, ""))
+    def read(cls, stored: JsonObject) -> Hold:
+        """Return the hold in a file of holds/."""
+        return cls(
+            reason=stored.get("reason", str),
+            owner=stored.get("owner", str),
+            time=_read_seconds(stored, "time"),
+            job=stored.get("job", str, ""),
+        )
 
     def __str__(self) -> str:
         return f"{self.reason} ({self.owner})" if self.owner else self.reason
 
 
-def read_index(document: JsonObject) -> str:
-    return _digest(document, "digest")
+def read_index(stored: JsonObject) -> str:
+    """Return the digest of the image that a file of indexes/ names."""
+    return _read_digest(stored, "digest")
 
 
-def _digest(document: JsonObject, key: str) -> str:
-    digest = document.get(key, str)
+def _read_digest(stored: JsonObject, key: str) -> str:
+    digest = stored.get(key, str)
     if not DIGEST.fullmatch(digest):
-        raise document.invalid(key, "a digest")
+        raise stored.invalid(key, "a digest")
     return digest
 
 
-def _time(document: JsonObject, key: str) -> int:
-    seconds = document.get(key, int)
-    if not 0 <= seconds < 1 << 36:
-        raise document.invalid(key, "a time in seconds")
+def _read_seconds(stored: JsonObject, key: str) -> int:
+    seconds = stored.get(key, int)
+    if not 0 <= seconds < LONGEST_PERIOD:
+        raise stored.invalid(key, "a time in seconds")
     return seconds

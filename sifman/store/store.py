@@ -1,8 +1,13 @@
-"""A store: immutable images, and names that point at them. Reading takes no lock and needs no write."""
+"""A store: immutable images, and names that point at them. Reading takes no lock and needs no write.
+
+A use of an image and its removal may race, on different nodes. So a user first marks the image as used and then looks
+for a removal's lease, while a remover first takes that lease and then looks at the marks. One of them sees the other.
+"""
 
 from __future__ import annotations
 
 import errno
+import logging
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
@@ -19,28 +24,47 @@ from sifman.base.log import ignoring, logger
 from sifman.base.oci import short_digest
 from sifman.base.process_id import owner_token
 from sifman.base.text import format_size
-from sifman.store import layout
-from sifman.store.disk import ELSEWHERE, Disk
+from sifman.store.disk import REMEDY_FOR_NO_ROOM, Disk
 from sifman.store.holds import Holds, alias_holder
-from sifman.store.layout import FORMAT, IMAGES, INDEXES, MARKER, RECORD, SIF, USED, digest_in, folder_of, hashed
+from sifman.store.layout import (
+    ALIASES,
+    FORMAT,
+    IMAGES,
+    INDEXES,
+    MARKER,
+    NAMES,
+    RECORD,
+    SIF,
+    USED,
+    digest_in,
+    folder_of,
+    hashed,
+)
 from sifman.store.names import Names
 from sifman.store.records import HistoryEntry, ImageRecord, NameRecord, StoreConfig, read_index
 
 Use = Literal["found", "started", "unnamed"]
+"""The kinds of use that a store marks. Each is the ending of a marker's file name, and a field of `Uses`."""
 
-_SAMPLE = 64 << 10
+_SAMPLE_BYTES = 64 << 10
+_NANOSECONDS = 1e9
 
 
 class Uses(NamedTuple):
-    """When an image's path was last handed out, when it was last started, and when a name last left it."""
+    """When an image was last used in each way, as Unix times. 0 means never."""
 
     found: float = 0
+    """When its path was last handed out."""
     started: float = 0
+    """When a container was last started from it."""
     unnamed: float = 0
+    """When a name last stopped pointing at it."""
 
 
 @dataclass(frozen=True)
 class StoredImage:
+    """An image in a store: the path of its SIF, and its record."""
+
     path: Path
     record: ImageRecord
     store: Store = field(compare=False)
@@ -61,58 +85,95 @@ class NameLookup:
 
 
 def sample_of(file: BinaryIO) -> str:
-    """The start holds the SIF's header and the superblock; the end is what a broken copy loses first."""
+    """Return the SHA-256 of a file's start and end, which is cheap enough to check before every run.
+
+    The start holds the SIF's header and the superblock. The end is what a broken copy loses first.
+    """
     descriptor = file.fileno()
-    end = max(os.fstat(descriptor).st_size - _SAMPLE, 0)
-    return sha256_hex(os.pread(descriptor, _SAMPLE, 0) + os.pread(descriptor, _SAMPLE, end))
+    end_offset = max(os.fstat(descriptor).st_size - _SAMPLE_BYTES, 0)
+    return sha256_hex(os.pread(descriptor, _SAMPLE_BYTES, 0) + os.pread(descriptor, _SAMPLE_BYTES, end_offset))
 
 
 class Store:
+    """One folder of images, with their names, aliases, holds and use markers. It is made by the first write."""
+
     def __init__(self, root: Path, *, site: bool = False, is_reachable: bool = True) -> None:
-        """Open the store. Unless it `is_reachable`, its rules are not read, and a write fails with the cause."""
+        """Open the store. With `site`, it counts as a site's store whatever its configuration says.
+
+        Unless it `is_reachable`, its configuration is not read, and a write fails with the cause.
+        """
         self.root = root
         self.disk = Disk(root)
-        rules = self._read_rules() if is_reachable else StoreConfig()
-        self.config = replace(rules, site=rules.site or site)
+        config = self._read_config() if is_reachable else StoreConfig()
+        self.config = replace(config, site=config.site or site)
         self.holds = Holds(self.disk)
-        self.names, self.aliases = (
-            Names(self.disk, folder, lambda digest: self.mark_use(digest, "unnamed"))
-            for folder in (layout.NAMES, layout.ALIASES)
-        )
+        self.names = Names(self.disk, NAMES, on_unname=self._mark_unnamed)
+        self.aliases = Names(self.disk, ALIASES, on_unname=self._mark_unnamed)
+        if logger.isEnabledFor(logging.DEBUG):  # or every start would pay for the stat
+            access = _describe_access(root) if is_reachable else "out of reach"
+            logger.debug("opened the store %s (%s) with %s", root, access, self.config)
+
+    # Names.
 
     def point(
         self,
         name: str,
         platform: str,
-        pointer: HistoryEntry,
+        entry: HistoryEntry,
         earlier: Sequence[HistoryEntry] = (),
         *,
         alias: bool = False,
     ) -> None:
-        """Move a name. An alias holds its new image first, so that a kill leaves a hold too many, never too few."""
-        names, holder = self.aliases if alias else self.names, alias_holder(name, platform)
-        with names.changing(name, platform):
-            if alias:
-                self.holds.add(pointer.digest, holder, f"alias {name}")
-            names.point(name, platform, pointer, earlier)
-            for digest in self.holds.held_by(holder) - {pointer.digest} if alias else ():
+        """Point a name or an alias at the image of `entry`, under the name's lease.
+
+        `earlier` is the history that the name has in another store.
+        """
+        if not alias:
+            with self.names.changing(name, platform):
+                self.names.point(name, platform, entry, earlier)
+            return
+        holder = alias_holder(name, platform)
+        with self.aliases.changing(name, platform):
+            # The new image is held first, so that a kill leaves one hold too many, and never one too few.
+            self.holds.add(entry.digest, holder, f"alias {name}")
+            self.aliases.point(name, platform, entry, earlier)
+            for digest in self.holds.held_by(holder) - {entry.digest}:
                 self.holds.release(digest, holder)
 
     def remove_name(self, record: NameRecord, *, alias: bool = False) -> None:
-        """Remove a name, unless somebody has pointed it at another image since `record` was read."""
-        names, holder = self.aliases if alias else self.names, alias_holder(record.name, record.platform)
+        """Remove a name or an alias, unless somebody has pointed it at another image since `record` was read."""
+        names = self.aliases if alias else self.names
         with names.changing(record.name, record.platform):
-            current = names.get(record.name, record.platform)
-            if current and current.current.digest != record.current.digest:
+            latest = names.get(record.name, record.platform)
+            if latest and latest.current.digest != record.current.digest:
+                logger.debug("%s stays, because it has just been pointed at %s", record.name, latest.current.digest)
                 return
             names.remove(record)
-            for digest in self.holds.held_by(holder) if alias else ():
-                self.holds.release(digest, holder)
+            if alias:
+                holder = alias_holder(record.name, record.platform)
+                for digest in self.holds.held_by(holder):
+                    self.holds.release(digest, holder)
+
+    def indexed_digest(self, index: str, platform: str) -> str | None:
+        """Return the digest of the image that `index` stands for on a platform, if that is recorded.
+
+        `index` is the digest of a registry's index, a build key or an archive's stamp.
+        """
+        return self.disk.record(_index_file(index, platform), read_index)
+
+    def record_index(self, index: str, platform: str, digest: str) -> None:
+        """Record which image `index` stands for on a platform, unless that is known already."""
+        if index != digest and self.indexed_digest(index, platform) != digest:
+            self.disk.write(_index_file(index, platform), {"digest": digest})
+
+    # Finding and checking images.
 
     def digests(self, start: str = "") -> list[str]:
+        """Return the sorted digests of the images whose hex digits begin with `start`."""
         return [digest for entry in self.disk.entries(IMAGES, f"sha256-{start}") if (digest := digest_in(entry))]
 
     def path(self, digest: str) -> Path:
+        """Return the path of an image's SIF, which need not exist."""
         return Path(f"{self.root}/{IMAGES}/{folder_of(digest)}/{SIF}")
 
     def has_folder(self, digest: str) -> bool:
@@ -120,41 +181,44 @@ class Store:
         return client_cache.exists(self.path(digest).parent)
 
     def recorded_image(self, digest: str) -> StoredImage | None:
-        """The image as its record has it, whatever the state of its file."""
+        """Return the image if it has a sound record, whatever the state of its SIF."""
         record = self.disk.record(f"{IMAGES}/{folder_of(digest)}/{RECORD}", ImageRecord.read)
-        return StoredImage(self.path(digest), record, self) if record and record.digest == digest else None
+        if not record or record.digest != digest:
+            return None
+        return StoredImage(path=self.path(digest), record=record, store=self)
 
     def image(self, digest: str) -> StoredImage | None:
-        """The image, if it passes the cheap check."""
+        """Return the image if it is there and passes the cheap check. A damaged one gets one warning."""
         image = self.recorded_image(digest)
-        if image and (damage := self.damage(image)):
-            if image.path.parent.exists() and str(image.path) not in self.disk.damaged:
-                logger.warning("%s %s", image.path, damage)
-                self.disk.damaged[str(image.path)] = damage
+        if not image:
             return None
-        return image
-
-    def damage(self, image: StoredImage, *, thorough: bool = False) -> str | None:
-        """What is wrong with an image's file, as the end of a sentence."""
-        record = image.record
-        try:
-            with client_cache.confirming_absence(FileIO, image.path) as file:
-                size = os.fstat(file.fileno()).st_size
-                if size != record.size:
-                    return f"is {'cut short' if size < record.size else 'too long'}: {size} bytes, not {record.size}"
-                if sample_of(file) != record.sample:
-                    return "is damaged at its start or its end"
-                offset = 0
-                for size, sha256 in record.checksums if thorough else ():
-                    if sha256_of(file, offset, size) != sha256:
-                        return f"is damaged between bytes {offset} and {offset + size}"
-                    offset += size
-        except OSError as error:
-            return "is missing" if error.errno == errno.ENOENT else f"cannot be read: {error.strerror}"
+        damage = self.damage(image)
+        if not damage:
+            return image
+        # Without its folder, the image has only been removed since its record was read.
+        if image.path.parent.exists() and str(image.path) not in self.disk.damaged:
+            logger.warning("%s %s", image.path, damage)
+            self.disk.damaged[str(image.path)] = damage
         return None
 
+    def damage(self, image: StoredImage, *, thorough: bool = False) -> str | None:
+        """Return what is wrong with an image's SIF, as the end of a sentence, or None if it is sound.
+
+        The cheap check looks at the file's size, its start and its end. A `thorough` one reads every byte.
+        """
+        try:
+            with client_cache.confirming_absence(FileIO, image.path) as file:
+                damage = _check_size_and_sample(file, image.record)
+                if thorough and not damage:
+                    damage = _check_every_byte(file, image.record)
+                return damage
+        except OSError as error:
+            return "is missing" if error.errno == errno.ENOENT else f"cannot be read: {error.strerror}"
+
+    # Uses.
+
     def use(self, digest: str, use: Use) -> StoredImage | None:
-        """We mark and then look for a removal; a removal announces itself and then looks at the marks."""
+        """Mark an image as used, and return it if it is sound and no removal has just taken it."""
         if not self.has_folder(digest):
             return None
         self.mark_use(digest, use)
@@ -162,126 +226,154 @@ class Store:
         return self.image(digest)
 
     def mark_use(self, digest: str, use: Use) -> None:
+        """Set one of an image's use markers to the present time, if the store can be written to."""
         marker = self._marker(digest, use)
         with ignoring(OSError):  # a read-only or full store still serves
             try:
                 os.utime(marker)
-            except (FileNotFoundError, PermissionError):
+            except (FileNotFoundError, PermissionError):  # it is the first use, or the marker is closed to this user
                 self.disk.create()
                 with replacing(marker, via=self.disk.tmp, mode=self.disk.file_mode, exact=True):
                     pass
 
     def uses(self, digest: str, *, fresh: bool = False) -> Uses:
-        """Return the image's use marks. Unless `fresh`, a network file system may give those of a minute ago."""
+        """Return when the image was last used. Unless `fresh`, a network file system may be a minute out of date."""
+        return Uses(
+            found=self._marker_time(digest, "found", fresh=fresh),
+            started=self._marker_time(digest, "started", fresh=fresh),
+            unnamed=self._marker_time(digest, "unnamed", fresh=fresh),
+        )
 
-        def when(use: str) -> float:
-            if fresh and (nanoseconds := client_cache.modified_ns(self._marker(digest, use))):
-                return nanoseconds / 1e9
-            try:
-                return os.stat(f"{self.root}/{USED}/{folder_of(digest)}.{use}").st_mtime_ns / 1e9
-            except OSError:
-                return 0
-
-        return Uses(*map(when, Uses._fields))
-
-    def indexed_digest(self, index: str, platform: str) -> str | None:
-        return self.disk.record(f"{INDEXES}/{hashed(index, platform)}.json", read_index)
-
-    def record_index(self, index: str, platform: str, digest: str) -> None:
-        if index != digest and self.indexed_digest(index, platform) != digest:
-            self.disk.write(f"{INDEXES}/{hashed(index, platform)}.json", {"digest": digest})
+    # Adding images.
 
     def size(self) -> int:
-        return sum(image.record.size for digest in self.digests() if (image := self.recorded_image(digest)))
+        """Return the bytes that all images take together, according to their records."""
+        images = (self.recorded_image(digest) for digest in self.digests())
+        return sum(image.record.size for image in images if image)
 
     def require_space(self, purpose: str, *, peak: int, final: int) -> None:
-        if (quota := self.config.quota) and (used := self.size()) + final > quota:
-            raise StoreError(
-                f"{purpose} needs about {format_size(final)}, but {self.root} holds {format_size(used)} "
-                f"of its quota of {format_size(quota)}",
-                f"sifman gc --max-size {format_size(max(quota - final, 0)).replace(' ', '')}",
-                code="over-quota",
-            )
+        """Raise an error unless the quota allows `final` more bytes, and the file system has `peak` bytes free.
+
+        `purpose` starts the error's message, as in "pulling IMAGE".
+        """
+        self._require_quota(purpose, final)
         with self.disk.writing():
             usage = os.statvfs(self.root)
-        if (
-            usage.f_blocks and (free := usage.f_bavail * usage.f_frsize) < peak
-        ):  # some FUSE file systems report no figures
+        if not usage.f_blocks:  # as on some FUSE file systems
+            logger.debug("the file system of %s does not report its free space", self.root)
+            return
+        free = usage.f_bavail * usage.f_frsize
+        logger.debug("%s needs %d bytes, and %s has %d free", purpose, peak, self.root, free)
+        if free < peak:
             raise StoreError(
                 f"{purpose} needs about {format_size(peak)}, but {self.root} has {format_size(free)} free",
-                ELSEWHERE,
+                REMEDY_FOR_NO_ROOM,
                 code="no-space",
             )
 
     def add(self, sif: Path, record: ImageRecord) -> StoredImage:
-        """Take a flushed SIF from a workspace. An image that is there already stands, unless it is damaged."""
-        draft, target = self.disk.new_folder(sif.parent / "image"), self.path(record.digest).parent
+        """Commit a flushed SIF from a workspace by one rename, and return the stored image.
+
+        If the store has that image already, its copy stands, unless it is damaged.
+        """
+        workspace = sif.parent
+        draft = self.disk.new_folder(workspace / "image")
+        target = self.path(record.digest).parent
         sif.rename(draft / SIF)
-        self._describe(draft, record)
+        self._write_record_and_modes(draft, record)
         self.await_removal(record.digest)
-        while True:
-            try:
-                draft.rename(target)
-            except OSError as error:
-                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
-                    raise
-                client_cache.refresh(target)
-                winner = self.recorded_image(record.digest)
-                if winner and not self.damage(winner, thorough=True):
-                    return winner
-                with suppress(FileNotFoundError):
-                    target.rename(sif.parent / owner_token("damaged-"))
-            else:
-                flush_folder(target.parent)
-                return StoredImage(target / SIF, record, self)
+        while not _rename_unless_taken(draft, target):
+            client_cache.refresh(target)
+            rival = self.recorded_image(record.digest)
+            damage = self.damage(rival, thorough=True) if rival else "has no sound record"
+            if rival and not damage:
+                logger.debug("another writer has committed %s first, and that copy stands", target)
+                return rival
+            logger.debug("replacing %s, which %s", target, damage)
+            with suppress(FileNotFoundError):  # another writer may have moved it away first
+                target.rename(workspace / owner_token("damaged-"))
+        flush_folder(target.parent)
+        logger.debug("committed %s: %d bytes, private: %s", target, record.size, record.private)
+        return StoredImage(path=target / SIF, record=record, store=self)
 
     def open_up(self, image: StoredImage) -> StoredImage:
-        """Make a private image as readable as the store."""
+        """Make a private image as readable as the store, and return it with its new record."""
         record = replace(image.record, private=False)
         with self.disk.writing():
-            self._describe(image.path.parent, record)
+            self._write_record_and_modes(image.path.parent, record)
         return replace(image, record=record)
 
+    # Removing images.
+
     def removing(self, digest: str) -> AbstractContextManager[None]:
-        """To be around the last look at an image's marks and holds, and its removal."""
-        return self.disk.lease(f"removing-{folder_of(digest)}", f"removing {short_digest(digest)}")
-
-    def sparing(self, digest: str) -> AbstractContextManager[None]:
-        """Meanwhile a clean-up leaves the image alone, even one that is stored only now."""
-        work = f"pulling {short_digest(digest)} again"
-        return self.disk.lease(f"sparing-{folder_of(digest)}", work, seconds=leases.LONG_WORK_SECONDS)
-
-    def is_spared(self, digest: str) -> bool:
-        return leases.is_leased(self.disk.lease_folder(f"sparing-{folder_of(digest)}"))
-
-    def remove_image(self, digest: str) -> None:
-        # One rename and no new folder, so that it works on a full disk.
-        doomed = self.disk.tmp / owner_token()
-        with self.disk.writing():
-            self.disk.tmp.mkdir(exist_ok=True)
-            with suppress(FileNotFoundError):
-                self.path(digest).parent.rename(doomed)
-            discard_tree(doomed)
-        for use in Uses._fields:  # now, because after the removal's claim they may be those of a new copy
-            with ignoring(OSError):
-                self._marker(digest, use).unlink()
+        """Return the lease under which to take a last look at an image's uses and holds, and to remove it."""
+        return self.disk.lease(_removing_key(digest), f"removing {short_digest(digest)}")
 
     def await_removal(self, digest: str) -> None:
         """Wait for anybody who is removing the image, or deciding whether to."""
-        leases.await_release(
-            self.disk.lease_folder(f"removing-{folder_of(digest)}"), f"removing {short_digest(digest)}"
-        )
+        leases.await_release(self.disk.lease_folder(_removing_key(digest)), f"removing {short_digest(digest)}")
+
+    def sparing(self, digest: str) -> AbstractContextManager[None]:
+        """Return the lease during which a clean-up leaves the image alone, even if it is stored only meanwhile."""
+        activity = f"pulling {short_digest(digest)} again"
+        return self.disk.lease(_sparing_key(digest), activity, seconds=leases.LONG_WORK_SECONDS)
+
+    def is_spared(self, digest: str) -> bool:
+        """Return whether somebody holds the image's `sparing` lease."""
+        return leases.is_leased(self.disk.lease_folder(_sparing_key(digest)))
+
+    def remove_image(self, digest: str) -> None:
+        """Remove an image's folder and its use markers, but not its names. The caller holds `removing`."""
+        # It takes one rename and no new folder, so that it works on a full disk.
+        trash = self.disk.tmp / owner_token()
+        with self.disk.writing():
+            self.disk.tmp.mkdir(exist_ok=True)
+            with ignoring(FileNotFoundError):
+                self.path(digest).parent.rename(trash)
+                logger.debug("removed the image %s from %s", digest, self.root)
+            discard_tree(trash)
+        # The markers go now, because once the lease is released they may be those of a new copy.
+        for use in Uses._fields:
+            with ignoring(OSError):
+                self._marker(digest, use).unlink(missing_ok=True)
+
+    def _mark_unnamed(self, digest: str) -> None:
+        self.mark_use(digest, "unnamed")
 
     def _marker(self, digest: str, use: str) -> Path:
-        return self.root / USED / f"{folder_of(digest)}.{use}"
+        return self.root / _marker_file(digest, use)
 
-    def _describe(self, folder: Path, record: ImageRecord) -> None:
-        mask = 0o700 if record.private else 0o7777
-        set_mode(folder, self.disk.folder_mode & mask)
-        set_mode(folder / SIF, self.disk.file_mode & mask & 0o444)
-        write_json(folder / RECORD, record.fields(), via=self.disk.tmp, mode=self.disk.file_mode & mask)
+    def _marker_time(self, digest: str, use: Use, *, fresh: bool) -> float:
+        marker = f"{self.root}/{_marker_file(digest, use)}"  # a Path would slow the listing of a large store
+        if fresh and (nanoseconds := client_cache.modified_ns(marker)):
+            return nanoseconds / _NANOSECONDS
+        try:
+            return os.stat(marker).st_mtime_ns / _NANOSECONDS
+        except OSError:  # the image has never been used in this way
+            return 0
 
-    def _read_rules(self) -> StoreConfig:
+    def _require_quota(self, purpose: str, size: int) -> None:
+        quota = self.config.quota
+        if not quota:
+            return
+        used = self.size()
+        if used + size > quota:
+            target_size = format_size(max(quota - size, 0)).replace(" ", "")
+            raise StoreError(
+                f"{purpose} needs about {format_size(size)}, but {self.root} holds {format_size(used)} "
+                f"of its quota of {format_size(quota)}",
+                f"sifman gc --max-size {target_size}",
+                code="over-quota",
+            )
+
+    def _write_record_and_modes(self, folder: Path, record: ImageRecord) -> None:
+        """Write an image's record into its folder, make the SIF read-only, and close a private image to others."""
+        allowed_bits = 0o700 if record.private else 0o7777
+        set_mode(folder, self.disk.folder_mode & allowed_bits)
+        set_mode(folder / SIF, self.disk.file_mode & allowed_bits & 0o444)
+        write_json(folder / RECORD, record.fields(), via=self.disk.tmp, mode=self.disk.file_mode & allowed_bits)
+
+    def _read_config(self) -> StoreConfig:
         hint = "set SIFMAN_STORE to a folder that you can use"
         with wrap_os_error(f"read {self.root / MARKER}", when_unusable=hint, kind=StoreError):
             data = self.disk.read(MARKER)
@@ -289,13 +381,70 @@ class Store:
             return StoreConfig()
         try:
             marker = JsonObject.parse(data, str(self.root / MARKER))
-            if (found := marker.fields.get("format")) == FORMAT:
+            store_format = marker.fields.get("format")
+            if store_format == FORMAT:
                 return StoreConfig.read(marker)
         except SifmanError as error:
             logger.warning("%s; sifman store init %s writes it again", error, self.root)
-            return StoreConfig(site=True)  # the most cautious ones
+            return StoreConfig(site=True)  # a clean-up is most cautious in a site's store
         raise StoreError(
-            f"the store {self.root} has format {found}, and this sifman knows only format {FORMAT}",
+            f"the store {self.root} has format {store_format}, and this sifman knows only format {FORMAT}",
             "upgrade sifman, or set SIFMAN_STORE to another folder",
             code="newer-format",
         )
+
+
+def _index_file(index: str, platform: str) -> str:
+    return f"{INDEXES}/{hashed(index, platform)}.json"
+
+
+def _marker_file(digest: str, use: str) -> str:
+    return f"{USED}/{folder_of(digest)}.{use}"
+
+
+def _removing_key(digest: str) -> str:
+    return f"removing-{folder_of(digest)}"
+
+
+def _sparing_key(digest: str) -> str:
+    return f"sparing-{folder_of(digest)}"
+
+
+def _check_size_and_sample(file: BinaryIO, record: ImageRecord) -> str | None:
+    size = os.fstat(file.fileno()).st_size
+    if size != record.size:
+        fault = "cut short" if size < record.size else "too long"
+        return f"is {fault}: {size} bytes, not {record.size}"
+    if sample_of(file) != record.sample:
+        return "is damaged at its start or its end"
+    return None
+
+
+def _check_every_byte(file: BinaryIO, record: ImageRecord) -> str | None:
+    offset = 0
+    for size, sha256 in record.checksums:
+        if sha256_of(file, offset, size) != sha256:
+            return f"is damaged between bytes {offset} and {offset + size}"
+        offset += size
+    return None
+
+
+def _rename_unless_taken(draft: Path, target: Path) -> bool:
+    """Rename a folder, and return True. Return False if another folder has that name already."""
+    try:
+        draft.rename(target)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+            raise
+        logger.debug("the image's place is taken: %s", error)
+        return False
+    return True
+
+
+def _describe_access(root: Path) -> str:
+    """Return a store's mode, owner and group, for the debug log."""
+    try:
+        status = root.stat()
+    except OSError as error:
+        return str(error.strerror)
+    return f"mode {status.st_mode & 0o7777:o}, user {status.st_uid}, group {status.st_gid}"

@@ -1,7 +1,9 @@
-"""Claims and leftovers of other machines, whose processes and clocks cannot be asked."""
+"""Leases and leftovers of other nodes, whose processes and clocks cannot be asked."""
 
 import errno
+import json
 import os
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -24,23 +26,24 @@ SKEWS = [-400 * 86400, 0, 400 * 86400]
 
 @pytest.fixture
 def disk(store, monkeypatch):
-    monkeypatch.setattr(leases, "BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(leases, "HEARTBEAT_SECONDS", 0.05)
     monkeypatch.setattr(leases, "STALE_SECONDS", 1)
-    made = Disk(store)
-    made.create()
-    return made
+    disk = Disk(store)
+    disk.create()
+    return disk
 
 
 def plant(path, skew):
+    """Make a file, and its folder, as a node would whose clock is `skew` seconds ahead."""
     path.parent.mkdir(exist_ok=True)
     path.touch()
-    for item in (path, path.parent):
-        os.utime(item, (0, time.time() + skew))
+    for entry in (path, path.parent):
+        os.utime(entry, (0, time.time() + skew))
     return path
 
 
 @pytest.mark.parametrize("skew", SKEWS)
-def test_a_claim_holds_while_it_beats_and_is_taken_over_after(disk, skew):
+def test_a_lease_holds_while_its_heartbeat_goes_on_and_is_taken_over_after(disk, skew):
     owner, taken = plant(disk.root / "claims/key" / FOREIGN, skew), threading.Event()
 
     def take():
@@ -55,9 +58,9 @@ def test_a_claim_holds_while_it_beats_and_is_taken_over_after(disk, skew):
     assert not owner.exists()
 
 
-def test_of_many_who_find_a_dead_claim_one_works_at_a_time(disk):
-    machine, pid, start, rest = owner_token().split("-")
-    plant(disk.root / "claims/key" / (dead := f"{machine}-{pid}-{int(start) + 1}-{rest}"), 0)
+def test_of_many_who_find_a_dead_lease_one_works_at_a_time(disk):
+    node, pid, start, rest = owner_token().split("-")
+    plant(disk.root / "claims/key" / (dead := f"{node}-{pid}-{int(start) + 1}-{rest}"), 0)
     assert (is_alive(dead), is_alive(owner_token()), is_alive(FOREIGN)) == (False, True, None)
     inside = []
 
@@ -85,7 +88,7 @@ def test_if_every_writer_wins_the_result_is_still_right(registry, store, monkeyp
 
 
 @pytest.mark.parametrize("skew", [SKEWS[0], SKEWS[2]])
-def test_gc_takes_a_foreign_workspace_only_if_it_does_not_beat(disk, skew):
+def test_gc_takes_a_foreign_workspace_only_if_its_heartbeat_has_stopped(disk, skew):
     dead, live = (plant(disk.tmp / name / "x.part", skew).parent for name in (FOREIGN, FOREIGN.replace("7", "8")))
     recent, own = plant(disk.tmp / FOREIGN.replace("7-7", "9-9") / "x", 0), plant(disk.tmp / "the-users-own", skew)
     stop = threading.Event()
@@ -113,10 +116,27 @@ def test_no_wait_for_a_live_owner_is_silent_or_endless(disk, monkeypatch, caplog
         ]
 
 
-def test_a_claim_that_the_file_system_always_refuses_is_done_without(disk, monkeypatch, caplog):
+def test_a_lease_that_the_file_system_always_refuses_is_done_without(disk, monkeypatch, caplog):
     def refuse(source, target):
         raise FileExistsError(errno.EEXIST, "File exists")
 
     monkeypatch.setattr(Path, "rename", refuse)
     with disk.lease("key", "working"):
-        assert "refuses the claim" in caplog.text
+        assert f"refuses the lease {disk.lease_folder('key')}" in caplog.text
+
+
+def test_the_debug_log_tells_of_a_wait_a_break_and_a_release(disk, monkeypatch, caplog):
+    monkeypatch.setattr(leases, "STALE_SECONDS", 0.05)
+    caplog.set_level("DEBUG", logger="sifman")
+    folder = disk.lease_folder("key")
+    plant(folder / FOREIGN, 0).write_text(json.dumps({"user": "ada", "host": "node7", "pid": 7}))
+    with disk.lease("key", "working"):
+        pass
+    debug_lines = [record.getMessage() for record in caplog.records if record.levelname == "DEBUG"]
+    lines = [line for line in debug_lines if f"lease {folder}" in line]
+    assert [line.split()[0] for line in lines] == ["asking", "waiting", "breaking", "took", "released"]
+    _, waited, broke, took, _ = lines
+    assert "ada on node7 (process 7)" in waited
+    assert "ada on node7 (process 7)" in broke
+    assert "heartbeat" in broke
+    assert float(re.search(r"after ([0-9.]+) s", took)[1]) >= 0.05
