@@ -1,3 +1,5 @@
+"""Image references and platforms, as people type and paste them."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -5,12 +7,13 @@ from hypothesis import strategies as st
 from sifman import SifmanError
 from sifman.base.platform import parse_platform
 from sifman.base.reference import parse_reference
+from tests.lab.errors import fails
 
 DIGEST = "sha256:" + "a" * 64
 
 
 @pytest.mark.parametrize(
-    ("text", "meant"),
+    ("text", "expected"),
     [
         ("ubuntu", "docker.io/library/ubuntu:latest"),
         ("docker.io/ubuntu", "docker.io/library/ubuntu:latest"),
@@ -26,15 +29,15 @@ DIGEST = "sha256:" + "a" * 64
         (f"a/b:1@{DIGEST}", f"docker.io/a/b@{DIGEST}"),
     ],
 )
-def test_a_reference_is_normalised(text, meant):
-    assert str(parse_reference(text)) == meant
+def test_a_reference_is_normalised(text, expected):
+    assert str(parse_reference(text)) == expected
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("", "empty"),
-        ("library://alpine", "cannot pull from library://"),
+        ("library://alpine", "from library://"),
         ("a" * 64, "needs its repository"),
         ("a@sha256:abc", "64 lower-case hex"),
         ("a:", "a tag is"),
@@ -51,7 +54,7 @@ def test_a_reference_is_normalised(text, meant):
     ],
 )
 def test_a_malformed_reference_is_refused_with_its_cause(text, cause):
-    with pytest.raises(SifmanError, match=cause):
+    with fails("invalid-reference", text[:50], cause):
         parse_reference(text)
 
 
@@ -70,7 +73,7 @@ def test_any_text_is_refused_or_reads_back_the_same(text):
 
 
 @pytest.mark.parametrize(
-    ("text", "meant"),
+    ("text", "expected"),
     [
         ("x86_64", "linux/amd64"),
         ("Linux/AArch64", "linux/arm64"),
@@ -79,13 +82,13 @@ def test_any_text_is_refused_or_reads_back_the_same(text):
         ("linux/amd64/v3", "linux/amd64/v3"),
     ],
 )
-def test_a_platform_is_normalised(text, meant):
-    assert str(parse_platform(text)) == meant
+def test_a_platform_is_normalised(text, expected):
+    assert str(parse_platform(text)) == expected
 
 
 @pytest.mark.parametrize("text", ["", "windows/amd64", "amd", "linux/arm64/../x"])
 def test_an_unknown_platform_is_refused(text):
-    with pytest.raises(SifmanError, match="is not a platform"):
+    with fails("invalid-platform", f"'{text}'"):
         parse_platform(text)
 
 
@@ -93,7 +96,7 @@ TF = "nvcr.io/nvidia/tensorflow"
 
 
 @pytest.mark.parametrize(
-    ("typed", "meant"),
+    ("typed", "expected"),
     [
         (f"docker pull {TF}:21.12-tf2-py3", f"{TF}:21.12-tf2-py3"),
         (f" $ sudo docker  pull {TF}:1\r\n", f"{TF}:1"),
@@ -116,5 +119,5 @@ TF = "nvcr.io/nvidia/tensorflow"
         ),
     ],
 )
-def test_what_people_paste_means_the_image(typed, meant):
-    assert str(parse_reference(typed)) == meant
+def test_what_people_paste_means_the_image(typed, expected):
+    assert str(parse_reference(typed)) == expected

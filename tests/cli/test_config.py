@@ -1,10 +1,12 @@
+"""`sifman config`, and reading the settings files."""
+
 import json
 import os
 
 import pytest
 
-from sifman import SifmanError
 from sifman.base.settings import load_settings, user_file
+from tests.lab.errors import fails
 
 
 def write_settings(data):
@@ -36,15 +38,15 @@ def test_set_and_unset_keep_the_rest_of_the_file(sifman):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "cause"),
+    ("arguments", "code", "fact"),
     [
-        (["gpu", "yes"], "one of auto, always, never"),
-        (["stagedir", "x"], "nearest is 'stage_dir'"),
-        (["store", "a", "b"], "one value"),
+        (["gpu", "yes"], "invalid-setting", "auto, always, never"),
+        (["stagedir", "x"], "unknown-setting", "'stage_dir'"),
+        (["store", "a", "b"], "invalid-setting", "one value, not 2"),
     ],
 )
-def test_a_bad_value_is_not_written(sifman, arguments, cause):
-    assert cause in sifman("config", "set", *arguments, status=1).stderr
+def test_a_bad_value_is_not_written(sifman, arguments, code, fact):
+    assert fact in sifman("config", "set", *arguments, status=1, code=code).stderr
     assert not user_file(os.environ).exists()
 
 
@@ -63,30 +65,31 @@ def test_the_file_reads_the_same_however_it_is_saved(home, monkeypatch, encoding
 
 
 @pytest.mark.parametrize(
-    ("line", "cause"),
+    ("line", "code", "fact"),
     [
-        ("store = /x", "Invalid value: store = /x"),
-        ("store = \N{LEFT DOUBLE QUOTATION MARK}/x", "Invalid value"),
-        ('store = "/x', 'store = "/x'),
-        ("store = 1", "'store' should be text"),
-        ('store = "$UNSET/x"', r"uses \$UNSET, which is not set"),
-        ("keep_env = [1]", "should be a list"),
-        ('gpu = "never"', "Cannot overwrite"),
+        ("store = /x", "invalid-toml", "Invalid value: store = /x"),
+        ("store = \N{LEFT DOUBLE QUOTATION MARK}/x", "invalid-toml", "Invalid value"),
+        ('store = "/x', "invalid-toml", 'store = "/x'),
+        ("store = 1", "invalid-setting", "'store' should be text"),
+        ('store = "$UNSET/x"', "invalid-setting", "$UNSET"),
+        ("keep_env = [1]", "invalid-setting", "'keep_env' should be a list"),
+        ('gpu = "never"', "invalid-toml", "Cannot overwrite"),
     ],
 )
-def test_a_mistake_names_the_file_and_the_line(line, cause):
+def test_a_mistake_names_the_file_and_the_line(line, code, fact):
     write_settings(f'gpu = "auto"\n\n{line}\n'.encode())
-    with pytest.raises(SifmanError, match=f"config.toml, line 3: .*{cause}"):
+    with fails(code, "config.toml, line 3: ", fact):
         load_settings(os.environ)
 
 
 @pytest.mark.parametrize(
-    ("line", "cause"),
-    [('stage-dir = "/x"', "no setting 'stage-dir'; the nearest is 'stage_dir'"), ("[settings]", "no sections")],
+    ("line", "facts"),
+    [('stage-dir = "/x"', ["'stage-dir'", "'stage_dir'"]), ("[settings]", ["[settings]", "sections"])],
 )
-def test_an_unknown_key_is_one_warning_and_stops_no_module(sifman, image, home, line, cause):
+def test_an_unknown_key_is_one_warning_and_stops_no_module(sifman, image, home, line, facts):
     sifman("module", "add", image, "--name", "tool/1", "--dir", "m")
     sifman.env["SIFMAN_SITE_CONFIG"] = sifman.write(home / "site.toml", f'gpu = "never"\n\n{line}\n')
     for done in (sifman.call(home / "m/.sifman/tool@1/bin/tool-exec", "echo", "never"), sifman("config", "get", "gpu")):
         (warning,) = done.stderr.splitlines()
-        assert (done.stdout, "site.toml, line 3: " in warning, cause in warning) == ("never\n", True, True)
+        assert done.stdout == "never\n"
+        assert [fact for fact in ("site.toml, line 3: ", *facts) if fact not in warning] == []

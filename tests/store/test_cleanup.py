@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import sifman as api
-from sifman import SifmanError
 from sifman.base.amounts import parse_period, parse_size
 from sifman.images.gc import collect_garbage
 from sifman.images.local import open_local
@@ -21,6 +20,7 @@ from sifman.store import cleanup
 from sifman.store.disk import Disk
 from sifman.store.store import Store
 from tests.lab import software
+from tests.lab.errors import fails
 from tests.lab.images import Image, file, layer, marked
 from tests.lab.people import wait_for
 from tests.lab.sessions import PULL, new_session
@@ -32,7 +32,7 @@ DAY = 86400
 
 @pytest.fixture
 def aged(registry, store):
-    """Pull an image that was last used so many days ago."""
+    """A function that pulls an image, and makes it look as if it was last used so many days ago."""
 
     def pull(days, use="found"):
         image = api.pull(registry.push(f"test/aged:{days}", marked(str(days))))
@@ -46,7 +46,8 @@ def aged(registry, store):
     return pull
 
 
-def left():
+def ages_left():
+    """Return the age in days of each image from `aged` that is still in the store."""
     return sorted(int(image.name.rpartition(":")[2]) for image in api.ls())
 
 
@@ -59,7 +60,7 @@ def test_gc_takes_what_has_been_unused_for_the_period(sifman, aged, store):
     assert sorted(store.rglob("*")) == before
     assert len(json.loads(sifman("gc", "--unused-for", "1 month", "--json").stdout)["removed"]) == 1
     sifman("gc")
-    assert left() == [1, 13]
+    assert ages_left() == [1, 13]
     sifman("gc", "--unused-for", "0")
     assert [path.name for path in store.rglob("*") if path.is_file()] == ["store.json"]
 
@@ -67,16 +68,16 @@ def test_gc_takes_what_has_been_unused_for_the_period(sifman, aged, store):
 def test_max_size_takes_the_least_recently_used_and_no_more(sifman, aged):
     size = max(aged(days).size for days in (1, 20, 40, 30))
     sifman("gc", "--max-size", str(2 * size))
-    assert left() == [1, 20]
-    assert "which is over --max-size" in sifman("gc", "--max-size", "0").stderr
-    assert left() == [1]
+    assert ages_left() == [1, 20]
+    assert "over --max-size" in sifman("gc", "--max-size", "0").stderr
+    assert ages_left() == [1]
 
 
 def test_a_shorter_period_spares_what_a_job_may_be_reading(sifman, aged):
     aged(10, "started")
-    assert "was started 10 days ago" in sifman("gc", "--unused-for", "7d").stdout
+    assert "started 10 days ago" in sifman("gc", "--unused-for", "7d").stdout
     sifman("gc", "--unused-for", "7d", "--force")
-    assert left() == []
+    assert ages_left() == []
 
 
 @pytest.mark.parametrize("readable", [True, False])
@@ -85,13 +86,14 @@ def test_a_hold_keeps_an_image_from_gc_and_rm(sifman, aged, store, readable):
     sifman("hold", "--reason", "the paper", name)
     if not readable:
         next(store.glob("holds/*")).write_text("{")
-    why = "the paper" if readable else "an unreadable hold"
-    assert why in sifman("gc", "--unused-for", "0", "--force").stdout
-    assert why in sifman("ls").stdout
-    assert f"is held by {why}" in sifman("rm", name, status=1).stderr
-    sifman("hold", "--release", *["--force"] * (not readable), name)
+    reason = "the paper" if readable else "an unreadable hold"
+    assert reason in sifman("gc", "--unused-for", "0", "--force").stdout
+    assert reason in sifman("ls").stdout
+    assert reason in sifman("rm", name, status=1, code="image-held").stderr
+    flags = [] if readable else ["--force"]
+    sifman("hold", "--release", *flags, name)
     sifman("rm", name)
-    assert left() == []
+    assert ages_left() == []
 
 
 def test_ls_shows_cuda_last_use_and_owner(sifman, registry):
@@ -104,14 +106,16 @@ def test_a_quota_is_checked_before_the_download(sifman, front, store):
     first, second = (Image([layer(file("a", random.Random(seed).randbytes(600_000)))]) for seed in (1, 2))
     sifman("store", "init", store, "--quota", "1MB")
     sifman("pull", front.push("nvcr.io/a/quota:1", first))
-    assert "of its quota of 1.0 MB" in sifman("pull", front.push("nvcr.io/a/quota:2", second), status=1).stderr
+    refused = sifman("pull", front.push("nvcr.io/a/quota:2", second), status=1, code="over-quota")
+    assert "quota of 1.0 MB" in refused.stderr
     assert front.downloads(second.layers[0].digest) == []
 
 
 def test_a_use_after_gcs_scan_saves_the_image(aged, monkeypatch):
     image, plan = aged(40), cleanup.plan
     monkeypatch.setattr(cleanup, "plan", lambda *given, **options: api.pull(image.name) and plan(*given, **options))
-    assert [item.reason for item in collect_garbage(new_session()).kept] == ["was taken into use during the clean-up"]
+    (kept,) = collect_garbage(new_session()).kept
+    assert "during the clean-up" in kept.reason
     assert image.path.exists()
 
 
@@ -135,10 +139,10 @@ def test_a_use_after_gcs_last_look_waits_and_pulls_again(aged, store, monkeypatc
 
 def test_a_pull_restores_a_name_that_gc_took_after_it_was_read(aged):
     image, session = aged(40), new_session()
-    meaning = resolve(image.name, session)
+    resolved = resolve(image.name, session)
     assert len(collect_garbage(new_session()).removed) == 1
-    ensure_pulled(meaning, session, PULL)
-    assert [(item.name, item.digest) for item in api.ls()] == [(image.name, image.digest)]
+    ensure_pulled(resolved, session, PULL)
+    assert [(listed.name, listed.digest) for listed in api.ls()] == [(image.name, image.digest)]
 
 
 @pytest.mark.parametrize("use", ["found", "started"])
@@ -152,7 +156,7 @@ def test_a_gc_right_after_every_download_wins_only_once(registry, store, monkeyp
 
     monkeypatch.setattr(Store, "add", add_and_collect)
     assert mark_in(open_local(name, new_session(), PULL, use=use).container.path) == "always"
-    assert [(len(item.removed), len(item.kept)) for item in collections] == [(1, 0), (0, 1)]
+    assert [(len(result.removed), len(result.kept)) for result in collections] == [(1, 0), (0, 1)]
     assert len(collect_garbage(new_session(), unused_for=0).removed) == (use == "found")
     assert list(store.glob("claims/*")) == []
 
@@ -168,9 +172,8 @@ def test_a_gc_does_not_forget_the_start_of_an_image_that_came_back(aged, monkeyp
 
     monkeypatch.setattr(Disk, "entries", start_before_the_sweep)
     assert len(collect_garbage(new_session()).removed) == len(started) == 1
-    assert ["may still be reading" in item.reason for item in collect_garbage(new_session(), unused_for=0).kept] == [
-        True
-    ]
+    (kept,) = collect_garbage(new_session(), unused_for=0).kept
+    assert "started just now" in kept.reason
 
 
 def test_a_gc_that_races_pulls_and_runs_breaks_none(sifman, registry):
@@ -207,7 +210,7 @@ def test_damage_at_either_end_is_noticed_by_the_cheap_check(registry, caplog, at
     whole = path.read_bytes()
     spoil(path, at)
     assert api.pull(name).path.read_bytes() == whole
-    assert "is damaged at its start or its end" in caplog.text
+    assert f"{path} is damaged at its start or its end" in caplog.text
 
 
 @pytest.mark.parametrize("damage", ["a byte", "the record", "the folder"])
@@ -222,7 +225,7 @@ def test_verify_finds_damage_and_repairs_it_although_the_tag_has_moved(sifman, r
     }[damage]()
     assert other in api.ls()
     reports = json.loads(sifman("verify", "--json", status=1).stdout)
-    assert {item["name"]: item["status"] for item in reports} == {name: "damaged", other.name: "ok"}
+    assert {report["name"]: report["status"] for report in reports} == {name: "damaged", other.name: "ok"}
     assert "no repair" in sifman("verify", "--repair", env={"SIFMAN_OFFLINE": "1"}, status=1).stdout
     assert "repaired" in sifman("verify", "--repair").stdout
     assert api.path(name).read_bytes() == whole
@@ -232,13 +235,13 @@ def test_a_damaged_marker_hides_nothing_and_makes_gc_cautious(sifman, aged, stor
     aged(40)
     (store / "store.json").write_text("")
     assert "sifman store init" in sifman("gc").stderr
-    assert left() == [40]
+    assert ages_left() == [40]
 
 
 @pytest.mark.parametrize("command", ["ls", "gc", "verify --repair", "rm x", "alias set a b", "store init {}"])
 def test_no_command_touches_a_store_of_a_newer_format(sifman, store, command):
     sifman.write(store / "store.json", '{"format": 2}')
-    assert "has format 2" in sifman(*command.format(store).split(), status=1).stderr
+    assert "format 2" in sifman(*command.format(store).split(), status=1, code="newer-format").stderr
     assert os.listdir(store) == ["store.json"]
 
 
@@ -247,17 +250,17 @@ def test_the_format_1_store_opens_whole(sifman, store):
     shutil.copytree(CHECKOUT / "tests/store/format-1", store)
     sifman.env["SIFMAN_OFFLINE"] = "1"
     tag, options = "nvcr.io/fixture/image:latest", ("--platform", "amd64")
-    found = {image.name: image for image in api.ls()}
-    assert {name: (mark_in(image.path), image.holds) for name, image in found.items()} == {
+    images = {image.name: image for image in api.ls()}
+    assert {name: (mark_in(image.path), image.holds) for name, image in images.items()} == {
         tag: ("new", ("the paper (sifman1)",)),
         "ml/production": ("old", ("alias ml/production (sifman1)",)),
         "imported/mine": ("mine", ("alias imported/mine (sifman1)",)),
     }
-    assert (found[tag].cuda, found[tag].owner) == ("12.6", "sifman1")
+    assert (images[tag].cuda, images[tag].owner) == ("12.6", "sifman1")
     assert [line.split()[0] for line in sifman("verify").stdout.splitlines()] == ["ok"] * 3
     assert json.loads(sifman("store", "--json").stdout)[0]["quota"] == 10**9
     sifman("rollback", *options, tag)
-    assert api.path(tag, platform="amd64") == found["ml/production"].path
+    assert api.path(tag, platform="amd64") == images["ml/production"].path
 
 
 @pytest.mark.parametrize(
@@ -275,5 +278,8 @@ def test_amounts_are_read_as_people_type_them(parse, text, value):
 @pytest.mark.parametrize("option", ["--unused-for=3m", "--unused-for=-1", "--max-size=1,5GB"])
 def test_an_unclear_amount_is_refused(sifman, option):
     assert " such as " in sifman("gc", option, status=2).stderr
-    with pytest.raises(SifmanError, match="is a pattern"):
+
+
+def test_rm_refuses_a_pattern():
+    with fails("pattern-refused", "ubuntu:*"):
         api.rm("ubuntu:*")

@@ -34,7 +34,7 @@ NEED_NO_SPACE = {"alias rm", "rm", "gc"}
 
 @pytest.fixture
 def crash(sifman, registry, front, tmp_path, monkeypatch):
-    """Prepares a group store in which each of the commands has something to do."""
+    """A function that interrupts a command at each step in turn, in a group store where it has something to do."""
     start = tmp_path / "start"
     (start / "store").mkdir(parents=True)
     (start / "store").chmod(0o2770)

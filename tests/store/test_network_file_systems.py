@@ -33,11 +33,11 @@ def test_on_beegfs_a_pull_takes_over_from_a_killed_one(sifman, front, store, tmp
     never.set()
     front.reset()
     assert len(list(store.glob("claims/*/*"))) == 1
-    assert "claim" not in sifman("pull", NAME).stderr
+    assert "lease" not in sifman("pull", NAME).stderr
     assert list(store.glob("claims/*")) == []
 
 
-def test_gc_removes_the_empty_claim_that_a_kill_can_leave(sifman, image, store):
+def test_gc_removes_the_empty_lease_that_a_kill_can_leave(sifman, image, store):
     sifman("pull", image)
     (store / "claims/pulling-0").mkdir()
     sifman("gc")

@@ -9,6 +9,7 @@ import threading
 
 import pytest
 
+from sifman.store.disk import Disk
 from tests.lab import software
 from tests.lab.front import LOGINS, Reply
 from tests.lab.images import Image, file, layer, marked
@@ -22,10 +23,10 @@ KEY = {"NGC_API_KEY": LOGINS["nvcr.io"][1]}
 @pytest.fixture
 def pair(people):
     need_root("a second account")
-    found = people("sifman1"), people("sifman2")
-    for person in found:
+    both = people("sifman1"), people("sifman2")
+    for person in both:
         person.umask = 0o077
-    return found
+    return both
 
 
 @pytest.fixture
@@ -64,7 +65,7 @@ def test_32_cold_runs_download_each_layer_once(group, front, runnable):
     wait_for(lambda: sum("waiting for sifman" in log.read_text() for log in logs) == 31, 100)
     began.set()
     assert [process.communicate(timeout=200)[0] for process in processes] == [b"%d\n" % number for number in range(32)]
-    assert [len(front.downloads(item.digest)) for item in runnable.layers] == [1, 1]
+    assert [len(front.downloads(blob.digest)) for blob in runnable.layers] == [1, 1]
     assert len(front.manifest_gets()) == 1
 
 
@@ -99,7 +100,7 @@ def test_a_colleague_can_use_update_and_remove_what_the_first_made(group, shared
 
     front.push(IMAGE_NAME, marked("newer"))
     for command in (("update", IMAGE_NAME), ("alias", "set", "ml/production", IMAGE_NAME), ("rollback", IMAGE_NAME)):
-        assert "for everyone who uses the store" in second(*command).stderr
+        assert f"everyone who uses the store {shared}" in second(*command).stderr
     steps = json.loads(first("alias", "history", "--json", "ml/production").stdout)
     assert [step["user"] for step in steps] == ["sifman2", "sifman1"]
     assert (rows(first)[IMAGE_NAME]["owner"], rows(first)["ml/production"]["owner"]) == ("sifman1", "sifman2")
@@ -118,6 +119,13 @@ def test_a_folder_that_an_administrator_made_setgid_needs_no_set_up(pair, shared
     assert rows(pair[0]) == {}
 
 
+def test_a_stores_folders_are_never_more_open_than_the_store_even_before_a_chmod(store, monkeypatch):
+    store.mkdir(0o700, parents=True)
+    monkeypatch.setattr("sifman.store.disk.set_mode", lambda path, mode: None)
+    Disk(store).create()
+    assert {path.stat().st_mode & 0o777 for path in store.iterdir() if path.is_dir()} == {0o700}
+
+
 def test_init_opens_a_store_that_is_in_use_but_not_its_private_images(pair, shared, front, runnable):
     for person in pair:
         person.env["SIFMAN_STORE"] = shared
@@ -130,16 +138,16 @@ def test_init_opens_a_store_that_is_in_use_but_not_its_private_images(pair, shar
 
 
 @pytest.mark.parametrize(
-    ("arguments", "cause"),
+    ("arguments", "code", "fact"),
     [
-        (["x", "--group", "nosuch"], "no group"),
-        (["x", "--group", "root"], "not in the group"),
-        (["."], "holds other files"),
+        (["x", "--group", "nosuch"], "no-such-group", "'nosuch'"),
+        (["x", "--group", "root"], "group-unusable", "not in the group root"),
+        (["."], "folder-not-empty", "/sifman"),
     ],
 )
-def test_init_refuses_what_it_cannot_do_well(pair, arguments, cause):
+def test_init_refuses_what_it_cannot_do_well(pair, arguments, code, fact):
     pair[0].write(pair[0].home / "thesis", "")
-    assert cause in pair[0]("store", "init", *arguments, status=1).stderr
+    assert fact in pair[0]("store", "init", *arguments, status=1, code=code).stderr
     assert os.listdir(pair[0].home) == ["thesis"]
 
 
@@ -150,9 +158,9 @@ def test_an_image_that_needs_a_login_stays_private_until_it_is_shared(group, sha
     path = first("pull", PRIVATE, env=KEY).stdout.strip()
     assert path.startswith(str(first.home))
     second.call("cat", path, status=1)
-    assert not [item for item in shared.rglob("*") if "private" in item.name]
-    assert "not open to anonymous pulls" in second("pull", PRIVATE, status=1).stderr
-    assert "add --share" in first("alias", "set", "ml/x", PRIVATE, status=1).stderr
+    assert not [entry for entry in shared.rglob("*") if "private" in entry.name]
+    assert "anonymous" in second("pull", PRIVATE, status=1, code="not-found-or-private").stderr
+    assert "add --share" in first("alias", "set", "ml/x", PRIVATE, status=1, code="private-image").stderr
 
     front.reset()
     assert first("path", PRIVATE).stdout.strip() == path
@@ -167,7 +175,8 @@ def test_a_tag_that_comes_to_need_a_login_is_not_shared_by_an_update(group, fron
     group[0]("pull", front.push("nvcr.io/group/closing:1", marked("open")))
     front.push("nvcr.io/group/closing:1", marked("closed"))
     front.tamper = lambda request, _: Reply(401) if request.path == "/proxy_auth" and not request.login else None
-    assert "sifman update --share" in group[0]("update", "nvcr.io/group/closing:1", env=KEY, status=1).stderr
+    refused = group[0]("update", "nvcr.io/group/closing:1", env=KEY, status=1, code="private-image")
+    assert "sifman update --share" in refused.stderr
     assert [row["digest"] for row in rows(group[1]).values()] == [marked("open").digest]
 
 
@@ -189,7 +198,7 @@ def test_a_sites_image_is_never_pulled_again(site, shared, front, runnable):
     assert front.requests == []
     assert reader("pull", front.push("docker.io/other/name:2", runnable)).stdout.startswith(str(shared))
     assert front.downloads(runnable.layers[0].digest) == []
-    assert "which is read-only" in reader("rm", IMAGE_NAME, status=1).stderr
+    assert str(shared) in reader("rm", IMAGE_NAME, status=1, code="read-only-store").stderr
 
 
 def test_a_reader_updates_a_sites_tag_for_herself_alone(site, front, runnable):
@@ -204,7 +213,7 @@ def test_a_site_store_loses_only_what_has_had_no_name_for_the_grace_period(site,
     administrator = site[0]
     administrator("alias", "rm", "site/stable")
     assert "has a name" in administrator("gc", "--unused-for", "0", "--force").stdout
-    assert "stays until sifman gc" in administrator("rm", IMAGE_NAME).stderr
+    assert "until sifman gc" in administrator("rm", IMAGE_NAME).stderr
     assert "lost its name just now" in administrator("gc", "--unused-for", "0").stdout
     administrator("store", "init", shared, "--grace", "0")
     assert administrator("gc").stdout.startswith("removed")
