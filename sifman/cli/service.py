@@ -1,4 +1,4 @@
-"""`sifman service`."""
+"""The verb `sifman service`, with its commands start, stop, ls, exec and logs."""
 
 from __future__ import annotations
 
@@ -11,12 +11,15 @@ import click
 
 from sifman.cli import options, output, run_options
 from sifman.cli.exec import exec_runtime
+from sifman.cli.session import open_session, pull_options
 from sifman.container.prepare import ExecOptions
-from sifman.container.service import records, services
+from sifman.container.service import services
 from sifman.container.service.profiles import Profile, read_profile
+from sifman.container.service.records import ServiceRecords
 from sifman.launch.envfile import parse_assignment
 
-_name = click.argument("name")
+_LOG_CHUNK_BYTES = 1 << 16
+_FOLLOW_SECONDS = 0.2
 
 
 @click.group()
@@ -30,19 +33,29 @@ def service() -> None:
     """
 
 
-class _Start(click.Command):
+class _StartCommand(click.Command):
+    """A command whose options may follow NAME, and end at IMAGE as those of `run` do."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Options may follow NAME, and end at IMAGE as those of `run` do."""
-        takes_value = {flag for item in self.params if not getattr(item, "is_flag", True) for flag in item.opts}
-        plain = [at for at, word in enumerate(args) if word[:1] != "-" and (not at or args[at - 1] not in takes_value)]
-        if len(plain) > 1 and "--" not in args[: plain[1]]:
-            args = [*args[: plain[1]], "--", *args[plain[1] :]]
+        """Parse the arguments with a `--` before IMAGE, unless the user has put one there."""
+        valued_flags = {flag for param in self.params if not getattr(param, "is_flag", True) for flag in param.opts}
+        positionals = [
+            index
+            for index, (previous, word) in enumerate(zip(["", *args], args))
+            if not word.startswith("-") and previous not in valued_flags
+        ]
+        if len(positionals) > 1:
+            image_index = positionals[1]
+            if "--" not in args[:image_index]:
+                args = [*args[:image_index], "--", *args[image_index:]]
         return super().parse_args(ctx, args)
 
 
-@service.command(cls=_Start)
-@_name
-@click.option("--profile", metavar="FILE", help="A TOML file with any of these options, or sifman's jupyter.")
+@service.command(cls=_StartCommand)
+@click.argument("name")
+@click.option(
+    "--profile", "profile_name", metavar="FILE", help="A TOML file with any of these options, or sifman's jupyter."
+)
 @click.option(
     "--port", type=click.IntRange(0, 65535), metavar="N", help="For {port} in COMMAND; by default a free one."
 )
@@ -59,32 +72,51 @@ class _Start(click.Command):
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
 def start(
     name: str,
-    profile: str | None,
+    profile_name: str | None,
     binds: tuple[str, ...],
     env: tuple[str, ...],
     check: bool | None,
     runtime_args: tuple[str, ...],
     command: tuple[str, ...],
-    **given: Any,
+    **profile_fields: Any,
 ) -> int:
     """Start a service, and wait until it answers. Options go before IMAGE."""
-    wanted = read_profile(profile) if profile else Profile()
-    values = {key: value for item in env for key, value in parse_assignment(item, os.environ).items()}
-    command = run_options.split_command("", command)[1]
-    wanted = replace(wanted, **{key: value for key, value in given.items() if value is not None})
-    wanted = replace(
-        wanted, command=command or wanted.command, binds=[*wanted.binds, *binds], env={**wanted.env, **values}
+    session = open_session()
+    profile = read_profile(profile_name, session.environ) if profile_name else Profile()
+    variables = dict(profile.env)
+    for assignment in env:
+        variables.update(parse_assignment(assignment, session.environ))
+    _, command = run_options.split_command("", command)
+    profile = replace(
+        profile,
+        command=command or profile.command,
+        binds=[*profile.binds, *binds],
+        env=variables,
+        **{key: value for key, value in profile_fields.items() if value is not None},
     )
     try:
-        started = services.start(name, wanted, ExecOptions(check=check), runtime_args, output.progress)
+        started = services.start(
+            name,
+            profile,
+            session,
+            pull_options(),
+            exec_options=ExecOptions(check=check),
+            runtime_args=runtime_args,
+        )
     except services.StartError as error:
-        for line in error.log:
-            output.say(line, "  ")
-        output.fail(str(error), f"sifman service logs {name}")
+        for line in error.log_lines:  # they belong to the error, so even -q shows them
+            output.write_message(line, "  ")
+        output.show_error(error)
         return 1
-    output.say(f"{name} is ready" + "; from your laptop, run the first line and open the second" * bool(started.port))
-    for line in filter(None, (started.tunnel, started.address)):
-        output.show_line(line)
+
+    tunnel = started.tunnel(session.environ)
+    address = started.address(ServiceRecords(session.environ).log_file(name))
+    if tunnel and address:
+        output.say(f"{name} is ready; from your laptop, run the first line and open the second")
+        output.show_line(tunnel)
+        output.show_line(address)
+    else:
+        output.say(f"{name} is ready")
     return 0
 
 
@@ -92,8 +124,9 @@ def start(
 @click.argument("names", metavar="NAME...", nargs=-1, required=True)
 def stop(names: tuple[str, ...]) -> None:
     """Stop services. Their logs stay."""
+    session = open_session()
     for name in names:
-        services.stop(name)
+        services.stop(name, session)
         output.say(f"stopped {name}")
 
 
@@ -101,31 +134,50 @@ def stop(names: tuple[str, ...]) -> None:
 @options.as_json
 def ls(as_json: bool) -> None:
     """List your services on this node."""
-    found = services.services()
+    session = open_session()
+    listed = services.list_services(session)
     if as_json:
-        keys = ("name", "image", "pinned", "port", "log", "tunnel")
-        output.show_json([{**{key: getattr(item, key) for key in keys}, "state": state} for item, state in found])
-    elif found:
-        rows = [(item.name, state, str(item.port or "-"), item.image) for item, state in found]
+        records = ServiceRecords(session.environ)
+        entries = [
+            {
+                "name": record.name,
+                "image": record.image,
+                "pinned": record.pinned,
+                "port": record.port,
+                "log": records.log_file(record.name),
+                "tunnel": record.tunnel(session.environ),
+                "state": state,
+            }
+            for record, state in listed
+        ]
+        output.show_json(entries)
+    elif listed:
+        rows = [(record.name, state, str(record.port or "-"), record.image) for record, state in listed]
         output.show_table([("SERVICE", "STATE", "PORT", "IMAGE"), *rows])
     else:
         output.say("you have no service on this node")
 
 
 @service.command("exec", context_settings={"allow_interspersed_args": False})
-@_name
+@click.argument("name")
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
 def exec_(name: str, command: tuple[str, ...]) -> None:
     """Run a command in a service, or a shell, after its activation script."""
-    exec_runtime(services.exec_plan(name, run_options.split_command(name, command)[1]))
+    _, command = run_options.split_command(name, command)
+    exec_runtime(services.exec_plan(name, command, open_session()))
 
 
 @service.command()
-@_name
+@click.argument("name")
 @click.option("--follow", is_flag=True, help="Go on showing what is added.")
 def logs(name: str, follow: bool) -> None:
     """Show what a service has printed."""
-    with records.log_of(name).open("rb") as log:
-        while (data := log.read(1 << 16)) or follow:
-            output.show_bytes(data)
-            time.sleep(0 if data else 0.2)
+    # No session is opened, so that a faulty settings file does not keep anybody from a log.
+    with ServiceRecords(os.environ).existing_log_file(name).open("rb") as log:
+        while True:
+            if data := log.read(_LOG_CHUNK_BYTES):
+                output.show_bytes(data)
+            elif follow:
+                time.sleep(_FOLLOW_SECONDS)
+            else:
+                return

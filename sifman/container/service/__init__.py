@@ -1,1 +1,1 @@
-"""Named containers that keep running."""
+"""Services: containers that keep running under a name. `services` starts, lists and stops them."""

@@ -1,4 +1,4 @@
-"""What a service is, from flags or from a TOML file."""
+"""Profiles: what a service runs and how to tell that it is ready, from flags or from a TOML file."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from sifman.base.errors import NotFoundError, SifmanError
+from sifman.base.expansion import expand_variables
 from sifman.base.folders import RECIPES
 from sifman.base.text import excerpt, format_list, nearest
 from sifman.base.textfile import read_text
@@ -20,76 +22,114 @@ from sifman.launch.envfile import require_name
 
 @dataclass(frozen=True)
 class Profile:
+    """All that describes a service before it starts. The fields are the keys of a profile's file."""
+
     image: str = ""
     command: Sequence[str] = ()
-    """{host} and {port} in it are filled in."""
+    """{host} and {port} are filled in here, in the values of `env` and in `ready`."""
     env: Mapping[str, str] = field(default_factory=dict)
     binds: Sequence[str] = ()
     gpu: bool | None = None
     activate: str = ""
     """A script that the command and `exec` source first."""
     port: int | None = None
-    """0 for any free one."""
+    """0 stands for any free port."""
     host: str = "127.0.0.1"
     ready: str = ""
     """A path or an address that must answer over HTTP, or else a line of shell that must succeed."""
     timeout: int = 60
+    """How many seconds the service may take to become ready."""
 
 
-_KINDS: dict[str, tuple[type, str]] = {
-    "image": (str, "text in quotes"),
-    "command": (list, 'a list such as ["python", "serve.py"]'),
-    "env": (dict, "a table of NAME = VALUE"),
-    "binds": (list, 'a list such as ["/data:/data:ro"]'),
-    "gpu": (bool, "true or false"),
-    "activate": (str, "text in quotes"),
-    "port": (int, "a number up to 65535"),
-    "host": (str, "text in quotes"),
-    "ready": (str, "text in quotes"),
-    "timeout": (int, "a number of seconds up to 65535"),
+class _ExpectedValue(NamedTuple):
+    toml_type: type
+    description: str
+
+
+_LARGEST_NUMBER = 65535
+_TEXT = _ExpectedValue(str, "text in quotes")
+_KEYS = {
+    "image": _TEXT,
+    "command": _ExpectedValue(list, 'a list such as ["python", "serve.py"]'),
+    "env": _ExpectedValue(dict, "a table of NAME = VALUE"),
+    "binds": _ExpectedValue(list, 'a list such as ["/data:/data:ro"]'),
+    "gpu": _ExpectedValue(bool, "true or false"),
+    "activate": _TEXT,
+    "port": _ExpectedValue(int, f"a number up to {_LARGEST_NUMBER}"),
+    "host": _TEXT,
+    "ready": _TEXT,
+    "timeout": _ExpectedValue(int, f"a number of seconds up to {_LARGEST_NUMBER}"),
 }
+_SYNONYMS = {"mounts": "binds", "gpus": "gpu"}
 
 
-def read_profile(name: str) -> Profile:
-    """A file, or one that ships with sifman."""
-    shipped = {path.name: path for path in RECIPES.glob("*.toml")}
-    file = Path(os.path.abspath(name)) if os.path.isfile(name) else shipped.get(name) or shipped.get(f"{name}.toml")
-    if not file:
-        raise NotFoundError(
-            f"{excerpt(name)} is no file, nor one of sifman's profiles: {format_list(sorted(shipped))}",
-            code="no-such-profile",
-        )
-    text, values = read_text(file).replace("\N{NO-BREAK SPACE}", " "), {}
-    for spelt, value in parse_toml(text, file).items():
-        key, where = {"mounts": "binds", "gpus": "gpu"}.get(spelt.lower(), spelt.lower()), line_of(spelt, text, file)
-        if key not in _KINDS:
-            match = nearest(key, [item.name for item in fields(Profile)], 1, cutoff=0)[0]
+def read_profile(name: str, environ: Mapping[str, str] = MappingProxyType({})) -> Profile:
+    """Return the profile in a file, or one that ships with sifman. `environ` has the variables that binds may use."""
+    file = _file_of(name)
+    text = read_text(file).replace("\N{NO-BREAK SPACE}", " ")
+    fields = {}
+    for written_key, toml_value in parse_toml(text, file).items():
+        key = _SYNONYMS.get(written_key.lower(), written_key.lower())
+        location = line_of(written_key, text, file)
+        if key not in _KEYS:
+            suggestion = nearest(key, _KEYS, 1, cutoff=0)[0]
             raise SifmanError(
-                f"{where}a profile has no '{excerpt(spelt)}'; the nearest is '{match}'", code="invalid-profile"
+                f"{location}a profile has no '{excerpt(written_key)}'; the nearest is '{suggestion}'",
+                code="invalid-profile",
             )
         try:
-            values[key] = _checked(key, value, file.parent, where)
+            fields[key] = _field_value(key, _checked(key, toml_value), file.parent, environ)
         except ValueError as error:
-            raise SifmanError(f"{where}'{spelt}' should be {_KINDS[key][1]}", code="invalid-profile") from error
-    return Profile(**values)
+            message = f"{location}'{written_key}' should be {_KEYS[key].description}"
+            raise SifmanError(message, code="invalid-profile") from error
+        if key == "env":
+            for variable in fields[key]:
+                require_name(variable, location)
+    return Profile(**fields)
 
 
-def _checked(key: str, value: Any, folder: Path, where: str) -> Any:
-    if isinstance(value, str) and key in ("command", "binds"):
-        value = shlex.split(value) if key == "command" else [value]
-    items = value if isinstance(value, list) else list(value.values()) if isinstance(value, dict) else [value]
-    if type(value).__name__ != _KINDS[key][0].__name__ or any(
-        isinstance(item, (list, dict)) or "\0" in str(item) for item in items
-    ):
+def _file_of(name: str) -> Path:
+    if os.path.isfile(name):
+        return Path(os.path.abspath(name))
+    shipped = {path.name: path for path in RECIPES.glob("*.toml")}
+    if file := shipped.get(name) or shipped.get(f"{name}.toml"):
+        return file
+    raise NotFoundError(
+        f"{excerpt(name)} is no file, nor one of sifman's profiles: {format_list(sorted(shipped))}",
+        code="no-such-profile",
+    )
+
+
+def _checked(key: str, value: Any) -> Any:
+    """Return a value if it suits its key, or raise ValueError. A command or one bind may be a text, not a list."""
+    if key == "command" and isinstance(value, str):
+        value = shlex.split(value)
+    elif key == "binds" and isinstance(value, str):
+        value = [value]
+    if type(value) is not _KEYS[key].toml_type:
         raise ValueError(key)
-    if type(value) is int and not 0 <= value < 65536:
+    if type(value) is int and not 0 <= value <= _LARGEST_NUMBER:
         raise ValueError(key)
+
+    if isinstance(value, dict):
+        members = list(value.values())
+    elif isinstance(value, list):
+        members = value
+    else:
+        members = [value]
+    if any(isinstance(member, (list, dict)) or "\0" in str(member) for member in members):
+        raise ValueError(key)
+    return value
+
+
+def _field_value(key: str, value: Any, folder: Path, environ: Mapping[str, str]) -> Any:
+    """Return a checked value as `Profile` holds it. Relative paths start at the profile's folder."""
     if key == "env":
-        for name in value:
-            require_name(name, where)
-        return {name: str(item).lower() if isinstance(item, bool) else str(item) for name, item in value.items()}
+        return {name: str(text).lower() if isinstance(text, bool) else str(text) for name, text in value.items()}
     if key == "binds":
-        return [os.path.join(folder, os.path.expanduser(os.path.expandvars(str(item)))) for item in value]
+        return [os.path.join(folder, os.path.expanduser(expand_variables(str(bind), environ))) for bind in value]
+    if key == "command":
+        return [str(word) for word in value]
     if key in ("image", "activate") and re.match(r"\.\.?/", value):
         return os.path.normpath(folder / value)
-    return list(map(str, value)) if isinstance(value, list) else value
+    return value

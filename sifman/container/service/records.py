@@ -24,94 +24,125 @@ from sifman.container.service import ports
 
 @dataclass(frozen=True)
 class Service:
+    """The record of a service that has been started. Its fields are the keys of the file, so they keep their names."""
+
     name: str
     image: str
+    """What messages call the image."""
     pinned: str
+    """An IMAGE that will always mean that same image."""
     folder: str
+    """The working directory in which the service was started."""
     env: Mapping[str, str]
     activate: str
     gpu: bool
     host: str
     port: int | None
     process: str = ""
-    """A private name, by which its command is told from a later process of the same number."""
+    """The owner token of its command, which tells that from a later process of the same number. Empty without one."""
 
-    @property
-    def log(self) -> Path:
-        return file_of(self.name, ".log")
+    def tunnel(self, environ: Mapping[str, str]) -> str | None:
+        """Return the ssh command that reaches the service from a laptop, if it has a port."""
+        if not self.port:
+            return None
+        command = ["ssh", "-N", "-L", f"{self.port}:{ports.local_address(self.host)}:{self.port}"]
+        node, login_node = socket.getfqdn(), environ.get("SLURM_SUBMIT_HOST", "")
+        if login_node.partition(".")[0] not in ("", node.partition(".")[0]):
+            command += ["-J", f"{user_name()}@{login_node}"]
+        return shlex.join([*command, f"{user_name()}@{node}"])
 
-    @property
-    def tunnel(self) -> str | None:
-        """The line that reaches it from a laptop."""
-        node, login = socket.getfqdn(), os.environ.get("SLURM_SUBMIT_HOST", "")
-        jump = ["-J", f"{user_name()}@{login}"] * (login.partition(".")[0] not in ("", node.partition(".")[0]))
-        forward = f"{self.port}:{ports.reachable(self.host)}:{self.port}"
-        return shlex.join(["ssh", "-N", "-L", forward, *jump, f"{user_name()}@{node}"]) if self.port else None
-
-    @property
-    def address(self) -> str | None:
-        """With the token that a server such as Jupyter has printed."""
+    def address(self, log: Path) -> str | None:
+        """Return the address to open in a browser, with any token that a server such as Jupyter has put in its log."""
+        if not self.port:
+            return None
         with ignoring(OSError):
-            if found := re.search(rf"http://127\.0\.0\.1:{self.port}/[!-~]*", self.log.read_text(errors="replace")):
-                return found[0].rstrip(").")
-        return f"http://127.0.0.1:{self.port}/" if self.port else None
+            if printed := re.search(rf"http://127\.0\.0\.1:{self.port}/[!-~]*", read_log(log)):
+                return printed[0].rstrip(").")
+        return f"http://127.0.0.1:{self.port}/"
 
 
-def recorded() -> list[Service]:
-    return [read(file.stem) for file in sorted(_folder().glob("*.json"))]
+class ServiceRecords:
+    """The folder with the records and logs. Each node has its own, because nodes share a home but no instances."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._folder = personal_folder(environ) / "services" / os.uname().nodename
+
+    def all(self) -> list[Service]:
+        """Return every service that has a record, whether it still runs or not."""
+        return [self.read(file.stem) for file in sorted(self._folder.glob("*.json"))]
+
+    def read(self, name: str) -> Service:
+        """Return the record of a service, or raise NotFoundError."""
+        file = self._record_file(name)
+        if not file.exists():
+            raise self._unknown(name)
+        record = JsonObject.parse(file.read_bytes(), str(file))
+        return Service(
+            name=name,
+            image=record.get("image", str, ""),
+            pinned=record.get("pinned", str, ""),
+            folder=record.get("folder", str, ""),
+            env=record.get("env", dict),
+            activate=record.get("activate", str, ""),
+            gpu=record.get("gpu", bool),
+            host=record.get("host", str, ""),
+            port=record.get("port", int, 0) or None,
+            process=record.get("process", str, ""),
+        )
+
+    def save(self, service: Service) -> None:
+        """Write the record of a service. Only the user can read it, because its variables may be secret."""
+        write_json(self._record_file(service.name), asdict(service), mode=0o600)
+
+    def remove(self, name: str) -> None:
+        """Remove the record of a service. Its log stays."""
+        self._record_file(name).unlink(missing_ok=True)
+
+    def changing(self, name: str) -> AbstractContextManager[None]:
+        """Return the lease under which a service starts or stops, to keep its record, hold and instance in step."""
+        file = self._record_file(name)
+        with wrap_os_error(f"write {file}"):
+            file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return leases.changing(file)
+
+    def log_file(self, name: str) -> Path:
+        """Return the file that takes a service's output."""
+        return self._path(name, ".log")
+
+    def existing_log_file(self, name: str) -> Path:
+        """Return the log of a service that runs or has run, or raise NotFoundError."""
+        log = self.log_file(name)
+        if not log.exists():
+            raise self._unknown(name)
+        return log
+
+    def holder(self, name: str) -> str:
+        """Return the holder of a service's hold on its image. It is hashed into a file's name, so it is fixed."""
+        return f"service {self._path(name)}"
+
+    def _record_file(self, name: str) -> Path:
+        return self._path(name, ".json")
+
+    def _path(self, name: str, suffix: str = "") -> Path:
+        require_service_name(name)
+        return self._folder / f"{name}{suffix}"
+
+    def _unknown(self, name: str) -> NotFoundError:
+        message = f"there is no service {name} on this node"
+        if nodes := sorted(file.parent.name for file in self._folder.parent.glob(f"*/{name}.json")):
+            message += f"; it was started on {format_list(nodes)}"
+        return NotFoundError(message, "sifman service ls", code="no-such-service")
 
 
-def log_of(name: str) -> Path:
-    if not file_of(name, ".log").exists():
-        raise _unknown(name)
-    return file_of(name, ".log")
-
-
-def _folder() -> Path:
-    """A home is shared between nodes, and an instance is not."""
-    return personal_folder(os.environ) / "services" / os.uname().nodename
-
-
-def require_name(name: str) -> None:
+def require_service_name(name: str) -> None:
+    """Raise an error unless the name is fit for a file and for an instance of the runtime."""
     if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}", name):
         raise SifmanError(
-            f"'{excerpt(name)}' cannot be a service's name: use letters, digits, '_', '.' and '-'", code="invalid-name"
+            f"'{excerpt(name)}' cannot be a service's name: use letters, digits, '_', '.' and '-'",
+            code="invalid-name",
         )
 
 
-def file_of(name: str, suffix: str) -> Path:
-    require_name(name)
-    return _folder() / f"{name}{suffix}"
-
-
-def changing(name: str) -> AbstractContextManager[None]:
-    """Return the claim under which a service starts or stops, so that its record, hold and instance stay in step."""
-    file = file_of(name, ".json")
-    with wrap_os_error(f"write {file}"):
-        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return leases.changing(file)
-
-
-def save(service: Service) -> None:
-    write_json(file_of(service.name, ".json"), asdict(service), mode=0o600)
-
-
-def read(name: str) -> Service:
-    file = file_of(name, ".json")
-    if not file.exists():
-        raise _unknown(name)
-    record = JsonObject.parse(file.read_bytes(), str(file))
-    image, pinned, folder, activate, host, process = (
-        record.get(key, str, "") for key in ("image", "pinned", "folder", "activate", "host", "process")
-    )
-    env, gpu = record.get("env", dict), record.get("gpu", bool)
-    return Service(name, image, pinned, folder, env, activate, gpu, host, record.get("port", int, 0) or None, process)
-
-
-def _unknown(name: str) -> NotFoundError:
-    nodes = sorted(file.parent.name for file in _folder().parent.glob(f"*/{name}.json"))
-    return NotFoundError(
-        f"there is no service {name} on this node" + (f"; it was started on {format_list(nodes)}" if nodes else ""),
-        "sifman service ls",
-        code="no-such-service",
-    )
+def read_log(log: Path) -> str:
+    """Return the text of a service's log, whatever bytes its command has printed."""
+    return log.read_text("utf-8", errors="replace")

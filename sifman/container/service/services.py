@@ -1,4 +1,7 @@
-"""A service is an instance of the runtime, and a command that runs in it with its output in a log."""
+"""Starting, stopping, listing and entering services.
+
+A service is an instance of the runtime, and a command that runs in that instance with its output in a log.
+"""
 
 from __future__ import annotations
 
@@ -7,24 +10,22 @@ import shlex
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import replace
-from urllib.parse import urlsplit
+from pathlib import Path
+from typing import BinaryIO, Literal
 
 from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.files import private_opener
-from sifman.base.log import ignoring
-from sifman.base.oci import Progress
+from sifman.base.log import ignoring, logger
 from sifman.base.process_id import is_alive, owner_token, processes
 from sifman.base.text import format_duration
-from sifman.container.compatibility import warn_if_incompatible
 from sifman.container.prepare import ExecOptions, Launch, prepare
-from sifman.container.service import instances, ports, records
+from sifman.container.service import instances, ports, readiness
 from sifman.container.service.profiles import Profile
-from sifman.container.service.records import Service
+from sifman.container.service.records import Service, ServiceRecords, read_log, require_service_name
 from sifman.images.holds import release_all
-from sifman.images.local import open_pinned
+from sifman.images.local import LocalImage, open_pinned
 from sifman.images.pull import PullOptions
 from sifman.images.session import Session
 from sifman.launch.binds import parse_bind
@@ -35,90 +36,95 @@ from sifman.launch.plan import ExecRequest, Instance, Plan, command_of
 from sifman.launch.runtime import Runtime
 from sifman.launch.trial import run_in_container
 
-_GRACE_SECONDS = 10
+ServiceState = Literal["running", "ended", "gone"]
+"""A service has `ended` if its instance runs but its command does not, and is `gone` if its instance has stopped."""
+
 _START_SECONDS = 300
+_GRACE_SECONDS = 10
+_POLL_SECONDS = 0.05
+_SHOWN_LOG_LINES = 20
 
 
 class StartError(SifmanError):
+    """A service has not become ready. `log_lines` are the last lines of its log, which usually say why."""
+
     code = "service-failed"
 
-    def __init__(self, message: str, log: Sequence[str]) -> None:
-        super().__init__(message)
-        self.log = log
+    def __init__(self, name: str, cause: str, log: Path) -> None:
+        super().__init__(f"{name} failed: {cause}", f"sifman service logs {name}")
+        self.log_lines = read_log(log).splitlines()[-_SHOWN_LOG_LINES:]
+
+
+# Starting.
 
 
 def start(
-    name: str, profile: Profile, options: ExecOptions, runtime_args: Sequence[str], progress: Progress
+    name: str,
+    profile: Profile,
+    session: Session,
+    pull_options: PullOptions,
+    *,
+    exec_options: ExecOptions,
+    runtime_args: Sequence[str] = (),
 ) -> Service:
-    """Returns when it answers. One that does not is stopped again."""
-    session = Session.open(os.environ)
-    runtime = find_runtime(session.settings, os.environ)
-    records.require_name(name)
+    """Start a service, and return it when it is ready. One that does not become ready is stopped again."""
+    runtime = find_runtime(session.settings, session.environ)
+    require_service_name(name)
     if not profile.image:
         raise SifmanError(
-            "a service needs an image", "IMAGE after its name, or image = ... in the profile", code="missing-option"
+            "a service needs an image",
+            "IMAGE after its name, or image = ... in the profile",
+            code="missing-option",
         )
     _require_not_running(name, runtime)
-    binds = [mount for bind in profile.binds for mount in parse_bind(bind)]
-    wants_port = profile.port is not None or "{port}" in " ".join([*profile.command, *profile.env.values()])
-    port = ports.free_port(profile.host, profile.port or 0) if wants_port else None
+    binds = [bind for text in profile.binds for bind in parse_bind(text)]
+    profile = _with_port(profile)
 
-    def filled(text: str) -> str:
-        return text.replace("{host}", profile.host).replace("{port}", str(port))
-
-    pinned = open_pinned(profile.image, session, PullOptions(warn_if_incompatible, progress))
-    env = {key: filled(value) for key, value in profile.env.items()}
-    words = list(map(filled, profile.command))
-    # The command and the script are named here so that their paths get mounted.
-    request = ExecRequest([*words, profile.activate or "true"], binds=binds, env=env, runtime_args=runtime_args)
-    launch = prepare(
-        pinned.pinned_reference,
-        replace(request, instance=Instance(name, joins=False)),
-        replace(options, gpu=profile.gpu),
-        session,
+    image = open_pinned(profile.image, session, pull_options)
+    request = ExecRequest(
+        # The instance does not run this. The command and the script are named so that their paths get mounted.
+        command=[*profile.command, profile.activate or "true"],
+        binds=binds,
+        env=profile.env,
+        runtime_args=runtime_args,
+        instance=Instance(name, joins=False),
     )
-    folder = working_directory(os.environ)
+    launch = prepare(image.pinned_reference, request, replace(exec_options, gpu=profile.gpu), session)
     service = Service(
-        name,
-        pinned.name,
-        pinned.pinned_reference,
-        folder,
-        env,
-        profile.activate,
-        launch.gpus.wanted,
-        profile.host,
-        port,
+        name=name,
+        image=image.name,
+        pinned=image.pinned_reference,
+        folder=working_directory(session.environ),
+        env=profile.env,
+        activate=profile.activate,
+        gpu=launch.gpus.wanted,
+        host=profile.host,
+        port=profile.port,
     )
+    logger.debug("starting the service %s from %s; port: %s, GPUs: %s", name, service.pinned, service.port, service.gpu)
+
+    records = ServiceRecords(session.environ)
+    log = records.log_file(name)
     with records.changing(name):
         _require_not_running(name, runtime)
         try:
-            with wrap_os_error(f"write {service.log}"):
+            _record_and_hold(service, image, session, pull_options)
+            process = _start_processes(service, profile.command, launch, log)
+            if process:
+                service = replace(service, process=owner_token(pid=process.pid))
                 records.save(service)
-            pinned.hold(
-                session,
-                PullOptions(warn_if_incompatible, progress),
-                _holder(name),
-                f"service {name} on {os.uname().nodename}",
-            )
-            if process := _start_processes(service, launch, words):
-                records.save(service := replace(service, process=owner_token(pid=process.pid)))
         except BaseException:
             with ignoring(SifmanError):
-                _stop(service)
+                _stop(service, session)
             raise
     try:
-        only_sources = service.activate and not process
-        if only_sources and run_in_container(launch.plan_for(_joining(service, ["true"])), profile.timeout).status:
-            raise SifmanError(
-                f"{name} failed: cannot source {service.activate} in {service.image}", code="service-failed"
-            )
-        ready = _check(service, filled(profile.ready), launch.plan_for, profile.timeout)
-        _await(service, process, ready, profile.timeout)
+        _require_ready(service, profile, process, launch, log)
     except BaseException:
         with ignoring(SifmanError), records.changing(name):
             if records.read(name) == service:  # else the name has gone to another start
-                _stop(service)
+                _stop(service, session)
         raise
+    logger.debug("the service %s is ready", name)
     return service
 
 
@@ -127,119 +133,170 @@ def _require_not_running(name: str, runtime: Runtime) -> None:
         raise SifmanError(f"{name} is running already", f"sifman service stop {name}", code="service-running")
 
 
-def _start_processes(service: Service, launch: Launch, words: Sequence[str]) -> subprocess.Popen[bytes] | None:
+def _with_port(profile: Profile) -> Profile:
+    """Return the profile with a free port, if it asks for one, and with {host} and {port} filled in."""
+    port = None
+    if profile.port is not None or any("{port}" in text for text in (*profile.command, *profile.env.values())):
+        port = ports.free_port(profile.host, profile.port or 0)
+
+    def filled(text: str) -> str:
+        return text.replace("{host}", profile.host).replace("{port}", str(port))
+
+    return replace(
+        profile,
+        port=port,
+        command=[filled(word) for word in profile.command],
+        env={name: filled(value) for name, value in profile.env.items()},
+        ready=filled(profile.ready),
+    )
+
+
+def _record_and_hold(service: Service, image: LocalImage, session: Session, pull_options: PullOptions) -> None:
+    records = ServiceRecords(session.environ)
+    with wrap_os_error(f"write {records.log_file(service.name)}"):
+        records.save(service)
+    reason = f"service {service.name} on {os.uname().nodename}"
+    image.hold(session, pull_options, records.holder(service.name), reason)
+
+
+def _start_processes(
+    service: Service, command: Sequence[str], launch: Launch, log: Path
+) -> subprocess.Popen[bytes] | None:
     """Start the instance, and return the process of the command in it, if there is a command."""
-    with open(service.log, "wb", opener=private_opener) as log:
-
-        def spawn(plan: Plan) -> subprocess.Popen[bytes]:
-            env = plan.environment
-            return subprocess.Popen(
-                plan.argv, env=env, start_new_session=True, stdin=subprocess.DEVNULL, stdout=log, stderr=log
-            )
-
-        starter = spawn(launch.plan)
+    with open(log, "wb", opener=private_opener) as output:
+        starter = _spawn(launch.plan, output)
         try:
-            if starter.wait(_START_SECONDS):
-                raise _failed(service, "its container did not start")
+            status = starter.wait(_START_SECONDS)
         except subprocess.TimeoutExpired:
             starter.kill()
-            raise _failed(service, f"its container did not start in {format_duration(_START_SECONDS)}") from None
-        if not words:
+            cause = f"its container did not start in {format_duration(_START_SECONDS)}"
+            raise StartError(service.name, cause, log) from None
+        logger.debug("starting the instance %s ended with status %d; its log is %s", service.name, status, log)
+        if status:
+            raise StartError(service.name, "its container did not start", log)
+        if not command:
             return None
-        return spawn(launch.plan_for(_joining(service, command_of(ExecRequest(words), launch.target, Host())[1])))
+        process = _spawn(launch.plan_for(_request_in(service, _words_to_run(command, launch))), output)
+        logger.debug("the command of %s is process %d", service.name, process.pid)
+        return process
 
 
-def stop(name: str) -> None:
-    """The command gets SIGTERM, and some seconds to end by itself. The log stays."""
-    with records.changing(name):
-        _stop(records.read(name))
-
-
-def _stop(service: Service) -> None:
-    session, name = Session.open(os.environ), service.name
-    if service.process and is_alive(service.process):
-        # The runtime's own process would die of the signal, and take the command with it.
-        parent = int(service.process.split("-")[1])
-        for child in [number for number, status in processes().items() if status["PPid"] == str(parent)] or [parent]:
-            with suppress(ProcessLookupError):
-                os.kill(child, signal.SIGTERM)
-        deadline = time.monotonic() + _GRACE_SECONDS
-        while is_alive(service.process) and time.monotonic() < deadline:
-            time.sleep(0.05)
-    runtime = find_runtime(session.settings, os.environ)
-    if name in instances.running(runtime):
-        instances.stop(runtime, name)
-    release_all(session, _holder(name))
-    records.file_of(name, ".json").unlink(missing_ok=True)
-
-
-def services() -> list[tuple[Service, str]]:
-    """Those of this user on this node, each with its state."""
-    found = records.recorded()
-    running = instances.running(find_runtime(Session.open(os.environ).settings, os.environ)) if found else set()
-
-    def state(service: Service) -> str:
-        if service.name not in running:
-            return "gone"
-        return "ended" if service.process and not is_alive(service.process) else "running"
-
-    return [(service, state(service)) for service in found]
-
-
-def exec_plan(name: str, command: Sequence[str]) -> Plan:
-    service, session = records.read(name), Session.open(os.environ)
-    if name not in instances.running(find_runtime(session.settings, os.environ)):
-        raise SifmanError(f"{name} is not running any more", f"sifman service logs {name}", code="service-not-running")
-    shell = ExecRequest(["true"], instance=Instance(name, joins=True))
-    launch = prepare(service.pinned, shell, ExecOptions(gpu=service.gpu, check=False), session)
-    words = (
-        command_of(ExecRequest(command), launch.target, Host())[1] if command else [launch.target.which("bash") or "sh"]
+def _spawn(plan: Plan, output: BinaryIO) -> subprocess.Popen[bytes]:
+    """Start a process that outlives sifman and its terminal."""
+    return subprocess.Popen(
+        plan.argv,
+        env=plan.environment,
+        start_new_session=True,
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
     )
-    return launch.plan_for(_joining(service, words, working_directory(os.environ)))
 
 
-def _joining(service: Service, command: Sequence[str], here: str | None = None) -> ExecRequest:
-    """The caller's folder may not be among the instance's mounts."""
-    steps = [f"cd {shlex.quote(folder)} 2>/dev/null" for folder in filter(None, (here, service.folder))]
-    activate = f". {shlex.quote(os.path.join('.', service.activate))} && " if service.activate else ""
-    # The script gets no arguments: conda's would take the command for an environment's name.
-    script = f"{' || '.join([*steps, 'true'])}; {activate}exec {shlex.join(command)}"
-    either = 'if [ -x /bin/bash ]; then exec /bin/bash -c "$0"; fi; eval "$0"'
-    return ExecRequest(["/bin/sh", "-c", either, script], env=service.env, instance=Instance(service.name, joins=True))
-
-
-def _check(
-    service: Service, ready: str, plan_for: Callable[[ExecRequest], Plan], seconds: int
-) -> Callable[[], bool] | None:
-    host = ports.reachable(service.host)
-    if ready.startswith("http://") or (ready.startswith("/") and service.port and " " not in ready):
-        address = urlsplit(ready if ready.startswith("http") else f"http://{host}:{service.port}{ready}")
-        return lambda: ports.answers(address.netloc, address._replace(scheme="", netloc="").geturl() or "/")
-    if ready:
-        return lambda: run_in_container(plan_for(_joining(service, ["/bin/sh", "-c", ready])), seconds).status == 0
-    return (lambda: ports.listens(host, service.port or 0)) if service.port else None
-
-
-def _await(
-    service: Service, process: subprocess.Popen[bytes] | None, ready: Callable[[], bool] | None, seconds: int
+def _require_ready(
+    service: Service, profile: Profile, process: subprocess.Popen[bytes] | None, launch: Launch, log: Path
 ) -> None:
-    """With nothing to check, a command only has to survive its first second."""
-    began = time.monotonic()
-    while True:
-        is_ready = ready() if ready else not process or time.monotonic() - began > 1
-        # Status 0 may be a server that has put itself into the background.
-        if process and process.poll() is not None and (process.returncode or not ready):
-            raise _failed(service, f"its command ended with status {process.returncode}")
-        if is_ready:
+    def status_of(*command: str) -> int | None:
+        return run_in_container(launch.plan_for(_request_in(service, command)), profile.timeout).status
+
+    # Without a command, nothing has sourced the script yet.
+    if service.activate and not process and status_of("true"):
+        message = f"{service.name} failed: cannot source {service.activate} in {service.image}"
+        raise SifmanError(message, code="service-failed")
+    check = readiness.choose_check(service, profile.ready, lambda line: status_of("/bin/sh", "-c", line) == 0)
+    if cause := readiness.await_ready(process, check, profile.timeout):
+        raise StartError(service.name, cause, log)
+
+
+# Stopping.
+
+
+def stop(name: str, session: Session) -> None:
+    """Stop a service. Its command gets SIGTERM, and some seconds to end by itself. Its log stays."""
+    records = ServiceRecords(session.environ)
+    with records.changing(name):
+        _stop(records.read(name), session)
+
+
+def _stop(service: Service, session: Session) -> None:
+    """Undo as much of a start as has happened. The caller has the service's lease."""
+    logger.debug("stopping the service %s", service.name)
+    if service.process and is_alive(service.process):
+        _end_command(service.process)
+    runtime = find_runtime(session.settings, session.environ)
+    if service.name in instances.running(runtime):
+        instances.stop(runtime, service.name)
+    records = ServiceRecords(session.environ)
+    release_all(session, records.holder(service.name))
+    records.remove(service.name)
+
+
+def _end_command(token: str) -> None:
+    """Send SIGTERM to the command behind an owner token, and wait for it during the grace period."""
+    runtime_pid = int(token.split("-")[1])  # a token is MACHINE-PID-START-RANDOM
+    # The runtime's own process would die of the signal at once, and take the command with it.
+    children = [pid for pid, status in processes().items() if status["PPid"] == str(runtime_pid)]
+    for pid in children or [runtime_pid]:
+        logger.debug("sending SIGTERM to process %d", pid)
+        with ignoring(ProcessLookupError):
+            os.kill(pid, signal.SIGTERM)
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while is_alive(token):
+        if time.monotonic() >= deadline:
+            logger.debug("the command still runs after %d s, and ends with its instance", _GRACE_SECONDS)
             return
-        if time.monotonic() - began > max(seconds, 1):
-            raise _failed(service, f"it was not ready after {format_duration(seconds)}")
-        time.sleep(0.1)
+        time.sleep(_POLL_SECONDS)
 
 
-def _failed(service: Service, cause: str) -> StartError:
-    return StartError(f"{service.name} failed: {cause}", service.log.read_text(errors="replace").splitlines()[-20:])
+# Listing and entering.
 
 
-def _holder(name: str) -> str:
-    return f"service {records.file_of(name, '')}"
+def list_services(session: Session) -> list[tuple[Service, ServiceState]]:
+    """Return this user's services on this node, each with its state."""
+    services = ServiceRecords(session.environ).all()
+    if not services:  # which needs no runtime
+        return []
+    running = instances.running(find_runtime(session.settings, session.environ))
+    return [(service, _state_of(service, running)) for service in services]
+
+
+def _state_of(service: Service, running_instances: set[str]) -> ServiceState:
+    if service.name not in running_instances:
+        return "gone"
+    return "ended" if service.process and not is_alive(service.process) else "running"
+
+
+def exec_plan(name: str, command: Sequence[str], session: Session) -> Plan:
+    """Return the plan that runs a command in a service, or a shell if there is no command."""
+    service = ServiceRecords(session.environ).read(name)
+    if name not in instances.running(find_runtime(session.settings, session.environ)):
+        raise SifmanError(f"{name} is not running any more", f"sifman service logs {name}", code="service-not-running")
+    placeholder = ExecRequest(command=["true"], instance=Instance(name, joins=True))
+    launch = prepare(service.pinned, placeholder, ExecOptions(gpu=service.gpu, check=False), session)
+    words = _words_to_run(command, launch) if command else [launch.target.which("bash") or "sh"]
+    return launch.plan_for(_request_in(service, words, workdir=working_directory(session.environ)))
+
+
+def _words_to_run(command: Sequence[str], launch: Launch) -> list[str]:
+    """Return a command as `sifman run` would start it, with an interpreter before a script that needs one."""
+    _, words = command_of(ExecRequest(command=command), launch.target, Host())
+    return words
+
+
+def _request_in(service: Service, command: Sequence[str], *, workdir: str | None = None) -> ExecRequest:
+    """Return the request that runs a command in a service's instance, after its activation script.
+
+    `workdir` may not be among the instance's mounts. The command then runs where the service was started.
+    """
+    folder_changes = [f"cd {shlex.quote(folder)} 2>/dev/null" for folder in (workdir, service.folder) if folder]
+    script = " || ".join([*folder_changes, "true"]) + "; "
+    if service.activate:
+        # It gets no arguments: conda's script would take the command for an environment's name.
+        script += f". {shlex.quote(os.path.join('.', service.activate))} && "
+    script += f"exec {shlex.join(command)}"
+    prefer_bash = 'if [ -x /bin/bash ]; then exec /bin/bash -c "$0"; fi; eval "$0"'
+    return ExecRequest(
+        command=["/bin/sh", "-c", prefer_bash, script],
+        env=service.env,
+        instance=Instance(service.name, joins=True),
+    )
