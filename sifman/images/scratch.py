@@ -1,4 +1,7 @@
-"""The scratch folders of builds, named after their process so that a killed build's can be told and removed."""
+"""The scratch folders of builds.
+
+Each is named with its process's owner token, so that the folder of a killed build can be recognised and removed.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from pathlib import Path
 
 from sifman.base.errors import wrap_os_error
 from sifman.base.leases import heartbeat
-from sifman.base.log import ignoring
+from sifman.base.log import ignoring, logger
 from sifman.base.process_id import owner_token
 from sifman.images.session import Session
 from sifman.launch import sandbox
@@ -21,15 +24,17 @@ _PREFIX = "sifman-build-"
 
 @contextmanager
 def build_scratch(session: Session) -> Iterator[Path]:
-    """Yield a private folder: in `stage_dir`, else on the node's disk, else in the store."""
+    """Yield a private folder for one build. It lies in `stage_dir`, else on the node's disk, else in the store."""
     place = session.settings.stage_dir or sandbox.choose_place(None, session.environ, Host(), asked=False)
     place = place or session.stores.writable.disk.tmp
     with wrap_os_error(f"build in {place}", when_unusable="set TMPDIR or stage_dir to a local disk with room"):
         place.mkdir(parents=True, exist_ok=True)
         for leftover in _abandoned_in([place]):
+            logger.debug("removing %s, which a killed build has left", leftover)
             workspaces.discard(leftover)
         scratch = place / owner_token(_PREFIX)
         scratch.mkdir(0o700)
+        logger.debug("the build's scratch folder is %s", scratch)
         try:
             with heartbeat(scratch):
                 yield scratch
@@ -39,15 +44,16 @@ def build_scratch(session: Session) -> Iterator[Path]:
 
 def abandoned_scratch(session: Session) -> list[Path]:
     """Return the folders that this user's killed builds left, wherever a build on this node would put one."""
-    local = [*sandbox.places(session.settings.stage_dir, session.environ), *sandbox.places(None, session.environ)]
-    return _abandoned_in([*local, session.stores.writable.disk.tmp])
+    configured_places = sandbox.places(session.settings.stage_dir, session.environ)
+    default_places = sandbox.places(None, session.environ)
+    return _abandoned_in([*configured_places, *default_places, session.stores.writable.disk.tmp])
 
 
 def _abandoned_in(places: list[Path]) -> list[Path]:
-    writers = {}
+    owner_tokens = {}
     for place in {os.path.realpath(place) for place in places}:
         with ignoring(OSError):
             for folder in Path(place).glob(f"{_PREFIX}*"):
                 if not folder.is_symlink() and folder.stat().st_uid == os.getuid():
-                    writers[folder] = folder.name.removeprefix(_PREFIX)
-    return workspaces.abandoned(writers)
+                    owner_tokens[folder] = folder.name.removeprefix(_PREFIX)
+    return workspaces.abandoned(owner_tokens)
