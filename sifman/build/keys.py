@@ -1,4 +1,4 @@
-"""Build keys: the digests under which a store remembers what each recipe gave.
+"""Build keys: the digests under which a store remembers the image that each recipe gave.
 
 A key is the hash of explicit JSON, so it does not change when sifman's classes do. docs/formats.md lists the fields.
 """
@@ -6,7 +6,7 @@ A key is the hash of explicit JSON, so it does not change when sifman's classes 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from sifman.base.oci import digest_of
@@ -24,23 +24,42 @@ def build_key(fingerprint: Fingerprint, bases: Sequence[str], *, private: bool) 
     return digest_of(json.dumps(fields, sort_keys=True).encode())
 
 
-def first_release_key(fingerprint: Fingerprint, bases: Sequence[str], *, private: bool) -> str:
-    """Return the key that release 0.1.0 gave the same build: the hash of a repr() of that release's classes."""
-    kind = fingerprint["kind"]
-    if kind == "dockerfile":
-        recipe = f"('dockerfile', [{', '.join(map(_stage_repr, fingerprint['stages']))}])"
-    elif kind == "definition":
-        recipe = ascii((kind, fingerprint["lines"], list(map(tuple, fingerprint["files"]))))
-    elif kind == "conda":
-        packages = fingerprint["channels"], fingerprint["specs"], _requirements(fingerprint["pip"])
-        recipe = ascii((kind, *packages, sorted(fingerprint["variables"].items()), fingerprint["cuda"]))
-    else:
-        recipe = ascii((kind, _requirements(fingerprint["requirements"])))
-    return digest_of(f"(1, {recipe}, {list(bases)!a}, {private})".encode())
+def first_release_key(fingerprint: Fingerprint, bases: Sequence[str], *, private: bool) -> str | None:
+    """Return the key that release 0.1.0 gave the same build, or None for a kind of recipe that it did not have.
+
+    That release hashed a repr() of its classes. The functions below spell it out, so their text must never change.
+    """
+    notations: dict[str, Callable[[Fingerprint], str]] = {
+        "pip": _pip_repr,
+        "conda": _conda_repr,
+        "definition": _definition_repr,
+        "dockerfile": _dockerfile_repr,
+    }
+    recipe_repr = notations.get(fingerprint["kind"])
+    if not recipe_repr:
+        return None
+    return digest_of(f"(1, {recipe_repr(fingerprint)}, {list(bases)!a}, {private})".encode())
+
+
+def _pip_repr(fingerprint: Fingerprint) -> str:
+    return ascii(("pip", _requirements(fingerprint["requirements"])))
+
+
+def _conda_repr(fingerprint: Fingerprint) -> str:
+    packages = fingerprint["channels"], fingerprint["specs"], _requirements(fingerprint["pip"])
+    return ascii(("conda", *packages, sorted(fingerprint["variables"].items()), fingerprint["cuda"]))
 
 
 def _requirements(requirements: Sequence[Mapping[str, str]]) -> list[object]:
-    return [(item["line"], item["content"]) if "content" in item else item["line"] for item in requirements]
+    return [(entry["line"], entry["content"]) if "content" in entry else entry["line"] for entry in requirements]
+
+
+def _definition_repr(fingerprint: Fingerprint) -> str:
+    return ascii(("definition", fingerprint["lines"], list(map(tuple, fingerprint["files"]))))
+
+
+def _dockerfile_repr(fingerprint: Fingerprint) -> str:
+    return f"('dockerfile', [{', '.join(map(_stage_repr, fingerprint['stages']))}])"
 
 
 def _stage_repr(stage: Mapping[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""More Python packages for an image, as one new layer."""
+"""The recipe kind that adds Python packages to an image, as one new layer."""
 
 from __future__ import annotations
 
@@ -7,19 +7,22 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from sifman.base.errors import SifmanError
 from sifman.base.textfile import read_text
 from sifman.build import pip_driver
 from sifman.build.context import fingerprint_of
-from sifman.build.executor import BuildExecutor, BuildPlan, BuildResult, StepError
+from sifman.build.executor import BuildExecutor, BuildResult, StepError, build_bind
+from sifman.build.planning import BuildPlan, PlanInputs, Recipe
 from sifman.images.local import LocalImage
-from sifman.launch.binds import Bind
 from sifman.launch.plan import ExecRequest
 from sifman.sif.derive import Changes
 
-WORK = "/.sifman/build"
+BUILD_FOLDER = "/.sifman/build"
+"""Where a step sees the part of the scratch folder that it may write to."""
+
 PIP_ENV = {
     "PYTHONNOUSERSITE": "1",
     "PIP_BREAK_SYSTEM_PACKAGES": "1",
@@ -28,56 +31,85 @@ PIP_ENV = {
     "PIP_REQUIRE_VIRTUALENV": "0",
     "PIP_USER": "0",
 }
+"""Makes pip install into the image, whatever the user's own packages and settings are."""
 
 
-def plan_pip(base: LocalImage, file: Path | None, packages: Sequence[str]) -> BuildPlan:
+def plan(recipe: Recipe | None, inputs: PlanInputs) -> BuildPlan:
+    """Return the plan that installs a requirements file and the packages of --pip, with the base's own pip."""
+    options = inputs.options
+    if not options.base:
+        raise SifmanError("Python packages need an image to go into", "--from IMAGE", code="missing-option")
+    base = inputs.open_base(options.base)
     python = base.container.which("python", "python3") if base.container.contents else "python3"
     if not python:
         raise SifmanError(f"{base.name} has no Python on its PATH to install packages for", code="missing-in-image")
-    lines = [*packages, *(requirement_lines(file) if file else ())]
+
+    lines, pip_arguments = list(options.packages), list(options.packages)
+    if recipe:
+        lines += requirement_lines(recipe.file)
+        pip_arguments = ["-r", str(recipe.file), *pip_arguments]
     if any(re.match(r"(-e|--editable)\b", line) for line in lines):
         raise SifmanError(
-            "an editable install (-e) would point outside the image", "leave out the -e", code="unsupported-recipe"
+            "an editable install (-e) would point outside the image",
+            "leave out the -e",
+            code="unsupported-recipe",
         )
-    arguments = [*(["-r", str(file)] if file else []), *packages]
-
-    def run(executor: BuildExecutor) -> BuildResult:
-        work = executor.folder("pip")
-        shutil.copy(pip_driver.__file__, work / "driver.py")
-        for name in ("root", "tmp"):
-            (work / name).mkdir()
-        command = [python, f"{WORK}/driver.py", f"{WORK}/root", f"{WORK}/removed.json", *arguments]
-        request = ExecRequest(
-            command, binds=[Bind(str(work), WORK, "the build")], env={**PIP_ENV, "TMPDIR": f"{WORK}/tmp"}
-        )
-        try:
-            executor.run_in(base, "pip install", request)
-        except StepError as error:
-            if "No module named" in str(error) and "pip" in error.tail[-1]:
-                raise SifmanError(
-                    f"the {python} of {base.name} has no pip", "a Dockerfile that installs it", code="missing-in-image"
-                ) from error
-            raise
-        removed = json.loads((work / "removed.json").read_bytes())
-        return executor.over(base, Changes(work / "root", removed=removed), {})
-
-    return BuildPlan({"kind": "pip", "requirements": list(with_local_files(lines, Path.cwd()))}, [base], run)
+    return BuildPlan(
+        fingerprint={"kind": "pip", "requirements": requirements_fingerprint(lines, Path.cwd())},
+        bases=[base],
+        run=partial(_install, base=base, python=python, pip_arguments=pip_arguments),
+    )
 
 
-def requirement_lines(file: Path, seen: tuple[Path, ...] = ()) -> Iterator[str]:
-    """Without comments and spacing, and with the files that it includes."""
-    for raw in read_text(file).replace("\\\n", "").split("\n"):
-        line = " ".join(re.sub(r"(^|\s)#.*", "", raw).split())
-        nested = re.fullmatch(r"(-r|-c|--requirement|--constraint)[ =]*(.+)", line)
-        inner = Path(os.path.realpath(file.parent / nested[2])) if nested else None
-        yield from filter(None, [line])
-        if inner and inner.is_file() and inner not in seen:
-            yield from requirement_lines(inner, (*seen, inner))
+def requirement_lines(file: Path, including_files: tuple[Path, ...] = ()) -> Iterator[str]:
+    """Yield the lines of a requirements file and of the files that it includes, without comments and extra spaces."""
+    for raw_line in read_text(file).replace("\\\n", "").split("\n"):
+        line = " ".join(re.sub(r"(^|\s)#.*", "", raw_line).split())
+        if line:
+            yield line
+        if include := re.fullmatch(r"(?:-r|-c|--requirement|--constraint)[ =]*(.+)", line):
+            included = Path(os.path.realpath(file.parent / include[1]))
+            if included.is_file() and included not in including_files:
+                yield from requirement_lines(included, (*including_files, included))
 
 
-def with_local_files(lines: Sequence[str], folder: Path) -> Iterator[dict[str, str]]:
-    """Yield each line, with the hash of the wheel or project on disk that it names: that may change under its name."""
+def requirements_fingerprint(lines: Sequence[str], folder: Path) -> list[dict[str, str]]:
+    """Return each line with the hash of the wheel or project on disk that it names, which may change under its name."""
+    entries = []
     for line in lines:
+        entry = {"line": line}
         path = re.sub(r"^(\S+ @ )?(file://)?|\[.*\]$", "", line)
-        is_local = re.search(r"^\.|/|\.(whl|zip|tar\.gz)$", path) and os.path.exists(folder / path)
-        yield {"line": line, "content": fingerprint_of(folder / path)} if is_local else {"line": line}
+        if re.search(r"^\.|/|\.(whl|zip|tar\.gz)$", path) and os.path.exists(folder / path):
+            entry["content"] = fingerprint_of(folder / path)
+        entries.append(entry)
+    return entries
+
+
+def _install(executor: BuildExecutor, *, base: LocalImage, python: str, pip_arguments: Sequence[str]) -> BuildResult:
+    folder = executor.new_folder("pip")
+    shutil.copy(pip_driver.__file__, folder / "driver.py")
+    for name in ("root", "tmp"):
+        (folder / name).mkdir()
+    driver = [python, f"{BUILD_FOLDER}/driver.py", f"{BUILD_FOLDER}/root", f"{BUILD_FOLDER}/removed.json"]
+    request = ExecRequest(
+        command=[*driver, *pip_arguments],
+        binds=[build_bind(folder, BUILD_FOLDER)],
+        env={**PIP_ENV, "TMPDIR": f"{BUILD_FOLDER}/tmp"},
+    )
+    try:
+        executor.run_in(base, "pip install", request)
+    except StepError as error:
+        if _could_not_import_pip(error.output):
+            raise SifmanError(
+                f"the {python} of {base.name} has no pip",
+                "a Dockerfile that installs it",
+                code="missing-in-image",
+            ) from error
+        raise
+    removed = json.loads((folder / "removed.json").read_bytes())
+    return executor.layer_on(base, Changes(folder / "root", removed=removed), env={})
+
+
+def _could_not_import_pip(output: Sequence[str]) -> bool:
+    """Return whether the output ends in Python's ImportError for pip. Python 2 and 3 quote the name differently."""
+    return bool(output) and "No module named" in output[-1] and "pip" in output[-1]

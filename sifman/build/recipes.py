@@ -1,73 +1,140 @@
-"""Finding a recipe, and telling its kind."""
+"""The table of recipe kinds, and finding, naming and planning a recipe by it.
+
+A new kind is a module with a function `plan`, and a row in `KINDS`.
+"""
 
 from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from sifman.base.errors import NotFoundError, SifmanError
 from sifman.base.folders import RECIPES
 from sifman.base.log import logger
 from sifman.base.text import excerpt, format_list
 from sifman.base.textfile import read_text
+from sifman.build import conda, definition, docker, pip
+from sifman.build.planning import BuildPlan, PlanInputs, Recipe, RecipeKind
 
-Kind = Literal["pip", "conda", "definition", "dockerfile"]
-_IN_A_FOLDER = ("dockerfile", "containerfile", "apptainer.def", "singularity", "environment.yml", "environment.yaml")
+
+def _name_after_file(recipe: Recipe) -> str:
+    """Return a name made of the file's, or of its folder's if the file is called what such files usually are."""
+    usual_names = [name.lower() for kind in KINDS for name in kind.names_in_folder]
+    if recipe.file.name.lower() in (*usual_names, "requirements.txt"):
+        name = recipe.file.parent.name
+    else:
+        name = re.sub(r"(?i)^dockerfile\.|\.\w+$", "", recipe.file.name)
+    return re.sub(r"[^a-z0-9_.]+", "-", name.lower()).strip("-._") or "image"
 
 
-@dataclass(frozen=True)
-class Recipe:
-    file: Path
-    kind: Kind
-    text: str
-
-    @property
-    def default_name(self) -> str:
-        is_generic = self.file.name.lower() in (*_IN_A_FOLDER, "requirements.txt")
-        name = self.file.parent.name if is_generic else re.sub(r"(?i)^dockerfile\.|\.\w+$", "", self.file.name)
-        return re.sub(r"[^a-z0-9_.]+", "-", name.lower()).strip("-._") or "image"
+KINDS = (
+    RecipeKind(
+        title="an environment.yml",
+        name_pattern=r"\.ya?ml$",
+        names_in_folder=("environment.yml", "environment.yaml"),
+        default_name=lambda recipe: conda.read_environment(recipe).name or _name_after_file(recipe),
+        takes_base=True,
+        plan=conda.plan,
+    ),
+    RecipeKind(
+        title="a definition file",
+        name_pattern=r"\.def$",
+        text_pattern=r"(?im)^\s*bootstrap\s*:",
+        names_in_folder=("Apptainer.def", "Singularity"),
+        default_name=_name_after_file,
+        plan=definition.plan,
+    ),
+    RecipeKind(
+        title="a Dockerfile",
+        name_pattern=r"dockerfile|containerfile",
+        text_pattern=r"(?im)^\s*from\s+\S",
+        names_in_folder=("Dockerfile", "Containerfile"),
+        default_name=_name_after_file,
+        plan=docker.plan,
+    ),
+    RecipeKind(
+        title="a requirements.txt",
+        name_pattern=r"\.(txt|in)$",
+        default_name=None,
+        takes_base=True,
+        takes_packages=True,
+        is_passed_on=True,
+        plan=pip.plan,
+    ),
+)
+"""A file is of the first kind that recognises it. Of several recipes in one folder, that of the last kind is built."""
 
 
 def shipped() -> list[str]:
-    return sorted(folder.name for folder in RECIPES.iterdir() if folder.is_dir() and _in_folder(folder))
+    """Return the names of the recipes that ship with sifman."""
+    return sorted(folder.name for folder in RECIPES.iterdir() if folder.is_dir() and _recipe_in(folder))
 
 
-def find_recipe(text: str) -> Recipe:
-    """A file, a folder with one, or the name of one that ships with sifman."""
-    path = Path(os.path.abspath(text))
-    file = path if path.is_file() else _in_folder(path) if path.is_dir() else None
-    file = file or (_in_folder(RECIPES / text.lower()) if text.lower() in shipped() else None)
-    if not file:
-        problem = "holds no Dockerfile, Apptainer.def or environment.yml" if path.is_dir() else "is no file"
-        raise NotFoundError(
-            f"{excerpt(text)} {problem}, nor one of sifman's recipes: {format_list(shipped())}", code="no-such-recipe"
-        )
-    content = read_text(file)
-    kind = _kind(file, content)
-    if "\N{NO-BREAK SPACE}" in content and kind != "pip":
+def find_recipe(argument: str) -> Recipe:
+    """Return the recipe that RECIPE means: a file, a folder with one, or the name of one that ships with sifman."""
+    file = _file_of(argument)
+    text = read_text(file)
+    kind = _kind_of(file, text)
+    logger.debug("reading %s as %s", file, kind.title)
+    if "\N{NO-BREAK SPACE}" in text and not kind.is_passed_on:
         logger.warning("%s has non-breaking spaces, as from a web page; they are read as spaces", file)
-    return Recipe(file, kind, content.replace("\N{NO-BREAK SPACE}", " "))
+    return Recipe(file=file, kind=kind, text=text.replace("\N{NO-BREAK SPACE}", " "))
 
 
-def _in_folder(folder: Path) -> Path | None:
-    files = {path.name.lower(): path for path in folder.iterdir() if path.is_file()}
-    return next((files[name] for name in _IN_A_FOLDER if name in files), None)
+def default_name(recipe: Recipe | None) -> str:
+    """Return what to call the image if the user has not said."""
+    if not recipe or not recipe.kind.default_name:
+        raise SifmanError("the new image needs a name", "--name NAME", code="missing-option")
+    return recipe.kind.default_name(recipe)
 
 
-def _kind(file: Path, content: str) -> Kind:
-    name = file.name.lower()
-    if name.endswith((".yml", ".yaml")):
-        return "conda"
-    if re.search(r"(?im)^\s*bootstrap\s*:", content) or name.endswith(".def"):
-        return "definition"
-    if re.search(r"(?im)^\s*from\s+\S", content) or "dockerfile" in name or "containerfile" in name:
-        return "dockerfile"
-    if name.endswith((".txt", ".in")):
-        return "pip"
-    raise SifmanError(
-        f"{file} is not a Dockerfile, a definition file, an environment.yml or a requirements.txt",
-        code="unknown-recipe-kind",
+def plan_build(recipe: Recipe | None, inputs: PlanInputs) -> BuildPlan:
+    """Return the plan for a recipe, or for the packages of --pip if there is no recipe."""
+    if not recipe:
+        return pip.plan(None, inputs)
+    if inputs.options.packages and not recipe.kind.takes_packages:
+        raise SifmanError("--pip goes with --from IMAGE, not with a recipe of another kind", code="conflicting-options")
+    if inputs.options.base and not recipe.kind.takes_base:
+        raise SifmanError(
+            f"{recipe.file} names its own base, so --from cannot",
+            "--build-arg, if it has an argument",
+            code="conflicting-options",
+        )
+    return recipe.kind.plan(recipe, inputs)
+
+
+def _file_of(argument: str) -> Path:
+    path = Path(os.path.abspath(argument))
+    if path.is_file():
+        return path
+    if path.is_dir() and (file := _recipe_in(path)):
+        return file
+    if argument.lower() in shipped() and (file := _recipe_in(RECIPES / argument.lower())):
+        return file
+
+    expected = [kind.names_in_folder[0] for kind in reversed(KINDS) if kind.names_in_folder]
+    problem = f"holds no {_alternatives(expected)}" if path.is_dir() else "is no file"
+    raise NotFoundError(
+        f"{excerpt(argument)} {problem}, nor one of sifman's recipes: {format_list(shipped())}",
+        code="no-such-recipe",
     )
+
+
+def _recipe_in(folder: Path) -> Path | None:
+    files = {path.name.lower(): path for path in folder.iterdir() if path.is_file()}
+    names = (name.lower() for kind in reversed(KINDS) for name in kind.names_in_folder)
+    return next((files[name] for name in names if name in files), None)
+
+
+def _kind_of(file: Path, text: str) -> RecipeKind:
+    for kind in KINDS:
+        if re.search(kind.name_pattern, file.name.lower()):
+            return kind
+        if kind.text_pattern and re.search(kind.text_pattern, text):
+            return kind
+    raise SifmanError(f"{file} is not {_alternatives([kind.title for kind in KINDS])}", code="unknown-recipe-kind")
+
+
+def _alternatives(names: list[str]) -> str:
+    return f"{', '.join(names[:-1])} or {names[-1]}"

@@ -1,16 +1,18 @@
-"""`sifman build` and `sifman push`."""
+"""The verbs `sifman build` and `sifman push`."""
 
 from __future__ import annotations
 
 import os
-from typing import Any
+from dataclasses import replace
 
 import click
 
-from sifman.build import build as building
+from sifman.build.build import build_image
+from sifman.build.planning import BuildOptions
 from sifman.cli import options, output
-from sifman.cli.session import open_session
+from sifman.cli.session import open_session, pull_options
 from sifman.container.check import NodeSelector
+from sifman.images.pull import accept_any_image
 from sifman.images.push import push_image
 from sifman.launch.envfile import parse_assignment
 
@@ -31,12 +33,19 @@ from sifman.launch.envfile import parse_assignment
 @options.share
 @options.packing
 def build(
+    recipe: str | None,
+    name: str | None,
+    base: str | None,
+    packages: tuple[str, ...],
     arguments: tuple[str, ...],
+    context: str | None,
     driver: str | None,
     partition: str | None,
+    channel: str | None,
+    force: bool,
+    share: bool,
     jobs: int | None,
     compression: str | None,
-    **order: Any,
 ) -> None:
     """Build an image from a recipe, and print its path.
 
@@ -47,21 +56,28 @@ def build(
       sifman build --from pytorch:24.10-py3 requirements.txt --name mine
       sifman build environment.yml --name tf_gpu --for-partition gpu
     """
-
-    if not order["recipe"] and not order["packages"]:
+    if not recipe and not packages:
         raise click.UsageError("give a RECIPE, or --from IMAGE and --pip PACKAGE")
-    values = {
-        key: value for item in arguments for key, value in parse_assignment(item, os.environ, "--build-arg").items()
-    }
-    wanted = building.BuildOptions(**order, arguments=values, where=NodeSelector(driver, partition=partition))
-    output.show_path(
-        building.build(
-            wanted,
-            open_session(jobs=jobs, compression=compression),
-            output.progress,
-            lambda line: output.say(line, "  "),
-        ).path
+    argument_values: dict[str, str] = {}
+    for assignment in arguments:
+        argument_values.update(parse_assignment(assignment, os.environ, "--build-arg"))
+    build_options = BuildOptions(
+        recipe=recipe,
+        name=name,
+        base=base,
+        packages=packages,
+        arguments=argument_values,
+        context=context,
+        nodes=NodeSelector(driver=driver, partition=partition),
+        channel=channel,
+        force=force,
+        share=share,
     )
+    session = open_session(jobs=jobs, compression=compression)
+    # A build uses no GPU, so it does not matter whether a base suits this node's.
+    base_pull_options = replace(pull_options(share=share), on_manifest=accept_any_image)
+    image = build_image(build_options, session, base_pull_options, echo=lambda line: output.say(line, "  "))
+    output.show_path(image.path)
 
 
 @click.command()
@@ -74,5 +90,5 @@ def push(image: str, destination: str, platform: str | None) -> None:
     \b
       sifman push mine oras://registry.example.org/ml/mine:1
     """
-
-    output.show_line(f"oras://{push_image(image, destination, open_session(platform), output.progress)}")
+    pushed = push_image(image, destination, open_session(platform), output.progress)
+    output.show_line(f"oras://{pushed}")

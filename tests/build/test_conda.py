@@ -2,10 +2,10 @@
 
 import pytest
 
-from sifman import SifmanError
 from sifman.build.conda import read_environment
 from sifman.build.recipes import find_recipe
 from tests.lab import software
+from tests.lab.errors import fails
 from tests.lab.images import Image
 
 ENVIRONMENT = """\
@@ -40,21 +40,21 @@ def test_an_environment_is_solved_for_the_driver_and_activated(sifman, front, co
 
     sifman.write(wheel.folder.parent / "environment.yml", "\ufeff# mine\r\n" + ENVIRONMENT.replace("\n", "\r\n"))
     assert sifman(*build, "--driver", "535.54.03").stdout.strip() == path
-    assert "__cuda" in sifman(*build, "--driver", "418.39", status=1).stderr
+    assert "__cuda" in sifman(*build, "--driver", "418.39", status=1, code="conda-failed").stderr
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
+    ("text", "facts"),
     [
-        ("dependencies:\n\t- python", "line 2: this is not YAML"),
-        ("dependancies: [python]", "the nearest is 'dependencies'"),
-        ("dependencies: python", "should be a list"),
-        ("dependencies: [python, {npm: [x]}]", "'npm:' is not a package"),
-        ("name: empty", "lists no dependencies"),
-        ("- python", "not a conda environment"),
+        ("dependencies:\n\t- python", ["line 2:", "not YAML"]),
+        ("dependancies: [python]", ["'dependancies'", "'dependencies'"]),
+        ("dependencies: python", ["'dependencies'", "a list"]),
+        ("dependencies: [python, {npm: [x]}]", ["'npm:'"]),
+        ("name: empty", ["no dependencies"]),
+        ("- python", ["not a conda environment"]),
     ],
 )
-def test_a_broken_file_is_named(tmp_path, text, words):
+def test_a_broken_file_is_named(tmp_path, text, facts):
     (tmp_path / "environment.yml").write_text(text)
-    with pytest.raises(SifmanError, match=words):
+    with fails("invalid-recipe", "environment.yml", *facts):
         read_environment(find_recipe("environment.yml"))

@@ -6,16 +6,22 @@ from hypothesis import strategies as st
 
 from sifman import SifmanError
 from sifman.base.oci import Config
-from sifman.build.context import Context
-from sifman.build.dockerfile import instructions
-from sifman.build.stages import Reader
+from sifman.build.context import BuildContext
+from sifman.build.dockerfile import parse_instructions
+from sifman.build.stages import StageReader
+from tests.lab.errors import fails
 
 BASE = Config().changed(env={"PATH": "/bin", "OLD": "old"}, Cmd=["bash"])
 
 
 def read(text, folder, **given):
-    reader = Reader(Context.of(folder / "Dockerfile", folder), given, set(), lambda image: (None, BASE))
-    return reader.read(instructions(text, "Dockerfile"))
+    reader = StageReader(
+        context=BuildContext.of(folder / "Dockerfile", folder),
+        given_arguments=given,
+        used_arguments=set(),
+        open_base=lambda image: (None, BASE),
+    )
+    return reader.read(parse_instructions(text, "Dockerfile"))
 
 
 @pytest.mark.parametrize(
@@ -52,30 +58,31 @@ def test_entrypoint_and_cmd(tmp_path, lines, entrypoint, cmd):
 
 
 @pytest.mark.parametrize(
-    ("lines", "words"),
+    ("lines", "code", "facts"),
     [
-        ("RUN --mount=type=cache,target=/c true", "cannot build RUN --mount"),
-        ("RUN <<END\ntrue\nEND", "here-document"),
-        ("ONBUILD RUN true", "cannot build ONBUILD"),
-        ("HEALTHCHECK CMD true", "HEALTHCHECK"),
-        ("ADD https://example.org/x /", "cannot fetch"),
-        ("ADD x.tar.gz /", "cannot fetch or unpack"),
-        ("COPY nothing /", "nothing is not in"),
-        ("COPY a b /target", "must end in /"),
-        ("COPY --from=3 a /", "no earlier stage 3"),
-        ("ENV A=${OLD/o/x}", "cannot expand"),
-        ('ENV A="open', "not closed"),
-        ("ENV A=1 B", "takes KEY=VALUE"),
-        ("apt-get install x", "'APT-GET' is not an instruction"),
-        ("FROM --platform=linux/s390x x", "cannot build for"),
-        ("RUN true", "as the user app"),
+        ("RUN --mount=type=cache,target=/c true", "unsupported-recipe", ["RUN --mount"]),
+        ("RUN <<END\ntrue\nEND", "unsupported-recipe", ["here-document"]),
+        ("ONBUILD RUN true", "unsupported-recipe", ["ONBUILD"]),
+        ("HEALTHCHECK CMD true", "unsupported-recipe", ["HEALTHCHECK"]),
+        ("ADD https://example.org/x /", "unsupported-recipe", ["ADD", "https://example.org/x"]),
+        ("ADD x.tar.gz /", "unsupported-recipe", ["ADD", "x.tar.gz"]),
+        ("COPY nothing /", "invalid-recipe", ["nothing", ".dockerignore"]),
+        ("COPY a b /target", "invalid-recipe", ["end in /"]),
+        ("COPY --from=3 a /", "invalid-recipe", ["stage 3"]),
+        ("ENV A=${OLD/o/x}", "unsupported-recipe", ["${OLD/o/x}"]),
+        ('ENV A="open', "invalid-recipe", ['"open', "not closed"]),
+        ("ENV A=1 B", "invalid-recipe", ["ENV", "KEY=VALUE"]),
+        ("apt-get install x", "invalid-recipe", ["'APT-GET'"]),
+        ("FROM --platform=linux/s390x x", "unsupported-recipe", ["linux/s390x"]),
+        ("RUN true", "unsupported-recipe", ["user app"]),
     ],
 )
-def test_what_cannot_have_dockers_meaning_is_refused_with_its_line(tmp_path, lines, words):
+def test_what_cannot_have_dockers_meaning_is_refused_with_its_line(tmp_path, lines, code, facts):
     for name in "ab":
         (tmp_path / name).touch()
-    with pytest.raises(SifmanError, match=f"^Dockerfile, line 4: .*{words}"):
+    with fails(code, *facts) as raised:
         read(f"FROM x\n\nUSER app\n{lines}", tmp_path)
+    assert str(raised.value).startswith("Dockerfile, line 4: ")
 
 
 def test_dockerignore(tmp_path):
@@ -83,39 +90,14 @@ def test_dockerignore(tmp_path):
         (tmp_path / "context" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "context" / name).touch()
     (tmp_path / "context/.dockerignore").write_text("*.log\r\n**/*.pyc\r\n/data\r\n!data/README\r\n.*\r\n")
-    context = Context.of(tmp_path / "Dockerfile", tmp_path / "context")
+    context = BuildContext.of(tmp_path / "Dockerfile", tmp_path / "context")
     assert [name for name, path in context.walk("") if path.is_file()] == ["data/README", "keep.py", "src/b.log"]
 
 
 PIECES = [
-    "FROM",
-    "x",
-    "ENV",
-    "ARG",
-    "RUN",
-    "COPY",
-    "CMD",
-    "LABEL",
-    "WORKDIR",
-    "SHELL",
-    "EXPOSE",
-    "VOLUME",
-    "A",
-    "=",
-    '"',
-    "'",
-    "\\",
-    "$",
-    "{",
-    "}",
-    ":",
-    "-",
-    "[",
-    "]",
-    "--from=0",
-    "AS",
-    "?",
-    "*",
+    *("FROM", "ENV", "ARG", "RUN", "COPY", "CMD", "LABEL", "WORKDIR", "SHELL", "EXPOSE", "VOLUME"),
+    *("x", "A", "AS", "--from=0"),
+    *("=", '"', "'", "\\", "$", "{", "}", ":", "-", "[", "]", "?", "*"),
 ]
 
 

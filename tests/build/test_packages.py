@@ -35,18 +35,17 @@ def test_packages_go_into_one_new_layer_and_replace_only_what_they_must(sifman, 
     assert sifman("run", "mine", "python", "-c", SHOW).stdout == "vendor 2 2 None None\n"
     assert sifman("run", "mine", "tool").stdout == "ran\n"
     old, new = (read_parts(home / name).runs for name in (sifman("path", base).stdout.strip(), path))
-    assert [run.sha256 for run in old[:-1]] == [run.sha256 for run in new[: len(old) - 1]]
-    assert (
-        json.loads(sifman("check", "mine", "--driver", "535.104.05", "--gpu", "A100", "--json").stdout)["verdict"]
-        == "ok"
-    )
+    assert [segment.sha256 for segment in old[:-1]] == [segment.sha256 for segment in new[: len(old) - 1]]
+    checked = sifman("check", "mine", "--driver", "535.104.05", "--gpu", "A100", "--json")
+    assert json.loads(checked.stdout)["verdict"] == "ok"
 
     sifman.write(home / "requirements.txt", "\ufeff# mine\r\n\r\ntool>=2   # newer\r\n")
     again = sifman("build", "--from", base, "requirements.txt", "--name", "mine")
     assert (again.stdout.strip(), "unchanged" in again.stderr) == (path, True)
 
-    failed = sifman("build", "--from", base, "--pip", "nothing", "--name", "mine", status=1).stderr
-    assert "pip install failed with status 1: ERROR: No matching distribution found for nothing" in failed
+    failed = sifman("build", "--from", base, "--pip", "nothing", "--name", "mine", status=1, code="build-step-failed")
+    error = failed.stderr.splitlines()[-1]
+    assert all(fact in error for fact in ("pip install", "status 1", "No matching distribution found for nothing"))
     assert sifman("path", "mine").stdout.strip() == path
     assert not list(home.parent.glob("sifman-build-*"))
 
@@ -65,9 +64,12 @@ def test_damage_in_the_base_does_not_spread(sifman, with_pip, home):
     with open(path, "r+b") as data:
         data.seek(read_parts(path).runs[3].offset + 1000)
         data.write(b"damage")
-    assert "is damaged" in sifman("build", "--from", base, "--pip", "pip", "--name", "mine", status=1).stderr
+    failed = sifman("build", "--from", base, "--pip", "pip", "--name", "mine", status=1, code="damaged-image")
+    assert str(path) in failed.stderr
 
 
 def test_an_image_without_pip_is_named(sifman, python_image, image):
-    assert "has no pip" in sifman("build", "--from", python_image, "--pip", "x", "--name", "a", status=1).stderr
-    assert "has no Python" in sifman("build", "--from", image, "--pip", "x", "--name", "a", status=1).stderr
+    for base, missing in ((python_image, "no pip"), (image, "no Python")):
+        failed = sifman("build", "--from", base, "--pip", "x", "--name", "a", status=1, code="missing-in-image")
+        assert missing in failed.stderr
+        assert base in failed.stderr

@@ -72,8 +72,8 @@ def test_an_old_pasted_dockerfile_builds_in_order_with_every_runtime(anyone, pub
     path = anyone(*command, umask=0o077).stdout
     assert anyone("run", "my-app", "cat", "/app/order", "/app/tool").stdout == "1\n7 hello  world 0\n2\nmade\n"
     assert anyone("run", "my-app").stdout == "<a b><$default>"
-    found = json.loads(anyone("info", "my-app", "--json").stdout)
-    assert (found["labels"]["version"], "VERSION" in found["env"]) == ("v7", False)
+    info = json.loads(anyone("info", "my-app", "--json").stdout)
+    assert (info["labels"]["version"], "VERSION" in info["env"]) == ("v7", False)
     anyone.write(anyone.home / "My App/Dockerfile", "# tidied\n" + PASTED[1:].replace("\r", "").replace("\u00a0", " "))
     assert anyone(*command).stdout == path
 
@@ -86,12 +86,19 @@ def test_a_change_rebuilds_and_a_failure_names_its_step_and_keeps_the_old_image(
     second = user("build", recipe).stdout
     assert first != second
     user.write(recipe, f"FROM {image}\n\nRUN echo it broke && exit 3\n")
-    assert (
-        f"{recipe}, line 3: RUN echo it broke && exit 3 failed with status 3: it broke"
-        in user("build", recipe, status=1).stderr
-    )
+    error = user("build", recipe, status=1, code="build-step-failed").stderr.splitlines()[-1]
+    assert f"{recipe}, line 3: RUN echo it broke && exit 3" in error
+    assert error.endswith("status 3: it broke")
     assert user("path", "tool").stdout == second
     assert not list(user.env["TMPDIR"].glob("sifman-build-*"))
+
+
+def test_the_debug_log_follows_a_build_without_the_values_of_its_arguments(user, image):
+    recipe = user.write(user.home / "Dockerfile", f'FROM {image}\nARG TOKEN\nRUN test -n "$TOKEN"\n')
+    first, second = (user("-v", "build", recipe, "--build-arg", "TOKEN=s3cret").stderr for _ in range(2))
+    assert all(event in first for event in ("build key sha256:", "cache miss", "way to root", "status 0"))
+    assert "cache hit" in second
+    assert "s3cret" not in first + second
 
 
 def test_a_definition_file_builds_with_every_runtime(anyone, front):
@@ -104,7 +111,9 @@ def test_a_definition_file_builds_with_every_runtime(anyone, front):
     assert anyone("run", "mine").stdout == "default 0\ndata\n"
     assert json.loads(anyone("ls", "--json").stdout)[-1]["cuda"] == "12.2"
     assert anyone(*command, "LAST=true").stdout == path
-    assert "'ls /nothing' in" in anyone(*command, "LAST=ls /nothing", status=1).stderr
+    error = anyone(*command, "LAST=ls /nothing", status=1, code="build-step-failed").stderr.splitlines()[-1]
+    assert "'ls /nothing'" in error
+    assert "mine.def" in error
 
 
 @pytest.mark.huge
@@ -121,13 +130,17 @@ def test_recipes_build_on_each_other_whatever_their_kind(user, image):
     user.write(user.home / "third.def", "Bootstrap: localimage\nFrom: upper\n%post\ncp /seen /again\n")
     user("build", "third.def")
     assert user("run", "third", "cat", "/again").stdout == "12.2\n"
-    assert "line 2: BASE has no value" in user("build", "lower.def", status=1).stderr
+    failed = user("build", "lower.def", status=1, code="invalid-recipe")
+    assert "lower.def, line 2: BASE" in failed.stderr
+    assert "try: --build-arg BASE=VALUE" in failed.stderr
 
 
 def test_too_little_scratch_space_is_found_first(user, image, outside):
     user.setup = f"mount -t tmpfs -o size=200k none {outside}"
     user.write(user.home / "x.def", f"Bootstrap: docker\nFrom: {image}\n")
-    assert "of scratch, but" in user("build", "x.def", env={"SIFMAN_STAGE_DIR": outside}, status=1).stderr
+    failed = user("build", "x.def", env={"SIFMAN_STAGE_DIR": outside}, status=1, code="no-space")
+    assert "of scratch" in failed.stderr  # a disk that has filled up on the way gives the same code
+    assert str(outside) in failed.stderr
 
 
 @pytest.mark.huge
@@ -144,7 +157,7 @@ def test_cuda_base_builds_by_name_and_its_device_query_works(user, with_pip, out
 def test_what_ships_is_readable_and_named_in_the_help():
     assert all(name in build.help for name in shipped())
     assert read_environment(find_recipe("conda-example")).pip
-    assert all(read_profile(path.stem).ready for path in RECIPES.glob("*.toml"))
+    assert all(read_profile(path.stem, {}).ready for path in RECIPES.glob("*.toml"))
 
 
 def test_a_definition_file_cleans_a_tmp_of_its_own(anyone, image):

@@ -3,6 +3,7 @@
     RELEASE=/path/to/venv python -m pytest tests/released/record.py
 
 RELEASE is a virtual environment of the system's Python with that release installed. A recorded folder never changes.
+This file patches the internals of the code beside it, so run it from the release's own commit.
 """
 
 import io
@@ -74,33 +75,35 @@ stage_dir = "~/stages"
 """
 # The image has no programs, so nothing can be built on it. Each build's key is real, and its result is its base.
 WITHOUT_BUILDING = """
-from sifman.build import building
+from unittest.mock import patch
 from sifman.cli.main import main
-building._Session._run = lambda session, planned, name, private: planned.bases[0].stored
-main()
+with patch("sifman.build.build._Builder._execute", lambda builder, plan, name, private: plan.bases[0].stored):
+    main()
 """
-SHOWING_CLAIMS = """
+# A lease is taken by renaming a folder into the store's `claims`.
+SHOWING_LEASES = """
 import os, sys
 from sifman.cli.main import main
 def show(event, details):
     if event == "os.rename" and os.path.basename(os.path.dirname(details[1])) == "claims":
-        print("claim", os.path.basename(details[1]))
+        print("lease", os.path.basename(details[1]))
 sys.addaudithook(show)
 main()
 """
 
 
-def archive_of(image, work):
+def archive_of(image, scratch):
+    """Return the bytes of an OCI archive that holds the image."""
     data = io.BytesIO()
     with tarfile.open(fileobj=data, mode="w", format=tarfile.USTAR_FORMAT) as archive:
-        archive.add(image.write_layout(work / "layout"), ".")
+        archive.add(image.write_layout(scratch / "layout"), ".")
     return data.getvalue()
 
 
 def test_record(user, front, tmp_path):
     person, home, python = fixed_paths.at_fixed_paths(user, RELEASE), user.home, fixed_paths.VENV / "bin/python"
-    target = HERE / person("--version").stdout.split()[1]
-    target.mkdir()
+    recording = HERE / person("--version").stdout.split()[1]
+    recording.mkdir()
     members = [*ACCOUNTS, folder("bin"), file("which", "released"), file("usr/local/bin/python3", mode=0o755)]
     front.push(NAME, Image([layer(*members)]))
     for name, text in {**FILES, ".config/sifman/config.toml": SETTINGS}.items():
@@ -110,14 +113,14 @@ def test_record(user, front, tmp_path):
     person.write(home / "archive.tar", archive_of(marked("archived"), tmp_path))
     for name in ("copy.sif", "archive.tar"):
         os.utime(home / name, (fixed_paths.TIME, fixed_paths.TIME))
-    claiming = [["pull", "oci-archive:archive.tar"], ["rm", "oci-archive:archive.tar"]]
-    claims = [
+    leasing_commands = [["pull", "oci-archive:archive.tar"], ["rm", "oci-archive:archive.tar"]]
+    leases = [
         {"command": command, "key": line.split()[1]}
-        for command in claiming
-        for line in person.call(python, "-c", SHOWING_CLAIMS, *command).stdout.splitlines()
-        if line.startswith("claim ")
+        for command in leasing_commands
+        for line in person.call(python, "-c", SHOWING_LEASES, *command).stdout.splitlines()
+        if line.startswith("lease ")
     ]
-    person(*claiming[0])
+    person(*leasing_commands[0])
 
     install = "mkdir -p $PYTHONUSERBASE/bin; cd $PYTHONUSERBASE/bin; echo $0 > tool; echo $1 >> tool; chmod +x tool"
     for image, word in ((NAME, "stored"), ("./copy.sif", "copied")):
@@ -127,8 +130,8 @@ def test_record(user, front, tmp_path):
 
     person("module", "add", NAME, "--name", "tool/1", *BIND, "--env", "A=b")
     person("module", "add", NAME, "--name", "tool/2", "--format", "lua", *BIND)
-    answers = person.write(home / "python3", '#!/bin/sh\necho "@sifman 6.29" "$@"\n', 0o755)
-    binds = [*BIND, "--bind", f"{answers.name}:/usr/local/bin/python3"]
+    stand_in = person.write(home / "python3", '#!/bin/sh\necho "@sifman 6.29" "$@"\n', 0o755)
+    binds = [*BIND, "--bind", f"{stand_in.name}:/usr/local/bin/python3"]
     person("kernel", "add", NAME, "--name", "one", *binds)
     person("alias", "set", "ml/production", NAME)
     person("hold", "--reason", "paper", NAME)
@@ -141,9 +144,9 @@ def test_record(user, front, tmp_path):
     person("service", "start", "web", "--env", "A=b", *BIND, NAME, "httpd", "-f", "-p", "{host}:{port}")
     try:
         unkept = shutil.ignore_patterns(".apptainer", ".cache", "used")
-        shutil.copytree(home, target / "home", symlinks=True, ignore=unkept)
+        shutil.copytree(home, recording / "home", symlinks=True, ignore=unkept)
     finally:
         person("service", "stop", "web")
     interface = person.call(python, "-", input=(HERE / "interface.py").read_bytes()).stdout
-    (target / "interface.json").write_text(interface)
-    (target / "commands.json").write_text(json.dumps({"builds": BUILDS, "claims": claims}, indent=1) + "\n")
+    (recording / "interface.json").write_text(interface)
+    (recording / "commands.json").write_text(json.dumps({"builds": BUILDS, "claims": leases}, indent=1) + "\n")
