@@ -19,7 +19,7 @@ from sifman.images.pull import PullOptions, pull_image
 from sifman.images.remove import Removal, remove_each
 from sifman.images.session import Session
 from sifman.launch.binds import parse_bind
-from sifman.launch.envfile import require_name
+from sifman.launch.envfile import require_variable_name
 from sifman.launch.plan import ExecRequest
 
 __all__ = ["Image", "ImageInfo", "Removal", "info", "ls", "path", "pull", "rm", "run"]
@@ -86,7 +86,7 @@ def run(
         runtime_args=runtime_args,
     )
     for name in request.env:
-        require_name(name)
+        require_variable_name(name)
     options = ExecOptions(gpu=gpu, compat=cuda_compat, check=check, stage=stage)
     session = Session.open(os.environ)
     return run_and_wait(image, request, options, session, input=input, capture_output=capture_output, text=text)

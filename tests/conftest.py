@@ -92,7 +92,7 @@ def home(tmp_path, monkeypatch, _short_bundle):
     for name in ("SIFMAN_SITE_CONFIG", "CONTAINERS_REGISTRIES_CONF"):
         monkeypatch.setenv(name, os.devnull)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(faults, "FIRST_WAIT", 0.001)
+    monkeypatch.setattr(faults, "FIRST_WAIT_SECONDS", 0.001)
     monkeypatch.setattr(connections, "_SYSTEM_BUNDLES", [_short_bundle])
     for name in ("http_proxy", "https_proxy"):
         monkeypatch.setenv(name, f"http://127.0.0.1:{free_port()}")

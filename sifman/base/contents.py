@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from enum import Enum, auto
 from typing import Generic, TypeVar
 
-from sifman.base.links import follow
+from sifman.base.links import follow_path
 
 Handle = TypeVar("Handle")
 """How a subclass refers to one file, folder or link: by its path, for example, or by its inode."""
@@ -60,7 +60,7 @@ class ImageContents(ABC, Generic[Handle]):
             return b"" if entry is None else self._start(entry)
 
     def _follow(self, path: str) -> Handle | None:
-        return follow(self._root(), path, self._child, self._link)
+        return follow_path(self._root(), path, self._child, self._link)
 
     def _reading(self) -> AbstractContextManager[None]:
         """Return the context in which every lookup runs. A subclass may turn its faults into a SifmanError there."""

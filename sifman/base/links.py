@@ -11,7 +11,7 @@ MOST_LINKS = 40
 """How many symbolic links one path may pass before it counts as a loop. Linux has the same limit."""
 
 
-def follow(
+def follow_path(
     root: Entry,
     path: str,
     child: Callable[[Entry, str], Entry | None],

@@ -47,7 +47,7 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Config:
+class ImageConfig:
     """The inner `config` object of an image's configuration: how its software expects to be started."""
 
     entrypoint: tuple[str, ...] = ()
@@ -59,7 +59,7 @@ class Config:
     """The whole JSON object as it came, with the fields that sifman does not use."""
 
     @classmethod
-    def read(cls, config: JsonObject) -> Config:
+    def read(cls, config: JsonObject) -> ImageConfig:
         """Return the configuration that a `config` object describes."""
         labels = config.child("Labels").fields
         assignments = (entry.partition("=") for entry in config.texts("Env"))
@@ -81,11 +81,11 @@ class Config:
         match = re.match(r"[0-9]{1,3}\.[0-9]{1,3}(?![0-9])", self.env.get("CUDA_VERSION", "").strip())
         return match[0] if match else ""
 
-    def changed(self, env: Mapping[str, str] | None = None, **fields: Any) -> Config:
+    def changed(self, env: Mapping[str, str] | None = None, **fields: Any) -> ImageConfig:
         """Return a copy with the variables `env` added, and with `fields` replaced. Those go by their JSON names."""
         variables = {**self.env, **(env or {})}
         assignments = [f"{name}={value}" for name, value in variables.items()]
-        return Config.read(JsonObject({**self.fields, **fields, "Env": assignments}, "the new configuration"))
+        return ImageConfig.read(JsonObject({**self.fields, **fields, "Env": assignments}, "the new configuration"))
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class OciImage:
     """The digest of its manifest."""
     platform: Platform
     created: int
-    config: Config
+    config: ImageConfig
     layers: tuple[Layer, ...]
 
     @property
@@ -118,7 +118,7 @@ class SifArtifact:
     blob: str
     """The digest of the SIF itself."""
     size: int
-    config: Config | None = None
+    config: ImageConfig | None = None
     """What sifman has noted in the manifest, if it was sifman that pushed the file."""
     architecture: str | None = None
 

@@ -22,7 +22,7 @@ _PAGES = (
 """The address of each kind of web page, with its registry. The groups are organisation, team, name and tag."""
 
 
-def tidy(text: str) -> str:
+def strip_pasted(text: str) -> str:
     """Return a name without the space around it, and without a `docker pull` before it."""
     text = text.strip(_SURROUNDING_SPACE)
     if "pull" in text.lower() and (command := re.match(_PULL_COMMAND, text)):

@@ -28,7 +28,7 @@ class CommandResult(NamedTuple):
     err: str
 
     @property
-    def complaint(self) -> str:
+    def last_message(self) -> str:
         """The last line that the program printed, or else why it gave no answer."""
         lines = [line.strip() for line in (self.err.strip() or self.out).splitlines() if line.strip()]
         if lines:

@@ -18,10 +18,10 @@ from sifman.base.platform import Platform
 from sifman.base.reference import DIGEST, Reference, parse_reference
 from sifman.base.text import excerpt, format_list
 from sifman.base.textfile import read_text
-from sifman.base.toml import line_of, parse_toml
+from sifman.base.toml import location_of, parse_toml
 
 PROJECT_FILE = "sifman.toml"
-NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
+IMAGE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
 """What a project may call one of its images."""
 
 _LOCK_FORMAT = 1
@@ -29,7 +29,7 @@ _EXAMPLE = 'a line [images], and under it lines such as train = "nvcr.io/nvidia/
 
 
 @dataclass(frozen=True)
-class Locked:
+class LockEntry:
     """One image's entry in a lock file."""
 
     image: str
@@ -39,7 +39,7 @@ class Locked:
     """The image's digest for each platform. A SIF in a registry has the one platform "any"."""
 
     @classmethod
-    def read(cls, entry: JsonObject) -> Locked:
+    def read(cls, entry: JsonObject) -> LockEntry:
         """Return the entry that a lock file's JSON object describes."""
         digests = {platform: entry.child("digests").get(platform, str) for platform in entry.get("digests", dict)}
         if not digests or not all(map(DIGEST.fullmatch, digests.values())):
@@ -81,7 +81,7 @@ class Project:
         """The path of the project's lock file, which need not exist."""
         return self.file.with_suffix(".lock")
 
-    def locked(self) -> dict[str, Locked]:
+    def locked(self) -> dict[str, LockEntry]:
         """Return the entries of the lock file by name. There are none if it is missing, or is a stranger's."""
         if not os.path.lexists(self.lock_file) or not _is_trusted(self.lock_file):
             return {}
@@ -89,7 +89,7 @@ class Project:
             lock = JsonObject.parse(read_text(self.lock_file).encode(), str(self.lock_file))
             lock_format = lock.get("format", int)
             if lock_format == _LOCK_FORMAT:
-                return {name: Locked.read(lock.child("images").child(name)) for name in lock.get("images", dict)}
+                return {name: LockEntry.read(lock.child("images").child(name)) for name in lock.get("images", dict)}
         except SifmanError as error:
             raise SifmanError(
                 str(error),
@@ -102,7 +102,7 @@ class Project:
             code="newer-format",
         )
 
-    def lock(self, entries: Mapping[str, Locked]) -> None:
+    def lock(self, entries: Mapping[str, LockEntry]) -> None:
         """Replace the lock file by one with these entries."""
         images = {name: entries[name].fields() for name in sorted(entries)}
         with wrap_os_error(f"write {self.lock_file}"):
@@ -150,12 +150,12 @@ def _read_project(file: Path) -> Project:
     for key, value in tables.items():
         if key != "images" or not isinstance(value, dict):
             raise SifmanError(
-                f"{line_of(key, text, file)}a project can name images only, not '{excerpt(key)}'",
+                f"{location_of(key, text, file)}a project can name images only, not '{excerpt(key)}'",
                 _EXAMPLE,
                 code="invalid-project",
             )
     images = {
-        name: _check_image(name, image, location=line_of(name, text, file))
+        name: _check_image(name, image, location=location_of(name, text, file))
         for name, image in tables.get("images", {}).items()
     }
     return Project(file=file, images=images)
@@ -169,7 +169,7 @@ def _check_image(name: str, image: object, *, location: str) -> str:
             'put a name with a dot in quotes too: "tf2.15" = "..."',
             code="invalid-project",
         )
-    if not NAME.fullmatch(name) or name.endswith((".sif", ".simg")):
+    if not IMAGE_NAME.fullmatch(name) or name.endswith((".sif", ".simg")):
         raise SifmanError(
             f"{location}'{excerpt(name)}' is not a name: use letters, digits, '_', '.' and '-'",
             code="invalid-project",

@@ -154,7 +154,7 @@ def _package_of(record: RepoDataRecord) -> Package:
     return Package(
         name=record.name.normalized,
         version=str(record.version),
-        address=_without_login(record.url),
+        address=without_login(record.url),
         size=record.size or 0,
     )
 
@@ -177,10 +177,10 @@ def _in_event_loop() -> bool:
 
 def _failure(error: Exception, specs: Sequence[str], channels: Sequence[str]) -> SifmanError:
     """Return the error to show for one of rattler's. Another network helps only if the specs are not at fault."""
-    cause = _without_login(" ".join(str(error).split()))
+    cause = without_login(" ".join(str(error).split()))
     is_unsolvable = "Solver" in type(error).__name__ or "Spec" in type(error).__name__
     return SifmanError(
-        f"cannot install {format_list(specs, 4)} from {_without_login(format_list(channels))}: {excerpt(cause, 600)}",
+        f"cannot install {format_list(specs, 4)} from {without_login(format_list(channels))}: {excerpt(cause, 600)}",
         None
         if is_unsolvable
         else "a machine with internet access, or --channel with your site's mirror of conda-forge",
@@ -188,6 +188,6 @@ def _failure(error: Exception, specs: Sequence[str], channels: Sequence[str]) ->
     )
 
 
-def _without_login(text: str) -> str:
+def without_login(text: str) -> str:
     """Return the text without the USER:PASSWORD@ and the /t/TOKEN of any channel's address in it."""
     return re.sub(r"(?<=://)[^/@\s]*@|/t/[^/\s]+", "", text)

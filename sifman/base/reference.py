@@ -134,7 +134,7 @@ def is_host(text: str) -> bool:
 
 def parse_host(text: str) -> str:
     """Return a registry's host, from its name, its address or the name of an image in it."""
-    without_scheme = pasted.tidy(text).rpartition("://")[2]
+    without_scheme = pasted.strip_pasted(text).rpartition("://")[2]
     host = canonical_host(without_scheme.partition("/")[0])
     host = _HOST_NICKNAMES.get(host, host)
     if not is_host(host):
@@ -157,7 +157,7 @@ def canonical_host(host: str) -> str:
 
 def _bare_name(text: str) -> str:
     """Return a name in Docker's grammar, from one that has a scheme, is a web page's address or is enroot's."""
-    name = pasted.tidy(text)
+    name = pasted.strip_pasted(text)
     scheme, separator, after_scheme = name.partition("://")
     if separator:
         if scheme.lower() not in _SCHEMES:

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sifman.base.errors import SifmanError
+from sifman.base.expansion import expand_variables, variables_in
 from sifman.base.reference import is_host, parse_host
 from sifman.base.text import excerpt
 
-_VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
 _BOOLEANS = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),
@@ -209,8 +209,8 @@ def _unset_variable(text: str, file: SettingsFile | None) -> str | None:
     """Return the name of a variable that a file's text uses although it is not set."""
     if not file:
         return None
-    names = (match[1] or match[2] for match in _VARIABLE.finditer(text))
-    return next((name for name in names if not file.environ.get(name)), None)
+
+    return next((name for name in variables_in(text) if not file.environ.get(name)), None)
 
 
 def _path(text: str, file: SettingsFile | None) -> Path:
@@ -218,5 +218,5 @@ def _path(text: str, file: SettingsFile | None) -> Path:
     text = os.path.expanduser(text)
     if not file:
         return Path(os.path.abspath(text))
-    expanded = _VARIABLE.sub(lambda match: file.environ.get(match[1] or match[2], match[0]), text)
+    expanded = expand_variables(text, file.environ)
     return Path(os.path.abspath(file.folder / expanded))

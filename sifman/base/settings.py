@@ -30,7 +30,7 @@ from sifman.base.setting_kinds import (
 )
 from sifman.base.text import excerpt, nearest
 from sifman.base.textfile import read_text
-from sifman.base.toml import line_of, parse_toml
+from sifman.base.toml import location_of, parse_toml
 
 
 def _setting(kind: SettingKind, about: str, default: object) -> Any:
@@ -152,7 +152,7 @@ def check_value(key: str, value: object, file: SettingsFile | None = None, locat
 def parse_settings(text: str, file: Path, environ: Mapping[str, str]) -> Iterator[Assignment]:
     """Yield what the text of a settings file sets. An unknown key is only a warning: a newer sifman may know it."""
     for key, value in parse_toml(text, file).items():
-        location = line_of(key, text, file)
+        location = location_of(key, text, file)
         if key in KEYS:
             checked = check_value(key, value, SettingsFile(folder=file.parent, environ=environ), location)
             if checked is not None:

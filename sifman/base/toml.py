@@ -34,7 +34,7 @@ def parse_toml(text: str, file: Path) -> Mapping[str, Any]:
         ) from error
 
 
-def line_of(key: str, text: str, file: Path) -> str:
+def location_of(key: str, text: str, file: Path) -> str:
     """Return "FILE, line N: ", with which a message about a key in a TOML file starts."""
     key_match = re.search(rf"""(?m)^[ \t\[]*["']?{re.escape(key)}["']?[ \t]*[=.\]]""", text)
     if not key_match:

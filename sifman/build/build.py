@@ -30,7 +30,7 @@ from sifman.images.resolve import local_path, resolve_alias
 from sifman.images.scratch import build_scratch
 from sifman.images.session import Session
 from sifman.registry import catalogue
-from sifman.store.layout import hashed
+from sifman.store.layout import name_hash
 from sifman.store.store import StoredImage
 
 _MAX_DEPTH = 10
@@ -125,7 +125,7 @@ class _Builder:
         known_keys = [key, old_key] if old_key else [key]
         find_built = partial(self._built_under, [] if options.force else known_keys)
         with stores.writable.disk.lease(
-            f"building-{hashed(key)}",
+            f"building-{name_hash(key)}",
             f"building {name}",
             seconds=LONG_WORK_SECONDS,
             until=find_built,

@@ -20,11 +20,11 @@ from sifman.base.text import excerpt, format_count, nearest
 from sifman.build.executor import BuildExecutor, BuildResult, build_bind
 from sifman.build.pip import BUILD_FOLDER, PIP_ENV, requirement_lines, requirements_fingerprint
 from sifman.build.planning import BuildPlan, PlanInputs, Recipe
-from sifman.container.check import NodeSelector, gpu_nodes, machines
-from sifman.gpu.tables import dotted, tables, version
+from sifman.container.node_selector import NodeSelector, gpu_nodes, selected_nodes
+from sifman.gpu.tables import format_version, parse_version, tables
 from sifman.images.local import LocalImage
 from sifman.images.session import Session
-from sifman.launch.envfile import require_name
+from sifman.launch.envfile import require_variable_name
 from sifman.launch.plan import ExecRequest
 from sifman.sif.derive import Changes
 
@@ -68,7 +68,7 @@ def read_environment(recipe: Recipe) -> CondaEnvironment:
     if not isinstance(variables, dict) or not all(isinstance(value, str) for value in variables.values()):
         raise _invalid(f"{recipe.file}: 'variables' should hold lines of NAME: VALUE")
     for variable in variables:
-        require_name(variable, f"{recipe.file}: ")
+        require_variable_name(variable, f"{recipe.file}: ")
     name = fields.get("name")
     return CondaEnvironment(
         name=name if isinstance(name, str) else None,
@@ -167,10 +167,12 @@ def plan(recipe: Recipe, inputs: PlanInputs) -> BuildPlan:
 
 def _newest_cuda_of(selector: NodeSelector, session: Session) -> str | None:
     """Return the newest CUDA version that all the selected nodes can run. None if no GPU is named or known."""
-    if selector == NodeSelector() and not any(node.driver for node in machines(selector, session).values()):
+    if selector == NodeSelector() and not any(node.driver for node in selected_nodes(selector, session).values()):
         return None
-    newest = [version(node.cuda or "") or tables().cuda_of(node.driver or "") for node in gpu_nodes(selector, session)]
-    return dotted(min(newest)) or None
+    newest = [
+        parse_version(node.cuda or "") or tables().cuda_of(node.driver or "") for node in gpu_nodes(selector, session)
+    ]
+    return format_version(min(newest)) or None
 
 
 def _channels(environment: CondaEnvironment, mirror: str | None) -> list[str]:
@@ -279,5 +281,5 @@ def _cuda_variables(packages: Sequence[rattler.Package]) -> dict[str, str]:
     toolkit = versions.get("cudatoolkit") or versions.get("cuda-version") or versions.get("pytorch-cuda")
     if not toolkit:
         return {}
-    major_and_minor = (*version(toolkit), 0)[:2]
-    return {"CUDA_VERSION": dotted(major_and_minor)}
+    major_and_minor = (*parse_version(toolkit), 0)[:2]
+    return {"CUDA_VERSION": format_version(major_and_minor)}

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.files import sha256_of
-from sifman.base.links import follow
+from sifman.base.links import follow_path
 from sifman.base.textfile import read_text
 
 _WILDCARDS = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
@@ -132,7 +132,7 @@ def fingerprint_of(path: Path) -> str:
 
 def resolve_in(root: Path, path: str) -> Path:
     """Return where a path leads if `root` is taken for /. It need not exist."""
-    resolved = follow(root, path, Path.joinpath, lambda step: os.readlink(step) if step.is_symlink() else None)
+    resolved = follow_path(root, path, Path.joinpath, lambda step: os.readlink(step) if step.is_symlink() else None)
     if resolved is None:
         raise SifmanError(f"{path} leads into a loop of symbolic links", code="symlink-loop")
     return resolved

@@ -13,12 +13,11 @@ from dataclasses import dataclass
 from functools import partial
 from glob import glob
 from pathlib import Path
-from types import MappingProxyType
 
 from sifman.base.errors import SifmanError
 from sifman.base.expansion import expand_variables
 from sifman.base.log import logger
-from sifman.base.oci import Config
+from sifman.base.oci import ImageConfig
 from sifman.base.text import excerpt
 from sifman.build.context import fingerprint_of
 from sifman.build.executor import BuildExecutor, BuildResult, StepError, build_bind
@@ -63,7 +62,7 @@ def plan_definition(
     arguments: Mapping[str, str],
     open_base: OpenBase,
     used_arguments: set[str],
-    environ: Mapping[str, str] = MappingProxyType({}),
+    environ: Mapping[str, str],
 ) -> BuildPlan:
     """Return what `plan` does, without needing a session. `environ` has the variables that %files may use."""
     text = _with_arguments(recipe, arguments, used_arguments)
@@ -211,9 +210,9 @@ def _failed_step(output: Sequence[str], recipe: Recipe) -> str:
     return f"'{excerpt(commands[-1])}' in {recipe.file}" if commands else str(recipe.file)
 
 
-def _config_of(sandbox: Path, stage: _DefinitionStage, executor: BuildExecutor) -> Config:
+def _config_of(sandbox: Path, stage: _DefinitionStage, executor: BuildExecutor) -> ImageConfig:
     """Return the base's configuration, with the values that the variables of %environment have in the built image."""
-    config = Config()
+    config = ImageConfig()
     if stage.base and stage.base.container.config:
         config = stage.base.container.config
     names = re.findall(r"\b([A-Za-z_]\w*)=", "".join(_section_bodies(stage.text, "environment")))

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.log import logger
-from sifman.base.oci import Config
+from sifman.base.oci import ImageConfig
 from sifman.build.context import BuildContext, make_folder, resolve_in
 from sifman.build.dockerfile import parse_instructions
 from sifman.build.executor import BuildExecutor, BuildResult
@@ -22,7 +22,7 @@ from sifman.build.planning import BuildPlan, PlanInputs, Recipe
 from sifman.build.stages import CopyStep, RunStep, Stage, StageReader, Step, source_paths
 from sifman.images.local import LocalImage
 from sifman.launch.plan import ExecRequest
-from sifman.launch.variables import NAME
+from sifman.launch.variables import VARIABLE_NAME
 from sifman.sif.derive import Changes
 from sifman.sif.singularity_metadata import forced_env_script, runscript
 
@@ -55,9 +55,9 @@ def plan(recipe: Recipe, inputs: PlanInputs) -> BuildPlan:
     )
 
 
-def _base_and_config(image: str, *, inputs: PlanInputs) -> tuple[LocalImage, Config]:
+def _base_and_config(image: str, *, inputs: PlanInputs) -> tuple[LocalImage, ImageConfig]:
     base = inputs.open_base(image)
-    config = base.container.config or Config()
+    config = base.container.config or ImageConfig()
     if not base.container.converted:
         config = config.changed(env=_variables_of(base, inputs))
     return base, config
@@ -116,7 +116,7 @@ def _build(executor: BuildExecutor, *, context: BuildContext, stages: Sequence[S
 
     # The base's own start-up scripts stay, so what the Dockerfile changes must be written as scripts too.
     scripts = forced_env_script(config.env)
-    base_config = base.container.config or Config()
+    base_config = base.container.config or ImageConfig()
     if (base_config.entrypoint, base_config.cmd) != (config.entrypoint, config.cmd):
         scripts["/.singularity.d/runscript"] = runscript(config)
     return BuildResult(changes=Changes(sandbox, scripts=scripts), config=config, converted=False)
@@ -201,7 +201,7 @@ def _script_of(step: RunStep) -> str:
     env = {
         "HOME": "/root",
         "PIP_ROOT_USER_ACTION": "ignore",
-        **{name: value for name, value in step.env.items() if NAME.fullmatch(name)},
+        **{name: value for name, value in step.env.items() if VARIABLE_NAME.fullmatch(name)},
     }
     if "LD_LIBRARY_PATH" in env:  # the fakeroot library is there
         env["LD_LIBRARY_PATH"] += ":/.singularity.d/libs"

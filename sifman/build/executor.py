@@ -15,7 +15,7 @@ from pathlib import Path
 
 from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.log import logger
-from sifman.base.oci import Config
+from sifman.base.oci import ImageConfig
 from sifman.base.text import excerpt, format_size
 from sifman.build.fakeroot import Fakeroot
 from sifman.container.prepare import ExecOptions, ensure_sandbox, prepare
@@ -45,7 +45,7 @@ class BuildResult:
     """The files and the configuration of a new image, ready to be written as a SIF."""
 
     changes: Changes
-    config: Config
+    config: ImageConfig
     converted: bool
     """Whether `config` says all about how the image starts. If not, the image has start-up scripts of its own."""
 
@@ -181,8 +181,8 @@ class BuildExecutor:
         if env and not base.container.converted:
             scripts.update(forced_env_script(env))
         return BuildResult(
-            changes=replace(changes, under=segments or self.new_sandbox(base, "base"), scripts=scripts),
-            config=(base.container.config or Config()).changed(env=env),
+            changes=replace(changes, base=segments or self.new_sandbox(base, "base"), scripts=scripts),
+            config=(base.container.config or ImageConfig()).changed(env=env),
             converted=base.container.converted,
         )
 

@@ -104,7 +104,7 @@ class Fakeroot:
         argv += [*self._native_mode("exec"), "--contain", str(image), "/bin/sh", "-c", "true"]
         result = run_command(argv, _COMMAND_SECONDS, env=self.environment())
         if result.status != 0:
-            logger.debug("%s does not lead to root in %s: %s", way, image, result.complaint)
+            logger.debug("%s does not lead to root in %s: %s", way, image, result.last_message)
         return result.status == 0
 
     def _native_mode(self, verb: str) -> list[str]:

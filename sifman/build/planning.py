@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sifman.build.executor import BuildExecutor, BuildResult
 from sifman.build.keys import Fingerprint
-from sifman.container.check import NodeSelector
+from sifman.container.node_selector import NodeSelector
 from sifman.images.local import LocalImage
 from sifman.images.session import Session
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Union
 
 from sifman.base.log import logger
-from sifman.base.oci import Config
+from sifman.base.oci import ImageConfig
 from sifman.base.platform import Platform, host_platform
 from sifman.base.text import excerpt
 from sifman.build.context import BuildContext
@@ -63,7 +63,7 @@ class Stage:
 
     base: LocalImage | None
     """None for `FROM scratch`."""
-    config: Config
+    config: ImageConfig
     steps: list[Step] = field(default_factory=list)
     parent: int | None = None
     """The index of the earlier stage that this one goes on from, if it does."""
@@ -81,7 +81,7 @@ class StageReader:
         context: BuildContext,
         given_arguments: Mapping[str, str],
         used_arguments: set[str],
-        open_base: Callable[[str], tuple[LocalImage, Config]],
+        open_base: Callable[[str], tuple[LocalImage, ImageConfig]],
     ) -> None:
         self._context = context
         self._given_arguments = given_arguments
@@ -193,7 +193,7 @@ class StageReader:
         for index, earlier in enumerate(self._earlier_stages):
             if earlier.name == image.lower():
                 return replace(earlier, steps=[], parent=index, name=name)
-        base, config = (None, Config()) if image == "scratch" else self._open_base(image)
+        base, config = (None, ImageConfig()) if image == "scratch" else self._open_base(image)
         if config.fields.get("OnBuild"):
             raise instruction.unsupported(f"{image} has ONBUILD triggers, which sifman cannot build")
         if "PATH" not in config.env:

@@ -11,7 +11,7 @@ from sifman.build.build import build_image
 from sifman.build.planning import BuildOptions
 from sifman.cli import options, output
 from sifman.cli.session import open_session, pull_options
-from sifman.container.check import NodeSelector
+from sifman.container.node_selector import NodeSelector
 from sifman.images.pull import accept_any_image
 from sifman.images.push import push_image
 from sifman.launch.envfile import parse_assignment

@@ -7,7 +7,7 @@ import sys
 
 import click
 
-from sifman.base.pasted import tidy
+from sifman.base.pasted import strip_pasted
 from sifman.base.reference import NGC, parse_host
 from sifman.cli import output
 from sifman.cli.session import open_session
@@ -43,7 +43,7 @@ def login(registry: str, username: str | None, password_stdin: bool) -> None:
     username = username or click.prompt("User name", err=True).strip()
     secret = _read_secret() if password_stdin else _prompt_for_secret(username)
     if username == NGC_USER:
-        secret = tidy(secret)
+        secret = strip_pasted(secret)
 
     session = open_session()
     log_in(host, user=username, secret=secret, settings=session.settings, environ=session.environ)
@@ -59,7 +59,7 @@ def logout(registry: str) -> None:
       sifman logout nvcr.io
     """
     host = parse_host(registry)
-    if log_out(host, open_session().environ):
+    if log_out(host, os.environ):  # it needs no settings, so broken ones cannot keep a login stored
         output.say(f"logged out of {host}")
     else:
         output.say(f"sifman had no login of its own for {host}")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
@@ -67,8 +67,3 @@ node = together(
     click.option("--cpu", type=click.Choice(["intel", "amd"], case_sensitive=False), help="Judge for this CPU."),
     click.option("--for-partition", "partition", metavar="NAME", help="Judge for a partition from sifman survey."),
 )
-
-
-def describes_node(values: Mapping[str, object]) -> bool:
-    """Return whether any option of `node` is given. `values` may hold the platform too, which does not count."""
-    return any(value is not None for name, value in values.items() if name != "platform")

@@ -7,7 +7,8 @@ import click
 from sifman.base.platform import Platform
 from sifman.cli import options, output
 from sifman.cli.session import open_session, pull_options
-from sifman.container.check import NodeSelector, newest_fit
+from sifman.container.check import newest_fit
+from sifman.container.node_selector import NodeSelector
 from sifman.images.export import pull_and_export
 from sifman.images.pull import pull_image
 
@@ -46,7 +47,7 @@ def pull(
     if copy is not None and len(images) > 1:
         raise click.UsageError("-o takes a single image")
     node = NodeSelector(driver=driver, gpu=gpu, cpu=cpu, partition=partition, platform=platform)
-    if node != NodeSelector(platform=platform) and not fits:
+    if node.describes_node and not fits:
         raise click.UsageError("the options that describe a node go with --fits")
     session = open_session(platform, jobs=jobs, compression=compression)
     for image in images:

@@ -52,10 +52,10 @@ def find_interpreter(environ: Mapping[str, str]) -> Interpreter:
             "%s with %d more folders on its path does not load this sifman: %s",
             interpreter.python[0],
             len(interpreter.folders),
-            result.complaint,
+            result.last_message,
         )
     raise SifmanError(
-        f"{sys.executable} cannot start sifman without your environment: {result.complaint}",
+        f"{sys.executable} cannot start sifman without your environment: {result.last_message}",
         "install sifman into a virtual environment",
         code="python-not-isolated",
     )

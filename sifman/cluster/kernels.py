@@ -18,7 +18,7 @@ from sifman.cluster import generated
 from sifman.cluster.interpreter import find_interpreter
 from sifman.cluster.wrappers import WrapperTemplate
 from sifman.container.prepare import ExecOptions, prepare
-from sifman.gpu.tables import Version, version
+from sifman.gpu.tables import Version, parse_version
 from sifman.images.holds import release_all
 from sifman.images.local import LocalImage, open_pinned
 from sifman.images.pull import PullOptions
@@ -123,15 +123,15 @@ def _ipykernel_version(image: LocalImage, python: str, defaults: WrapperDefaults
     launch = prepare(image.pinned_reference, request, ExecOptions(gpu=False, check=False), session, use="found")
     result = run_in_container(launch.plan, _TRIAL_SECONDS)
     if match := re.search(r"(?m)^@sifman (\S+)", result.out):
-        return version(match[1])
+        return parse_version(match[1])
     if "No module named" in result.err:
         raise SifmanError(
-            f"{image.name} lacks ipykernel ({excerpt(result.complaint)})",
+            f"{image.name} lacks ipykernel ({excerpt(result.last_message)})",
             f"sifman run {image.name} {python} -m pip install --user ipykernel",
             code="missing-in-image",
         )
     raise SifmanError(
-        f"cannot start {python} in {image.name}: {excerpt(result.complaint, 200)}", code="container-failed"
+        f"cannot start {python} in {image.name}: {excerpt(result.last_message, 200)}", code="container-failed"
     )
 
 

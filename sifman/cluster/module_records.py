@@ -23,7 +23,7 @@ from sifman.base.log import ignoring, logger
 from sifman.base.text import excerpt, nearest
 from sifman.images.session import Session
 from sifman.launch.plan import WrapperDefaults
-from sifman.store.layout import hashed
+from sifman.store.layout import name_hash
 
 _FORMAT = 1
 _RECORD = "module.json"
@@ -137,7 +137,7 @@ def save_record(module: Module, session: Session) -> None:
     del fields["folder"]
     write_json(module.record_file, fields, mode=module.hidden_folder.stat().st_mode & 0o664)
     with ignoring(OSError):
-        link = personal_folder(session.environ) / _FOLDER_LINKS / hashed(str(module.folder))
+        link = personal_folder(session.environ) / _FOLDER_LINKS / name_hash(str(module.folder))
         link.parent.mkdir(parents=True, exist_ok=True)
         with suppress(FileExistsError):
             link.symlink_to(module.folder)

@@ -15,13 +15,13 @@ from sifman.base.text import format_list
 from sifman.cluster.interpreter import find_interpreter
 from sifman.container.prepare import ExecOptions
 from sifman.gpu.requirements import Requirements
-from sifman.gpu.tables import dotted, tables
+from sifman.gpu.tables import format_version, tables
 from sifman.gpu.verdict import capability_range
 from sifman.images.local import LocalImage
 from sifman.images.session import Session
 from sifman.launch.container_image import ContainerImage
 from sifman.launch.host import Host
-from sifman.launch.plan import ExecRequest, command_of
+from sifman.launch.plan import ExecRequest, runtime_verb_and_command
 from sifman.scheduler.job import Job
 from sifman.scheduler.payload import ContainerPayload, GpuLimits, SifmanPayload
 from sifman.scheduler.protocol import Scheduler
@@ -62,7 +62,7 @@ def container_payload(
     _refuse_flags_of_sifman_run(launch, scheduler)
     request, container = launch.request, image.container
     env_program = _env_program(image)
-    verb, words = command_of(request, container, Host())
+    verb, words = runtime_verb_and_command(request, container, Host())
     inputs = [_existing_input(path) for path in job.inputs]
     words, named_files = _with_files_sent_along(words, request.command, container)
 
@@ -156,12 +156,12 @@ def _gpu_limits(requirements: Requirements) -> GpuLimits:
     """Return which GPUs will do. No sifman on the node switches on forward compatibility, so the driver must serve."""
     oldest, too_new = capability_range(requirements)
     min_cuda = None
-    if requirements.cuda and not requirements.hint:
+    if requirements.cuda and not requirements.cuda_inferred_from:
         major, minor = requirements.cuda
         # With minor-version compatibility, any driver of the same major version runs the image.
         has_minor_compatibility = major >= min(tables().minor)
         min_cuda = (major, 0 if has_minor_compatibility else minor)
-    return GpuLimits(min_capability=dotted(oldest), capability_below=dotted(too_new), min_cuda=min_cuda)
+    return GpuLimits(min_capability=format_version(oldest), capability_below=format_version(too_new), min_cuda=min_cuda)
 
 
 def _without_hidden_files(image: LocalImage) -> Path:

@@ -17,7 +17,7 @@ from sifman.container.compatibility import requirements_of
 from sifman.container.partitions import Partition, surveyed
 from sifman.gpu.node_info import NodeInfo, parse_capability
 from sifman.gpu.requirements import Requirements
-from sifman.gpu.tables import Version, version
+from sifman.gpu.tables import Version, parse_version
 from sifman.gpu.verdict import check_compatibility
 from sifman.images.facts import ImageFacts
 from sifman.images.holds import release_all
@@ -28,7 +28,7 @@ from sifman.images.session import Session
 from sifman.launch.container_image import ContainerImage
 from sifman.launch.discovery import find_runtime
 from sifman.launch.mount_method import find_mount_method
-from sifman.launch.signal_shim import EXPOSED, fuse_signal_shim
+from sifman.launch.signal_shim import UNPROTECTED_HELPER_WARNING, fuse_signal_shim
 from sifman.launch.variables import is_registry_login
 from sifman.scheduler.job import Job, Submitted
 from sifman.scheduler.payload import Payload
@@ -109,7 +109,10 @@ def prepare_job(
         payload = sifman_payload(image, launch, session)
     text = scheduler.render(job, printable(f"Written by sifman for {image.name}"), payload)
     if not scheduler.starts_container and _loses_image_on_signal(image, launch, session):
-        logger.warning("with this runtime, %s; --stage protects a program that writes a checkpoint then", EXPOSED)
+        logger.warning(
+            "with this runtime, %s; --stage protects a program that writes a checkpoint then",
+            UNPROTECTED_HELPER_WARNING,
+        )
     return JobScript(
         text=text,
         scheduler=scheduler,
@@ -173,7 +176,7 @@ def _min_capability(job: Job) -> Version:
             f"--min-capability: '{excerpt(job.min_capability)}' is not a capability such as 8.0",
             code="invalid-argument",
         )
-    return version(capability)
+    return parse_version(capability)
 
 
 def _place_of(partition: Partition, placement: Placement) -> str | None:

@@ -15,7 +15,7 @@ from sifman.container.partitions import Partition, record_partition, record_pool
 from sifman.gpu import smi
 from sifman.gpu.local import parse_cpuinfo, parse_kernel_version
 from sifman.gpu.node_info import CPU_VENDORS, GpuDevice, NodeInfo
-from sifman.gpu.tables import tables, version
+from sifman.gpu.tables import parse_version, tables
 from sifman.images.session import Session
 from sifman.scheduler.protocol import Scheduler
 from sifman.scheduler.survey import AdSurvey, AdvertisedNode, JobSurvey, SurveyJob
@@ -116,7 +116,7 @@ def _node_from_ad(advertised: AdvertisedNode) -> NodeInfo:
 
 def _driver_branch_for(cuda: str) -> str | None:
     """Return the oldest branch of the driver that supports a CUDA version, for a node that advertises only that."""
-    drivers = [driver for toolkit, driver in tables().drivers.items() if toolkit <= version(cuda)]
+    drivers = [driver for toolkit, driver in tables().drivers.items() if toolkit <= parse_version(cuda)]
     return drivers[-1].partition(".")[0] if drivers else None
 
 

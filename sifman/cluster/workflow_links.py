@@ -11,7 +11,7 @@ from pathlib import Path
 from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.leases import LONG_WORK_SECONDS, changing
 from sifman.base.log import logger
-from sifman.base.pasted import tidy
+from sifman.base.pasted import strip_pasted
 from sifman.base.process_id import owner_token
 from sifman.images.holds import pull_and_hold, release_all
 from sifman.images.pull import PullOptions, expand_tag_pattern
@@ -37,7 +37,7 @@ def link_image(image: str, session: Session, options: PullOptions, *, tool: str,
 
     The link holds its image, because these tools do not tell the store when they use it.
     """
-    image = tidy(image)
+    image = strip_pasted(image)
     if tool == "snakemake" and "://" not in image:
         logger.warning("Snakemake goes by the text in the Snakefile, which is probably docker://%s", image)
     link = Path(os.path.abspath(folder), FILE_NAMES[tool](image))

@@ -12,9 +12,7 @@ from sifman.base.platform import Platform
 from sifman.base.reference import Archive, Reference
 from sifman.base.text import excerpt
 from sifman.container.compatibility import requirements_of
-from sifman.container.node_selector import NodeSelector as NodeSelector
-from sifman.container.node_selector import gpu_nodes as gpu_nodes
-from sifman.container.node_selector import machines as machines
+from sifman.container.node_selector import NodeSelector, gpu_nodes, selected_nodes
 from sifman.gpu.node_info import NodeInfo
 from sifman.gpu.verdict import CheckResult, Reason, check_compatibility
 from sifman.images.download import matching_references
@@ -52,7 +50,7 @@ def check_image(image: str, selector: NodeSelector, session: Session) -> Mapping
 
     No layer is downloaded, and for a stored image no request is made.
     """
-    nodes = machines(selector, session)
+    nodes = selected_nodes(selector, session)
     facts_by_architecture: dict[str, ImageFacts | PlatformError] = {}
     for architecture in {node.architecture for node in nodes.values()}:
         try:

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 
 from sifman.base.errors import IncompatibleError, SifmanError
 from sifman.base.log import logger
-from sifman.base.oci import Config
+from sifman.base.oci import ImageConfig
 from sifman.base.platform import host_platform
 from sifman.base.reference import Reference
 from sifman.base.settings import Settings
@@ -16,7 +16,7 @@ from sifman.container.partitions import labelled, surveyed
 from sifman.gpu.local import this_cpu, this_node
 from sifman.gpu.node_info import NodeInfo
 from sifman.gpu.requirements import Requirements, ngc_release, read_requirements
-from sifman.gpu.tables import major_and_minor, version
+from sifman.gpu.tables import major_and_minor, parse_version
 from sifman.gpu.verdict import CheckResult, check_compatibility
 from sifman.images.facts import ImageFacts
 from sifman.images.resolve import resolve_reference, stored_tags
@@ -30,7 +30,7 @@ from sifman.registry.tags import newest_first
 
 def requirements_of(facts: ImageFacts, settings: Settings) -> Requirements:
     """Return what an image requires of a node: what it shows itself, and what the catalogue adds."""
-    config = facts.config or Config()
+    config = facts.config or ImageConfig()
     repository = facts.reference.repository if facts.reference else ""
     tag = (facts.reference.tag or "") if facts.reference else ""
     requirements = read_requirements(config, facts.architecture, tag, facts.contents)
@@ -41,7 +41,7 @@ def requirements_of(facts: ImageFacts, settings: Settings) -> Requirements:
         if entry.repository == repository:
             requirements = _with_tag_facts(requirements, entry, tag)
         for limit in entry.limits:
-            if version(releases[entry.repository]) >= version(limit.since or ""):
+            if parse_version(releases[entry.repository]) >= parse_version(limit.since or ""):
                 requirements = _with_limit(requirements, limit)
     logger.debug("%s has %s", facts.name, requirements)
     return requirements
@@ -62,7 +62,7 @@ def _with_tag_facts(requirements: Requirements, entry: CatalogueEntry, tag: str)
     """Add what the catalogue knows of this very tag: its CUDA version, or that it uses no GPU."""
     cuda = major_and_minor(entry.releases.get(tag, {}).get("cuda", ""))
     if cuda and not requirements.cuda:
-        requirements = replace(requirements, cuda=cuda, hint="the catalogue")
+        requirements = replace(requirements, cuda=cuda, cuda_inferred_from="the catalogue")
     if any(fnmatchcase(tag, pattern) for pattern in entry.cpu_only):
         requirements = replace(requirements, cpu_only=True)
     return requirements
@@ -71,8 +71,8 @@ def _with_tag_facts(requirements: Requirements, entry: CatalogueEntry, tag: str)
 def _with_limit(requirements: Requirements, limit: Limit) -> Requirements:
     return replace(
         requirements,
-        min_capability=max(requirements.min_capability, version(limit.min_capability or "")),
-        tested_capability=max(requirements.tested_capability, version(limit.tested_capability or "")),
+        min_capability=max(requirements.min_capability, parse_version(limit.min_capability or "")),
+        tested_capability=max(requirements.tested_capability, parse_version(limit.tested_capability or "")),
         cpu_vendors=limit.cpu_vendors or requirements.cpu_vendors,
         cpu_flags=tuple(dict.fromkeys(requirements.cpu_flags + limit.cpu_flags)),
     )
@@ -130,7 +130,7 @@ def _warn_of_partitions(name: str, requirements: Requirements, session: Session)
 
 
 @dataclass(frozen=True)
-class Gate:
+class LaunchCheck:
     """The check before a start, with the choices that the user has made for that start."""
 
     gpus: bool
@@ -140,7 +140,7 @@ class Gate:
     compat: bool | None
     """Whether forward compatibility is forced or forbidden. None leaves that to the verdict."""
 
-    def admit(self, facts: ImageFacts, session: Session) -> CheckResult:
+    def require_compatible(self, facts: ImageFacts, session: Session) -> CheckResult:
         """Return the verdict on the image for this node, or raise IncompatibleError if the image is refused."""
         requirements = requirements_of(facts, session.settings)
         # The launch checks the architecture itself, because it knows whether an emulator can run another one.
@@ -209,7 +209,7 @@ def _known_tags(reference: Reference, session: Session) -> dict[str, ImageFacts]
     facts_by_tag = {}
     for entry in _catalogue_entries(session.settings, {reference.repository}):
         for tag, release in entry.releases.items():
-            config = Config(env={"CUDA_VERSION": release.get("cuda", "")})
+            config = ImageConfig(env={"CUDA_VERSION": release.get("cuda", "")})
             facts_by_tag[tag] = ImageFacts(name=tag, reference=reference.tagged(tag), config=config)
     for tag in stored_tags(reference, session):
         resolved = resolve_reference(reference.tagged(tag), session)

@@ -14,8 +14,8 @@ from sifman.base.programs import CommandResult, find_program, run_command
 from sifman.base.text import excerpt, format_count
 from sifman.container.prepare import ExecOptions, prepare
 from sifman.gpu import local, probe, smi
-from sifman.gpu.grant import VISIBLE, has_driver, is_granted, scheduler_of
-from sifman.gpu.node_info import listed_devices, select
+from sifman.gpu.grant import VISIBLE_DEVICES, has_driver, is_granted, scheduler_of
+from sifman.gpu.node_info import parse_visible_devices, visible_devices
 from sifman.gpu.report import (
     FRAMEWORKS,
     DeviceReport,
@@ -55,7 +55,7 @@ def query_host(session: Session) -> DeviceReport:
     report = DeviceReport()
     add_devices(report, result)
     _add_driver_version(report, session.environ)
-    _compare_with_grant(report, session.environ.get(VISIBLE))
+    _compare_with_grant(report, session.environ.get(VISIBLE_DEVICES))
     return report
 
 
@@ -85,9 +85,9 @@ def query_image(
         return run_in_container(launch.plan_for(replace(request, command=argv)), seconds, script)
 
     # An entrypoint may change PATH, and so may the start-up scripts of an image that sifman has not converted.
-    is_path_known = launch.target.converted and not request.entrypoint
-    pythons = [name for name in _PYTHONS if not is_path_known or launch.target.which(name)]
-    visible = request.env.get(VISIBLE, session.environ.get(VISIBLE))
+    is_path_known = launch.image.converted and not request.entrypoint
+    pythons = [name for name in _PYTHONS if not is_path_known or launch.image.which(name)]
+    visible = request.env.get(VISIBLE_DEVICES, session.environ.get(VISIBLE_DEVICES))
     report = DeviceReport()
     if not _query_with_python(report, run_in_image, pythons):
         logger.debug("none of the Pythons %s could run the query, so nvidia-smi is asked", pythons)
@@ -136,7 +136,7 @@ def _query_with_smi(report: DeviceReport, run: _RunProgram, visible: str | None)
         result = run(["nvidia-smi", *arguments], smi.TIMEOUT_SECONDS + _CONTAINER_START_SECONDS, b"")
         if result.status in _STATUSES_OF_A_FAILED_START:
             raise SifmanError(
-                f"neither a Python with ctypes nor nvidia-smi starts in the image: {excerpt(result.complaint)}",
+                f"neither a Python with ctypes nor nvidia-smi starts in the image: {excerpt(result.last_message)}",
                 "sifman gpus without an image, for the node alone",
                 code="missing-in-image",
             )
@@ -145,7 +145,7 @@ def _query_with_smi(report: DeviceReport, run: _RunProgram, visible: str | None)
     inventory = smi.take_inventory(run_smi)
     report.driver = inventory.driver
     report.cuda = inventory.cuda
-    report.gpus = [QueriedGpu.of(gpu) for gpu in select(inventory.cards, visible)]
+    report.gpus = [QueriedGpu.of(gpu) for gpu in visible_devices(inventory.cards, visible)]
     report.unchecked.append("whether libcuda loads and a kernel runs, because the image has no Python with ctypes")
 
 
@@ -172,15 +172,15 @@ def _add_driver_version(report: DeviceReport, environ: Mapping[str, str]) -> Non
 def _compare_with_grant(report: DeviceReport, visible: str | None) -> None:
     """Report it if the query has seen no GPU, or fewer than `visible`, the value of CUDA_VISIBLE_DEVICES, names."""
     seen = len(report.gpus)
-    granted = len(listed_devices(visible or ""))
+    granted = len(parse_visible_devices(visible or ""))
     has_mig_device = any((gpu.uuid or "").startswith("MIG-") for gpu in report.gpus)
     if seen < granted and has_mig_device:
         report.unchecked.append("the job's other MIG devices, because a process can use only one")
     elif seen < max(granted, 1) and not report.problems:
         cause = f"found {format_count(seen, 'GPU')}"
         if visible is not None:
-            cause += f", and {VISIBLE} is '{excerpt(visible)}'"
-        report.problems.append(Problem(cause, f"check {VISIBLE} against nvidia-smi -L"))
+            cause += f", and {VISIBLE_DEVICES} is '{excerpt(visible)}'"
+        report.problems.append(Problem(cause, f"check {VISIBLE_DEVICES} against nvidia-smi -L"))
 
 
 def _require_grant(session: Session) -> None:

@@ -20,7 +20,7 @@ from sifman.base.settings import read_assignments, settings_from
 from sifman.base.text import excerpt, format_count, format_list, format_size
 from sifman.container.prepare import ExecOptions, prepare
 from sifman.gpu.grant import choose_gpus, has_driver, scheduler_of
-from sifman.gpu.local import shortfall, this_node
+from sifman.gpu.local import find_shortfall, this_node
 from sifman.images.local import key_of
 from sifman.images.session import Session
 from sifman.launch import sandbox, trial
@@ -28,7 +28,7 @@ from sifman.launch.discovery import find_runtime, is_own_helper_faulty, module_c
 from sifman.launch.host import Host
 from sifman.launch.mount_method import MountMethod, find_mount_method, require_namespaces
 from sifman.launch.plan import ExecRequest
-from sifman.launch.signal_shim import EXPOSED
+from sifman.launch.signal_shim import UNPROTECTED_HELPER_WARNING
 from sifman.sif.probe import write_probe_image
 from sifman.store.store import Store
 
@@ -158,7 +158,7 @@ def _failed_start(complaint: str) -> Finding:
 def _check_signals(outcome: trial.Trial) -> Finding:
     if outcome.helper_survives is False:
         remedy = "sifman run --stage, for programs that write a checkpoint on a signal"
-        return Finding("signals", "warn", EXPOSED, remedy=remedy)
+        return Finding("signals", "warn", UNPROTECTED_HELPER_WARNING, remedy=remedy)
     return Finding("signals", "ok", "the image stays readable when a whole job is signalled")
 
 
@@ -211,7 +211,7 @@ def _check_driver(session: Session) -> Finding:
     is_present = has_driver(environ)
     choice = choose_gpus(flag=None, setting=session.settings.gpu, driver=is_present, environ=environ)
     detail = _describe_driver(environ) if is_present else "no NVIDIA driver on this node, so containers get no GPU"
-    if choice.wanted and (error := shortfall(environ)):
+    if choice.wanted and (error := find_shortfall(environ)):
         return Finding("driver", "warn", error.cause, remedy=error.hint)
     if choice.note:
         remedy = "ask the scheduler for GPUs, as in srun --gres=gpu:1" if is_present else "tell your administrator"

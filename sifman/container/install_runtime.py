@@ -28,7 +28,7 @@ def install_runtime(environ: Mapping[str, str], *, channel: str = "conda-forge",
     current = own_runtime_prefix(environ)
     program = current / "bin/apptainer"
     if force or not os.path.exists(program) or is_own_helper_faulty(environ):
-        logger.info("installing Apptainer from %s into %s", channel, current.parent)
+        logger.info("installing Apptainer from %s into %s", rattler.without_login(channel), current.parent)
         with wrap_os_error(f"install into {current.parent}", when_unusable="set XDG_DATA_HOME to a folder with room"):
             _install_and_link(current, channel, environ)
     else:

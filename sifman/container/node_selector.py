@@ -40,7 +40,7 @@ class NodeSelector:
         return any(value is not None for value in (self.driver, self.gpu, self.cpu, self.partition))
 
 
-def machines(selector: NodeSelector, session: Session) -> Mapping[str, NodeInfo]:
+def selected_nodes(selector: NodeSelector, session: Session) -> Mapping[str, NodeInfo]:
     """Return the nodes that the selector stands for, keyed by THIS_NODE, DESCRIBED_NODE or a partition's label."""
     if selector.partition is not None:
         if selector.driver or selector.gpu or selector.cpu:
@@ -64,7 +64,7 @@ def machines(selector: NodeSelector, session: Session) -> Mapping[str, NodeInfo]
 
 def gpu_nodes(selector: NodeSelector, session: Session) -> list[NodeInfo]:
     """Return the kinds of GPU node on all of which an image must run. They have one architecture."""
-    nodes = {label: node for label, node in machines(selector, session).items() if node.driver}
+    nodes = {label: node for label, node in selected_nodes(selector, session).items() if node.driver}
     if not nodes:
         place = f"the partition {selector.partition}" if selector.partition else THIS_NODE
         raise SifmanError(

@@ -15,10 +15,18 @@ from sifman.base.log import ignoring, logger
 from sifman.base.oci import Progress, no_progress
 from sifman.base.platform import host_platform
 from sifman.base.settings import Settings
-from sifman.container.compatibility import Gate
-from sifman.gpu.grant import VISIBLE, GpuChoice, choose_gpus, has_driver, is_granted, require_within_grant, scheduler_of
-from sifman.gpu.local import shortfall
-from sifman.gpu.node_info import listed_devices
+from sifman.container.compatibility import LaunchCheck
+from sifman.gpu.grant import (
+    VISIBLE_DEVICES,
+    GpuChoice,
+    choose_gpus,
+    has_driver,
+    is_granted,
+    require_within_grant,
+    scheduler_of,
+)
+from sifman.gpu.local import find_shortfall
+from sifman.gpu.node_info import parse_visible_devices
 from sifman.gpu.requirements import COMPAT_FOLDERS, compat_folder
 from sifman.gpu.verdict import CheckResult
 from sifman.images.facts import ImageFacts
@@ -64,7 +72,7 @@ class Launch:
     gpus: GpuChoice
     verdict: CheckResult
     """Whether the image suits this node."""
-    target: ContainerImage
+    image: ContainerImage
     """The image as the runtime gets it: a file, or a sandbox."""
     setup: HostSetup
     settings: Settings = field(repr=False)
@@ -72,7 +80,7 @@ class Launch:
     def plan_for(self, request: ExecRequest) -> Plan:
         """Return the plan for another start of the same image on this node."""
         runtime_options = read_runtime_options(self.setup.runtime, request.runtime_args, self.setup.environ)
-        return plan_launch(request, runtime_options, self.target, self.setup, self.settings)
+        return plan_launch(request, runtime_options, self.image, self.setup, self.settings)
 
 
 def prepare(
@@ -96,10 +104,12 @@ def prepare(
     gpus = _choose_gpus(request, options, session)
 
     # 2. Get the image, and check it against the node: once before its layers are downloaded, and once on disk.
-    gate = _compatibility_gate(gpus, request, options, session)
-    local_image = open_local(image, session, PullOptions(on_manifest=gate.admit, progress=progress), use=use)
+    launch_check = _launch_check(gpus, request, options, session)
+    local_image = open_local(
+        image, session, PullOptions(on_manifest=launch_check.require_compatible, progress=progress), use=use
+    )
     _require_runnable_architecture(local_image, os.fspath(image))
-    verdict = gate.admit(local_image.facts, session)
+    verdict = launch_check.require_compatible(local_image.facts, session)
     compat_libraries = _compat_libraries(local_image.facts, verdict, options.compat)
 
     # 3. Prepare the node: a sandbox if one is needed, the signal shims, and the folder for the user's packages.
@@ -120,10 +130,10 @@ def prepare(
     # 4. Plan the start, and tell the user what may go wrong.
     plan = plan_launch(request, runtime_options, container_image, setup, session.settings)
     log_plan(plan)
-    doubt = _first_doubt(verdict) if gate.check else None
+    doubt = _first_doubt(verdict) if launch_check.check else None
     for note in filter(None, (gpus.note, doubt, *plan.notes)):
         logger.warning("%s", note)
-    return Launch(plan=plan, gpus=gpus, verdict=verdict, target=container_image, setup=setup, settings=session.settings)
+    return Launch(plan=plan, gpus=gpus, verdict=verdict, image=container_image, setup=setup, settings=session.settings)
 
 
 # 1. Examine the node.
@@ -146,14 +156,14 @@ def _usable_mount_method(runtime: Runtime, runtime_options: RuntimeOptions) -> M
 def _choose_gpus(request: ExecRequest, options: ExecOptions, session: Session) -> GpuChoice:
     """Return whether the container gets the GPUs. If it will get fewer than the job has, only `--gpu` fails."""
     environ = session.environ
-    if VISIBLE in request.env:
-        require_within_grant(request.env[VISIBLE], environ)
+    if VISIBLE_DEVICES in request.env:
+        require_within_grant(request.env[VISIBLE_DEVICES], environ)
     gpus = choose_gpus(options.gpu, session.settings.gpu, has_driver(environ), environ)
     logger.debug("the container gets %s, because %s", "the GPUs" if gpus.wanted else "no GPU", gpus.reason)
     if not (gpus.wanted and scheduler_of(environ) and is_granted(environ)):
         return gpus
 
-    error = shortfall(environ)
+    error = find_shortfall(environ)
     if not error:
         return gpus
     if options.gpu:
@@ -164,11 +174,11 @@ def _choose_gpus(request: ExecRequest, options: ExecOptions, session: Session) -
 # 2. Get the image, and check it.
 
 
-def _compatibility_gate(gpus: GpuChoice, request: ExecRequest, options: ExecOptions, session: Session) -> Gate:
+def _launch_check(gpus: GpuChoice, request: ExecRequest, options: ExecOptions, session: Session) -> LaunchCheck:
     # With the variable empty, the job uses the CPU on purpose.
-    visible_devices = {**session.environ, **request.env}.get(VISIBLE, "0")
-    return Gate(
-        gpus=gpus.wanted and has_driver(session.environ) and bool(listed_devices(visible_devices)),
+    visible_devices = {**session.environ, **request.env}.get(VISIBLE_DEVICES, "0")
+    return LaunchCheck(
+        gpus=gpus.wanted and has_driver(session.environ) and bool(parse_visible_devices(visible_devices)),
         check=session.settings.check if options.check is None else options.check,
         compat=options.compat,
     )

@@ -12,7 +12,7 @@ from sifman.base.errors import SifmanError
 from sifman.base.log import logger
 from sifman.base.programs import find_program
 
-VISIBLE = "CUDA_VISIBLE_DEVICES"
+VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 KERNEL_DRIVER = Path("/proc/driver/nvidia")
 ANOTHER_NODE = "another node, and tell your administrator"
 """The remedy for a fault of the node, which a user cannot mend."""
@@ -26,7 +26,7 @@ _SCHEDULER_BY_JOB_VARIABLE = {
     "LSB_JOBID": "LSF",
     "SGE_TASK_ID": "Grid Engine",
 }
-_GRANT_VARIABLES = (VISIBLE, "SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "_CONDOR_AssignedGPUs", "SGE_HGR_gpu")
+_GRANT_VARIABLES = (VISIBLE_DEVICES, "SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "_CONDOR_AssignedGPUs", "SGE_HGR_gpu")
 _NO_DEVICES = ("", "-1", "NoDevFiles", "none", "void", "10000")
 """The ways in which schedulers and users spell an empty list of GPUs."""
 
@@ -111,12 +111,12 @@ def choose_gpus(flag: bool | None, setting: str, driver: bool, environ: Mapping[
 
 def require_within_grant(devices: str, environ: Mapping[str, str]) -> None:
     """Raise an error if `devices`, the container's CUDA_VISIBLE_DEVICES, names a GPU that the job's does not."""
-    granted = environ.get(VISIBLE)
+    granted = environ.get(VISIBLE_DEVICES)
     if granted is None or not scheduler_of(environ) or devices in _NO_DEVICES:
         return
     if not _device_names(devices) <= _device_names(granted):
         raise SifmanError(
-            f"{VISIBLE}={devices} names GPUs that this job was not granted; it has '{granted}'",
+            f"{VISIBLE_DEVICES}={devices} names GPUs that this job was not granted; it has '{granted}'",
             "leave the variable out, or choose among the job's",
             code="gpu-not-granted",
         )

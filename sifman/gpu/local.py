@@ -18,8 +18,8 @@ from sifman.base.log import ignoring, logger
 from sifman.base.platform import host_platform
 from sifman.base.programs import find_program, run_command
 from sifman.gpu import smi
-from sifman.gpu.grant import ANOTHER_NODE, KERNEL_DRIVER, VISIBLE, GpuShortfallError
-from sifman.gpu.node_info import GpuDevice, NodeInfo, listed_devices, select
+from sifman.gpu.grant import ANOTHER_NODE, KERNEL_DRIVER, VISIBLE_DEVICES, GpuShortfallError
+from sifman.gpu.node_info import GpuDevice, NodeInfo, parse_visible_devices, visible_devices
 
 _UVM_DEVICE = "/dev/nvidia-uvm"
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
@@ -46,7 +46,7 @@ def this_node(environ: Mapping[str, str], *, quick: bool) -> NodeInfo:
     return node
 
 
-def shortfall(environ: Mapping[str, str]) -> GpuShortfallError | None:
+def find_shortfall(environ: Mapping[str, str]) -> GpuShortfallError | None:
     """Return why a container would get fewer GPUs than the job was granted, although the node has a driver."""
     if _loader_cache_lacks_libcuda(environ):
         return GpuShortfallError.total("--nv looks for libcuda in ldconfig -p, which lacks it", ANOTHER_NODE)
@@ -55,12 +55,12 @@ def shortfall(environ: Mapping[str, str]) -> GpuShortfallError | None:
         cause = f"{_UVM_DEVICE} is missing, and a container cannot load it"
         return GpuShortfallError.total(cause, "nvidia-modprobe -u -c=0")
 
-    visible = environ.get(VISIBLE, "")
+    visible = environ.get(VISIBLE_DEVICES, "")
     # The kernel's files know no MIG devices, and hide a UUID until the GPU has been used.
     if "MIG-" in visible or not inventory.cards or not all(gpu.uuid for gpu in inventory.cards):
         return None
-    present = len(select(inventory.cards, visible))
-    if present < len(listed_devices(visible)):
+    present = len(visible_devices(inventory.cards, visible))
+    if present < len(parse_visible_devices(visible)):
         message = f"this job was granted the GPUs {visible}, but the node has {present} of them"
         return GpuShortfallError(message, ANOTHER_NODE)
     return None
@@ -129,11 +129,11 @@ def _read_kernel_gpu(file: Path) -> GpuDevice:
 
 def _possible_gpus(gpus: tuple[GpuDevice, ...], environ: Mapping[str, str]) -> tuple[GpuDevice, ...]:
     """Return the GPUs that CUDA_VISIBLE_DEVICES may stand for, or all of them if it names none."""
-    visible = environ.get(VISIBLE, "")
-    has_numbers = any(name.isdigit() for name in listed_devices(visible))
+    visible = environ.get(VISIBLE_DEVICES, "")
+    has_numbers = any(name.isdigit() for name in parse_visible_devices(visible))
     if has_numbers and environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
         return gpus  # CUDA then counts the fastest GPU first, so a number may mean any of them
-    return tuple(select(gpus, visible)) or gpus
+    return tuple(visible_devices(gpus, visible)) or gpus
 
 
 # The cache of what nvidia-smi has reported.

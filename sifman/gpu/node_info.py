@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from sifman.base.errors import SifmanError
 from sifman.base.json_object import JsonObject
 from sifman.base.text import excerpt
-from sifman.gpu.tables import Version, dotted, tables, version
+from sifman.gpu.tables import Version, format_version, parse_version, tables
 
 CPU_VENDORS = {"intel": "GenuineIntel", "amd": "AuthenticAMD"}
 """The vendor_id of /proc/cpuinfo for each value of --cpu."""
@@ -49,18 +49,18 @@ class GpuDevice:
     @property
     def compute_capability(self) -> Version:
         """The stated capability, or else the model's according to the tables. It is empty if neither is known."""
-        return version(self.capability or tables().model(self.name).capability or "")
+        return parse_version(self.capability or tables().model(self.name).capability or "")
 
     @property
     def supports_forward_compatibility(self) -> bool | None:
         """Whether NVIDIA's forward-compatibility libraries work on this GPU, or None if that is not known."""
         by_name = tables().model(self.name).supports_forward_compatibility
-        if by_name is None and dotted(self.compute_capability) in tables().data_centre_capabilities:
+        if by_name is None and format_version(self.compute_capability) in tables().data_centre_capabilities:
             return True
         return by_name
 
     def __str__(self) -> str:
-        capability = dotted(self.compute_capability)
+        capability = format_version(self.compute_capability)
         if self.name and capability:
             return f"{self.name} (capability {capability})"
         if capability:
@@ -141,7 +141,7 @@ def parse_gpu(text: str) -> GpuDevice:
     return GpuDevice(name=excerpt(text.strip(), _LONGEST_MODEL_NAME))
 
 
-def listed_devices(visible: str) -> list[str]:
+def parse_visible_devices(visible: str) -> list[str]:
     """Return the numbers and UUIDs in a value of CUDA_VISIBLE_DEVICES. Like CUDA, it stops at the first invalid one."""
     names = []
     for name in map(str.strip, visible.split(",")):
@@ -151,7 +151,7 @@ def listed_devices(visible: str) -> list[str]:
     return names
 
 
-def select(gpus: Sequence[GpuDevice], visible: str | None) -> list[GpuDevice]:
+def visible_devices(gpus: Sequence[GpuDevice], visible: str | None) -> list[GpuDevice]:
     """Return the devices that a value of CUDA_VISIBLE_DEVICES leaves. Numbers count in the order of `gpus`.
 
     `visible` is None if the variable is not set. A divided GPU that it names stands for its first MIG device.
@@ -159,7 +159,7 @@ def select(gpus: Sequence[GpuDevice], visible: str | None) -> list[GpuDevice]:
     if visible is None:
         return [device for gpu in gpus for device in gpu.slices or [gpu]]
     chosen = []
-    for name in listed_devices(visible):
+    for name in parse_visible_devices(visible):
         device = _device_named(name, gpus)
         if not device:
             break

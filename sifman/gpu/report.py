@@ -232,4 +232,4 @@ def _framework_problem(failure: str, result: CommandResult) -> Problem:
 
 
 def _describe_early_end(result: CommandResult) -> str:
-    return "hangs" if result.status is None else f"ended early: {excerpt(result.complaint, _LONGEST_QUOTE)}"
+    return "hangs" if result.status is None else f"ended early: {excerpt(result.last_message, _LONGEST_QUOTE)}"

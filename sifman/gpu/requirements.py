@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from sifman.base.contents import ImageContents, PathKind
-from sifman.base.oci import Config
-from sifman.gpu.tables import Version, dotted, major_and_minor, tables, version
+from sifman.base.oci import ImageConfig
+from sifman.gpu.tables import Version, format_version, major_and_minor, parse_version, tables
 
 COMPAT_FOLDERS = ("/usr/local/cuda/compat/lib.real", "/usr/local/cuda/compat")
 """Where images keep NVIDIA's forward-compatibility libraries, which let a new CUDA run on an older driver."""
@@ -35,7 +35,7 @@ class Requirements:
     architecture: str | None = None
     cuda: Version = ()
     """The major and the minor version of the image's CUDA."""
-    hint: str | None = None
+    cuda_inferred_from: str | None = None
     """What `cuda` was inferred from, such as "its tag". It is None if the image states its version."""
     release_driver: str | None = None
     """The driver that the image was released with."""
@@ -54,27 +54,27 @@ class Requirements:
 
 
 def read_requirements(
-    config: Config,
+    config: ImageConfig,
     architecture: str | None,
     tag: str = "",
     contents: ImageContents[Any] | None = None,
 ) -> Requirements:
     """Return the requirements that the image itself shows. `contents` is None before the download."""
     if config.cuda:
-        cuda, inferred_from = version(config.cuda), None
+        cuda, inferred_from = parse_version(config.cuda), None
     else:
         cuda, inferred_from = _infer_cuda(config, tag, contents)
     return Requirements(
         architecture=architecture,
         cuda=cuda,
-        hint=inferred_from,
+        cuda_inferred_from=inferred_from,
         release_driver=_release_driver(config.env),
         has_compat=_has_compat(config.env, contents if cuda else None),
         torch_targets=_torch_targets(config.env),
     )
 
 
-def requirement_variables(config: Config | None) -> list[str]:
+def requirement_variables(config: ImageConfig | None) -> list[str]:
     """Return, as NAME=VALUE, the image's variables that a verdict rests on. The others may hold secrets."""
     if not config:
         return []
@@ -91,7 +91,7 @@ def compat_folder(contents: ImageContents[Any]) -> str | None:
     return next((folder for folder in COMPAT_FOLDERS if contents.find(f"{folder}/libcuda.so.1") is PathKind.FILE), None)
 
 
-def ngc_release(config: Config) -> tuple[str, str] | None:
+def ngc_release(config: ImageConfig) -> tuple[str, str] | None:
     """Return the repository and the release of the NGC image that this image is, or was built from."""
     for name, value in config.env.items():
         product = re.fullmatch(r"NVIDIA_([A-Z_]+)_VERSION", name)
@@ -100,17 +100,17 @@ def ngc_release(config: Config) -> tuple[str, str] | None:
     return None
 
 
-def _infer_cuda(config: Config, tag: str, contents: ImageContents[Any] | None) -> tuple[Version, str | None]:
+def _infer_cuda(config: ImageConfig, tag: str, contents: ImageContents[Any] | None) -> tuple[Version, str | None]:
     """Return the probable CUDA version of an image that states none, and the sign that suggests it."""
     if match := re.search(r"(?i)\bcuda>=([0-9.]+)", config.env.get("NVIDIA_REQUIRE_CUDA", "")):
         cuda = major_and_minor(match[1])
         if cuda and cuda != _PLACEHOLDER_CUDA:
             return cuda, "its NVIDIA_REQUIRE_CUDA"
     if match := re.search(r"(?i)(?:^|[-_.])cuda-?([0-9]{1,2}\.[0-9]{1,2})", tag):
-        return version(match[1]), "its tag"
+        return parse_version(match[1]), "its tag"
     if contents and contents.find("/usr/local/cuda") is PathKind.FOLDER:
         for cuda in reversed(list(tables().drivers)):
-            folder = f"/usr/local/cuda-{dotted(cuda)}"
+            folder = f"/usr/local/cuda-{format_version(cuda)}"
             if contents.find(folder) is PathKind.FOLDER:
                 return cuda, f"its folder {folder}"
     return (), None

@@ -13,7 +13,7 @@ Version = tuple[int, ...]
 """The numbers of a driver, a CUDA version or a compute capability. An empty one is unknown, and sorts first."""
 
 
-def version(text: str) -> Version:
+def parse_version(text: str) -> Version:
     """Return the dotted number that the text starts with, or an empty version.
 
     Leading zeros are lost, so a driver such as 535.54.03 is kept as text for showing.
@@ -24,19 +24,19 @@ def version(text: str) -> Version:
 
 def major_and_minor(text: str) -> Version:
     """Return exactly two numbers, such as (12, 0) for "12" and for "12.0.1", or an empty version."""
-    numbers = version(text)
+    numbers = parse_version(text)
     return (*numbers, 0)[:2] if numbers else ()
 
 
-def dotted(numbers: Version) -> str:
+def format_version(numbers: Version) -> str:
     """Return a version as text, such as "12.4"."""
     return ".".join(map(str, numbers))
 
 
 def is_at_least(driver: str, minimum: str) -> bool:
     """Return whether a driver is `minimum` or newer. A bare branch, such as 535, stands for any of its releases."""
-    numbers = version(driver)
-    return numbers >= version(minimum)[: len(numbers)]
+    numbers = parse_version(driver)
+    return numbers >= parse_version(minimum)[: len(numbers)]
 
 
 @dataclass(frozen=True)
@@ -89,11 +89,11 @@ def tables() -> Tables:
     data = Path(__file__).with_name("tables.json").read_bytes()
     rows = {name: table["rows"] for name, table in json.loads(data).items()}
     return Tables(
-        drivers={version(cuda): driver for cuda, driver in rows["drivers"].items()},
+        drivers={parse_version(cuda): driver for cuda, driver in rows["drivers"].items()},
         minor={int(major): driver for major, driver in rows["minor"].items()},
-        forward={version(cuda): branches for cuda, branches in rows["forward"].items()},
+        forward={parse_version(cuda): branches for cuda, branches in rows["forward"].items()},
         capabilities={
-            version(capability): CudaRange(first=version(first), last=version(last) if last else None)
+            parse_version(capability): CudaRange(first=parse_version(first), last=parse_version(last) if last else None)
             for capability, (first, last) in rows["capabilities"].items()
         },
         models={

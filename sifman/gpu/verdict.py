@@ -14,7 +14,7 @@ from sifman.base.log import logger
 from sifman.base.text import format_list
 from sifman.gpu.node_info import GpuDevice, NodeInfo
 from sifman.gpu.requirements import Requirements, TorchTargets
-from sifman.gpu.tables import Version, dotted, is_at_least, tables, version
+from sifman.gpu.tables import Version, format_version, is_at_least, parse_version, tables
 
 Level = Literal["ok", "unknown", "warn", "fail"]
 LEVELS: Sequence[Level] = ("ok", "unknown", "warn", "fail")
@@ -95,7 +95,7 @@ def capability_range(requirements: Requirements) -> tuple[Version, Version]:
 
     Either is empty if nothing is certain.
     """
-    if not requirements.cuda or requirements.hint:
+    if not requirements.cuda or requirements.cuda_inferred_from:
         return requirements.min_capability, ()
     capabilities = tables().capabilities
     suitable = [capability for capability in capabilities if _runs_on_capability(requirements, capability)]
@@ -106,7 +106,7 @@ def capability_range(requirements: Requirements) -> tuple[Version, Version]:
 
 
 def _runs_on_capability(requirements: Requirements, capability: Version) -> bool:
-    gpu = GpuDevice(name="", capability=dotted(capability))
+    gpu = GpuDevice(name="", capability=format_version(capability))
     return CheckResult.of(_check_gpu(requirements, gpu)).runs
 
 
@@ -156,15 +156,15 @@ def _check_without_cuda(requirements: Requirements, node: NodeInfo) -> Iterator[
 
 
 def _check_with_cuda(requirements: Requirements, node: NodeInfo) -> list[Reason]:
-    cuda = dotted(requirements.cuda)
+    cuda = format_version(requirements.cuda)
     if node.driver == "":
         return [Reason("warn", f"it is built for CUDA {cuda}, and the node has no NVIDIA GPU", code="no-gpu")]
     reasons = [_check_driver(requirements, node), *_check_all_gpus(requirements, node.cards)]
-    if not requirements.hint:
+    if not requirements.cuda_inferred_from:
         return reasons
 
     # A version that is only inferred must neither refuse an image nor switch on its libraries.
-    text = f"it does not say which CUDA it holds; {requirements.hint} suggests {cuda}"
+    text = f"it does not say which CUDA it holds; {requirements.cuda_inferred_from} suggests {cuda}"
     softened = [replace(reason.softened(), compat=False) for reason in reasons]
     return [Reason("unknown", text, code="cuda-inferred"), *softened]
 
@@ -174,14 +174,14 @@ def _check_with_cuda(requirements: Requirements, node: NodeInfo) -> list[Reason]
 
 def _check_driver(requirements: Requirements, node: NodeInfo) -> Reason:
     cuda, driver = requirements.cuda, node.driver
-    cuda_name = f"CUDA {dotted(cuda)}"
+    cuda_name = f"CUDA {format_version(cuda)}"
     minimum = _minimum_driver(cuda)
     if not driver:
         demand = f"{cuda_name} needs driver {minimum} or newer" if minimum else f"it holds {cuda_name}"
         return Reason("unknown", f"{demand}, and the driver is not known", doubt="other", code="driver-unknown")
 
     full_drivers = filter(None, (_toolkit_driver(cuda), requirements.release_driver))
-    if any(is_at_least(driver, full_driver) for full_driver in full_drivers) or version(node.cuda or "") >= cuda:
+    if any(is_at_least(driver, full_driver) for full_driver in full_drivers) or parse_version(node.cuda or "") >= cuda:
         return Reason("ok", f"driver {driver} runs {cuda_name}", code="driver-ok")
     if not minimum or cuda < min(tables().drivers):
         text = f"{cuda_name} is not in sifman's tables, so driver {driver} may be too old"
@@ -217,7 +217,7 @@ def _check_forward_compatibility(
     gap: str,
 ) -> Reason:
     """Check whether the image's libraries can make up for a driver that is too old, which `gap` puts in words."""
-    cuda, branch = requirements.cuda, version(driver)[0]
+    cuda, branch = requirements.cuda, parse_version(driver)[0]
     packages = {toolkit: branches for toolkit, branches in tables().forward.items() if toolkit[0] == cuda[0]}
     oldest_branch = min((min(branches) for branches in packages.values()), default=None)
     gpu_support = {gpu.supports_forward_compatibility for gpu in gpus}
@@ -270,7 +270,7 @@ def _check_gpu(requirements: Requirements, gpu: GpuDevice) -> Iterator[Reason]:
     if capability < requirements.min_capability:
         yield _below_min_capability(requirements, gpu)
     elif capability < requirements.tested_capability:
-        tested = dotted(requirements.tested_capability)
+        tested = format_version(requirements.tested_capability)
         text = f"its publisher supports only GPUs of capability {tested} or newer, and the node has {gpu}"
         yield Reason("warn", text, code="gpu-untested")
     if requirements.torch_targets:
@@ -278,20 +278,22 @@ def _check_gpu(requirements: Requirements, gpu: GpuDevice) -> Iterator[Reason]:
 
 
 def _below_min_capability(requirements: Requirements, gpu: GpuDevice) -> Reason:
-    text = f"it needs a GPU of capability {dotted(requirements.min_capability)} or newer, and the node has {gpu}"
+    text = (
+        f"it needs a GPU of capability {format_version(requirements.min_capability)} or newer, and the node has {gpu}"
+    )
     return Reason("fail", text, doubt="too new", code="gpu-too-old-for-image")
 
 
 def _check_toolkit(cuda: Version, gpu: GpuDevice) -> Reason:
     """Check whether this CUDA version can compile for the GPU, and so whether its libraries have code for it."""
-    cuda_name = f"CUDA {dotted(cuda)}"
+    cuda_name = f"CUDA {format_version(cuda)}"
     capability = gpu.compute_capability
     cuda_ranges = tables().capabilities
     last_cuda = cuda_ranges[capability].last if capability in cuda_ranges else None
     if (last_cuda and cuda > last_cuda) or capability < min(cuda_ranges):
         text = f"{cuda_name} does not support {gpu}"
         if last_cuda:
-            text += f"; {dotted(last_cuda)} was the last that did"
+            text += f"; {format_version(last_cuda)} was the last that did"
         return Reason("fail", text, doubt="too new", code="gpu-too-old-for-cuda")
 
     has_code = any(
@@ -318,7 +320,7 @@ def _check_torch(targets: TorchTargets, gpu: GpuDevice) -> Iterator[Reason]:
         yield Reason("warn", text, code="torch-may-lack-gpu")
         return
 
-    doubt: Doubt = "too new" if capability < max(map(version, targets.names)) else "other"
+    doubt: Doubt = "too new" if capability < max(map(parse_version, targets.names)) else "other"
     if any(_has_ptx_for(name, capability) for name in targets.names):
         text += ": only PTX code runs, after a slow first start"
         yield Reason("warn", text, doubt=doubt, code="torch-ptx-only")
@@ -334,11 +336,11 @@ def _code_runs_on(target: Version, capability: Version) -> bool:
 def _target_runs_on(name: str, capability: Version) -> bool:
     """A target with the suffix "a", such as 9.0a, uses features that only this one capability has."""
     if "a" in name:
-        return version(name) == capability
-    return _code_runs_on(version(name), capability)
+        return parse_version(name) == capability
+    return _code_runs_on(parse_version(name), capability)
 
 
 def _has_ptx_for(name: str, capability: Version) -> bool:
     """The driver can compile the PTX code of a plain target, such as 8.0+PTX, for any newer GPU."""
-    target = version(name)
-    return name == f"{dotted(target)}+PTX" and target < capability
+    target = parse_version(name)
+    return name == f"{format_version(target)}+PTX" and target < capability

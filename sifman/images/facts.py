@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sifman.base.contents import ImageContents
-from sifman.base.oci import Config, OciImage, SifArtifact
+from sifman.base.oci import ImageConfig, OciImage, SifArtifact
 from sifman.base.reference import Reference
 from sifman.images.resolve import reference_in
 from sifman.sif.reader import OpenedImage, open_image
@@ -19,7 +19,7 @@ class ImageFacts:
 
     name: str
     reference: Reference | None = None
-    config: Config | None = None
+    config: ImageConfig | None = None
     architecture: str | None = None
     contents: ImageContents[Any] | None = None
 

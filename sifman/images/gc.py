@@ -80,10 +80,10 @@ def collect_garbage(
 def _remove_leftovers(session: Session, *, dry_run: bool) -> int:
     """Remove what killed pulls and builds left, and return its size."""
     paths = [*workspaces.leftovers(session.stores.writable.disk, kept=True), *abandoned_scratch(session)]
-    sizes = {path: workspaces.size_of(path) for path in paths}
+    sizes = {path: workspaces.size_of_leftover(path) for path in paths}
     if not dry_run:
         for path in sizes:
-            workspaces.discard(path)
+            workspaces.discard_leftover(path)
     return sum(sizes.values())
 
 

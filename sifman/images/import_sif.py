@@ -16,7 +16,7 @@ from sifman.images.ingest import add_file
 from sifman.images.listing import Image, describe
 from sifman.images.session import Session
 from sifman.sif.reader import open_image
-from sifman.store.layout import hashed
+from sifman.store.layout import name_hash
 
 _NAMESPACE = "imported"
 """Without a namespace, ubuntu.sif would take the name of Docker Hub's ubuntu."""
@@ -36,7 +36,7 @@ def import_file(file: str, session: Session, progress: Progress, *, name: str | 
 
     stores = session.stores
     # Two files of one name must not both find the alias free.
-    with stores.writable.disk.lease(f"importing-{hashed(alias)}", f"importing {alias}", seconds=LONG_WORK_SECONDS):
+    with stores.writable.disk.lease(f"importing-{name_hash(alias)}", f"importing {alias}", seconds=LONG_WORK_SECONDS):
         taken = stores.alias(alias, str(session.platform))
         if taken and not name and taken.digest != digest:
             raise SifmanError(

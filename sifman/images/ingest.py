@@ -14,7 +14,7 @@ from sifman.base.cpus import usable_cpus
 from sifman.base.errors import NotFoundError, wrap_os_error
 from sifman.base.files import flush, size_of_files
 from sifman.base.log import logger
-from sifman.base.oci import Config, OciImage, Progress, SifArtifact, digest_of
+from sifman.base.oci import ImageConfig, OciImage, Progress, SifArtifact, digest_of
 from sifman.base.platform import Platform
 from sifman.base.text import format_count, format_size
 from sifman.images.reuse import stored_segments
@@ -25,9 +25,9 @@ from sifman.sif.derive import Changes, derive
 from sifman.sif.layers import LayerReader
 from sifman.sif.reader import open_image
 from sifman.sif.resume import resume_file_names
-from sifman.sif.segments import Packing, Segment
+from sifman.sif.segments import PackOptions, Segment
 from sifman.sif.writer import DamagedSegmentError
-from sifman.store.records import BUILT, ImageRecord
+from sifman.store.records import BUILT_PREFIX, ImageRecord
 from sifman.store.store import Store, StoredImage, sample_of
 from sifman.store.workspaces import workspace
 
@@ -90,14 +90,14 @@ def add_built(session: Session, image: OciImage, changes: Changes, *, converted:
     with workspace(store.disk, private=private) as folder:
         draft = folder / "draft.sif"
         with open(draft, "x+b") as sif:
-            checksums = derive(sif, image, changes, folder, _packing_for(session), scaffold=converted)
+            checksums = derive(sif, image, changes, folder, _packing_for(session), write_metadata=converted)
             store.require_space("the new image", peak=0, final=sum(size for size, _ in checksums))
             flush(sif)
             sample = sample_of(sif)
         record = ImageRecord(
             digest=digest_of(json.dumps(checksums).encode()),
             platform=str(image.platform),
-            origin=BUILT + image.origin.removeprefix(BUILT),
+            origin=BUILT_PREFIX + image.origin.removeprefix(BUILT_PREFIX),
             created=image.created,
             checksums=checksums,
             sample=sample,
@@ -164,7 +164,7 @@ def _copy_to_draft(
         checksums=[(written, sha256.hexdigest())],
         sample=sample,
         converted=False,
-        cuda=(opened.config or Config()).cuda,
+        cuda=(opened.config or ImageConfig()).cuda,
     )
 
 
@@ -174,10 +174,10 @@ def _read_chunks(file: Path) -> Iterator[bytes]:
             yield chunk
 
 
-def _packing_for(session: Session) -> Packing:
+def _packing_for(session: Session) -> PackOptions:
     threads = usable_cpus(session.settings.jobs, session.environ)
     logger.debug("packing with %s, for %s", format_count(threads, "thread"), session.settings.compression)
-    return Packing(threads, SMALL if session.settings.compression == "small" else DEFLATE)
+    return PackOptions(threads, SMALL if session.settings.compression == "small" else DEFLATE)
 
 
 def _describe_layers(image: OciImage, reused: Mapping[str, Segment], resumed: int) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
 
-from sifman.base.oci import Config
+from sifman.base.oci import ImageConfig
 from sifman.images.job_holds import release_ended_jobs
 from sifman.images.resolve import not_stored, resolve
 from sifman.images.session import Session
@@ -80,7 +80,7 @@ def image_path(image: str, session: Session) -> Path:
 def image_info(image: str, session: Session) -> ImageInfo:
     """Return all that the stores know of an image."""
     stored, name = require_stored(image, session)
-    config = open_image(stored.path).config or Config()
+    config = open_image(stored.path).config or ImageConfig()
     lookups = (*session.stores.names(), *session.stores.aliases())
     return ImageInfo(
         **vars(describe(stored, name)),

@@ -8,7 +8,7 @@ from pathlib import Path
 from sifman.base.errors import NotFoundError, OfflineError, SifmanError
 from sifman.base.leases import LONG_WORK_SECONDS, changing
 from sifman.base.log import logger
-from sifman.base.project import Locked, Project, require_project
+from sifman.base.project import LockEntry, Project, require_project
 from sifman.base.reference import Reference
 from sifman.base.text import excerpt, format_list
 from sifman.images.holds import pull_and_hold, release_all
@@ -19,10 +19,10 @@ from sifman.registry.access import with_repository
 from sifman.registry.client import Repository
 from sifman.registry.faults import UnreachableError
 from sifman.registry.manifests import platforms
-from sifman.store.layout import hashed
+from sifman.store.layout import name_hash
 
 
-def lock_project(session: Session, names: Sequence[str] = (), *, update: bool = False) -> dict[str, Locked]:
+def lock_project(session: Session, names: Sequence[str] = (), *, update: bool = False) -> dict[str, LockEntry]:
     """Write the project's lock file, and return its entries.
 
     An entry stays as long as its line in the project file does. `update` renews the entries of `names`, or all.
@@ -52,7 +52,7 @@ def sync_project(session: Session, options: PullOptions) -> Iterator[Path]:
     holder, folder = _holder(project, session), project.file.parent
     # Without the lease, syncs of two versions of the lock file would release each other's images.
     with session.stores.writable.disk.lease(
-        f"syncing-{hashed(holder)}", f"syncing {folder}", seconds=LONG_WORK_SECONDS
+        f"syncing-{name_hash(holder)}", f"syncing {folder}", seconds=LONG_WORK_SECONDS
     ):
         digests = set()
         for reference in _locked_references(project, session):
@@ -82,7 +82,7 @@ def _holder(project: Project, session: Session) -> str:
     return f"project {project.file} {session.platform}"
 
 
-def _lock_image(image: str, session: Session, *, renew: bool) -> Locked:
+def _lock_image(image: str, session: Session, *, renew: bool) -> LockEntry:
     """Return a new entry. Unless `renew`, it pins the stored image, because the project has run with that one."""
     resolved = resolve_alias(image, session) or expand_tag_pattern(
         resolve_reference(reference_for(image, session.settings), session, match_stored=not renew), session
@@ -111,4 +111,4 @@ def _lock_image(image: str, session: Session, *, renew: bool) -> Locked:
         raise
     if not digests:
         raise NotFoundError(f"{reference} has no image for Linux", code="wrong-platform")
-    return Locked(image=image, reference=reference, digests=digests)
+    return LockEntry(image=image, reference=reference, digests=digests)

@@ -14,7 +14,7 @@ from sifman.base.errors import CorruptBlobError, StoreError
 from sifman.base.leases import LONG_WORK_SECONDS
 from sifman.base.log import ignoring, logger
 from sifman.base.oci import Progress, SifArtifact, no_progress
-from sifman.base.pasted import tidy
+from sifman.base.pasted import strip_pasted
 from sifman.base.reference import Archive, Reference
 from sifman.images import ingest
 from sifman.images.facts import ImageFacts
@@ -32,7 +32,7 @@ from sifman.images.resolve import (
     stored_digest,
 )
 from sifman.images.session import Session
-from sifman.store.layout import hashed
+from sifman.store.layout import name_hash
 from sifman.store.records import HistoryEntry
 from sifman.store.store import Store, StoredImage, Use
 
@@ -75,8 +75,8 @@ class Fetched:
 def pull_image(image: str, session: Session, options: PullOptions) -> tuple[StoredImage, str | None]:
     """Make sure that IMAGE is in a store, and return it with its full name. A pattern asks the registry each time."""
     resolved = expand_tag_pattern(resolve(image, session, match_stored=False), session)
-    if isinstance(source_of(resolved), Reference) and "/" not in image and resolved.name != tidy(image):
-        logger.info("%s is %s", tidy(image), resolved.name)
+    if isinstance(source_of(resolved), Reference) and "/" not in image and resolved.name != strip_pasted(image):
+        logger.info("%s is %s", strip_pasted(image), resolved.name)
     return ensure_pulled(resolved, session, options), resolved.name
 
 
@@ -190,7 +190,7 @@ class _Fetch:
             "%s is %s; it belongs in %s, private: %s", self._name, root_digest, self._store.root, self._private
         )
         with self._store.disk.lease(
-            f"pulling-{hashed(root_digest, platform)}",
+            f"pulling-{name_hash(root_digest, platform)}",
             f"pulling {self._name}",
             seconds=LONG_WORK_SECONDS,
             until=self._stored_under_root_digest,

@@ -18,7 +18,7 @@ from sifman.images.local import LocalImage, open_pinned
 from sifman.images.pull import PullOptions, accept_any_image
 from sifman.images.session import Session
 from sifman.registry.access import require_online
-from sifman.registry.manifests import FACTS
+from sifman.registry.manifests import FACTS_ANNOTATION
 from sifman.registry.transport import Transport
 from sifman.registry.upload import Upload
 from sifman.sif.assembly import export
@@ -48,7 +48,9 @@ def push_image(image: str, destination: str, session: Session, progress: Progres
             digest = f"sha256:{sha256_of(file, 0, size)}"
         logger.info("pushing %s to %s: %s", local.name, reference, format_size(size))
         with closing(Transport(session.settings, session.environ)) as transport:
-            return reference.at(Upload(reference, transport).sif(path, digest, {FACTS: json.dumps(facts)}, progress))
+            return reference.at(
+                Upload(reference, transport).sif(path, digest, {FACTS_ANNOTATION: json.dumps(facts)}, progress)
+            )
 
 
 @contextmanager

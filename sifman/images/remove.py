@@ -159,9 +159,9 @@ def _require_unused(image: str, store: Store, names: Sequence[NameLookup], diges
     hint = f"sifman rm --force {image}"
     for digest in digests:
         holds = [hold for file, hold in store.holds.on(digest).items() if not is_alias_hold(file, aliases)]
-        if reason := cleanup.held(holds):
+        if reason := cleanup.why_held(holds):
             raise SifmanError(f"{image} {reason}", hint, code="image-held")
         uses = store.uses(digest, fresh=True)
         candidate = GcCandidate(digest=digest, size=0, stored=0, names=(), holds=holds, uses=uses)
-        if reason := cleanup.may_be_running(candidate, store.config, time.time()):
+        if reason := cleanup.why_may_be_running(candidate, store.config, time.time()):
             raise SifmanError(f"{image} {reason}", hint, code="image-in-use")

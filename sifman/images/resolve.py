@@ -13,7 +13,7 @@ from sifman.base import project
 from sifman.base.errors import NotFoundError, SifmanError
 from sifman.base.log import ignoring, logger
 from sifman.base.oci import digest_of
-from sifman.base.pasted import tidy
+from sifman.base.pasted import strip_pasted
 from sifman.base.platform import Platform
 from sifman.base.reference import Archive, Reference, parse_archive, parse_reference
 from sifman.base.settings import Settings
@@ -130,7 +130,7 @@ def resolve(image: str, session: Session, *, match_stored: bool = True) -> Resol
 
     With `match_stored`, a pattern stands for the newest stored tag that fits it, if there is one.
     """
-    text = tidy(image)
+    text = strip_pasted(image)
     resolved: ResolvedImage
     if archive := parse_archive(text):
         resolved = _resolve_archive(archive, session)
@@ -239,7 +239,7 @@ def local_path(image: str | os.PathLike[str]) -> Path | None:
     """Return the file or folder that IMAGE names, if it has the form of a path."""
     if not isinstance(image, str):
         return Path(image).absolute()
-    text = image if os.path.lexists(image) else tidy(image)
+    text = image if os.path.lexists(image) else strip_pasted(image)
     has_scheme = "://" in text or parse_archive(text)
     is_path = text.startswith(("/", "./", "../")) or (text.endswith((".sif", ".simg")) and not has_scheme)
     return Path(text).absolute() if is_path else None
@@ -247,7 +247,7 @@ def local_path(image: str | os.PathLike[str]) -> Path | None:
 
 def alias_name(text: str) -> str | None:
     """Return the text as an alias is spelt, or None if it would be taken for a file, an ID or a name with a host."""
-    match = _ALIAS.fullmatch(tidy(text))
+    match = _ALIAS.fullmatch(strip_pasted(text))
     if not match or len(match[0]) > _LONGEST_ALIAS or _ID.fullmatch(match[0]) or local_path(match[0]):
         return None
     return match[1].lower() + (match[2] or "")
@@ -255,7 +255,7 @@ def alias_name(text: str) -> str | None:
 
 def reference_for(text: str, settings: Settings) -> Reference:
     """Return the reference for a catalogue name or a registry name. Its tag may be a pattern."""
-    match = re.fullmatch(r"([\w.-]+)([:@][^/]*)?", tidy(text))
+    match = re.fullmatch(r"([\w.-]+)([:@][^/]*)?", strip_pasted(text))
     if match and (entry := catalogue.load(settings.catalogues).get(match[1].lower())):
         return parse_reference(entry.repository + match[2], patterns=True) if match[2] else entry.reference
     return parse_reference(text, patterns=True)
@@ -318,7 +318,7 @@ def _digest_of_id(text: str, stores: Stores) -> str | None:
 
 def _locked_reference(name: str, session: Session) -> Reference | None:
     """Return what the lock file pins for a name, if the project around the working directory has that name."""
-    current = project.find_project() if project.NAME.fullmatch(name) else None
+    current = project.find_project() if project.IMAGE_NAME.fullmatch(name) else None
     if not current or name not in current.images:
         return None
     locked = current.locked().get(name)

@@ -31,7 +31,7 @@ def build_scratch(session: Session) -> Iterator[Path]:
         place.mkdir(parents=True, exist_ok=True)
         for leftover in _abandoned_in([place]):
             logger.debug("removing %s, which a killed build has left", leftover)
-            workspaces.discard(leftover)
+            workspaces.discard_leftover(leftover)
         scratch = place / owner_token(_PREFIX)
         scratch.mkdir(0o700)
         logger.debug("the build's scratch folder is %s", scratch)
@@ -39,7 +39,7 @@ def build_scratch(session: Session) -> Iterator[Path]:
             with heartbeat(scratch):
                 yield scratch
         finally:
-            workspaces.discard(scratch)
+            workspaces.discard_leftover(scratch)
 
 
 def abandoned_scratch(session: Session) -> list[Path]:

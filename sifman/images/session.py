@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import logging
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from sifman.base.folders import personal_folder
+from sifman.base.log import logger
 from sifman.base.platform import Platform, parse_platform
 from sifman.base.settings import Settings, load_settings
+from sifman.launch.host import describe_file_system
 from sifman.store.stores import Stores
 
 
@@ -30,6 +35,9 @@ class Session:
     @classmethod
     def with_settings(cls, settings: Settings, environ: Mapping[str, str], platform: str | None = None) -> Session:
         """Return a session with settings that the caller has read, and perhaps changed."""
+        if logger.isEnabledFor(logging.DEBUG):
+            for root in (settings.store, *settings.site_stores):
+                logger.debug("the store %s is on %s", root, describe_file_system(Path(os.path.realpath(root))))
         return cls(
             settings=settings,
             stores=Stores(settings, personal_folder(environ)),

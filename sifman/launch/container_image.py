@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sifman.base.contents import ImageContents, PathKind
-from sifman.base.oci import Config
+from sifman.base.oci import ImageConfig
 
 _STANDARD_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 
@@ -22,7 +22,7 @@ class ContainerImage:
     """Tells this image from every other, and is fit for a file name."""
     contents: ImageContents[Any] | None = None
     """Its files. None if sifman cannot read its file system."""
-    config: Config | None = None
+    config: ImageConfig | None = None
     """Its variables, entrypoint and command, if they are known."""
     converted: bool = False
     """Whether sifman made it, so that `config` says all that its runscript does."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from sifman.base.errors import SifmanError
 from sifman.base.text import excerpt
 from sifman.base.textfile import read_text
-from sifman.launch.variables import NAME
+from sifman.launch.variables import VARIABLE_NAME
 
 _PIECE = re.compile(r"""'([^']*)'|"((?:[^"\\]|\\.)*)"|\\(.)|([^\s'"\\;]+)""")
 """Matches one piece of a shell's word: in single quotes, in double quotes, an escaped character, or plain text."""
@@ -23,7 +23,7 @@ def parse_assignment(text: str, environ: Mapping[str, str], option: str = "--env
     `option` is the flag that an error message names.
     """
     name, equals, value = text.partition("=")
-    require_name(name, f"{option}: ")
+    require_variable_name(name, f"{option}: ")
     if not equals and name not in environ:
         raise SifmanError(
             f"{option} {name}: that variable is not set",
@@ -44,9 +44,9 @@ def read_env_file(file: Path, environ: Mapping[str, str]) -> dict[str, str]:
         assignment = re.sub(r"^export\s+", "", line)
         name, equals, value = assignment.partition("=")
         name = name.strip()
-        if not equals and not NAME.fullmatch(name):
+        if not equals and not VARIABLE_NAME.fullmatch(name):
             raise SifmanError(f"{location}this is not NAME=VALUE", code="invalid-variable")
-        require_name(name, location)
+        require_variable_name(name, location)
 
         subject = f"{location}the value of {name}"
         if value.lstrip().startswith(("'", '"')):
@@ -58,9 +58,9 @@ def read_env_file(file: Path, environ: Mapping[str, str]) -> dict[str, str]:
     return values
 
 
-def require_name(name: str, location: str = "") -> None:
+def require_variable_name(name: str, location: str = "") -> None:
     """Raise an error unless `name` can be a variable's name. `location` starts the message."""
-    if not NAME.fullmatch(name):
+    if not VARIABLE_NAME.fullmatch(name):
         raise SifmanError(
             f"{location}'{excerpt(name, _LONGEST_NAME_SHOWN)}' is not a variable name: use letters, digits and _",
             code="invalid-variable",

@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from sifman.base.links import follow
+from sifman.base.links import follow_path
 from sifman.base.log import ignoring, logger
 
 _MOUNT_TABLE = Path("/proc/self/mountinfo")
@@ -129,7 +129,7 @@ class Host:
 
     def resolve(self, path: str) -> str | None:
         """Return the real path, as realpath does; or None if it does not exist, or its mount does not answer."""
-        if path not in self._real_paths and (real_path := follow("/", path, self._child, self.link_target)):
+        if path not in self._real_paths and (real_path := follow_path("/", path, self._child, self.link_target)):
             self._real_paths[path] = real_path
         return self._real_paths.get(path)
 

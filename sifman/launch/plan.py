@@ -147,7 +147,7 @@ def plan_launch(
         name for name, variable in variables.injected.items() if not literal.survives(variable.value, setup.runtime)
     ]
 
-    verb, command = command_of(request, image, setup.host)
+    verb, command = runtime_verb_and_command(request, image, setup.host)
     notes = [*mount_plan.notes, *_notes_on_missing_program(request, command, image, setup)]
     verb, command = _restore_inside(verb, command, variables, encoded, image, setup)
     return Plan(
@@ -161,7 +161,7 @@ def plan_launch(
     )
 
 
-def command_of(request: ExecRequest, image: ContainerImage, host: Host) -> tuple[str, list[str]]:
+def runtime_verb_and_command(request: ExecRequest, image: ContainerImage, host: Host) -> tuple[str, list[str]]:
     """Return the runtime's verb for a request, and the words that go after the image."""
     if request.shell:
         return "shell", []

@@ -19,7 +19,9 @@ from sifman.base.log import ignoring, logger
 from sifman.launch.mount_method import find_helper, helper_folders
 from sifman.launch.runtime import Runtime
 
-EXPOSED = "a signal to the whole job also ends the FUSE helper, and the image vanishes under the program"
+UNPROTECTED_HELPER_WARNING = (
+    "a signal to the whole job also ends the FUSE helper, and the image vanishes under the program"
+)
 """The warning for a node on which the runtime cannot be led to the shims."""
 _JOB_SIGNALS = "HUP INT QUIT TERM USR1 USR2 XCPU"
 _OVERLAY_HELPERS = ("fuse-overlayfs", "fuse2fs")

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from sifman.base.settings import Settings
 from sifman.launch.container_image import ContainerImage
 
-NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 """Matches a name that a shell takes for a variable."""
 INJECTORS = ("APPTAINERENV_", "SINGULARITYENV_")
 """The prefixes with which a variable outside tells the runtime to set one inside, over the image's value."""
@@ -136,7 +136,7 @@ def _sort_callers_variables(
                 why_dropped = "its file is not in the container"
             else:
                 variables.injected[name] = VariableValue(path_inside, "the host's certificates, mounted there")
-        elif why_kept and NAME.fullmatch(name) and _needs_injecting(name, environ, image, clean=clean):
+        elif why_kept and VARIABLE_NAME.fullmatch(name) and _needs_injecting(name, environ, image, clean=clean):
             variables.injected[name] = VariableValue(value, why_kept)
         if why_dropped:
             variables.dropped[name] = why_dropped

@@ -100,7 +100,7 @@ def _parse_entry(name: str, entry: JsonObject) -> CatalogueEntry:
     try:
         reference = parse_reference(f"{repository}:{tags}", patterns=True)
     except SifmanError as error:
-        raise SifmanError(f"{entry.what} is invalid: {error}", code="invalid-catalogue") from error
+        raise SifmanError(f"{entry.label} is invalid: {error}", code="invalid-catalogue") from error
     return CatalogueEntry(
         name=name,
         repository=reference.repository,
@@ -120,7 +120,7 @@ def _report_unknown_fields(entry: JsonObject) -> None:
         if key in _FIELDS:
             continue
         nearest_field = nearest(key, _FIELDS, 1, cutoff=0)[0]
-        problem = f"{entry.what} has no field '{excerpt(key)}'; the nearest is '{nearest_field}'"
+        problem = f"{entry.label} has no field '{excerpt(key)}'; the nearest is '{nearest_field}'"
         if "repository" not in entry.fields:
             raise SifmanError(problem, code="invalid-catalogue")
         warn_once(f"{problem}; it is ignored")

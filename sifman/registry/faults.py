@@ -16,7 +16,7 @@ from sifman.base.text import format_duration
 T = TypeVar("T")
 
 TRIES = 6
-FIRST_WAIT = 1.0
+FIRST_WAIT_SECONDS = 1.0
 """The seconds between the first try and the second. Each later wait is twice as long."""
 _LONGEST_WAIT_SECONDS = 300
 _MOST_JITTER = 1.25
@@ -107,7 +107,7 @@ class Retries:
         if not self._failures:
             return 0
         # The waits are spread out, so that the tasks of a job array do not come back together.
-        return FIRST_WAIT * 2.0 ** (self._failures - 1) * random.uniform(1, _MOST_JITTER)
+        return FIRST_WAIT_SECONDS * 2.0 ** (self._failures - 1) * random.uniform(1, _MOST_JITTER)
 
 
 def parse_retry_after(header: str, server_date: str) -> float | None:

@@ -12,14 +12,14 @@ from sifman.base import limits
 from sifman.base.errors import NotFoundError, PlatformError, SifmanError
 from sifman.base.json_object import JsonObject
 from sifman.base.log import logger
-from sifman.base.oci import Config, Layer, OciImage, SifArtifact
+from sifman.base.oci import ImageConfig, Layer, OciImage, SifArtifact
 from sifman.base.platform import Platform
 from sifman.base.reference import DIGEST
 from sifman.base.text import excerpt, format_list, format_size
 
 SIF_CONFIG_TYPE = "application/vnd.sylabs.sif.config.v1+json"
 SIF_LAYER_TYPE = "application/vnd.sylabs.sif.layer.v1.sif"
-FACTS = "sifman.facts"
+FACTS_ANNOTATION = "sifman.facts"
 """The annotation in which `sifman push` notes a SIF's architecture and what it requires."""
 _IMAGE_CONFIG_TYPES = ("application/vnd.oci.image.config.v1+json", "application/vnd.docker.container.image.v1+json")
 _SIF_LAYER_TYPES = (SIF_LAYER_TYPE, "appliciation/vnd.sylabs.sif.layer.tar")  # the old type is misspelt so
@@ -184,27 +184,27 @@ def _read_image(source: ImageSource, name: str, manifest: JsonObject, digest: st
         digest=digest,
         platform=_read_platform(config),
         created=_parse_time(config.get("created", str, "")),
-        config=Config.read(config.child("config")),
+        config=ImageConfig.read(config.child("config")),
         layers=tuple(_read_layer(layer, diff_id) for layer, diff_id in zip(layers, diff_ids)),
     )
 
 
 def _read_sif_artifact(manifest: JsonObject, layer: JsonObject, *, origin: str, digest: str) -> SifArtifact:
-    annotation = manifest.child("annotations").get(FACTS, str, "{}")
-    facts = JsonObject.parse(annotation.encode(errors="replace"), manifest.what)
+    annotation = manifest.child("annotations").get(FACTS_ANNOTATION, str, "{}")
+    facts = JsonObject.parse(annotation.encode(errors="replace"), manifest.label)
     return SifArtifact(
         origin=origin,
         digest=digest,
         blob=_digest_in(layer),
         size=_size_in(layer),
-        config=Config.read(facts),
+        config=ImageConfig.read(facts),
         architecture=facts.get("architecture", str, "") or None,
     )
 
 
 def _config_descriptor(name: str, manifest: JsonObject) -> JsonObject:
     """Return the descriptor of a manifest's configuration, if that is a container image's and small enough."""
-    descriptor = JsonObject(manifest.get("config", dict), manifest.what)
+    descriptor = JsonObject(manifest.get("config", dict), manifest.label)
     media_type = descriptor.get("mediaType", str, "")
     if media_type not in (*_IMAGE_CONFIG_TYPES, "application/octet-stream"):
         raise SifmanError(f"{name} is not a container image: its type is '{excerpt(media_type)}'", code="not-an-image")
@@ -219,7 +219,7 @@ def _read_layer(descriptor: JsonObject, diff_id: str) -> Layer:
     media_type = descriptor.get("mediaType", str, "")
     if media_type.endswith("+encrypted"):
         raise SifmanError(
-            f"{descriptor.what} has an encrypted layer, which sifman cannot read", code="unsupported-image"
+            f"{descriptor.label} has an encrypted layer, which sifman cannot read", code="unsupported-image"
         )
     return Layer(digest=_digest_in(descriptor), size=_size_in(descriptor), media_type=media_type, diff_id=diff_id)
 

@@ -51,7 +51,7 @@ def endpoints(reference: Reference, settings: Settings, environ: Mapping[str, st
         prefix = max(prefixes, key=len)
         entry = entries[prefix]
         if entry.get("blocked", bool, False):
-            raise SifmanError(f"{entry.what} blocks pulls from {prefix}", code="registry-blocked")
+            raise SifmanError(f"{entry.label} blocks pulls from {prefix}", code="registry-blocked")
         mirrors += _mirrors_of_entry(entry, prefix, reference)
         if location := entry.get("location", str, ""):
             registry = _relocated(repository, prefix, location)

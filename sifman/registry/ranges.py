@@ -14,7 +14,7 @@ from contextlib import closing
 from sifman.base.log import logger
 from sifman.base.threads import settle, start_thread
 
-PIECE = 6 << 20
+PIECE_BYTES = 6 << 20
 """The bytes that one request for a range asks for."""
 WATCH_SECONDS = 0.3
 """How long a single stream must have kept its reader waiting before it is split."""
@@ -86,17 +86,17 @@ class Splitter:
                 self._ranges_work = False
 
     def _is_worth_splitting(self, remaining_bytes: int) -> bool:
-        return self._ranges_work and remaining_bytes > _FEWEST_PIECES_WORTH_SPLITTING * PIECE
+        return self._ranges_work and remaining_bytes > _FEWEST_PIECES_WORTH_SPLITTING * PIECE_BYTES
 
     def _read_in_pieces(self, read_piece: ReadPiece, start: int, size: int) -> Iterator[bytes]:
-        offsets = deque(range(start, size, PIECE))
+        offsets = deque(range(start, size, PIECE_BYTES))
         pending: deque[Future[list[bytes]]] = deque()
         self._split_blobs.append(read_piece)
         try:
             while offsets or pending:
                 while offsets and len(pending) < self._connections_for_a_blob():
                     offset = offsets.popleft()
-                    pending.append(_read_in_background(read_piece, offset, min(offset + PIECE, size)))
+                    pending.append(_read_in_background(read_piece, offset, min(offset + PIECE_BYTES, size)))
                 yield from pending.popleft().result()
         finally:
             self._split_blobs.remove(read_piece)

@@ -45,7 +45,7 @@ def output_of(program: str, result: CommandResult) -> str:
     if result.status == 0:
         return result.out
     without_prefixes = re.sub(rf"(?m)^{program}: (error: )?", "", result.err)
-    complaint = " ".join(without_prefixes.split()) or result.complaint
+    complaint = " ".join(without_prefixes.split()) or result.last_message
     raise SifmanError(f"{program} failed: {excerpt(complaint, 400)}", code="scheduler-failed")
 
 

@@ -253,7 +253,7 @@ class Slurm(Scheduler):
         if result.status is None or "Unable to allocate resources: Requested nodes are busy" in result.err:
             failure = f"its job did not start in {format_duration(job.queue_seconds)}"
         else:
-            failure = excerpt(result.complaint, 200)
+            failure = excerpt(result.last_message, 200)
         return SurveyAnswer(output=result.out, failure=failure)
 
 

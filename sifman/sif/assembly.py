@@ -48,7 +48,7 @@ class SifParts:
     header: SifHeader
     objects: Sequence[SifObject]
     """The objects that go before the partition."""
-    runs: Sequence[Segment]
+    segments: Sequence[Segment]
     order: Sequence[int]
     """The numbers of the segments as they are applied, lowest first. A layer that occurs twice has one segment."""
     tree: Tree
@@ -57,7 +57,7 @@ class SifParts:
     @cached_property
     def visible_entries(self) -> list[set[int]]:
         """For each segment, the numbers of its files that are not hidden."""
-        visible: list[set[int]] = [set() for _ in self.runs]
+        visible: list[set[int]] = [set() for _ in self.segments]
         for node in self.tree.files():
             visible[node.segment_number].add(node.entry_number)
         return visible
@@ -65,12 +65,12 @@ class SifParts:
     @cached_property
     def hidden_sizes(self) -> list[int]:
         """For each segment, about how many of its bytes belong to hidden files."""
-        return [hidden_size(segment.listing, visible) for segment, visible in zip(self.runs, self.visible_entries)]
+        return [hidden_size(segment.listing, visible) for segment, visible in zip(self.segments, self.visible_entries)]
 
     @property
     def is_wasteful(self) -> bool:
         """Whether hidden files take so much of the image that it is worth dropping them."""
-        return sum(self.hidden_sizes) > _MOST_HIDDEN_SHARE * sum(segment.listing.size for segment in self.runs)
+        return sum(self.hidden_sizes) > _MOST_HIDDEN_SHARE * sum(segment.listing.size for segment in self.segments)
 
 
 # Putting a SIF together.
@@ -92,7 +92,7 @@ def assemble(output: BinaryIO, parts: SifParts, pool: Executor, *, drop_hidden: 
     logger.debug(
         "assembling %s from %d segments; %d bytes of hidden files are %s",
         output.name,
-        len(parts.runs),
+        len(parts.segments),
         hidden_bytes,
         "dropped" if drop_hidden else "kept",
     )
@@ -140,7 +140,7 @@ def _write_segments(output: BinaryIO, parts: SifParts, pool: Executor, *, drop_h
     """Write the segments one after the other, and return them as they lie in `output`."""
     file = Path(output.name)
     placed = []
-    for segment, visible, hidden_bytes in zip(parts.runs, parts.visible_entries, parts.hidden_sizes):
+    for segment, visible, hidden_bytes in zip(parts.segments, parts.visible_entries, parts.hidden_sizes):
         offset = output.tell()
         if drop_hidden and hidden_bytes:
             writer = SegmentWriter(output, pool, parts.deflate)
@@ -233,7 +233,7 @@ def read_parts(image: Path) -> SifParts | None:
     return SifParts(
         header=header,
         objects=objects,
-        runs=segments,
+        segments=segments,
         order=order,
         tree=merged_tree(segments, order),
         deflate=index.child("settings").get("deflate", str),

@@ -14,13 +14,13 @@ from sifman.base.threads import Pool
 from sifman.sif import compression
 from sifman.sif.assembly import Checksums, SifParts, assemble, segments_start
 from sifman.sif.layers import LayerReader, pack_layers
-from sifman.sif.segments import Packing, Segment, in_blocks, pack_entries
+from sifman.sif.segments import PackOptions, Segment, in_blocks, pack_entries
 from sifman.sif.sif_format import SifHeader
 from sifman.sif.singularity_metadata import SingularityMetadata
 from sifman.sif.tree import Tree
 from sifman.sif.writer import SifWriter
 
-_DEFAULT_PACKING = Packing()
+_DEFAULT_PACKING = PackOptions()
 
 # About how large a segment is, as a multiple of its layer's download.
 _GZIP_GROWTH = 1.1
@@ -50,7 +50,7 @@ def _estimated_segment_size(layer: Layer) -> float:
 
 
 def convert(
-    image: OciImage, read_layer: LayerReader, file: Path, progress: Progress, packing: Packing = _DEFAULT_PACKING
+    image: OciImage, read_layer: LayerReader, file: Path, progress: Progress, packing: PackOptions = _DEFAULT_PACKING
 ) -> Checksums:
     """Write the image as a SIF to a new `file`, and return its checksums.
 
@@ -69,7 +69,7 @@ def convert(
         parts = SifParts(
             header=_header_of(image),
             objects=objects,
-            runs=[*segments, metadata_segment],
+            segments=[*segments, metadata_segment],
             order=[*order, len(segments)],
             tree=tree,
             deflate=packing.deflate,

@@ -16,7 +16,7 @@ from sifman.sif import compression, sif_format
 from sifman.sif.assembly import Checksums, SifParts, assemble, merged_tree
 from sifman.sif.folders import read_folder
 from sifman.sif.listing import Entry, EntryType
-from sifman.sif.segments import Packing, Segment, in_blocks, pack_entries
+from sifman.sif.segments import PackOptions, Segment, in_blocks, pack_entries
 from sifman.sif.sif_format import SifHeader, SifObject
 from sifman.sif.singularity_metadata import SingularityMetadata
 from sifman.sif.tree import WHITEOUT_PREFIX, Tree
@@ -30,9 +30,9 @@ class Changes:
 
     folder: Path
     """The folder that holds the new files."""
-    place: str = "/"
+    path_in_image: str = "/"
     """Where that folder lies in the image."""
-    under: SifParts | Path | None = None
+    base: SifParts | Path | None = None
     """The base, if there is one: the parts of its SIF, or a sandbox."""
     removed: Sequence[str] = ()
     """The paths in the base that the build has deleted."""
@@ -43,20 +43,20 @@ class Changes:
 
 
 def derive(
-    output: BinaryIO, image: OciImage, changes: Changes, scratch: Path, packing: Packing, *, scaffold: bool
+    output: BinaryIO, image: OciImage, changes: Changes, scratch: Path, packing: PackOptions, *, write_metadata: bool
 ) -> Checksums:
     """Write the base and the changes to `output` as a SIF, and return its checksums.
 
-    With `scaffold`, the Singularity metadata in /.singularity.d is written anew from the image's configuration.
+    With `write_metadata`, the Singularity metadata in /.singularity.d is written anew from the image's configuration.
     Without it, the image keeps its own. New segments are written to the folder `scratch` first.
     """
     compression.log_fallback()
     segments: list[Segment] = []
     order: list[int] = []
-    if isinstance(changes.under, SifParts):
-        segments += changes.under.runs
-        order += changes.under.order
-        if scaffold:  # the base's last segment is its old metadata
+    if isinstance(changes.base, SifParts):
+        segments += changes.base.segments
+        order += changes.base.order
+        if write_metadata:  # the base's last segment is its old metadata
             del segments[-1], order[-1]
     tree = merged_tree(segments, order)
 
@@ -69,13 +69,13 @@ def derive(
             order.append(number)
             tree.apply(segment.listing.entries, number)
 
-        if isinstance(changes.under, Path):
-            add_segment(read_folder(changes.under, "/"))
+        if isinstance(changes.base, Path):
+            add_segment(read_folder(changes.base, "/"))
         if changes.removed:
             add_segment(_whiteouts(changes.removed))
         add_segment(_new_files(changes, tree))
         add_segment(in_blocks(_script_files(changes.scripts, image.created)))
-        if scaffold:
+        if write_metadata:
             metadata = SingularityMetadata.of(image)
             add_segment(in_blocks(metadata.entries(tree)))
             objects = metadata.objects()
@@ -85,7 +85,7 @@ def derive(
         parts = SifParts(
             header=SifHeader(architecture=image.platform.architecture, uuid=uuid.uuid4().bytes, created=image.created),
             objects=objects,
-            runs=segments,
+            segments=segments,
             order=order,
             tree=tree,
             deflate=packing.deflate,
@@ -101,7 +101,7 @@ def _whiteouts(paths: Iterable[str]) -> _EntriesWithContent:
 
 
 def _new_files(changes: Changes, base: Tree) -> _EntriesWithContent:
-    for entry, content in read_folder(changes.folder, changes.place):
+    for entry, content in read_folder(changes.folder, changes.path_in_image):
         # A folder that is there already may be a link, such as a virtual environment's lib64, and must stay one.
         if entry.kind is not EntryType.FOLDER or not base.find(entry.path):
             yield entry, content

@@ -17,7 +17,7 @@ from sifman.base.threads import start_thread
 from sifman.sif.layer_stream import ImageTally, LayerStream
 from sifman.sif.listing import BLOCK_SIZE, Entry
 from sifman.sif.resume import keep_for_resume, resumed_segment
-from sifman.sif.segments import Packing, Segment, SegmentWriter
+from sifman.sif.segments import PackOptions, Segment, SegmentWriter
 from sifman.sif.tar import DamagedTarError, read_tar
 from sifman.sif.writer import SegmentSpool, SifWriter
 
@@ -37,7 +37,7 @@ def pack_layers(
     sif: SifWriter,
     pool: Executor,
     progress: Progress,
-    packing: Packing,
+    packing: PackOptions,
 ) -> list[Segment]:
     """Write one segment for each layer into `sif`, and return them in order.
 
@@ -50,7 +50,7 @@ class _LayerPacker:
     """The packing of one image. Workers pack the layers, and the caller's thread places the segments in order."""
 
     def __init__(
-        self, layers: Sequence[Layer], read_layer: LayerReader, sif: SifWriter, pool: Executor, packing: Packing
+        self, layers: Sequence[Layer], read_layer: LayerReader, sif: SifWriter, pool: Executor, packing: PackOptions
     ) -> None:
         self._layers = layers
         self._read_layer = read_layer

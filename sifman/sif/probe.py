@@ -12,7 +12,7 @@ from collections.abc import Generator, Iterable, Mapping
 from pathlib import Path
 
 from sifman.base.log import logger
-from sifman.base.oci import Config, Layer, OciImage, digest_of, no_progress
+from sifman.base.oci import ImageConfig, Layer, OciImage, digest_of, no_progress
 from sifman.base.platform import host_platform
 from sifman.sif.convert import convert
 
@@ -33,7 +33,7 @@ def write_probe_image(target: Path) -> None:
         digest=digest,
         platform=host_platform(),
         created=0,
-        config=Config(env={"LD_LIBRARY_PATH": ":".join(library_folders)}),
+        config=ImageConfig(env={"LD_LIBRARY_PATH": ":".join(library_folders)}),
         layers=(Layer(digest=digest, size=len(archive), media_type="tar", diff_id=digest),),
     )
     convert(image, read_layer, target, no_progress)

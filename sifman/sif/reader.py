@@ -16,7 +16,7 @@ import zstandard
 from sifman.base.contents import START_BYTES, ImageContents, PathKind
 from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.log import ignoring, logger
-from sifman.base.oci import Config
+from sifman.base.oci import ImageConfig
 from sifman.sif import sif_format
 from sifman.sif import squashfs_format as layout
 from sifman.sif.squashfs_format import Superblock, TablePosition
@@ -40,7 +40,7 @@ class OpenedImage:
 
     contents: ImageContents[Any] | None
     """Its files, or None for a file system or a compression that sifman cannot read."""
-    config: Config | None = None
+    config: ImageConfig | None = None
     architecture: str | None = None
     squashfs_offset: int | None = None
     """Where the file system starts in the file, if it is a squashfs."""

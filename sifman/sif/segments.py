@@ -45,7 +45,7 @@ class Segment:
 
 
 @dataclass(frozen=True)
-class Packing:
+class PackOptions:
     """How to pack layers into segments."""
 
     threads: int = 2
@@ -168,7 +168,7 @@ def _deflate_batch(blocks: list[Block], deflate: Callable[[Block], bytes]) -> tu
 
 
 def pack_entries(
-    entries: Iterable[tuple[Entry, Iterable[bytes]]], file: Path, pool: Executor, packing: Packing
+    entries: Iterable[tuple[Entry, Iterable[bytes]]], file: Path, pool: Executor, packing: PackOptions
 ) -> Segment:
     """Write entries that come from no layer to `file`, and return them as a segment."""
     with open(file, "wb", opener=private_opener) as output:

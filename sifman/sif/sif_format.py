@@ -19,7 +19,7 @@ from typing import BinaryIO, NamedTuple
 
 from sifman.base.errors import SifmanError
 from sifman.base.json_object import JsonObject
-from sifman.base.oci import Config
+from sifman.base.oci import ImageConfig
 
 # The types of object.
 DEFINITION = 0x4001
@@ -230,9 +230,9 @@ def read_object(file: BinaryIO, descriptor: Descriptor) -> bytes:
     return os.pread(file.fileno(), descriptor.size, descriptor.offset)
 
 
-def read_config(file: BinaryIO, header: SifHeader) -> Config | None:
+def read_config(file: BinaryIO, header: SifHeader) -> ImageConfig | None:
     """Return the OCI configuration, which a SIF has if it was made from a Docker image."""
     descriptor = header.named(OCI_CONFIG)
     if descriptor is None:
         return None
-    return Config.read(JsonObject.parse(read_object(file, descriptor), f"{OCI_CONFIG} in {file.name}"))
+    return ImageConfig.read(JsonObject.parse(read_object(file, descriptor), f"{OCI_CONFIG} in {file.name}"))

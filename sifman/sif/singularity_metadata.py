@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from sifman.base.log import logger
-from sifman.base.oci import Config, OciImage
+from sifman.base.oci import ImageConfig, OciImage
 from sifman.base.text import excerpt
 from sifman.sif import sif_format
 from sifman.sif.listing import Entry, EntryType
@@ -199,7 +199,7 @@ def _quoted(value: str) -> str:
     return "'" + value.replace("'", "'\"'\"'").replace("\n", "''\n''") + "'"
 
 
-def runscript(config: Config) -> str:
+def runscript(config: ImageConfig) -> str:
     """Return a script that treats ENTRYPOINT and CMD as Docker does. Unlike Apptainer's, it evaluates no argument."""
     default_arguments = config.cmd
     if not config.cmd and not config.entrypoint:

@@ -33,14 +33,14 @@ class GcCandidate:
         return max(self.stored, *self.uses)
 
 
-def held(holds: Sequence[Hold]) -> str | None:
+def why_held(holds: Sequence[Hold]) -> str | None:
     """Return the reason for keeping an image that has these holds, or None if there are none."""
     if not holds:
         return None
     return f"is held by {format_list([str(hold) for hold in holds], _MOST_HOLDS_SHOWN)}"
 
 
-def may_be_running(image: GcCandidate, config: StoreConfig, now: float) -> str | None:
+def why_may_be_running(image: GcCandidate, config: StoreConfig, now: float) -> str | None:
     """Return why a job may be reading the image, or None. On NFS, removing the image would kill that job."""
     if image.uses.started and now - image.uses.started < config.grace:
         return f"was started {format_age(now - image.uses.started)}, and a job may still be reading it"
@@ -84,10 +84,10 @@ def plan(
 def _why_protected(image: GcCandidate, config: StoreConfig, now: float, *, period: int, force: bool) -> str | None:
     """Return why the image must stay however full the store is, or None."""
     if image.holds:
-        return held(image.holds)
+        return why_held(image.holds)
     if period and now - image.last_use < period:
         return f"was used {format_age(now - image.last_use)}, less than {format_duration(period)}"
     is_named_in_site_store = config.site and bool(image.names)
     if force and not is_named_in_site_store:
         return None
-    return may_be_running(image, config, now)
+    return why_may_be_running(image, config, now)

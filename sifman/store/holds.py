@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 from sifman.base.log import logger
 from sifman.store.disk import Disk
-from sifman.store.layout import HOLDS, digest_in, folder_of, hashed
+from sifman.store.layout import HOLDS, digest_in, folder_of, name_hash
 from sifman.store.records import Hold, NameRecord
 
 
@@ -76,4 +76,4 @@ def _hold_file(digest: str, holder: str) -> str:
 
 
 def _hold_entry(digest: str, holder: str) -> str:
-    return f"{folder_of(digest)}.{hashed(holder)}.json"
+    return f"{folder_of(digest)}.{name_hash(holder)}.json"

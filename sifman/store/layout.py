@@ -40,15 +40,15 @@ _LONGEST_READABLE_NAME = 120
 _HASH_LENGTH = 32
 
 
-def readable(text: str) -> str:
+def readable_name(text: str) -> str:
     """Return the NAME part of a file name. It has no colon or comma, because runtimes take those for separators."""
     return re.sub(r"[^A-Za-z0-9_.+=@-]", "-", text.replace("/", "+").replace(":", "="))[:_LONGEST_READABLE_NAME]
 
 
-def hashed(*parts: str) -> str:
+def name_hash(*parts: str) -> str:
     """Return the HASH part of a file name or a lease's key.
 
-    It keeps apart the names that `readable` makes equal, and those that differ only in letter case, which some file
+    It keeps apart the names that `readable_name` makes equal, and those that differ only in letter case, which some file
     systems ignore.
     """
     return sha256_hex("\n".join(parts))[:_HASH_LENGTH]

@@ -8,10 +8,10 @@ from dataclasses import asdict
 
 from sifman.base.log import logger
 from sifman.store.disk import Disk
-from sifman.store.layout import hashed, readable
+from sifman.store.layout import name_hash, readable_name
 from sifman.store.records import HistoryEntry, NameRecord
 
-_SUFFIX_LENGTH = len(f".{hashed()}.json")
+_SUFFIX_LENGTH = len(f".{name_hash()}.json")
 
 
 class Names:
@@ -40,7 +40,7 @@ class Names:
 
     def has(self, name: str) -> bool:
         """Return whether the name has a record for any platform, even a damaged one."""
-        return any(entry[:-_SUFFIX_LENGTH] == readable(name) for entry in self._entries(name))
+        return any(entry[:-_SUFFIX_LENGTH] == readable_name(name) for entry in self._entries(name))
 
     def has_any(self, prefix: str) -> bool:
         """Return whether any name that starts with `prefix` has a record, even a damaged one."""
@@ -48,7 +48,7 @@ class Names:
 
     def changing(self, name: str, platform: str) -> AbstractContextManager[None]:
         """Return the lease under which to read a name and then change it, so that no step of its history is lost."""
-        key = f"name-{hashed(self._folder, name, platform)}"
+        key = f"name-{name_hash(self._folder, name, platform)}"
         return self._disk.changing(self._file(name, platform), key, f"changing {name}")
 
     def point(self, name: str, platform: str, entry: HistoryEntry, earlier: Sequence[HistoryEntry] = ()) -> None:
@@ -74,7 +74,7 @@ class Names:
         self._disk.remove(self._file(record.name, record.platform))
 
     def _entries(self, prefix: str) -> list[str]:
-        return [entry for entry in self._disk.entries(self._folder, readable(prefix)) if entry.endswith(".json")]
+        return [entry for entry in self._disk.entries(self._folder, readable_name(prefix)) if entry.endswith(".json")]
 
     def _file(self, name: str, platform: str) -> str:
-        return f"{self._folder}/{readable(name)}.{hashed(name, platform)}.json"
+        return f"{self._folder}/{readable_name(name)}.{name_hash(name, platform)}.json"

@@ -106,7 +106,7 @@ class Privacy:
         """Make an image, and its name if one is given, usable by all readers of the writable store."""
         if image.store is self.writable and image.record.private:
             logger.debug("opening %s to the readers of %s", image.record.digest, self.writable.root)
-            image = self.writable.open_up(image)
+            image = self.writable.make_shared(image)
         elif image.store is not self.writable and image.store not in self.common:
             image = self._copy_to_writable(image)
         if name and name.store not in self.common:

@@ -16,7 +16,7 @@ from sifman.base.process_id import user_name
 from sifman.base.reference import DIGEST
 
 DEFAULT_GRACE = 14 * DAY
-BUILT = "built from "
+BUILT_PREFIX = "built from "
 """How the `origin` of a built image starts."""
 
 
@@ -92,7 +92,7 @@ class ImageRecord:
     @property
     def is_written_by_sifman(self) -> bool:
         """Whether sifman wrote the file, so that what it says about its layer segments can be believed."""
-        return self.converted or self.origin.startswith(BUILT)
+        return self.converted or self.origin.startswith(BUILT_PREFIX)
 
     @property
     def size(self) -> int:

@@ -38,7 +38,7 @@ from sifman.store.layout import (
     USED,
     digest_in,
     folder_of,
-    hashed,
+    name_hash,
 )
 from sifman.store.names import Names
 from sifman.store.records import HistoryEntry, ImageRecord, NameRecord, StoreConfig, read_index
@@ -296,7 +296,7 @@ class Store:
         logger.debug("committed %s: %d bytes, private: %s", target, record.size, record.private)
         return StoredImage(path=target / SIF, record=record, store=self)
 
-    def open_up(self, image: StoredImage) -> StoredImage:
+    def make_shared(self, image: StoredImage) -> StoredImage:
         """Make a private image as readable as the store, and return it with its new record."""
         record = replace(image.record, private=False)
         with self.disk.writing():
@@ -395,7 +395,7 @@ class Store:
 
 
 def _index_file(index: str, platform: str) -> str:
-    return f"{INDEXES}/{hashed(index, platform)}.json"
+    return f"{INDEXES}/{name_hash(index, platform)}.json"
 
 
 def _marker_file(digest: str, use: str) -> str:

@@ -50,7 +50,7 @@ def workspace(disk: Disk, reusable: Collection[str] = (), *, private: bool = Fal
             with leases.heartbeat(folder):
                 _gather_reusable(disk, folder, reusable)
                 for leftover in leftovers(disk, kept=False):
-                    discard(leftover)
+                    discard_leftover(leftover)
                 yield folder
         except BaseException as error:
             if not isinstance(error, (OSError, StoreError)):  # on a full disk, the space is worth more
@@ -99,14 +99,14 @@ def abandoned(writers: Mapping[Path, str]) -> list[Path]:
     return dead + [entry for entry, heartbeat in suspects.items() if modified_ns(entry) == heartbeat]
 
 
-def size_of(leftover: Path) -> int:
+def size_of_leftover(leftover: Path) -> int:
     """Return the bytes in a leftover file or folder, or 0 if it cannot be read."""
     with ignoring(OSError):
         return size_of_files(path for path in (leftover, *leftover.rglob("*")) if path.is_file())
     return 0
 
 
-def discard(leftover: Path) -> None:
+def discard_leftover(leftover: Path) -> None:
     """Remove as much of a leftover file, folder or lease as can be removed, and raise no error."""
     logger.debug("removing the leftover %s", leftover)
     shutil.rmtree(leftover, ignore_errors=True)
@@ -136,7 +136,7 @@ def _keep_reusable(folder: Path, reusable: Collection[str]) -> None:
             if entry.name in reusable:
                 kept_files += 1
             else:
-                discard(entry)
+                discard_leftover(entry)
         if kept_files:
             logger.debug("kept %d files in %s for the next try", kept_files, kept)
         else:

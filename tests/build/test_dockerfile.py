@@ -5,13 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sifman import SifmanError
-from sifman.base.oci import Config
+from sifman.base.oci import ImageConfig
 from sifman.build.context import BuildContext
 from sifman.build.dockerfile import parse_instructions
 from sifman.build.stages import StageReader
 from tests.lab.errors import fails
 
-BASE = Config().changed(env={"PATH": "/bin", "OLD": "old"}, Cmd=["bash"])
+BASE = ImageConfig().changed(env={"PATH": "/bin", "OLD": "old"}, Cmd=["bash"])
 
 
 def read(text, folder, **given):

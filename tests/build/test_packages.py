@@ -34,7 +34,7 @@ def test_packages_go_into_one_new_layer_and_replace_only_what_they_must(sifman, 
     path = sifman("build", "--from", base, "requirements.txt", "--name", "mine").stdout.strip()
     assert sifman("run", "mine", "python", "-c", SHOW).stdout == "vendor 2 2 None None\n"
     assert sifman("run", "mine", "tool").stdout == "ran\n"
-    old, new = (read_parts(home / name).runs for name in (sifman("path", base).stdout.strip(), path))
+    old, new = (read_parts(home / name).segments for name in (sifman("path", base).stdout.strip(), path))
     assert [segment.sha256 for segment in old[:-1]] == [segment.sha256 for segment in new[: len(old) - 1]]
     checked = sifman("check", "mine", "--driver", "535.104.05", "--gpu", "A100", "--json")
     assert json.loads(checked.stdout)["verdict"] == "ok"
@@ -62,7 +62,7 @@ def test_damage_in_the_base_does_not_spread(sifman, with_pip, home):
     path = home / sifman("pull", base).stdout.strip()
     path.chmod(0o644)
     with open(path, "r+b") as data:
-        data.seek(read_parts(path).runs[3].offset + 1000)
+        data.seek(read_parts(path).segments[3].offset + 1000)
         data.write(b"damage")
     failed = sifman("build", "--from", base, "--pip", "pip", "--name", "mine", status=1, code="damaged-image")
     assert str(path) in failed.stderr

@@ -35,10 +35,12 @@ def test_each_verb_has_an_example_and_a_row_in_the_manual(verb):
 
 
 def test_every_command_with_json_has_its_fields_in_the_manual():
-    found = {verb: command(verb) for verb in VERBS}
+    commands = {verb: command(verb) for verb in VERBS}
     for verb in VERBS:
-        found |= {f"{verb} {name}": inner for name, inner in getattr(command(verb), "commands", {}).items()}
-    assert {name for name in found if any("--json" in option.opts for option in found[name].params)} == set(promises())
+        commands |= {f"{verb} {name}": inner for name, inner in getattr(command(verb), "commands", {}).items()}
+    assert {name for name in commands if any("--json" in option.opts for option in commands[name].params)} == set(
+        promises()
+    )
 
 
 def test_a_short_option_means_one_thing():

@@ -16,9 +16,9 @@ def fuzz(name, seconds):
         os.environ.clear()
         os.environ.update(HOME=home, SIFMAN_OFFLINE="1", SIFMAN_SITE_CONFIG=os.devnull)
         os.chdir(home)
-        found = list(findings(TARGETS[name], itertools.takewhile(lambda _: time.monotonic() < end, numbers)))
-    print(f"{name}: {next(numbers):,} cases", *found, sep="\n  ", flush=True)
-    return len(found)
+        crashes = list(findings(TARGETS[name], itertools.takewhile(lambda _: time.monotonic() < end, numbers)))
+    print(f"{name}: {next(numbers):,} cases", *crashes, sep="\n  ", flush=True)
+    return len(crashes)
 
 
 sys.exit(bool(sum(fuzz(name, float(sys.argv[1])) for name in sys.argv[2:] or TARGETS)))

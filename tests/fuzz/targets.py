@@ -23,12 +23,13 @@ from sifman.build.recipes import find_recipe
 from sifman.container.compatibility import requirements_of
 from sifman.container.service.profiles import read_profile
 from sifman.gpu import smi
-from sifman.gpu.node_info import GpuDevice, NodeInfo, select
+from sifman.gpu.node_info import GpuDevice, NodeInfo, visible_devices
 from sifman.gpu.requirements import Requirements
 from sifman.gpu.verdict import check_compatibility
 from sifman.images import aliases
 from sifman.images.facts import ImageFacts
 from sifman.images.gc import collect_garbage
+from sifman.images.listing import image_info
 from sifman.images.resolve import resolve
 from sifman.images.verify import verify_images
 from sifman.launch.envfile import read_env_file
@@ -77,10 +78,10 @@ def reference(data):
 
 
 def challenge(data):
-    found = parse_challenge(data.decode("latin1"))
-    if found and found.scheme == "bearer":
+    parsed = parse_challenge(data.decode("latin1"))
+    if parsed and parsed.scheme == "bearer":
         with suppress(ValueError):  # which the session reports as a malformed token service
-            found.token_url("repository:a:pull")
+            parsed.token_url("repository:a:pull")
 
 
 def tar_entries(data):
@@ -114,9 +115,9 @@ def records(data):
     (store / _RECORDS[number]).unlink()
     (store / _RECORDS[number]).write_bytes(data[2:])
     for name in ("nvcr.io/fixture/image:latest", "ml/production", "imported/mine"):
-        for look in (sifman.info, aliases.history):
+        for look in (image_info, aliases.history_of):
             with suppress(sifman.SifmanError):
-                look(name, platform="amd64")
+                look(name, new_session("amd64"))
     sifman.ls()
     list(verify_images((), new_session(), PULL, repair=False))
     collect_garbage(new_session(), unused_for=0)
@@ -139,9 +140,9 @@ def _resolved(manifest, config=_IMAGE.config_blob):
 
 def nvidia_smi(data):
     text = os.fsdecode(data)
-    found = smi.parse(text, text, text)
-    select(found.cards, text[:20])
-    check_compatibility(Requirements(cuda=(12, 4)), NodeInfo("amd64", found.driver, found.cards, found.cuda))
+    parsed = smi.parse(text, text, text)
+    visible_devices(parsed.cards, text[:20])
+    check_compatibility(Requirements(cuda=(12, 4)), NodeInfo("amd64", parsed.driver, parsed.cards, parsed.cuda))
 
 
 def project_files(data):
@@ -164,7 +165,9 @@ def dockerfile(data):
 
 def definition(data):
     base = SimpleNamespace(container=SimpleNamespace(path="/x"))
-    plan_definition(find_recipe(str(saved("x.def", data))), {"BASE": "x", "LAST": "y"}, lambda name: base, set())
+    plan_definition(
+        find_recipe(str(saved("x.def", data))), {"BASE": "x", "LAST": "y"}, lambda name: base, set(), os.environ
+    )
 
 
 _LOCK = {"format": 1, "images": {"train": {"image": "a.io/b:1", "reference": "a.io/b:1", "digests": {"any": _DIGEST}}}}
@@ -211,7 +214,7 @@ TARGETS = {
         with_other_values,
     ),
     "logins": Target(
-        lambda data: (found := from_authfile(saved("x.json", data), "a.io", "b", os.environ)) and found.encoded,
+        lambda data: (parsed := from_authfile(saved("x.json", data), "a.io", "b", os.environ)) and parsed.encoded,
         [json.dumps(_AUTHS).encode()],
         with_other_values,
     ),
@@ -221,5 +224,5 @@ TARGETS = {
     "dockerfile": Target(dockerfile, [PASTED.encode()]),
     "definition": Target(definition, [DEFINITION.encode()]),
     "conda": Target(lambda data: read_environment(find_recipe(str(saved("x.yml", data)))), [ENVIRONMENT.encode()]),
-    "profile": Target(lambda data: read_profile(str(saved("x.toml", data))), [PROFILE.encode()]),
+    "profile": Target(lambda data: read_profile(str(saved("x.toml", data)), os.environ), [PROFILE.encode()]),
 }

@@ -13,7 +13,7 @@ import pytest
 from sifman.base.programs import run_command
 from sifman.gpu import local, probe
 from sifman.gpu.report import FRAMEWORKS, DeviceReport, QueriedGpu, add_framework
-from sifman.gpu.tables import dotted, tables, version
+from sifman.gpu.tables import format_version, parse_version, tables
 from tests.lab import software
 from tests.lab.images import Image, file, layer
 
@@ -62,7 +62,7 @@ def test_the_kernels_files_and_the_tables_agree_with_nvidia_smi(card):
     assert from_kernel.driver == from_smi.driver == card["driver_version"]
     assert card["name"] in [gpu.name for gpu in from_kernel.cards]
     assert tables().model(card["name"]).capability in (None, card["compute_cap"])
-    assert tables().cuda_of(from_smi.driver) <= version(from_smi.cuda)
+    assert tables().cuda_of(from_smi.driver) <= parse_version(from_smi.cuda)
 
 
 @pytest.mark.parametrize("name", FRAMEWORKS)
@@ -81,7 +81,7 @@ def test_a_real_framework_computes_on_the_card(name):
 def test_check_judges_this_node(sifman, card, tmp_path):
     newest = tables().cuda_of(card["driver_version"])
     for cuda, level in [(newest, "ok"), ((newest[0], 99), "warn")]:
-        image = Image([layer(file("x"))], {"Env": [f"CUDA_VERSION={dotted(cuda)}"]})
+        image = Image([layer(file("x"))], {"Env": [f"CUDA_VERSION={format_version(cuda)}"]})
         assert json.loads(sifman("check", archive(tmp_path, image), "--json").stdout)["verdict"] == level
 
 

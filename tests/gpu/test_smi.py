@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from sifman.base.programs import CommandResult
 from sifman.gpu import local, smi
-from sifman.gpu.node_info import select
+from sifman.gpu.node_info import visible_devices
 from tests.lab.errors import fails
 
 QUERY = """\
@@ -77,7 +77,7 @@ def test_each_form_of_the_kernels_version(line, driver):
     ],
 )
 def test_the_visible_devices(visible, endings):
-    assert [gpu.uuid[-4:] for gpu in select(smi.parse(QUERY, LISTING).cards, visible)] == endings
+    assert [gpu.uuid[-4:] for gpu in visible_devices(smi.parse(QUERY, LISTING).cards, visible)] == endings
 
 
 def test_an_old_nvidia_smi_is_asked_again_without_the_capability(node):

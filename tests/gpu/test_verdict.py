@@ -5,11 +5,11 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from sifman.base.json_object import JsonObject
-from sifman.base.oci import Config
+from sifman.base.oci import ImageConfig
 from sifman.base.reference import parse_reference
 from sifman.container.compatibility import requirements_of
 from sifman.gpu.node_info import GpuDevice, NodeInfo, parse_gpu
-from sifman.gpu.tables import tables, version
+from sifman.gpu.tables import parse_version, tables
 from sifman.gpu.verdict import check_compatibility
 from sifman.images.facts import ImageFacts
 from tests.lab.driver import ngc_pytorch
@@ -43,7 +43,7 @@ IMAGES = {
 
 def facts_of(ending):
     (name,) = [name for name in IMAGES if name.endswith(ending)]
-    config = Config.read(JsonObject(IMAGES[name], name))
+    config = ImageConfig.read(JsonObject(IMAGES[name], name))
     return ImageFacts(name, reference=parse_reference(name), config=config, architecture="amd64")
 
 
@@ -127,13 +127,13 @@ def test_an_image_on_a_node(image, driver, gpu, level, runs, code, fact):
     ],
 )
 def test_intels_build_needs_an_intel_cpu(vendor, level, code):
-    image = ImageFacts("intel", parse_reference("intelaipg/intel-optimized-tensorflow:latest-py3"), Config())
+    image = ImageFacts("intel", parse_reference("intelaipg/intel-optimized-tensorflow:latest-py3"), ImageConfig())
     result = verdict(image, "", "", cpu_vendor=vendor)
     assert (result.level, result.has_reason(code)) == (level, True)
 
 
 def test_an_ngc_image_keeps_its_limits_under_another_name():
-    config = Config(env={"CUDA_VERSION": "12.8.0", "NVIDIA_TENSORFLOW_VERSION": "25.02-tf2"})
+    config = ImageConfig(env={"CUDA_VERSION": "12.8.0", "NVIDIA_TENSORFLOW_VERSION": "25.02-tf2"})
     assert verdict(ImageFacts("./mine.sif", config=config), "570.86.10", "V100").level == "fail"
 
 
@@ -159,7 +159,7 @@ def test_a_driver_newer_than_the_tables_is_taken_at_its_word():
     ],
 )
 def test_a_gpu_as_people_name_it(name, capability):
-    assert parse_gpu(name).compute_capability == version(capability)
+    assert parse_gpu(name).compute_capability == parse_version(capability)
 
 
 numbers = st.lists(st.integers(0, 700), min_size=1, max_size=3).map(lambda parts: ".".join(map(str, parts)))
@@ -174,7 +174,9 @@ SOUND = ((12, 2), "535.104.05", (8, 0), "")
 def test_any_versions_get_a_verdict(cuda, driver, capability, targets):
     env = {"CUDA_VERSION": "{}.{}".format(*cuda), "TORCH_CUDA_ARCH_LIST": targets, "CUDA_DRIVER_VERSION": targets}
     node = NodeInfo("amd64", driver, (GpuDevice("", "{}.{}".format(*capability)),))
-    result = check_compatibility(requirements_of(ImageFacts("x", config=Config(env=env)), default_settings()), node)
+    result = check_compatibility(
+        requirements_of(ImageFacts("x", config=ImageConfig(env=env)), default_settings()), node
+    )
     assert result.reasons
     assert all(
         reason.text and reason.code and reason.level in ("ok", "warn", "fail", "unknown") for reason in result.reasons

@@ -48,7 +48,7 @@ def test_a_damaged_run_is_downloaded_again(front, dropped):
     path = api.pull(tag(front, "reuse/a:1")).path
     path.chmod(0o644)
     with open(path, "r+b") as data:
-        data.seek(read_parts(path).runs[0].offset + 500_000)
+        data.seek(read_parts(path).segments[0].offset + 500_000)
         data.write(b"damage")
     image = api.pull(tag(front, f"reuse/c:{dropped}", *[file(".wh.text")] * dropped))
     assert len(front.downloads(BASE.digest)) == 2
@@ -90,7 +90,7 @@ def test_a_colleagues_layers_serve_only_if_the_store_says_so_and_a_sites_always(
 
 @pytest.mark.parametrize("server", ["sound", "ignores ranges", "drops a piece", "refuses pieces"])
 def test_a_slow_connection_is_joined_by_more(front, monkeypatch, server):
-    monkeypatch.setattr(ranges, "PIECE", 100_000)
+    monkeypatch.setattr(ranges, "PIECE_BYTES", 100_000)
     monkeypatch.setattr(ranges, "WATCH_SECONDS", 0)
     pieces = []
 

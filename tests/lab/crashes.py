@@ -55,8 +55,8 @@ def run(arguments, kill_at=None):
 
 def state():
     stores = new_session().stores
-    found = {item.record.name: item.record.current.digest for item in (*stores.names(), *stores.aliases())}
-    return found | {path.name: path.read_bytes() for path in (*Path().glob("*.lock"), *Path().glob("links/*.img"))}
+    digests = {item.record.name: item.record.current.digest for item in (*stores.names(), *stores.aliases())}
+    return digests | {path.name: path.read_bytes() for path in (*Path().glob("*.lock"), *Path().glob("links/*.img"))}
 
 
 def damage():

@@ -10,13 +10,13 @@ from tests.lab.tools import CHECKOUT
 @functools.cache
 def promises():
     """By command: the way to some objects, the fields that they must have, and those that they may."""
-    found = {}
+    fields_by_command = {}
     for first, gives, fields in re.findall(r"(?m)^\|(.*)\| (.*) \| (`.*) \|$", (CHECKOUT / "docs/json.md").read_text()):
         if first.strip():
-            found |= dict.fromkeys(re.findall("`(.*?)`", first), rows := [])
+            fields_by_command |= dict.fromkeys(re.findall("`(.*?)`", first), rows := [])
         way = [] if first.strip() else gives.split("`")[1].split(".")
         rows.append((way, *(set(re.findall("`(.*?)`", part)) for part in (fields.partition("[")[0], fields))))
-    return found
+    return fields_by_command
 
 
 def require_promised(arguments, printed):

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sifman.base.json_object import JsonObject
-from sifman.base.oci import Config, Layer, OciImage, no_progress
+from sifman.base.oci import ImageConfig, Layer, OciImage, no_progress
 from sifman.base.platform import Platform
 from sifman.sif import sif_format
 from sifman.sif.convert import convert
@@ -46,7 +46,7 @@ def as_oci_image(image):
         digest=image.digest,
         platform=Platform(image.architecture),
         created=MTIME,
-        config=Config.read(JsonObject(image.config, "the test's configuration")),
+        config=ImageConfig.read(JsonObject(image.config, "the test's configuration")),
         layers=layers,
     )
 

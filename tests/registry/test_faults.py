@@ -52,7 +52,7 @@ def waits(monkeypatch):
     class Clock:
         wait = staticmethod(asked.append)
 
-    monkeypatch.setattr(faults, "FIRST_WAIT", 1)
+    monkeypatch.setattr(faults, "FIRST_WAIT_SECONDS", 1)
     monkeypatch.setattr(faults.Retries, "__init__", lambda self, closed, *most: original(self, Clock, *most))
     return asked
 

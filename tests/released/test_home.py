@@ -91,14 +91,14 @@ def test_no_recipe_is_built_again_and_no_archive_read_again(owner):
     assert owner("path", "oci-archive:archive.tar").stdout.startswith("/mnt/home/store/images/")
 
 
-def test_the_claims_of_the_release_are_waited_for(owner):
+def test_the_leases_of_the_release_are_waited_for(owner):
     """Old and new versions work in one group store."""
     owner("rm", "oci-archive:archive.tar")
     keys = {}
-    for claim in COMMANDS["claims"]:
-        keys.setdefault(tuple(claim["command"]), []).append(claim["key"])
-    for command, claimed in keys.items():
-        owners = [owner.write(owner.home / "store/claims" / key / owner_token(), "{}") for key in claimed]
+    for lease in COMMANDS["claims"]:
+        keys.setdefault(tuple(lease["command"]), []).append(lease["key"])
+    for command, leased in keys.items():
+        owners = [owner.write(owner.home / "store/claims" / key / owner_token(), "{}") for key in leased]
         log = owner.home / "log"
         with open(log, "w") as output, owner.start(*owner.program, *command, stderr=output) as process:
             for count, file in enumerate(owners, 1):

@@ -17,7 +17,7 @@ from sifman.base.oci import no_progress, short_digest
 from sifman.sif.assembly import reusable_segments
 from sifman.sif.compression import DEFLATE, deflate
 from sifman.sif.convert import convert
-from sifman.sif.segments import Packing
+from sifman.sif.segments import PackOptions
 from tests.lab.errors import fails
 from tests.lab.images import Image, Layer, file, layer, tar
 from tests.lab.tools import CHECKOUT
@@ -93,7 +93,7 @@ def test_the_debug_log_tells_where_each_layer_comes_from(tmp_path, caplog):
 
     def notes_of_conversion(name, reused):
         caplog.clear()
-        convert(as_oci_image(image), layer_reader(image), tmp_path / name, no_progress, Packing(reused=reused))
+        convert(as_oci_image(image), layer_reader(image), tmp_path / name, no_progress, PackOptions(reused=reused))
         return [message for message in caplog.messages if f"layer {short_digest(only_layer.digest)}" in message]
 
     started, finished = notes_of_conversion("first.sif", {})

@@ -8,7 +8,6 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from sifman.base.errors import NotFoundError, SifmanError
@@ -16,8 +15,8 @@ from sifman.base.expansion import expand_variables
 from sifman.base.folders import RECIPES
 from sifman.base.text import excerpt, format_list, nearest
 from sifman.base.textfile import read_text
-from sifman.base.toml import line_of, parse_toml
-from sifman.launch.envfile import require_name
+from sifman.base.toml import location_of, parse_toml
+from sifman.launch.envfile import require_variable_name
 
 
 @dataclass(frozen=True)
@@ -63,14 +62,14 @@ _KEYS = {
 _SYNONYMS = {"mounts": "binds", "gpus": "gpu"}
 
 
-def read_profile(name: str, environ: Mapping[str, str] = MappingProxyType({})) -> Profile:
+def read_profile(name: str, environ: Mapping[str, str]) -> Profile:
     """Return the profile in a file, or one that ships with sifman. `environ` has the variables that binds may use."""
     file = _file_of(name)
     text = read_text(file).replace("\N{NO-BREAK SPACE}", " ")
     fields = {}
     for written_key, toml_value in parse_toml(text, file).items():
         key = _SYNONYMS.get(written_key.lower(), written_key.lower())
-        location = line_of(written_key, text, file)
+        location = location_of(written_key, text, file)
         if key not in _KEYS:
             suggestion = nearest(key, _KEYS, 1, cutoff=0)[0]
             raise SifmanError(
@@ -84,7 +83,7 @@ def read_profile(name: str, environ: Mapping[str, str] = MappingProxyType({})) -
             raise SifmanError(message, code="invalid-profile") from error
         if key == "env":
             for variable in fields[key]:
-                require_name(variable, location)
+                require_variable_name(variable, location)
     return Profile(**fields)
 
 

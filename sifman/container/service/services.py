@@ -32,7 +32,7 @@ from sifman.launch.binds import parse_bind
 from sifman.launch.discovery import find_runtime
 from sifman.launch.host import Host
 from sifman.launch.mount_plan import working_directory
-from sifman.launch.plan import ExecRequest, Instance, Plan, command_of
+from sifman.launch.plan import ExecRequest, Instance, Plan, runtime_verb_and_command
 from sifman.launch.runtime import Runtime
 from sifman.launch.trial import run_in_container
 
@@ -273,13 +273,13 @@ def exec_plan(name: str, command: Sequence[str], session: Session) -> Plan:
         raise SifmanError(f"{name} is not running any more", f"sifman service logs {name}", code="service-not-running")
     placeholder = ExecRequest(command=["true"], instance=Instance(name, joins=True))
     launch = prepare(service.pinned, placeholder, ExecOptions(gpu=service.gpu, check=False), session)
-    words = _words_to_run(command, launch) if command else [launch.target.which("bash") or "sh"]
+    words = _words_to_run(command, launch) if command else [launch.image.which("bash") or "sh"]
     return launch.plan_for(_request_in(service, words, workdir=working_directory(session.environ)))
 
 
 def _words_to_run(command: Sequence[str], launch: Launch) -> list[str]:
     """Return a command as `sifman run` would start it, with an interpreter before a script that needs one."""
-    _, words = command_of(ExecRequest(command=command), launch.target, Host())
+    _, words = runtime_verb_and_command(ExecRequest(command=command), launch.image, Host())
     return words
 
 
