@@ -28,6 +28,7 @@ slurm = pytest.mark.xdist_group("slurm")
 
 
 def blocks(page, language="sh"):
+    """Return the text of a guide's code blocks in that language."""
     return re.findall(rf"(?s)```{language}\n(.*?)```", (CHECKOUT / "docs/guides" / page).read_text())
 
 
@@ -39,6 +40,7 @@ def user(user):
 
 
 def follow(user, *lines):
+    """Run the lines in one shell that has Lmod, and return what they print."""
     return user.call("bash", "-c", "\n".join([shell_with("lmod"), "set -e", *lines])).stdout
 
 
@@ -49,7 +51,7 @@ def is_real(request):
 
 @pytest.fixture
 def layers(is_real, user):
-    """With TensorFlow. The real one is a build for CPUs."""
+    """The layers of an image with TensorFlow: the stand-in, or the real one, which is built for CPUs."""
     if not is_real:
         return [
             software.busybox(),
@@ -60,9 +62,9 @@ def layers(is_real, user):
     if not reference_image.FOLDER.exists():
         missing("there is no reference image: run make bench")
     user.write(user.home / "train.py", KERAS)
-    kept = reference_image.layers("debian", "tensorflow")
     real = [
-        Layer((reference_image.FOLDER / item["descriptor"]["digest"]).read_bytes(), item["diff_id"]) for item in kept
+        Layer((reference_image.FOLDER / record["descriptor"]["digest"]).read_bytes(), record["diff_id"])
+        for record in reference_image.layers("debian", "tensorflow")
     ]
     return [*real, layer(symlink("usr/bin/python", "python3"))]
 
