@@ -48,8 +48,8 @@ def readable_name(text: str) -> str:
 def name_hash(*parts: str) -> str:
     """Return the HASH part of a file name or a lease's key.
 
-    It keeps apart the names that `readable_name` makes equal, and those that differ only in letter case, which some file
-    systems ignore.
+    It keeps apart the names that `readable_name` makes equal, and those that differ only in letter case, which some
+    file systems ignore.
     """
     return sha256_hex("\n".join(parts))[:_HASH_LENGTH]
 
