@@ -13,6 +13,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
+from sifman.base.log import logger
+
 T = TypeVar("T")
 
 
@@ -25,7 +27,8 @@ def refresh(path: str | os.PathLike[str]) -> None:
     except FileNotFoundError:
         if parent:
             refresh(parent)
-    except OSError:
+    except OSError as error:
+        logger.debug("cannot refresh what is known of %s: %s", path, error)
         return
     # FUSE asks again about a name that is to be created. This never creates one: a folder cannot have a hard link.
     # The dot makes sure that it is the folder, and not a symbolic link to it, which can.

@@ -349,7 +349,10 @@ class Store:
             return nanoseconds / _NANOSECONDS
         try:
             return os.stat(marker).st_mtime_ns / _NANOSECONDS
-        except OSError:  # the image has never been used in this way
+        except FileNotFoundError:  # the image has never been used in this way
+            return 0
+        except OSError as error:
+            logger.debug("taking the image as unused, because its marker cannot be read: %s", error)
             return 0
 
     def _require_quota(self, purpose: str, size: int) -> None:
