@@ -40,6 +40,7 @@ def test_the_wheel_does_the_main_job_for_an_ordinary_user(user, front, outside):
     do_the_main_job(user, front, outside)
 
 
+@pytest.mark.huge
 def test_the_checkout_does_the_main_job_for_the_account_that_tests(sifman, front, outside):
     do_the_main_job(sifman, front, outside)
 
@@ -97,6 +98,7 @@ def test_without_the_extra_the_installer_says_what_to_add(user):
     assert "pip install py-rattler" in user("runtime", "install", status=1, code="missing-package").stderr
 
 
+@pytest.mark.huge
 def test_the_demo_pulls_and_runs(sifman):
     done = sifman.call(sifman.program[0], "-m", "tests.lab.demo", cwd=CHECKOUT)
     assert "learned y = 3.00 x + 1.00" in done.stdout

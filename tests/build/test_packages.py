@@ -57,6 +57,7 @@ def test_a_file_from_elsewhere_serves_as_a_base_too(sifman, base):
     assert sifman("run", "mine", "python", "-c", SHOW).stdout == "vendor 2 2 None None\n"
 
 
+@pytest.mark.huge
 def test_damage_in_the_base_does_not_spread(sifman, with_pip, home):
     base = with_pip(file("noise", random.Random(0).randbytes(500_000)))
     path = home / sifman("pull", base).stdout.strip()

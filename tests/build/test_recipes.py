@@ -160,6 +160,7 @@ def test_what_ships_is_readable_and_named_in_the_help():
     assert all(read_profile(path.stem, {}).ready for path in RECIPES.glob("*.toml"))
 
 
+@pytest.mark.huge
 def test_a_definition_file_cleans_a_tmp_of_its_own(anyone, image):
     with ExitStack() as files:
         mine = [files.enter_context(NamedTemporaryFile(dir=folder)).name for folder in ("/tmp", "/var/tmp")]

@@ -58,6 +58,7 @@ def test_an_ordinary_user_gets_a_kernel_that_starts_in_the_image(user, python_im
     assert user.call(start, "-c", "print(open('/etc/os-release').read())").stdout.strip() == "ID=testimage"
 
 
+@pytest.mark.huge
 def test_somebody_elses_kernel_stays(sifman, python_image, home):
     theirs = sifman.write(home / ".local/share/jupyter/kernels/python-3/kernel.json", '{"argv": []}')
     sifman.write(home / "ipykernel.py", "__version__ = '5.5'")

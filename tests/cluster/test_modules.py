@@ -105,6 +105,7 @@ def test_a_modules_nvidia_smi_is_not_taken_for_the_hosts(user, publish):
     assert loaded(user, "tool/1", f"nvidia-smi; sifman check {image}").stdout.startswith("inside\nunknown")
 
 
+@pytest.mark.huge
 def test_a_wrapper_works_under_mpirun(user, registry):
     user("module", "add", push_mpi_image(registry), "--dir", "modules", "--command", "ranks")
     printed = loaded(user, "mpi/1", f"{MPI}/bin/mpirun -hosts 127.0.0.1 -n 2 ranks").stdout
@@ -125,6 +126,7 @@ def test_readers_who_cannot_reach_the_image_are_pointed_out(user, image, outside
     assert "closed" not in user(*add[:-1], "modules").stderr
 
 
+@pytest.mark.huge
 def test_files_that_sifman_did_not_write_stay(sifman, image, home):
     add = ("module", "add", image, "--name", "tool/1", "--dir", "modules", "--command", "cat")
     theirs = sifman.write(home / "modules/tool/1.lua", "-- mine")

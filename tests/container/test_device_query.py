@@ -136,6 +136,7 @@ def test_fewer_gpus_than_granted_fail_unless_they_are_mig_devices(sifman, node):
     assert "MIG" in report["unchecked"][0]
 
 
+@pytest.mark.huge
 def test_the_report_names_the_forward_library_and_fails_where_that_cannot_serve(sifman, node, with_python):
     path = "/usr/local/cuda/compat/libcuda.so.1"
     image = with_python(file(path, libcuda(cuda=(13, 0))), Env=ngc_pytorch("25.09", "13.0.1", "580.82.07")["Env"])

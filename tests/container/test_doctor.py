@@ -50,6 +50,7 @@ def test_a_helper_in_libexec_is_shielded(user, apptainer, image):
     assert "--stage" not in user("submit", "--dry-run", image, "true").stderr
 
 
+@pytest.mark.huge
 def test_a_helper_that_hangs_is_found_and_ended(user, apptainer):
     if tuple(map(int, os.uname().release.split(".")[:2])) < (6, 6):
         pytest.skip("this kernel asks no FUSE helper for a birth time")

@@ -79,6 +79,7 @@ def test_a_service_that_fails_shows_its_log_and_is_gone(user, image):
         assert os.strerror(errno.EADDRINUSE) in refused.stderr
 
 
+@pytest.mark.huge
 def test_the_command_can_finish_its_work_when_it_is_stopped(user, image):
     script = "trap 'sleep 0.5; cat /etc/os-release > saved; exit' TERM; touch up; while sleep 0.1; do :; done; sleep 9"
     user("service", "start", "work", "--ready", "test -e up", image, "sh", "-c", script)
@@ -86,6 +87,7 @@ def test_the_command_can_finish_its_work_when_it_is_stopped(user, image):
     assert (user.home / "saved").read_text() == "ID=testimage\n"
 
 
+@pytest.mark.huge
 def test_a_service_without_a_command_is_a_place_to_enter(user, image, outside):
     user.env["PATH"] = f"{stand_in_driver(outside / 'driver')}:{user.env['PATH']}"
     user("service", "start", "idle", "--env", "A=1", image)
@@ -128,6 +130,7 @@ def test_the_binds_of_a_profile_use_the_callers_variables(tmp_path):
     assert read_profile("x.toml", {"DATA": "/data"}).binds == ["/data/a:/a", "/datab", f"{tmp_path}/$UNSET"]
 
 
+@pytest.mark.huge
 def test_of_several_starts_of_one_name_one_runs_and_can_be_stopped(user, image):
     user("pull", image)
     outcomes = sorted(user.at_once(*[["service", "start", "one", image, "sleep", "100"]] * 3))

@@ -29,6 +29,7 @@ def test_sifman_and_apptainer_fetch_back_what_was_pushed(sifman, publish, apptai
     assert apptainer("exec", "back.sif", "cat", "/which") == "pushed"
 
 
+@pytest.mark.huge
 def test_a_push_outlasts_faults_and_leaves_deleted_files_behind(sifman, registry):
     faults = ["drop", 503]
 

@@ -74,6 +74,7 @@ def test_nothing_is_taken_from_an_imported_file_nor_from_a_private_image_into_a_
     assert len(front.downloads(BASE.digest)) == 2
 
 
+@pytest.mark.huge
 def test_a_colleagues_layers_serve_only_if_the_store_says_so_and_a_sites_always(front, user, people, outside):
     need_root("a second account")
     colleague = people("sifman2")

@@ -38,6 +38,7 @@ def test_a_cache_that_the_user_has_mounted_into_the_images_place_stays(user, pub
         (["en_US.UTF-8"], True, "en_US.UTF-8"),
     ],
 )
+@pytest.mark.huge
 def test_perl_finds_its_locale(user, registry, names, archived, expected):
     layers = [software.busybox(), software.perl(), layer(folder("usr/lib/locale"))]
     layers.append(software.locales(*names, archived=archived))

@@ -237,6 +237,7 @@ def test_one_deadline_covers_all_addresses_and_a_live_one_wins(monkeypatch, blac
         connections.connect("registry", 443)
 
 
+@pytest.mark.huge
 def test_a_proxy_that_never_answers_is_tried_once(monkeypatch, silence, waits):
     with socket.create_server(("127.0.0.1", 0)) as mute:
         proxy = f"127.0.0.1:{mute.getsockname()[1]}"

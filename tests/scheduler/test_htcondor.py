@@ -41,6 +41,7 @@ def test_a_job_takes_its_files_and_words_along_and_brings_results_back(user, ima
     assert json.loads(user("ls", "--json").stdout)[0]["holds"] == []
 
 
+@pytest.mark.huge
 def test_a_job_matches_only_the_gpu_that_can_run_its_image(user, publish):
     show = ["sh", "-c", "echo $CUDA_VISIBLE_DEVICES"]
     new, old = publish(**ngc_pytorch("25.01", "12.8.0", "570.86.10")), publish(Env=["CUDA_VERSION=10.1.243"])

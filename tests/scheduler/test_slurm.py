@@ -70,6 +70,7 @@ def test_a_job_gets_its_resources_and_its_words_and_returns_its_status(user, ima
     assert not holds(user)
 
 
+@pytest.mark.huge
 def test_the_printed_script_can_be_submitted_by_hand(user, image):
     name = """a "b" it's #$x\\"""
     env = {"TOKEN": "s3cret", "NGC_API_KEY": "s3cret"}
@@ -115,11 +116,13 @@ def test_the_ranks_of_two_nodes_find_each_other(user, python_image):
     assert log.count("unpacking") == 1
 
 
+@pytest.mark.huge
 def test_a_real_mpi_program_runs_on_two_nodes(user, registry):
     log = finished(user, "--nodes", "2", "--gpus", "1", "--mpi", "pmi2", push_mpi_image(registry), "ranks")
     assert sorted(log.splitlines()) == ["rank 0 of 2, sum 1", "rank 1 of 2, sum 1"]
 
 
+@pytest.mark.huge
 def test_an_interactive_job_sees_exactly_its_two_gpus(user, python_image):
     user("pull", python_image)
     sifman = user.program[0]
@@ -151,6 +154,7 @@ def test_after_a_survey_the_login_node_judges_for_each_partition(user, front):
     assert finished(user, "--gpus", "1", newest, "cat", "/release") == "25.09"
 
 
+@pytest.mark.huge
 def test_a_survey_does_not_wait_for_a_full_partition(user):
     user.call("sbatch", "-p", "cpu", "--exclusive", "--wrap", "sleep 100")
     wait_for(lambda: user.call("squeue", "-h", "-t", "running").stdout)
@@ -184,6 +188,7 @@ def test_times_and_sizes_as_people_type_them():
     assert {text: parse_megabytes("", text) for text in sizes} == sizes
 
 
+@pytest.mark.huge
 def test_cancelling_an_arrays_last_task_leaves_the_others_running(user, image):
     script = "touch ready-$SIFMAN_TASK_ID; until [ -e go ]; do sleep 0.1; done; touch done-$SIFMAN_TASK_ID"
     job = user("submit", "--array", "1-3", image, "sh", "-c", script).stdout.split()[0]
@@ -195,6 +200,7 @@ def test_cancelling_an_arrays_last_task_leaves_the_others_running(user, image):
     assert sorted(path.name for path in user.home.glob("done-*")) == ["done-1", "done-2"]
 
 
+@pytest.mark.huge
 def test_a_signal_for_the_last_tasks_script_reaches_that_task_alone(user, image):
     script = "trap 'touch got-$SIFMAN_TASK_ID' USR1; touch ready-$SIFMAN_TASK_ID; until [ -e go ]; do sleep 0.1; done"
     job = user("submit", "--array", "1-2", image, "sh", "-c", script).stdout.split()[0]

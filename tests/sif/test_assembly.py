@@ -34,6 +34,7 @@ def has_content(path, data):
     return data[1000:1100] in path.read_bytes()
 
 
+@pytest.mark.huge
 def test_the_same_image_gives_the_same_bytes_on_any_number_of_threads(tmp_path):
     text = b"".join(rng.choice([b"alpha ", b"beta ", b"gamma\n"]) for _ in range(400_000))
     image = Image([layer(*(file(f"{n}/{m}", text[m * 999 : m * 99_999]) for m in range(25))) for n in range(6)])

@@ -176,6 +176,7 @@ def test_a_gc_does_not_forget_the_start_of_an_image_that_came_back(aged, monkeyp
     assert "started just now" in kept.reason
 
 
+@pytest.mark.huge
 def test_a_gc_that_races_pulls_and_runs_breaks_none(sifman, registry):
     images = [Image([software.busybox(), layer(file("n", str(number)))]) for number in range(4)]
     names, stop = [registry.push(f"test/racing:{n}", image) for n, image in enumerate(images)], threading.Event()

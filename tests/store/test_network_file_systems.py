@@ -80,6 +80,7 @@ def test_a_node_that_once_missed_an_image_finds_it_right_after_the_pull(sifman, 
     sifman("path", image, env=compute)
 
 
+@pytest.mark.huge
 def test_a_name_keeps_every_step_that_two_nfs_clients_give_it(sifman, registry, clients):
     names = [registry.push(f"test/steps:{number}", marked(str(number))) for number in range(4)]
     sifman("history", "mine", env={"SIFMAN_STORE": clients[1]}, status=1)

@@ -53,6 +53,7 @@ def rows(person, **options):
     return {row["name"]: row for row in json.loads(person("ls", "--json", **options).stdout)}
 
 
+@pytest.mark.huge
 def test_32_cold_runs_download_each_layer_once(group, front, runnable):
     began = threading.Event()
     front.tamper = lambda request, reply: request.is_download_of(runnable.layers[1].digest) and began.wait(100) and None
