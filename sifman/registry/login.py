@@ -28,7 +28,7 @@ def log_in(host: str, user: str, secret: str, settings: Settings, environ: Mappi
         raise SifmanError("the password or key has several lines", code="invalid-argument")
 
     require_online(settings, f"{host} must check the login")
-    login = Credential(user=user, secret=secret, origin="the command line")
+    login = Credential(user=user, secret=secret, origin="sifman login")
     with closing(Transport(settings, environ)) as transport:
         _check_login(host, login, transport)
     store_login(host, login, environ)

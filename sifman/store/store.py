@@ -111,7 +111,7 @@ class Store:
         self.aliases = Names(self.disk, ALIASES, on_unname=self._mark_unnamed)
         if logger.isEnabledFor(logging.DEBUG):  # or every start would pay for the stat
             access = _describe_access(root) if is_reachable else "out of reach"
-            logger.debug("opened the store %s (%s) with %s", root, access, self.config)
+            logger.debug("looking at the store %s (%s), with %s", root, access, self.config)
 
     # Names.
 
