@@ -1,5 +1,6 @@
-"""Timing a command in a home of its own."""
+"""Timing a command as an ordinary user, in a home of its own. Under root, that user is one of the lab's."""
 
+import ctypes
 import os
 import shutil
 import statistics
@@ -13,7 +14,10 @@ from typing import NamedTuple
 
 from sifman.base.files import remove_tree
 from tests.lab import installation
+from tests.lab.people import FUSE, account
 from tests.lab.tools import APPTAINER, TOOLS
+
+_CLONE_NEWNS = 0x20000
 
 
 class Cost(NamedTuple):
@@ -28,6 +32,7 @@ class Cost(NamedTuple):
 @contextmanager
 def empty_home():
     home = Path(tempfile.mkdtemp(prefix="sifman-bench-", dir="/var/tmp"))
+    os.chown(home, account().pw_uid, account().pw_gid)
     try:
         yield home
     finally:
@@ -37,8 +42,25 @@ def empty_home():
 @contextmanager
 def installed_sifman():
     """As users have it: a wheel in a virtual environment of the system's Python."""
+    if os.geteuid() == 0:
+        _open_fuse_to_users()
     with empty_home() as folder:
         yield installation.install(installation.build(folder)[1], folder / "venv")
+
+
+def _open_fuse_to_users():
+    """Move this process to a mount namespace in which /dev/fuse has the mode that it has on a cluster."""
+    if ctypes.CDLL(None, use_errno=True).unshare(_CLONE_NEWNS):
+        raise OSError(ctypes.get_errno(), "cannot make a mount namespace")
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(["sh", "-c", f'mount --make-rslave / && {FUSE} && umount "$0"', folder, "666"], check=True)
+
+
+def start(command, home, **options):
+    """Start a command as the ordinary user."""
+    if os.geteuid() == 0:
+        options = {"user": account().pw_uid, "group": account().pw_gid, "extra_groups": [], **options}
+    return subprocess.Popen(command, **{"env": environment(home), "cwd": home, **options})
 
 
 def environment(home):
@@ -56,7 +78,7 @@ def measure(command, home):
             while not ended.wait(0.1):
                 used.append(shutil.disk_usage(home).used)
 
-        process = subprocess.Popen(command, env=environment(home), cwd=home, stdout=log, stderr=log)
+        process = start(command, home, stdout=log, stderr=log)
         threading.Thread(target=watch).start()
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - began
@@ -89,8 +111,3 @@ def cold(command, times=3, before=None):
 def show(label, cost, size):
     usage = f"{cost.cpu_seconds:.1f} CPU s, {cost.megabytes:.0f} MB of memory, {cost.disk:.0f} MB of disk"
     print(f"{label}: {cost.seconds:.1f} s, {usage}, SIF {size:.0f} MB", flush=True)
-
-
-def bare_exec():
-    """Root in a container lacks a capability that Apptainer asks for."""
-    return ["apptainer", "-q", "exec", *["--drop-caps", "CAP_SYS_RESOURCE"] * (os.geteuid() == 0)]

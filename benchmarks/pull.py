@@ -14,7 +14,7 @@ from isal import igzip, isal_zlib
 
 from benchmarks import reference_image
 from benchmarks.chart import bar_chart
-from benchmarks.measure import bare_exec, cold, empty_home, installed_sifman, measure, median_seconds, show
+from benchmarks.measure import cold, empty_home, installed_sifman, measure, median_seconds, show
 from tests.lab.registry import distribution
 
 _IMPORT = ["python3", "-c", "import tensorflow"]
@@ -89,8 +89,8 @@ def apptainer_pull(registry, home, file, name):
 
 def imports(sifman, name):
     return {
-        "Apptainer's SIF": [*bare_exec(), "--userns", "a.sif", *_IMPORT],
-        "sifman's SIF": [sifman, "run", "--runtime-arg=--userns", name, *_IMPORT],
+        "Apptainer's SIF": ["apptainer", "-q", "exec", "a.sif", *_IMPORT],
+        "sifman's SIF": [sifman, "run", name, *_IMPORT],
     }
 
 

@@ -3,7 +3,7 @@
 import os
 from dataclasses import replace
 
-from benchmarks.measure import bare_exec, empty_home, installed_sifman, measure, median_seconds
+from benchmarks.measure import empty_home, installed_sifman, measure, median_seconds
 from sifman.base.oci import digest_of
 from sifman.store.records import HistoryEntry
 from sifman.store.store import Store
@@ -44,7 +44,7 @@ def main():
         measure([sifman, "module", "add", name, "--command", "true", "--dir", "modules"], home)
         store = Store(home / ".local/share/sifman")
         commands = {
-            "apptainer exec": [*bare_exec(), store.path(image.digest), "true"],
+            "apptainer exec": ["apptainer", "-q", "exec", store.path(image.digest), "true"],
             "sifman run": [sifman, "run", name, "true"],
             "a module's wrapper": [next(home.glob("modules/.sifman/*/bin/true"))],
             "sifman ls": [sifman, "ls"],
