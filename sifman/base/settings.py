@@ -66,6 +66,7 @@ class Settings:
         Folder(), "where module files go", default=lambda environ: personal_folder(environ) / "modules"
     )
     stage_dir: Path | None = _setting(Folder(), "a local disk for stages that outlast a job", default=None)
+    shared_mount: bool = _setting(Flag(), "whether your containers share one mount of an image", default=True)
 
 
 KEYS = {setting.name: setting for setting in fields(Settings)}

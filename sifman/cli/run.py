@@ -70,6 +70,10 @@ def _explain(launch: Launch) -> None:
     """Show the reasons for a launch on standard error, and the command that carries it out on standard output."""
     plan = launch.plan
     gpus = "--nv" if launch.gpus.wanted else "none"
-    summary = [("runtime", str(plan.runtime), plan.runtime.program), ("gpus", gpus, launch.gpus.reason)]
+    summary = [
+        ("runtime", str(plan.runtime), plan.runtime.program),
+        ("image", "shared mount" if launch.mount.shared else "no shared mount", launch.mount.reason),
+        ("gpus", gpus, launch.gpus.reason),
+    ]
     output.show_table([*summary, *reasons(plan)], err=True)
     output.show_line(command_line(plan))

@@ -18,7 +18,7 @@ from sifman.base.log import ignoring, logger
 from sifman.base.programs import find_program
 from sifman.base.settings import read_assignments, settings_from
 from sifman.base.text import excerpt, format_count, format_list, format_size
-from sifman.container.prepare import ExecOptions, prepare
+from sifman.container.prepare import ExecOptions, Launch, prepare
 from sifman.gpu.grant import choose_gpus, has_driver, scheduler_of
 from sifman.gpu.local import find_shortfall, this_node
 from sifman.images.local import key_of
@@ -28,6 +28,7 @@ from sifman.launch.discovery import find_runtime, is_own_helper_faulty, module_c
 from sifman.launch.host import Host
 from sifman.launch.mount_method import MountMethod, find_mount_method, require_namespaces
 from sifman.launch.plan import ExecRequest
+from sifman.launch.shared_mount import RunningKeeper
 from sifman.launch.signal_shim import UNPROTECTED_HELPER_WARNING
 from sifman.sif.probe import write_probe_image
 from sifman.store.store import Store
@@ -99,7 +100,7 @@ def _check_containers(session: Session) -> Iterator[Finding]:
     yield Finding("namespaces", "ok", "user namespaces are on" if mount_method.needs_namespace else "not needed")
 
     try:
-        outcome = _start_test_container(session)
+        outcome, sharing = _start_test_container(session)
     except SifmanError as error:
         yield _check_fuse(mount_method, session)
         yield _failure("container", error, "sifman --debug doctor, for the details")
@@ -110,19 +111,38 @@ def _check_containers(session: Session) -> Iterator[Finding]:
     else:
         yield Finding("container", "ok", "a test container started")
         yield _check_signals(outcome)
+        yield sharing
 
 
-def _start_test_container(session: Session) -> trial.Trial:
-    """Write a tiny image, start it as `run` would, and remove it again with any sandbox that was made of it."""
+def _start_test_container(session: Session) -> tuple[trial.Trial, Finding]:
+    """Write a tiny image, start it by itself and on a shared mount, and remove it with all that was made of it."""
     with wrap_os_error("make a test image"), tempfile.TemporaryDirectory(prefix="sifman-doctor-") as folder:
         image = Path(folder, "probe.sif")
         write_probe_image(image)
         try:
             launch = prepare(image, ExecRequest(trial.COMMAND), ExecOptions(gpu=False), session)
-            return trial.try_plan(launch.plan)
+            return trial.try_plan(launch.plan), _check_shared_mount(launch)
         finally:
             for place in sandbox.places(session.settings.stage_dir, session.environ):
                 list(sandbox.remove_sandboxes(place, key_of(image)))  # it removes them as it is iterated
+
+
+def _check_shared_mount(launch: Launch) -> Finding:
+    shared = launch.mount.shared
+    if not shared:
+        return Finding("shared mount", "ok", f"not used, because {launch.mount.reason}")
+    try:
+        shared.ticket().close()
+    except OSError as error:
+        return Finding("shared mount", "ok", f"not used, because it cannot be made here: {error}")
+    try:
+        outcome = trial.try_plan(launch.plan_for(ExecRequest(trial.COMMAND_WITHOUT_STAT)), on_shared_mount=True)
+    finally:
+        RunningKeeper(address=shared.address, image=launch.image.path).end_if_idle()
+    if outcome.failure:
+        detail = f"a test container did not start on it: {excerpt(outcome.failure, _LONGEST_QUOTE)}"
+        return Finding("shared mount", "fail", detail, remedy="sifman config set shared_mount false")
+    return Finding("shared mount", "ok", launch.mount.reason)
 
 
 def _check_fuse(mount_method: MountMethod, session: Session) -> Finding:

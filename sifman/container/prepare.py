@@ -16,6 +16,7 @@ from sifman.base.oci import Progress, no_progress
 from sifman.base.platform import host_platform
 from sifman.base.settings import Settings
 from sifman.container.compatibility import LaunchCheck
+from sifman.container.sharing import MountChoice, choose_mount
 from sifman.gpu.grant import (
     VISIBLE_DEVICES,
     GpuChoice,
@@ -74,6 +75,9 @@ class Launch:
     """Whether the image suits this node."""
     image: ContainerImage
     """The image as the runtime gets it: a file, or a sandbox."""
+    source: LocalImage
+    """The image as it was found, before any sandbox was made of it."""
+    mount: MountChoice
     setup: HostSetup
     settings: Settings = field(repr=False)
 
@@ -112,9 +116,12 @@ def prepare(
     verdict = launch_check.require_compatible(local_image.facts, session)
     compat_libraries = _compat_libraries(local_image.facts, verdict, options.compat)
 
-    # 3. Prepare the node: a sandbox if one is needed, the signal shims, and the folder for the user's packages.
+    # 3. Prepare the node: a sandbox or a shared mount, the signal shims, and the folder for the user's packages.
     host = Host()
     container_image = _file_or_sandbox(local_image, runtime, mount_method, host, session, asked=options.stage)
+    mount = choose_mount(
+        local_image, runtime, mount_method, runtime_options, session, is_unpacked=container_image.path.is_dir()
+    )
     setup = HostSetup(
         runtime=runtime,
         host=host,
@@ -124,6 +131,7 @@ def prepare(
         uses_gpus=gpus.wanted,
         user_packages=_prepare_user_packages(container_image, session.environ),
         compat_libraries=compat_libraries,
+        shared_mount=mount.shared,
     )
     _warn_of_faulty_helper(mount_method, container_image, session.environ)
 
@@ -133,7 +141,16 @@ def prepare(
     doubt = _first_doubt(verdict) if launch_check.check else None
     for note in filter(None, (gpus.note, doubt, *plan.notes)):
         logger.warning("%s", note)
-    return Launch(plan=plan, gpus=gpus, verdict=verdict, image=container_image, setup=setup, settings=session.settings)
+    return Launch(
+        plan=plan,
+        gpus=gpus,
+        verdict=verdict,
+        image=container_image,
+        source=local_image,
+        mount=mount,
+        setup=setup,
+        settings=session.settings,
+    )
 
 
 # 1. Examine the node.

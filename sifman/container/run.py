@@ -11,6 +11,7 @@ from sifman.base.log import logger
 from sifman.container.prepare import ExecOptions, prepare
 from sifman.images.session import Session
 from sifman.launch.plan import ExecRequest
+from sifman.launch.starting import start_child
 
 
 def run_and_wait(
@@ -27,9 +28,9 @@ def run_and_wait(
     plan = prepare(image, request, options, session).plan
     logger.debug("starting %s as a child process", plan.runtime.program)
     with wrap_os_error(f"start {plan.runtime.program}"):
-        return subprocess.run(
-            plan.argv,
-            env=plan.environment,
+        return start_child(
+            subprocess.run,
+            plan,
             input=input,
             capture_output=capture_output,
             text=text,

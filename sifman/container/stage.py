@@ -1,4 +1,4 @@
-"""Unpacking an image into a sandbox on the node's local disk ahead of time, and removing sandboxes."""
+"""Unpacking an image on the node's local disk ahead of time, and removing sandboxes and shared mounts."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from sifman.images.session import Session
 from sifman.launch import sandbox
 from sifman.launch.discovery import find_runtime
 from sifman.launch.host import Host
+from sifman.launch.shared_mount import running_keepers
 
 
 def stage_image(image: str, session: Session, options: PullOptions) -> Path:
@@ -31,6 +32,18 @@ def clean_sandboxes(image: str | None, session: Session) -> list[tuple[Path, boo
     key = None if image is None else _sandbox_key(image, session)
     places = [*sandbox.places(session.settings.stage_dir, session.environ), *sandbox.places(None, session.environ)]
     return [outcome for place in dict.fromkeys(places) for outcome in sandbox.remove_sandboxes(place, key)]
+
+
+def end_idle_mounts(image: str | None, session: Session) -> list[tuple[Path, bool]]:
+    """End this user's shared mounts on this node, or only those of IMAGE. Those that are in use stay.
+
+    Return the image of each, and whether its mount has ended.
+    """
+    keepers = running_keepers()
+    if image is not None:
+        file = local_path(image) or require_stored(image, session)[0].path
+        keepers = [keeper for keeper in keepers if keeper.image == file.resolve()]
+    return [(keeper.image, keeper.end_if_idle()) for keeper in keepers]
 
 
 def _sandbox_key(image: str, session: Session) -> str:

@@ -12,6 +12,7 @@ from sifman.base.text import format_list
 from sifman.images.job_holds import release_ended_jobs
 from sifman.images.scratch import abandoned_scratch
 from sifman.images.session import Session
+from sifman.launch.shared_mount import running_keepers
 from sifman.store import cleanup, workspaces
 from sifman.store.cleanup import GcCandidate
 from sifman.store.orphans import remove_orphans
@@ -98,6 +99,7 @@ def _candidates(store: Store) -> list[GcCandidate]:
             code="damaged-record",
         )
     holds = store.holds.all()
+    mounted = {keeper.image for keeper in running_keepers()}
     return [
         GcCandidate(
             digest=digest,
@@ -106,6 +108,7 @@ def _candidates(store: Store) -> list[GcCandidate]:
             names=names.get(digest, ()),
             holds=list(holds.get(digest, {}).values()),
             uses=store.uses(digest),
+            is_mounted=bool(mounted) and image.path.resolve() in mounted,
         )
         for digest in store.digests()
         if (image := store.recorded_image(digest))

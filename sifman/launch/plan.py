@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from sifman.base.contents import PathKind
@@ -23,6 +23,7 @@ from sifman.launch.mount_plan import MountInputs, MountPlan, plan_mounts
 from sifman.launch.runtime import Runtime
 from sifman.launch.runtime_options import RuntimeOptions
 from sifman.launch.scripts import with_interpreter
+from sifman.launch.shared_mount import SharedMount
 from sifman.launch.variables import Variables, VariableValue, choose_variables
 
 _STARTED_BY_VERB = {
@@ -105,6 +106,7 @@ class HostSetup:
     """The folder in which `pip install --user` puts this image's packages."""
     compat_libraries: str | None = None
     """The image's folders of CUDA forward-compatibility libraries, if they must lead its LD_LIBRARY_PATH."""
+    shared_mount: SharedMount | None = None
 
     @property
     def environ(self) -> dict[str, str]:
@@ -114,10 +116,17 @@ class HostSetup:
 
 @dataclass(frozen=True)
 class Plan:
-    """The runtime's command line and environment for one start, with the decisions behind them."""
+    """The runtime's command line and environment for one start, with the decisions behind them.
+
+    As it stands, the runtime mounts the image itself. `launch/starting.py` carries it out on its shared mount.
+    """
 
     runtime: Runtime
-    argv: Sequence[str]
+    options: Sequence[str]
+    """The runtime's arguments before the image."""
+    image: str
+    command: Sequence[str]
+    """The runtime's arguments after the image."""
     caller_environ: Mapping[str, str] = field(repr=False)
     changes: Mapping[str, str | None]
     """The changes to the caller's environment. None removes a variable."""
@@ -125,11 +134,28 @@ class Plan:
     variables: Variables
     notes: Sequence[str]
     """What the user should be told before the start."""
+    shared_mount: SharedMount | None
+
+    @property
+    def argv(self) -> list[str]:
+        """The runtime's whole command line."""
+        return [self.runtime.program, *self.options, self.image, *self.command]
 
     @property
     def environment(self) -> dict[str, str]:
         """The environment in which the runtime starts."""
         return {name: value for name, value in {**self.caller_environ, **self.changes}.items() if value is not None}
+
+    def on_shared_mount(self) -> Plan:
+        """Return the plan for a process that has attached the shared mount. The variables still name the file."""
+        assert self.shared_mount
+        names = {"CONTAINER": self.image, "NAME": os.path.basename(self.image)}
+        variables = {
+            f"{self.runtime.prefix}ENV_{prefix}_{name}": value
+            for prefix in {self.runtime.prefix, "SINGULARITY"}
+            for name, value in names.items()
+        }
+        return replace(self, image=self.shared_mount.order.mount_point, changes={**variables, **self.changes})
 
 
 def plan_launch(
@@ -150,14 +176,19 @@ def plan_launch(
     verb, command = runtime_verb_and_command(request, image, setup.host)
     notes = [*mount_plan.notes, *_notes_on_missing_program(request, command, image, setup)]
     verb, command = _restore_inside(verb, command, variables, encoded, image, setup)
+    instance = request.instance
+    joins_instance = instance is not None and instance.joins
     return Plan(
         runtime=setup.runtime,
-        argv=_runtime_argv(verb, command, request, runtime_options, mount_plan, image, setup),
+        options=_options_before_image(verb, request, runtime_options, mount_plan, image, setup),
+        image=f"instance://{instance.name}" if instance and joins_instance else str(image.path),
+        command=[instance.name] if instance and not joins_instance else command,
         caller_environ=setup.caller_environ,
         changes=_environment_changes(variables, encoded, setup),
         mount_plan=mount_plan,
         variables=variables,
         notes=notes,
+        shared_mount=None if joins_instance else setup.shared_mount,
     )
 
 
@@ -323,28 +354,25 @@ def _restore_inside(
     return verb, command
 
 
-def _runtime_argv(
+def _options_before_image(
     verb: str,
-    command: Sequence[str],
     request: ExecRequest,
     runtime_options: RuntimeOptions,
     mount_plan: MountPlan,
     image: ContainerImage,
     setup: HostSetup,
 ) -> list[str]:
-    """Return the runtime's whole command line. Only sifman's own part of it goes to the log."""
+    """Return the runtime's verb and flags. Only sifman's own part of them goes to the log."""
     instance, flags = request.instance, _general_flags(request, setup)
+    users_words = runtime_options.words
     if instance and instance.joins:
-        own_words = [verb, *flags, "--pwd", "/", f"instance://{instance.name}"]
-        other_words = list(command)
+        own_words, users_words = [verb, *flags, "--pwd", "/"], []
     elif instance:
         own_words = ["instance", "start", *flags, *mount_plan.flags]
-        other_words = [*runtime_options.words, str(image.path), instance.name]
     else:
         own_words = [verb, *flags, *mount_plan.flags, "--pwd", runtime_options.workdir or mount_plan.workdir]
-        other_words = [*runtime_options.words, str(image.path), *command]
     logger.debug("the runtime's flags for %s: %s", image.path, shlex.join(own_words))
-    return [setup.runtime.program, "--quiet", *own_words, *other_words]
+    return ["--quiet", *own_words, *users_words]
 
 
 def _general_flags(request: ExecRequest, setup: HostSetup) -> list[str]:

@@ -41,6 +41,11 @@ class Runtime:
     """The variables that it needs: its module's, or a PATH that leads to its helpers."""
     configuration: str = ""
     """The text of its apptainer.conf or singularity.conf."""
+    configuration_file: str = ""
+    control_list_file: str = ""
+    """The path of its ecl.toml, with which a site allows only signed images."""
+    session_folder: str = ""
+    """The empty folder on which it assembles each container."""
     search_path: str = ""
     """The PATH with which it starts."""
 
@@ -129,12 +134,14 @@ def identify_runtime(program: str, variables: Mapping[str, str], environ: Mappin
             code="unsupported-runtime",
         )
     family = match["family"].lower()
-    libexec = re.search(r"(?m)^LIBEXECDIR=(.+)$", outputs["buildcfg"])
+    built_in = dict(re.findall(r"(?m)^(?:APPTAINER_|SINGULARITY_)?(\w+)=(.+)$", outputs["buildcfg"]))
     runtime = Runtime(
         program=program,
         product=f"{family}-ce" if match["edition"] else family,
         version=(int(match["major"]), int(match["minor"]), int(match["patch"] or 0)),
-        libexec=os.path.join(libexec[1], family, "bin") if libexec else "",
+        libexec=os.path.join(built_in["LIBEXECDIR"], family, "bin") if "LIBEXECDIR" in built_in else "",
+        control_list_file=os.path.join(built_in["CONFDIR"], "ecl.toml") if "CONFDIR" in built_in else os.devnull,
+        session_folder=built_in.get("SESSIONDIR", ""),
         environment=variables,
         search_path=environ.get("PATH", ""),
     )
@@ -144,13 +151,12 @@ def identify_runtime(program: str, variables: Mapping[str, str], environ: Mappin
             "sifman runtime install",
             code="unsupported-runtime",
         )
-    return replace(runtime, configuration=_read_configuration(runtime, outputs["buildcfg"], environ))
+    file = runtime.variable("CONFIG_FILE", environ) or built_in.get("CONF_FILE", os.devnull)
+    return replace(runtime, configuration=_read_configuration(runtime, file), configuration_file=file)
 
 
-def _read_configuration(runtime: Runtime, buildcfg: str, environ: Mapping[str, str]) -> str:
+def _read_configuration(runtime: Runtime, file: str) -> str:
     """Return the text of the runtime's configuration file, or "" if that cannot be read."""
-    built_in = re.search(r"(?m)^\w+_CONF_FILE=(.+)$", buildcfg)
-    file = runtime.variable("CONFIG_FILE", environ) or (built_in[1] if built_in else os.devnull)
     logger.debug("%s has its configuration in %s, and its helpers in '%s'", runtime, file, runtime.libexec)
     with ignoring(OSError):  # the runtime itself will say what is wrong with it
         return os.fsdecode(Path(file).read_bytes())

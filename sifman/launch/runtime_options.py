@@ -12,6 +12,12 @@ from dataclasses import dataclass, field
 from sifman.launch.runtime import Runtime
 
 _LONG_NAMES = {"c": "contain", "C": "containall", "e": "cleanenv", "f": "fakeroot", "H": "home", "u": "userns"}
+_LONG_NAMES |= {"n": "net", "w": "writable"}
+_NEEDING_OWN_MOUNT = (
+    "fakeroot writable unsquash oci net netns-path sharens nvccli fusemount "
+    "apply-cgroups blkio-weight cpu-shares cpus cpuset-cpus cpuset-mems memory memory-reservation pids-limit"
+)
+"""The options that need the image's file, or that do not work in the user namespace of a shared mount."""
 _SHORT_FLAGS_WITHOUT_VALUE = "cCefinpuw"
 _FALSE_VALUES = ("", "0", "f", "false")
 
@@ -36,6 +42,8 @@ class RuntimeOptions:
     """Whether the site lets users choose binds."""
     wants_user_namespace: bool
     wants_oci_mode: bool
+    needs_own_mount: str | None
+    """The name of an option that rules out a shared mount, if there is one."""
 
 
 def read_runtime_options(runtime: Runtime, runtime_args: Sequence[str], environ: Mapping[str, str]) -> RuntimeOptions:
@@ -62,6 +70,7 @@ def read_runtime_options(runtime: Runtime, runtime_args: Sequence[str], environ:
         allows_binds=runtime.directive("user bind control") != "no",
         wants_user_namespace=is_any_on("userns"),
         wants_oci_mode=is_any_on("oci"),
+        needs_own_mount=next(filter(is_any_on, _NEEDING_OWN_MOUNT.split()), None),
     )
 
 

@@ -8,15 +8,17 @@ import select
 import signal
 import subprocess
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sifman.base.log import ignoring, logger
 from sifman.base.process_id import processes
 from sifman.base.programs import CommandResult, run_command
 from sifman.launch.plan import Plan
+from sifman.launch.starting import start_child
 
 COMMAND = ("/bin/sh", "-c", "echo started; read line; /bin/stat /bin/sh >/dev/null 2>&1; echo answered")
 """The command of a trial. `stat` asks for the birth time, which a faulty FUSE helper never answers."""
+COMMAND_WITHOUT_STAT = ("/bin/sh", "-c", "echo started")
 START_SECONDS = 60
 STAT_SECONDS = 5
 _JOB_SIGNAL_MASK = (1 << (signal.SIGTERM - 1)) | (1 << (signal.SIGUSR1 - 1))
@@ -40,11 +42,13 @@ def run_in_container(plan: Plan, seconds: float, input: bytes = b"") -> CommandR
     return run_command(plan.argv, seconds, env=plan.environment, input=input)
 
 
-def try_plan(plan: Plan) -> Trial:
-    """Carry out a plan whose command is COMMAND, and return what that shows about the runtime and its FUSE helper."""
+def try_plan(plan: Plan, *, on_shared_mount: bool = False) -> Trial:
+    """Carry out a plan for one of the commands above, and return what that shows about the runtime and its helper."""
     logger.debug("starting a test container with %s", plan.runtime.program)
     pipe = subprocess.PIPE
-    with subprocess.Popen(plan.argv, env=plan.environment, stdin=pipe, stdout=pipe, stderr=pipe) as process:
+    if not on_shared_mount:
+        plan = replace(plan, shared_mount=None)
+    with start_child(subprocess.Popen, plan, stdin=pipe, stdout=pipe, stderr=pipe) as process:
         trial = _watch(process)
     logger.debug("the test container ended with status %s: %s", process.returncode, trial)
     return trial

@@ -26,6 +26,8 @@ class GcCandidate:
     names: Sequence[str]
     holds: Sequence[Hold]
     uses: Uses
+    is_mounted: bool = False
+    """Whether this user has a shared mount of it on this node."""
 
     @property
     def last_use(self) -> float:
@@ -44,6 +46,8 @@ def why_may_be_running(image: GcCandidate, config: StoreConfig, now: float) -> s
     """Return why a job may be reading the image, or None. On NFS, removing the image would kill that job."""
     if image.uses.started and now - image.uses.started < config.grace:
         return f"was started {format_age(now - image.uses.started)}, and a job may still be reading it"
+    if image.is_mounted:
+        return "is mounted on this node, until a few minutes after its last container or sifman stage --clean"
     if not config.site:
         return None
     if image.names:

@@ -227,7 +227,7 @@ class Store:
 
     def mark_use(self, digest: str, use: Use) -> None:
         """Set one of an image's use markers to the present time, if the store can be written to."""
-        marker = self._marker(digest, use)
+        marker = self.marker(digest, use)
         with ignoring(OSError):  # a read-only or full store still serves
             try:
                 os.utime(marker)
@@ -235,6 +235,10 @@ class Store:
                 self.disk.create()
                 with replacing(marker, via=self.disk.tmp, mode=self.disk.file_mode, exact=True):
                     pass
+
+    def marker(self, digest: str, use: str) -> Path:
+        """Return the path of one of an image's use markers, which need not exist."""
+        return self.root / _marker_file(digest, use)
 
     def uses(self, digest: str, *, fresh: bool = False) -> Uses:
         """Return when the image was last used. Unless `fresh`, a network file system may be a minute out of date."""
@@ -335,13 +339,10 @@ class Store:
         # The markers go now, because once the lease is released they may be those of a new copy.
         for use in Uses._fields:
             with ignoring(OSError):
-                self._marker(digest, use).unlink(missing_ok=True)
+                self.marker(digest, use).unlink(missing_ok=True)
 
     def _mark_unnamed(self, digest: str) -> None:
         self.mark_use(digest, "unnamed")
-
-    def _marker(self, digest: str, use: str) -> Path:
-        return self.root / _marker_file(digest, use)
 
     def _marker_time(self, digest: str, use: Use, *, fresh: bool) -> float:
         marker = f"{self.root}/{_marker_file(digest, use)}"  # a Path would slow the listing of a large store

@@ -34,6 +34,7 @@ from sifman.launch.host import Host
 from sifman.launch.mount_plan import working_directory
 from sifman.launch.plan import ExecRequest, Instance, Plan, runtime_verb_and_command
 from sifman.launch.runtime import Runtime
+from sifman.launch.starting import start_child
 from sifman.launch.trial import run_in_container
 
 ServiceState = Literal["running", "ended", "gone"]
@@ -183,9 +184,9 @@ def _start_processes(
 
 def _spawn(plan: Plan, output: BinaryIO) -> subprocess.Popen[bytes]:
     """Start a process that outlives sifman and its terminal."""
-    return subprocess.Popen(
-        plan.argv,
-        env=plan.environment,
+    return start_child(
+        subprocess.Popen,
+        plan,
         start_new_session=True,
         stdin=subprocess.DEVNULL,
         stdout=output,
