@@ -4,16 +4,14 @@ The names in `__all__` are the public API. They raise SifmanError and never prin
 the logger "sifman". All other modules are internal.
 """
 
-from __future__ import annotations
-
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
-from sifman.base.errors import NotFoundError, SifmanError
-from sifman.base.version import VERSION as __version__
-
+TYPE_CHECKING = False  # the launcher waits for this file, so it imports nothing, not even `typing`
 if TYPE_CHECKING:
+    from typing import Any
+
     from sifman.api import Image, ImageInfo, Removal, info, ls, path, pull, rm, run
+    from sifman.base.errors import NotFoundError, SifmanError
+
+    __version__: str
 
 __all__ = [
     "Image",
@@ -31,8 +29,13 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    # Loaded on first use, so that a command pays only for what it needs.
+def __getattr__(name: str) -> "Any":
+    from importlib import import_module  # noqa: PLC0415
+
+    if name == "__version__":
+        return import_module("sifman.base.version").VERSION
+    if name in ("NotFoundError", "SifmanError"):
+        return getattr(import_module("sifman.base.errors"), name)
     if name in __all__:
         return getattr(import_module("sifman.api"), name)
     raise AttributeError(f"module 'sifman' has no attribute '{name}'")

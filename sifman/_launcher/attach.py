@@ -8,9 +8,15 @@ namespace, so the runtime sees all other files just as the caller does.
 from __future__ import annotations
 
 import _socket  # `socket` takes longer to load than all the rest of a start's modules together
-import ctypes
 import os
 import struct
+
+try:
+    import ctypes
+
+    LIBC: ctypes.CDLL | None = ctypes.CDLL(None, use_errno=True)
+except ImportError:  # a site's Python may have been built without libffi, or the node may lack that library
+    LIBC = None
 
 ATTACH = b"attach"
 """Asks a keeper for the mount. It answers with two descriptors, or with the reason why it has none."""
@@ -25,12 +31,10 @@ _CREDENTIALS = struct.Struct("iII")
 _MOUNT_SECONDS = 30
 _LONGEST_ANSWER = 8192
 
-_libc = ctypes.CDLL(None, use_errno=True)
-
 
 def call_libc(function: str, *arguments: int | bytes | None) -> int:
     """Return the result of a function of the C library, or raise OSError with the function's name."""
-    result: int = getattr(_libc, function)(*(ctypes.c_long(it) if isinstance(it, int) else it for it in arguments))
+    result: int = getattr(LIBC, function)(*(ctypes.c_long(it) if isinstance(it, int) else it for it in arguments))
     if result < 0:
         number = ctypes.get_errno()
         raise OSError(number, f"{function}: {os.strerror(number)}")

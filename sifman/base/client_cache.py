@@ -13,27 +13,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from sifman.base.log import logger
+from sifman._launcher.files import refresh
 
 T = TypeVar("T")
-
-
-def refresh(path: str | os.PathLike[str]) -> None:
-    """Make the client look `path` up on the server again. Nothing is written."""
-    parent = os.path.dirname(path)
-    try:
-        # NFS asks the server about a folder that is opened, and forgets its missing names if it has changed.
-        os.close(os.open(parent, os.O_RDONLY | os.O_DIRECTORY))
-    except FileNotFoundError:
-        if parent:
-            refresh(parent)
-    except OSError as error:
-        logger.debug("cannot refresh what is known of %s: %s", path, error)
-        return
-    # FUSE asks again about a name that is to be created. This never creates one: a folder cannot have a hard link.
-    # The dot makes sure that it is the folder, and not a symbolic link to it, which can.
-    with suppress(OSError):
-        os.link(os.path.join(parent, os.curdir), path)
 
 
 def confirming_absence(operation: Callable[[str], T], path: str | os.PathLike[str]) -> T:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-import stat
 from collections.abc import Mapping
 from pathlib import Path
 
+from sifman._launcher.files import is_private
 from sifman.base.errors import SifmanError
 
 RECIPES = Path(__file__).parent.parent / "recipes"
@@ -54,9 +54,7 @@ def private_folder(parent: Path) -> Path:
     """Return this user's folder in a place that others can write to as well, such as /tmp. Make it if need be."""
     folder = parent / f"sifman-{os.getuid()}"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    status = folder.lstat()
-    others_can_write = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or others_can_write:
+    if not is_private(folder):
         raise SifmanError(
             f"{folder} is not a private folder of yours",
             "set TMPDIR or stage_dir to another place",

@@ -21,7 +21,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from sifman.base.client_cache import modified_ns, refresh
+from sifman._launcher.files import refresh
+from sifman.base.client_cache import modified_ns
 from sifman.base.files import discard_tree, set_mode, sha256_hex
 from sifman.base.log import ignoring, logger
 from sifman.base.process_id import is_alive, owner_token, user_name

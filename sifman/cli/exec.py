@@ -1,23 +1,34 @@
-"""How `run`, `shell` and the wrappers end: the runtime replaces this process."""
+"""How `run`, `shell` and the wrappers end: the start is recorded, and the runtime replaces this process."""
 
 from __future__ import annotations
 
-import os
-import signal
 from typing import NoReturn
 
+from sifman._launcher.replay import become_runtime
 from sifman.base.errors import wrap_os_error
 from sifman.base.log import logger
-from sifman.launch.plan import Plan
+from sifman.cli import verbosity
+from sifman.container.prepare import Launch
+from sifman.container.recorder import Recorder
+from sifman.launch.plan import ExecRequest, Plan
 from sifman.launch.starting import attach_here, mount_ticket
 
 
 def exec_runtime(plan: Plan) -> NoReturn:
-    """Replace this process with the runtime, so that signals, descriptors and the exit status are the program's."""
+    """Replace this process with the runtime."""
     with mount_ticket(plan) as ticket:
-        plan = attach_here(plan, ticket)
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would pass that on
-        signal.signal(number, signal.SIG_DFL)
+        _hand_over(attach_here(plan, ticket))
+
+
+def record_and_exec(launch: Launch, request: ExecRequest, recorder: Recorder | None, *, arguments: int) -> NoReturn:
+    """Record a start, and replace this process with the runtime. `arguments` is as for `Recorder.record`."""
+    with mount_ticket(launch.plan) as ticket:
+        if recorder and not verbosity.has_spoken():  # the launcher would not repeat a note
+            recorder.record(launch, request, arguments=arguments, is_shared=ticket is not None)
+        _hand_over(attach_here(launch.plan, ticket))
+
+
+def _hand_over(plan: Plan) -> NoReturn:
     logger.debug("handing this process to %s", plan.runtime.program)
     with wrap_os_error(f"start {plan.runtime.program}"):
-        os.execve(plan.argv[0], plan.argv, plan.environment)
+        become_runtime(plan.argv, plan.environment)

@@ -6,10 +6,12 @@ from typing import Any
 
 import click
 
+from sifman._launcher.call import Call
 from sifman.cli import output, run_options
-from sifman.cli.exec import exec_runtime
+from sifman.cli.exec import record_and_exec
 from sifman.cli.session import open_session
 from sifman.container.prepare import Launch, prepare
+from sifman.container.recorder import Recorder
 from sifman.launch.explanation import command_line, reasons
 
 _dry_run = click.option("--dry-run", is_flag=True, help="Print the command and its reasons; start nothing.")
@@ -51,6 +53,10 @@ def shell(image: str, **flags: Any) -> None:
 
 
 def _start(image: str, *, dry_run: bool, **flags: Any) -> None:
+    call = click.get_current_context().find_object(Call)
+    # A record must not hold the values in a file, nor mistake the `pull` of a pasted `docker pull` for the program.
+    may_record = not (dry_run or flags["env_files"] or image in run_options.PASTED_PROGRAMS)
+    recorder = Recorder(call) if call and may_record else None
     request, options = run_options.read(**flags)
     launch = prepare(
         image,
@@ -63,7 +69,7 @@ def _start(image: str, *, dry_run: bool, **flags: Any) -> None:
     if dry_run:
         _explain(launch)
     else:
-        exec_runtime(launch.plan)
+        record_and_exec(launch, request, recorder, arguments=len(request.command[1:]))
 
 
 def _explain(launch: Launch) -> None:

@@ -14,6 +14,8 @@ from sifman.launch.binds import parse_bind
 from sifman.launch.envfile import parse_assignment, read_env_file
 from sifman.launch.plan import ExecRequest
 
+PASTED_PROGRAMS = ("docker", "podman")
+
 bind = click.option("-B", "--bind", "binds", metavar="SRC[:DST[:ro]]", multiple=True, help="Mount one more path.")
 env = click.option("--env", metavar="NAME[=VALUE]", multiple=True, help="Set a variable, or pass on your own.")
 gpu = click.option("--gpu/--no-gpu", default=None, help="Override whether the container gets the GPUs.")
@@ -70,7 +72,7 @@ def read(
 
 def split_command(image: str, command: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
     """Return IMAGE and COMMAND without a pasted `docker pull` before them, and without a `--` between them."""
-    if image in ("docker", "podman") and command[:1] == ("pull",) and len(command) > 1:  # from NGC's copy button
+    if image in PASTED_PROGRAMS and command[:1] == ("pull",) and len(command) > 1:  # from NGC's copy button
         image, command = command[1], command[2:]
     if command[:1] == ("--",):
         command = command[1:]

@@ -18,7 +18,10 @@ _LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARN
 class _StandardError(logging.Handler):
     """Prints a note as it is, and a debug record with its time and the place in the code that wrote it."""
 
+    has_emitted = False
+
     def emit(self, record: logging.LogRecord) -> None:
+        self.has_emitted = True
         if record.levelno > logging.DEBUG:
             output.write_message(record.getMessage())
             return
@@ -46,6 +49,11 @@ def apply_flags(*, verbose: bool, quiet: bool) -> None:
         logger.setLevel(logging.DEBUG)
     elif quiet:
         logger.setLevel(logging.ERROR)
+
+
+def has_spoken() -> bool:
+    """Return whether this process has printed a note or a line of the debug log."""
+    return _HANDLER.has_emitted
 
 
 def log_surroundings(command: str) -> None:

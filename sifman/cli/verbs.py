@@ -1,18 +1,22 @@
-"""The list of verbs, each loaded when it is used."""
+"""The list of verbs, each loaded when it is used, and how a command line reaches one."""
 
 from __future__ import annotations
 
 import os
 from importlib import import_module
 from keyword import iskeyword
+from typing import NoReturn
 
 import click
 
+from sifman._launcher.call import Call
 from sifman.base.text import nearest
 from sifman.base.version import VERSION
-from sifman.cli import output, verbosity
+from sifman.cli import output, process, verbosity
 from sifman.cli.completion import offer_images, register
 
+_FAILED = 1
+_MISUSED = 2
 _SECTIONS = {
     "Find images": {"search": "find", "tags": "find", "check": "gpus"},
     "Get and run them": {"pull": "pull", "run": "run", "shell": "run", "gpus": "gpus", "stage": "stage"},
@@ -101,14 +105,29 @@ def sifman(context: click.Context, verbose: bool, quiet: bool, debug: bool) -> N
         click.echo(context.get_help())
 
 
-def dispatch(verb: str, arguments: list[str], *, misused: int) -> int | None:
+def run_command_line(arguments: list[str], call: Call | None) -> NoReturn:
+    """Run the verb that the arguments name, and exit with its status. With a `call`, a start is recorded."""
+    verb = next((word for word in arguments if not word.startswith("-")), "")
+    before_verb = arguments[: arguments.index(verb)] if verb else arguments
+    if verb in ("run", "shell"):  # their other statuses are the program's
+        failed = misused = process.FAILED_TO_START
+    else:
+        failed, misused = _FAILED, _MISUSED
+    process.guarded(
+        lambda: _dispatch(verb, arguments, call, misused=misused),
+        failure=failed,
+        show_traceback="--debug" in before_verb,
+    )
+
+
+def _dispatch(verb: str, arguments: list[str], call: Call | None, *, misused: int) -> int | None:
     """Run the command line, and return the exit status. After wrong usage, that is `misused`."""
     if verb not in ("run", "submit", "service"):  # the words of these may be the program's own
         arguments = _without_pasted_command(arguments)
     if os.environ.get("_SIFMAN_COMPLETE"):
         register()
     try:
-        status: int | None = sifman.main(arguments, "sifman", standalone_mode=False)
+        status: int | None = sifman.main(arguments, "sifman", standalone_mode=False, obj=call)
     except click.Abort:
         output.fail("nothing was typed")
         return 1

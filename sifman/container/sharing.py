@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from sifman._launcher.attach import LIBC
 from sifman.base.log import ignoring, logger
 from sifman.images.local import LocalImage
 from sifman.images.session import Session
@@ -82,6 +83,8 @@ def _obstacle_on_node(runtime: Runtime, mount_method: MountMethod) -> str:
         return "the site has an execution control list"
     if not runtime.session_folder:
         return f"{runtime} does not say where it mounts"
+    if LIBC is None:
+        return "this Python has no ctypes"
     if os.geteuid() == _OVERFLOW_UID:
         return "this account cannot be told from others in a user namespace"
     return ""

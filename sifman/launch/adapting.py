@@ -6,12 +6,12 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
+from sifman._launcher.paths import is_within
 from sifman.base.contents import PathKind
 from sifman.base.settings import Settings
 from sifman.launch.bind_requests import CACHE_VARIABLES
 from sifman.launch.binds import Bind
 from sifman.launch.container_image import ContainerImage
-from sifman.launch.host import is_within
 from sifman.launch.locales import usable_locale
 from sifman.launch.variables import SEARCH_PATHS, Variables, VariableValue, is_ruled_by_user
 

@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from sifman._launcher.files import links_in
+from sifman._launcher.paths import SCANNED_ENTRIES, paths_in_arguments
 from sifman.launch.host import Host
 
 CACHE_VARIABLES = (
@@ -19,11 +21,6 @@ _FOLDER_VARIABLES = re.compile(
     + CACHE_VARIABLES,
 )
 _RUNTIME_PREFIXES = ("APPTAINER", "SINGULARITY")
-_EMBEDDED_PATH = r"""(?<![^\s=,:;'"(<>\[])/[^\s=,:;'"()<>|&\]/][^\s,:;'"()<>|&\]]*"""
-"""Matches an absolute path that stands between spaces, quotes or punctuation."""
-_SCANNED_ENTRIES = 1000
-_LONGEST_ARGUMENT = 100_000
-_PATH_MAX = 4096
 
 
 @dataclass(frozen=True)
@@ -45,28 +42,11 @@ def requests_from_variables(environ: Mapping[str, str]) -> Iterator[BindRequest]
 
 def requests_from_arguments(arguments: Sequence[str], workdir: str, host: Host) -> Iterator[BindRequest]:
     """Yield a request for each part of a command's arguments that may be a path."""
-    for path in dict.fromkeys(path for argument in arguments for path in _paths_in(argument, host)):
-        absolute = path if path.startswith("/") else f"{workdir.rstrip('/')}/{path}"
-        yield BindRequest(absolute, "named in the command", may_be_new=True)
+    for path in paths_in_arguments(arguments, workdir, host.resolve):
+        yield BindRequest(path, "named in the command", may_be_new=True)
 
 
-def requests_from_links(workdir: str, host: Host) -> Iterator[BindRequest]:
+def requests_from_links(workdir: str) -> Iterator[BindRequest]:
     """Yield a request for each link among the first entries of the working directory."""
-    for name in host.links_in(".", _SCANNED_ENTRIES):
+    for name in links_in(".", SCANNED_ENTRIES):
         yield BindRequest(os.path.join(workdir, name), f"the link {name} in the working directory")
-
-
-def _paths_in(argument: str, host: Host) -> list[str]:
-    """Return the argument, the value in `--data=/x` or `-I/x`, and the absolute paths in a list or a line of code."""
-    if "\0" in argument or len(argument) > _LONGEST_ARGUMENT:
-        return []
-    candidates = [argument, argument.partition("=")[2]]
-    if argument.startswith("-"):
-        candidates.append(argument[2:])
-    if "/" in argument:
-        for match in re.finditer(_EMBEDDED_PATH, argument):
-            # In "/data/my set/in", "/data/my" is no new file, but half the name of a folder that exists.
-            longer = match[0] + argument[match.end() :].partition("/")[0]
-            if len(longer) >= _PATH_MAX or longer == match[0] or not host.resolve(longer):
-                candidates.append(match[0])
-    return [path for path in candidates if 0 < len(path) < _PATH_MAX]

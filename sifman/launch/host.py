@@ -15,6 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from sifman._launcher.files import link_target
+from sifman._launcher.paths import is_within
 from sifman.base.links import follow_path
 from sifman.base.log import ignoring, logger
 
@@ -49,11 +51,6 @@ class FileSystem(NamedTuple):
     def is_memory(self) -> bool:
         """Whether its files take up memory, and no disk."""
         return self.kind in _MEMORY
-
-
-def is_within(path: str, folder: str) -> bool:
-    """Return whether `path` is `folder` or lies below it, going by their text alone."""
-    return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
 def parse_mount_table(text: str) -> list[FileSystem]:
@@ -94,13 +91,16 @@ class Host:
     Before it touches a network mount or an automounted folder, it has another process try that under a deadline.
     """
 
-    def __init__(self, table: Sequence[FileSystem] | None = None) -> None:
-        if table is None:
+    def __init__(self, table: Sequence[FileSystem] | None = None, *, like: Host | None = None) -> None:
+        """Read the mount table, unless it is given. A host `like` an earlier one knows which mounts have answered."""
+        if like:
+            table = like._table
+        elif table is None:
             table = parse_mount_table(os.fsdecode(_MOUNT_TABLE.read_bytes()))
-        self._table = table
+        self._table: Sequence[FileSystem] = table
         self._autofs_roots = {entry.mount_point for entry in table if entry.kind == "autofs"}
         self._network_mounts = {entry.mount_point for entry in table if entry.is_network}
-        self._is_up: dict[str, bool] = {}
+        self._is_up: dict[str, bool] = dict(like._is_up) if like else {}
         self._existing: set[str] = set()
         self._real_paths: dict[str, str] = {}
         self._link_targets: dict[str, str | None] = {}
@@ -146,10 +146,7 @@ class Host:
     def link_target(self, path: str) -> str | None:
         """Return the text of a symbolic link, or None if the path is no link."""
         if path not in self._link_targets:
-            try:
-                self._link_targets[path] = os.readlink(path)
-            except OSError:  # the ordinary answer for most paths, so it is not logged
-                self._link_targets[path] = None
+            self._link_targets[path] = link_target(path)
         return self._link_targets[path]
 
     def may_lead_elsewhere(self, folder: str, name: str) -> bool:
@@ -166,12 +163,6 @@ class Host:
         if folder in self._links_by_folder:
             return name in self._links_by_folder[folder]
         return self.link_target(path) is not None
-
-    def links_in(self, folder: str, most: int) -> list[str]:
-        """Return the names of the links among the first `most` entries of a folder."""
-        with ignoring(OSError), os.scandir(folder) as entries:
-            return sorted(entry.name for entry in itertools.islice(entries, most) if entry.is_symlink())
-        return []
 
     def _list_links(self, folder: str) -> None:
         """Remember all the links in a folder, unless it is too large to be listed to its end."""

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from sifman._launcher.paths import is_within
 from sifman.base.errors import SifmanError
 from sifman.base.folders import current_folder
 from sifman.base.log import logger
@@ -21,7 +22,7 @@ from sifman.launch.bind_requests import (
 )
 from sifman.launch.binds import Bind, bind_flags, can_express, parse_bind
 from sifman.launch.container_image import ContainerImage
-from sifman.launch.host import Host, is_within
+from sifman.launch.host import Host
 from sifman.launch.mounts import MountPlanner
 from sifman.launch.runtime import Runtime
 from sifman.launch.runtime_options import RuntimeOptions
@@ -203,7 +204,7 @@ class _MountPlanBuilder:
             *requests_from_variables(self._inputs.environ),
             BindRequest(str(self._inputs.user_packages.parent), "pip install --user"),
             *requests_from_arguments(self._inputs.arguments, workdir, self._host),
-            *requests_from_links(workdir, self._host),
+            *requests_from_links(workdir),
         ]
 
     def _note_refusals(self, requests: Sequence[BindRequest]) -> None:

@@ -11,24 +11,19 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from sifman._launcher.paths import KERNEL_FOLDERS, PathWalker, is_system_path, is_within
 from sifman.base.contents import PathKind
 from sifman.launch.bind_requests import BindRequest
 from sifman.launch.binds import Bind, can_express
 from sifman.launch.container_image import ContainerImage
-from sifman.launch.host import Host, is_within
+from sifman.launch.host import Host
 from sifman.launch.runtime import Runtime
 
-_KERNEL_FOLDERS = ("/dev", "/proc", "/sys")
-_SYSTEM_TREES = ("/bin", "/boot", "/etc", "/lib", "/lib32", "/lib64", "/libx32", "/sbin", "/usr", "/.singularity.d")
-_SYSTEM_FOLDERS = ("/", "/run", "/var", "/var/lib", "/var/run")
-"""These are never mounted themselves. Folders below them may be, because schedulers keep job folders there."""
 _USUAL_SOFTWARE_FOLDERS = (
     r"(?s)/(opt|root|app|code|src|srv|venv|workspace|models|var/lib|scif|nix|(mini|ana)?conda3?)(/.*)?|/data"
 )
 _MOST_INFERRED_BINDS = 64
 _MOST_ROUNDS = 16
-_MOST_STEPS = 4096
-"""How many names of one path are followed. Links that form a loop would never end."""
 _DEEPEST_SHORTCUT = 100
 
 
@@ -37,9 +32,6 @@ class PathPair(NamedTuple):
 
     inside: str
     outside: str
-
-
-_ROOT = PathPair(inside="/", outside="/")
 
 
 class MountPlanner:
@@ -53,7 +45,13 @@ class MountPlanner:
         self._image = image
         self._runtime = runtime
         self._may_mount = may_mount
-        self._fixed = [Bind(source=path, destination=path, reason="") for path in _KERNEL_FOLDERS]
+        self._fixed = [Bind(source=path, destination=path, reason="") for path in KERNEL_FOLDERS]
+        self._walker = PathWalker(
+            resolve=host.resolve,
+            link_target=self._link_target,
+            is_mounted=self._is_covered,
+            is_replaced=self._is_replaced,
+        )
         self._mounted_folders: dict[str, str | None] = {}
         """The real path of each folder that was asked about. None for one that does not work inside yet."""
         self.inferred: list[Bind] = []
@@ -135,43 +133,15 @@ class MountPlanner:
     # Following a path, name by name.
 
     def _unmounted_places(self, path: str, *, may_be_new: bool) -> Iterator[PathPair]:
-        """Follow a path as the container would, and yield the places that it needs and that are not mounted yet."""
-        here = _ROOT
-        pending = _names_last_first(path)
-        for _ in range(_MOST_STEPS):
-            if not pending:
-                break
-            name = pending.pop()
-            if name == "..":
-                yield from self._if_unmounted(here)
-                here = PathPair(inside=os.path.dirname(here.inside), outside=os.path.dirname(here.outside))
-                continue
-            inside, outside = os.path.join(here.inside, name), os.path.join(here.outside, name)
-            if any(bind.destination == inside and bind.source != inside for bind in self._fixed):
-                return  # the user has put something else there
-            link_target = self._link_target(outside)
-            if link_target and self._is_covered(here.inside):  # the container sees the link, and follows it
-                if is_within(inside, "/proc"):
-                    return
-                if link_target.startswith("/"):
-                    here = _ROOT
-                pending += _names_last_first(link_target)
-            elif real_path := self._host.resolve(outside):
-                here = PathPair(inside=inside, outside=real_path)
-            elif link_target and may_be_new:
-                break  # a link to an output that does not exist yet shows once its folder is mounted
-            elif may_be_new and os.path.isdir(here.outside) and os.access(here.outside, os.W_OK):
-                break  # the program can make an output in this folder
-            else:
-                return
-        yield from self._if_unmounted(here)
+        """Follow a path as the container would, and return the places that it needs and that are not mounted yet."""
+        return map(PathPair._make, self._walker.unmounted_places(path, may_be_new=may_be_new))
 
     def _link_target(self, path: str) -> str | None:
         return self._host.link_target(path) if self._host.exists(path) else None
 
-    def _if_unmounted(self, place: PathPair) -> Iterator[PathPair]:
-        if place.inside != "/" and not self._is_covered(place.inside):
-            yield place
+    def _is_replaced(self, path: str) -> bool:
+        """Return whether the user has bound something else at a path inside the container."""
+        return any(bind.destination == path and bind.source != path for bind in self._fixed)
 
     def _is_covered(self, path: str) -> bool:
         """Return whether a path inside the container lies at or below the destination of a bind."""
@@ -235,7 +205,7 @@ class MountPlanner:
         inside = place.inside
         if not self._may_mount:
             return "the runtime's configuration allows no mounts of a user's choice"
-        if inside in _SYSTEM_FOLDERS or any(is_within(inside, folder) for folder in _SYSTEM_TREES):
+        if is_system_path(inside):
             return "it is in a system folder"
         if hidden := self.hidden_by(inside):
             return f"it would hide {hidden}"
@@ -250,7 +220,3 @@ class MountPlanner:
         if is_full and not any(is_within(bind.destination, inside) for bind in self.inferred):
             return f"there are {_MOST_INFERRED_BINDS} automatic mounts already"
         return None
-
-
-def _names_last_first(path: str) -> list[str]:
-    return [name for name in reversed(path.split("/")) if name not in ("", ".")]

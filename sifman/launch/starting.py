@@ -45,8 +45,12 @@ def start_child(start: Callable[..., Result], plan: Plan, **options: Any) -> Res
     with mount_ticket(plan) as ticket:
         if ticket and plan.shared_mount:
             shared, mount_point = plan.on_shared_mount(), plan.shared_mount.order.mount_point
-            with ignoring(subprocess.SubprocessError):  # attaching has failed, and the runtime was never started
+            try:
                 return start(
                     shared.argv, env=shared.environment, preexec_fn=lambda: ticket.attach(mount_point), **options
                 )
+            except subprocess.SubprocessError as error:
+                if type(error) is not subprocess.SubprocessError:  # its subclasses tell of a program that has run
+                    raise
+                logger.debug("the runtime mounts the image itself, because attaching the shared mount has failed")
     return start(plan.argv, env=plan.environment, **options)

@@ -11,8 +11,9 @@ from io import FileIO
 from pathlib import Path
 from typing import Any, TypeVar
 
+from sifman._launcher.files import refresh
 from sifman.base import leases
-from sifman.base.client_cache import confirming_absence, refresh
+from sifman.base.client_cache import confirming_absence
 from sifman.base.errors import SifmanError, StoreError, wrap_os_error
 from sifman.base.files import set_mode, write_json
 from sifman.base.json_object import JsonObject

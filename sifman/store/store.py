@@ -16,6 +16,7 @@ from io import FileIO
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple
 
+from sifman._launcher.files import refresh
 from sifman.base import client_cache, leases
 from sifman.base.errors import SifmanError, StoreError, wrap_os_error
 from sifman.base.files import discard_tree, flush_folder, replacing, set_mode, sha256_hex, sha256_of, write_json
@@ -287,7 +288,7 @@ class Store:
         self._write_record_and_modes(draft, record)
         self.await_removal(record.digest)
         while not _rename_unless_taken(draft, target):
-            client_cache.refresh(target)
+            refresh(target)
             rival = self.recorded_image(record.digest)
             damage = self.damage(rival, thorough=True) if rival else "has no sound record"
             if rival and not damage:
@@ -315,7 +316,11 @@ class Store:
 
     def await_removal(self, digest: str) -> None:
         """Wait for anybody who is removing the image, or deciding whether to."""
-        leases.await_release(self.disk.lease_folder(_removing_key(digest)), f"removing {short_digest(digest)}")
+        leases.await_release(self.removal_lease_folder(digest), f"removing {short_digest(digest)}")
+
+    def removal_lease_folder(self, digest: str) -> Path:
+        """Return the folder that exists while somebody holds the image's `removing` lease."""
+        return self.disk.lease_folder(_removing_key(digest))
 
     def sparing(self, digest: str) -> AbstractContextManager[None]:
         """Return the lease during which a clean-up leaves the image alone, even if it is stored only meanwhile."""

@@ -1,0 +1,47 @@
+"""Planning the start that the wrapper of a module or a kernel asks for. docs/formats.md describes its JSON."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+from sifman._launcher.call import Call
+from sifman.base.errors import SifmanError
+from sifman.base.json_object import JsonObject
+from sifman.base.settings import load_settings
+from sifman.cli import output, process, verbosity
+from sifman.cli.exec import record_and_exec
+from sifman.container.prepare import ExecOptions, prepare
+from sifman.container.recorder import Recorder
+from sifman.images.session import Session
+from sifman.launch.plan import ExecRequest, WrapperDefaults
+
+
+def start_wrapped_command(arguments: list[str], call: Call | None) -> NoReturn:
+    """Start a command in the image that the first argument describes. With a `call`, the start is recorded."""
+    process.guarded(lambda: _start(arguments, call), failure=process.FAILED_TO_START)
+
+
+def _start(arguments: list[str], call: Call | None) -> NoReturn:
+    recorder = Recorder(call) if call else None
+    verbosity.log_surroundings("wrapper")
+    description, words = JsonObject.parse(os.fsencode(arguments[0]), "the wrapper"), arguments[1:]
+    if description.get("format", int) != 1:
+        raise SifmanError("this wrapper is from a newer sifman", "sifman module refresh", code="newer-format")
+    defaults, is_shell = WrapperDefaults.read(description), description.get("shell", bool, False)
+    request = ExecRequest(
+        command=["/bin/sh", *words] if is_shell and words else words,
+        shell=is_shell and not words,
+        entrypoint=defaults.entrypoint,
+        binds=defaults.binds,
+        env=defaults.env,
+    )
+    settings = load_settings(os.environ)
+    if store := description.get("store", str, ""):  # the author's, which this user's settings need not name
+        settings = replace(settings, site_stores=(*settings.site_stores, Path(store)))
+    session = Session.with_settings(settings, os.environ)
+    options = ExecOptions(spare_runtime=description.get("runtime", str, "") or None)
+    launch = prepare(description.get("image", str), request, options, session, progress=output.progress)
+    record_and_exec(launch, request, recorder, arguments=len(words[1:]))
