@@ -48,7 +48,8 @@ def try_plan(plan: Plan, *, on_shared_mount: bool = False) -> Trial:
     pipe = subprocess.PIPE
     if not on_shared_mount:
         plan = replace(plan, shared_mount=None)
-    with start_child(subprocess.Popen[bytes], plan, stdin=pipe, stdout=pipe, stderr=pipe) as process:
+    process: subprocess.Popen[bytes] = start_child(subprocess.Popen, plan, stdin=pipe, stdout=pipe, stderr=pipe)
+    with process:
         trial = _watch(process)
     logger.debug("the test container ended with status %s: %s", process.returncode, trial)
     return trial

@@ -83,7 +83,8 @@ class Person:
             finally:
                 process.kill()
         assert process.returncode == status, f"exit status {process.returncode}\n{out}{err}"
-        assert "sifman/cli/" not in err.partition("Traceback")[2] or "--debug" in command, f"sifman printed a traceback\n{err}"
+        has_traceback = re.search(r'File ".*sifman/(cli|_launcher)/', err)
+        assert not has_traceback or "--debug" in command, f"sifman printed a traceback\n{err}"
         assert "internal error" not in err, err
         return subprocess.CompletedProcess(command, status, out, err)
 
