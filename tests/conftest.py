@@ -15,6 +15,7 @@ from tests.lab import installation, software
 from tests.lab.condor import condor
 from tests.lab.driver import stand_in_driver
 from tests.lab.images import Image, layer
+from tests.lab.keepers import end_keepers_below
 from tests.lab.packages import conda_channel, wheel, with_pip  # noqa: F401
 from tests.lab.people import Person, account, need_root
 from tests.lab.registry import distribution, free_port
@@ -28,6 +29,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 _QUICK = ("cli/test_voice.py", "images/test_pull.py", "base/test_reference.py", "gpu/test_verdict.py")
+_WAYS = ("shared mount", "own mount")
 _KEPT = ("PATH", "CI", "LANG", "LAB_TOOLS", "LD_LIBRARY_PATH", "PYTEST_")
 
 
@@ -37,12 +39,25 @@ def pytest_addoption(parser):
 
 
 def _is_in_sample(item):
-    """A test for all runtimes gets one of them, which differs from test to test."""
-    chosen = list(RUNTIMES)[zlib.crc32(item.originalname.encode()) % len(RUNTIMES)]
+    """A test for all runtimes, or for both ways of mounting, gets one of them, which differs from test to test."""
+    lot = zlib.crc32(item.originalname.encode())
     if "crash" in item.fixturenames:
         return any(verb in item.name for verb in ("[pull", "[gc"))
-    cases = getattr(getattr(item, "callspec", None), "params", {})
-    return cases.get("runtime", chosen) == chosen and not item.get_closest_marker("huge")
+    cases = _cases_of(item)
+    runtime, way = list(RUNTIMES)[lot % len(RUNTIMES)], _WAYS[lot // len(RUNTIMES) % len(_WAYS)]
+    is_only_way = cases.get("runtime", APPTAINER) != APPTAINER
+    is_chosen = cases.get("runtime", runtime) == runtime and (is_only_way or cases.get("way", way) == way)
+    return is_chosen and not item.get_closest_marker("huge")
+
+
+def _cases_of(item):
+    return getattr(getattr(item, "callspec", None), "params", {})
+
+
+def _is_repetition(item):
+    """Of the lab's runtimes only one mounts with FUSE, so the others have only one way."""
+    cases = _cases_of(item)
+    return cases.get("way") == "own mount" and cases.get("runtime", APPTAINER) != APPTAINER
 
 
 def _sample(items):
@@ -64,7 +79,15 @@ def _quick(items):
     return set(filter(_is_quick, items))
 
 
+def pytest_generate_tests(metafunc):
+    """The launch tests run with a shared mount and without."""
+    is_about_one_way = metafunc.definition.get_closest_marker("one_way")
+    if "way" in metafunc.fixturenames and metafunc.definition.path.parent.name == "launch" and not is_about_one_way:
+        metafunc.parametrize("way", _WAYS, indirect=True)
+
+
 def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if not _is_repetition(item)]
     for option, choose in (("sample", _sample), ("quick", _quick)):
         if config.getoption(option):
             kept = choose(items)
@@ -111,6 +134,7 @@ def open_folder():
     folder = Path(tempfile.mkdtemp(prefix="sifman-test-", dir="/var/tmp"))
     folder.chmod(0o755)
     yield folder
+    end_keepers_below(folder)
     shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -165,7 +189,13 @@ def sifman(home):
 
 
 @pytest.fixture
-def people(installed, apptainer, open_folder):
+def way(request):
+    """How the image is mounted, where the runtime uses FUSE."""
+    return getattr(request, "param", "shared mount")
+
+
+@pytest.fixture
+def people(installed, apptainer, open_folder, way):
     """Gives an ordinary account an empty home, the installed wheel, and Apptainer on PATH."""
     top = Path(tempfile.mkdtemp(dir=open_folder))
     top.chmod(0o755)
@@ -175,9 +205,12 @@ def people(installed, apptainer, open_folder):
         made = Person([installed], top / name / "home", account(name), {"PATH": f"{apptainer.bin}:/usr/bin:/bin"})
         made.folder(made.home)
         made.env["TMPDIR"] = made.folder(top / name / "tmp")
+        if way == "own mount":
+            made.env["SIFMAN_SHARED_MOUNT"] = "false"
         return made
 
     yield person
+    end_keepers_below(top)
     remove_tree(top)
 
 
@@ -199,6 +232,7 @@ def outside(user):
     folder = Path(tempfile.mkdtemp(prefix="sifman-test-", dir="/mnt" if os.geteuid() == 0 else user.account.pw_dir))
     folder.chmod(0o755)
     yield user.own(folder)
+    end_keepers_below(folder)
     remove_tree(folder)
 
 

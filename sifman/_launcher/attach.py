@@ -20,6 +20,8 @@ except ImportError:  # a site's Python may have been built without libffi, or th
 
 ATTACH = b"attach"
 """Asks a keeper for the mount. It answers with two descriptors, or with the reason why it has none."""
+HOLD = b"hold"
+"""Asks a keeper to keep the descriptor that comes with the request open for as long as the sender lives."""
 
 CLONE_NEWNS = 0x00020000
 CLONE_NEWUSER = 0x10000000
@@ -48,7 +50,7 @@ def peer_of(connection: _socket.socket) -> tuple[int, int]:
     return pid, uid
 
 
-def ask_keeper(address: str, request: bytes, seconds: float) -> tuple[str, tuple[int, ...]]:
+def ask_keeper(address: str, request: bytes, seconds: float, *descriptors: int) -> tuple[str, tuple[int, ...]]:
     """Return a keeper's answer, and the descriptors that came with it. ConnectionError says that none is there."""
     connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
     try:
@@ -56,7 +58,8 @@ def ask_keeper(address: str, request: bytes, seconds: float) -> tuple[str, tuple
         connection.connect(f"\0{address}")
         if peer_of(connection)[1] != os.geteuid():
             raise PermissionError("another user has taken its socket's name")
-        connection.send(request)
+        rights = struct.pack(f"{len(descriptors)}i", *descriptors)
+        connection.sendmsg([request], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, rights)])
         room = _socket.CMSG_SPACE(_DESCRIPTORS.size)
         answer, attachments, _, _ = connection.recvmsg(_LONGEST_ANSWER, room, _socket.MSG_CMSG_CLOEXEC)
     finally:
@@ -76,12 +79,14 @@ class MountTicket:
             for descriptor in descriptors:
                 os.close(descriptor)
             raise OSError(answer)
+        self._address = address
         self._user_namespace, self._mount = descriptors
 
     def attach(self, mount_point: str) -> None:
         """Move this process, which must have one thread, to where the image lies at `mount_point`."""
         call_libc("setns", self._user_namespace, CLONE_NEWUSER)
         call_libc("unshare", CLONE_NEWNS)
+        self._keep_namespace_alive()
         make_mount_point(mount_point)
         target = os.fsencode(mount_point)
         call_libc("syscall", _SYS_MOVE_MOUNT, self._mount, b"", AT_FDCWD, target, _MOVE_MOUNT_F_EMPTY_PATH)
@@ -90,6 +95,19 @@ class MountTicket:
         """Close the descriptors. A process that has attached the mount keeps it."""
         os.close(self._user_namespace)
         os.close(self._mount)
+
+    def _keep_namespace_alive(self) -> None:
+        """Make this process's mount namespace outlast the runtime's move to one of its own.
+
+        Apptainer finds its files through /proc/self/exe, which loses the path of its mount when the namespace ends.
+        """
+        namespace = os.open("/proc/self/ns/mnt", os.O_RDONLY)
+        try:
+            ask_keeper(self._address, HOLD, _MOUNT_SECONDS, namespace)
+        except OSError:  # the keeper has just been killed, so the runtime must hold it
+            os.set_inheritable(namespace, True)
+        else:
+            os.close(namespace)
 
 
 def make_mount_point(mount_point: str) -> None:

@@ -22,7 +22,16 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-from sifman._launcher.attach import AT_FDCWD, ATTACH, CLONE_NEWNS, CLONE_NEWUSER, call_libc, make_mount_point, peer_of
+from sifman._launcher.attach import (
+    AT_FDCWD,
+    ATTACH,
+    CLONE_NEWNS,
+    CLONE_NEWUSER,
+    HOLD,
+    call_libc,
+    make_mount_point,
+    peer_of,
+)
 
 DESCRIBE = b"describe"
 """Asks a keeper for the path of its image. One that has failed to mount it does not answer."""
@@ -34,6 +43,7 @@ IN_USE = "in use"
 _HELPER_SECONDS = 10
 _CLIENT_SECONDS = 2
 _LONGEST_REQUEST = 64
+_MOST_HELD = 500
 _SYS_OPEN_TREE = 428  # the same on every processor
 _OPEN_TREE_CLONE = 0x1
 _MS_RDONLY_NOSUID_NODEV = 0x1 | 0x2 | 0x4
@@ -149,6 +159,8 @@ class _Keeper:
         self._order = order
         self._mount: _Mount | None = None
         self._failure = ""
+        self._held: list[tuple[int, int]] = []
+        """The descriptors that it holds, each after the ID of the process that sent it. The oldest comes first."""
         try:
             self._mount = _Mount(order)
         except (OSError, subprocess.SubprocessError) as error:
@@ -164,13 +176,18 @@ class _Keeper:
                     self._answer(connection)
             if time.monotonic() >= self._next_check:
                 self._end_if_unused()
+            self._release_held()
 
     def _answer(self, connection: socket.socket) -> None:
-        if peer_of(connection)[1] != os.geteuid():  # an abstract socket has no mode that would keep others out
+        pid, uid = peer_of(connection)
+        if uid != os.geteuid():  # an abstract socket has no mode that would keep others out
             return
         connection.settimeout(_CLIENT_SECONDS)
-        request = connection.recv(_LONGEST_REQUEST)
-        if request == DESCRIBE and self._mount:
+        request, descriptors, _, _ = socket.recv_fds(connection, _LONGEST_REQUEST, 1)
+        self._held += [(pid, descriptor) for descriptor in descriptors]
+        if request == HOLD:
+            connection.send(b"held")
+        elif request == DESCRIBE and self._mount:
             connection.send(os.fsencode(self._order.image))
         elif request == END_IF_IDLE:
             is_in_use = self._mount is not None and self._mount.is_in_use()
@@ -184,6 +201,13 @@ class _Keeper:
             self._was_used = True
         elif request == ATTACH:
             self._listener.close()  # the client then starts a new keeper
+
+    def _release_held(self) -> None:
+        """Close the descriptors of processes that have ended. Past a limit, those of the oldest go too."""
+        kept = [(pid, descriptor) for pid, descriptor in self._held[-_MOST_HELD:] if os.path.exists(f"/proc/{pid}")]
+        for _, descriptor in set(self._held) - set(kept):
+            os.close(descriptor)
+        self._held = kept
 
     def _end_if_unused(self) -> None:
         """End, unless a container has started since the last check, or is running."""

@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from tests.lab.keepers import keepers_below
 from tests.lab.people import need_root, wait_for
 from tests.lab.tools import HANGING_HELPER
 
@@ -19,11 +20,12 @@ def checks(person, status=0, **options):
 def test_doctor_starts_a_container_and_leaves_nothing(anyone):
     findings = checks(anyone)
     assert list(findings) == [
-        *("settings", "runtime", "namespaces", "fuse", "container", "signals"),
+        *("settings", "runtime", "namespaces", "fuse", "container", "signals", "shared mount"),
         *("store", "driver", "scheduler", "modules"),
     ]
     assert (findings["container"]["status"], findings["signals"]["status"]) == ("ok", "ok")
     assert list(anyone.env["TMPDIR"].rglob("sh")) == []
+    wait_for(lambda: not keepers_below(anyone.env["TMPDIR"]))
 
 
 def test_a_runtime_that_cannot_start_containers_fails_with_its_words(user, apptainer):
