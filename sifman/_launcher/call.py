@@ -12,13 +12,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator, Sequence
 
-_KERNEL_FILES = (
-    "/proc/sys/kernel/random/boot_id",
-    "/proc/self/environ",
-    "/proc/self/mountinfo",
-    "/proc/self/cgroup",
-    "/proc/self/limits",
-)
+_KERNEL_FILES = ("/proc/sys/kernel/random/boot_id", "/proc/self/environ", "/proc/self/cgroup", "/proc/self/limits")
 _MOST_HEAD_WORDS = 64
 
 
@@ -53,5 +47,7 @@ def _surroundings() -> Iterator[object]:
     for path in _KERNEL_FILES:
         with open(path, "rb") as file:
             yield file.read()
+    with open("/proc/self/mountinfo", "rb") as file:  # the first three fields are only the kernel's numbers
+        yield [line.split(b" ", 3)[3] for line in file]
     with open("/proc/self/status", "rb") as file:
         yield [line for line in file if line.startswith((b"CapPrm", b"NoNewPrivs"))]

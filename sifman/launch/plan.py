@@ -149,13 +149,8 @@ class Plan:
     def on_shared_mount(self) -> Plan:
         """Return the plan for a process that has attached the shared mount. The variables still name the file."""
         assert self.shared_mount
-        names = {"CONTAINER": self.image, "NAME": os.path.basename(self.image)}
-        variables = {
-            f"{self.runtime.prefix}ENV_{prefix}_{name}": value
-            for prefix in {self.runtime.prefix, "SINGULARITY"}
-            for name, value in names.items()
-        }
-        return replace(self, image=self.shared_mount.order.mount_point, changes={**variables, **self.changes})
+        changes = {**_variables_that_name(self.image, self.runtime), **self.changes}
+        return replace(self, image=self.shared_mount.order.mount_point, changes=changes)
 
 
 def plan_launch(
@@ -178,13 +173,16 @@ def plan_launch(
     verb, command = _restore_inside(verb, command, variables, encoded, image, setup)
     instance = request.instance
     joins_instance = instance is not None and instance.joins
+    changes = _environment_changes(variables, encoded, setup)
+    if joins_instance and setup.shared_mount:
+        changes = {**_variables_that_name(str(image.path), setup.runtime), **changes}
     return Plan(
         runtime=setup.runtime,
         options=_options_before_image(verb, request, runtime_options, mount_plan, image, setup),
         image=f"instance://{instance.name}" if instance and joins_instance else str(image.path),
         command=[instance.name] if instance and not joins_instance else command,
         caller_environ=setup.caller_environ,
-        changes=_environment_changes(variables, encoded, setup),
+        changes=changes,
         mount_plan=mount_plan,
         variables=variables,
         notes=notes,
@@ -298,6 +296,15 @@ def _environment_changes(variables: Variables, encoded: Sequence[str], setup: Ho
         value = literal.encode(variable.value) if name in encoded else variable.value
         changes[f"{setup.runtime.prefix}ENV_{name}"] = value
     return {name: value for name, value in changes.items() if value != setup.caller_environ.get(name)}
+
+
+def _variables_that_name(file: str, runtime: Runtime) -> dict[str, str]:
+    """Return the variables that tell a container its image's file, where the runtime knows only a mount point."""
+    return {
+        f"{runtime.prefix}ENV_{prefix}_{name}": value
+        for prefix in sorted({runtime.prefix, "SINGULARITY"})
+        for name, value in {"CONTAINER": file, "NAME": os.path.basename(file)}.items()
+    }
 
 
 def _notes_on_missing_program(

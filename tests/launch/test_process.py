@@ -94,7 +94,7 @@ def test_a_real_job_gets_its_grant_and_no_more(user, publish, cluster):
     assert "this Slurm job was granted no GPU" in done.stderr
 
 
-def test_a_start_loads_nothing_that_only_a_download_needs(user, image):
+def test_a_planned_start_loads_nothing_that_only_a_download_needs(user, image):
     user("run", image, "true")
     profile = user("run", image, "true", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     loaded = {line.rpartition("|")[2].strip() for line in profile.splitlines()}

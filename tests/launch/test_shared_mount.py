@@ -173,13 +173,12 @@ def test_stage_clean_ends_only_idle_mounts(user, image):
 
 def test_gc_keeps_a_mounted_image_although_its_last_start_is_long_ago(user, image):
     user("run", image, "true")
-    for path in user.home.glob(".local/share/sifman/**/*"):
-        if path.suffix != ".sif":
-            os.utime(path, (1, 1))
-    user("gc", "--unused-for", "1d")
+    for marker in user.home.glob(".local/share/sifman/used/*"):
+        os.utime(marker, (1, 1))
+    user("gc", "--unused-for", "0")
     assert len(json.loads(user("ls", "--json").stdout)) == 1
     user("stage", "--clean")
-    user("gc", "--unused-for", "1d")
+    user("gc", "--unused-for", "0")
     assert json.loads(user("ls", "--json").stdout) == []
 
 
