@@ -1,19 +1,23 @@
-"""A warm start against bare Apptainer, and `ls`, in a store of one image and of 2,000; and a long command line."""
+"""A first and a repeated start beside bare Apptainer, in a store of one image and of 2,000; and a long command line."""
 
 import os
+import subprocess
 from dataclasses import replace
 
-from benchmarks.measure import empty_home, installed_sifman, measure, median_seconds
+from benchmarks.measure import empty_home, installed_sifman, measure
+from benchmarks.turns import forget_starts, medians_in_turns
 from sifman.base.oci import digest_of
 from sifman.store.records import HistoryEntry
 from sifman.store.store import Store
 from sifman.store.workspaces import workspace
 from tests.lab import software
 from tests.lab.images import Image
+from tests.lab.people import account
 from tests.lab.registry import distribution
 
 IMAGES = 2000
 FILE_NAMES = 10_000
+STARTS = 31
 
 
 def fill(store, digest):
@@ -26,15 +30,15 @@ def fill(store, digest):
             store.add(work / "draft.sif", record)
         store.point(f"nvcr.io/bench/image{number}:1", record.platform, HistoryEntry(record.digest, record.digest))
         store.mark_use(record.digest, "found")
+    subprocess.run(["chown", "-R", f"{account().pw_uid}:{account().pw_gid}", store.root], check=True)
 
 
-def with_file_names(bare, run, home):
-    (home / "data").mkdir()
-    names = [home / f"data/sample-{number}.bam" for number in range(FILE_NAMES)]
-    for name in names:
-        name.touch()
-    theirs, ours = median_seconds([[*bare, *names], [*run, *names]], home, 11)
-    print(f"{FILE_NAMES} file names: apptainer exec {theirs * 1000:.0f} ms, sifman run {ours * 1000:.0f} ms")
+def report(title, measurements, times=STARTS):
+    """Print each median, and how it compares with the first."""
+    medians = medians_in_turns(measurements, times)
+    peers = next(iter(medians.values()))
+    for label, seconds in medians.items():
+        print(f"{title}, {label}: {seconds * 1000:.0f} ms, {seconds / peers:.2f} times", flush=True)
 
 
 def main():
@@ -43,19 +47,38 @@ def main():
         name = registry.push("bench/busybox:1", image)
         measure([sifman, "module", "add", name, "--command", "true", "--dir", "modules"], home)
         store = Store(home / ".local/share/sifman")
-        commands = {
-            "apptainer exec": ["apptainer", "-q", "exec", store.path(image.digest), "true"],
-            "sifman run": [sifman, "run", name, "true"],
-            "a module's wrapper": [next(home.glob("modules/.sifman/*/bin/true"))],
-            "sifman ls": [sifman, "ls"],
+        bare, run = ["apptainer", "-q", "exec", store.path(image.digest), "true"], [sifman, "run", name, "true"]
+        wrapper = [next(home.glob("modules/.sifman/*/bin/true"))]
+        (home / "data").mkdir()
+        files = [home / f"data/sample-{number}.bam" for number in range(FILE_NAMES)]
+        for file in files:
+            file.touch()
+
+        def with_new_arguments(command):
+            return lambda turn: measure([*command, f"--seed={turn}", files[turn], f"out-{turn}.txt"], home).seconds
+
+        def first_start(turn):
+            forget_starts(sifman, home)
+            return with_new_arguments(run)(turn)
+
+        def always(*command):
+            return lambda _: measure(command, home).seconds
+
+        report("a first start", {"apptainer exec": always(*bare), "sifman run": first_start})
+        with_file_names = {"apptainer exec": always(*bare, *files), "sifman run": always(*run, *files)}
+        report(f"{FILE_NAMES} file names", with_file_names, 11)
+        repeated = {
+            "apptainer exec": always(*bare),
+            "sifman run": with_new_arguments(run),
+            "a module's command": with_new_arguments(wrapper),
+            "sifman run without a shared mount": with_new_arguments(["env", "SIFMAN_SHARED_MOUNT=false", *run]),
+            "sifman run, planned anew": lambda turn: measure(["env", f"TURN={turn}", *run], home).seconds,
+            "sifman ls": always(sifman, "ls"),
         }
-        with_file_names(commands["apptainer exec"], commands["sifman run"], home)
-        for count in (1, IMAGES):
-            if count > 1:
-                fill(store, image.digest)
-            times = median_seconds(commands.values(), home, 31)
-            for label, seconds in zip(commands, times):
-                print(f"{count} in the store, {label}: {seconds * 1000:.0f} ms, {seconds / times[0]:.2f} times")
+        report("a repeated start, 1 image stored", repeated)
+        fill(store, image.digest)
+        report(f"a repeated start, {IMAGES} images stored", repeated)
+        forget_starts(sifman, home)
 
 
 if __name__ == "__main__":
