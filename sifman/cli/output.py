@@ -12,14 +12,15 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
-from typing import Any, NoReturn, TextIO
-
-from tqdm import tqdm
+from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 from sifman.base.errors import SifmanError, code_of_os_error
 from sifman.base.log import logger
 from sifman.base.text import format_size, printable
 from sifman.cli.tables import layout
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 _LOG_SECONDS = 15
 _NARROWEST_TABLE = 40
@@ -38,6 +39,8 @@ class _Progress:
             self.close()
         elif sys.stderr and sys.stderr.isatty():
             if self._bar is None:
+                from tqdm import tqdm  # noqa: PLC0415  (loading it would add an eighth to a planned start)
+
                 bar_format = "{percentage:3.0f}% |{bar}| {n_fmt}B of {total_fmt}B, {rate_fmt}, {remaining} left"
                 self._bar = tqdm(
                     total=total, unit="B", unit_scale=True, leave=False, bar_format=bar_format, smoothing=0.1
