@@ -32,6 +32,7 @@ from sifman._launcher.attach import (
     make_mount_point,
     peer_of,
 )
+from sifman.launch.read_ahead import read_ahead
 
 DESCRIBE = b"describe"
 """Asks a keeper for the path of its image. One that has failed to mount it does not answer."""
@@ -165,6 +166,8 @@ class _Keeper:
             self._mount = _Mount(order)
         except (OSError, subprocess.SubprocessError) as error:
             self._failure = str(error)
+        else:
+            threading.Thread(target=read_ahead, args=[order.mount_point], daemon=True).start()
         self._next_check = time.monotonic() + float(order.idle_seconds)
         self._was_used = False
 

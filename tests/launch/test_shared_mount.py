@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -161,6 +162,24 @@ def test_a_mount_ends_by_itself_but_not_while_it_is_used(user, image):
         assert len(keepers_below(user.home)) == 1
         assert finish(container) == "trained"
     wait_for(lambda: not keepers_below(user.home) and not helpers_below(user.home))
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) == 1, reason="reading ahead needs a second CPU")
+def test_the_keeper_reads_ahead_in_a_package_that_is_being_imported_and_in_no_other(user, publish):
+    sizes = {"used/__pycache__/late.pyc": 10, "used/late.py": 20, "used/data/set.py": 20, "unused/module.py": 20}
+    sizes |= {"used/__init__.py": 0, "unused/__init__.py": 0, "next/__init__.py": 5}
+    packages = "/opt/conda/lib/python3.12/site-packages"
+    image = publish(*(file(f"{packages[1:]}/{name}", bytes(megabytes * 10**6)) for name, megabytes in sizes.items()))
+    user("run", image, "true")
+    (keeper,) = keepers_below(user.home)
+
+    def megabytes_read():
+        return int(re.search(r"rchar: (\d+)", Path(f"/proc/{keeper}/io").read_text())[1]) // 10**6
+
+    before = megabytes_read()
+    user("run", image, "sh", "-c", f"ls {packages}/used; ls {packages}/next")
+    wait_for(lambda: megabytes_read() - before >= 15)
+    assert megabytes_read() - before in (15, 16)
 
 
 def test_stage_clean_ends_only_idle_mounts(user, image):
