@@ -224,9 +224,10 @@ def test_two_users_do_not_share(user, people, image):
     need_root("a second account")
     user("pull", "-o", user.home / "mine.sif", image)
     (user.home / "mine.sif").chmod(0o644)
-    for person in (user, people("sifman1")):
-        assert person("run", user.home / "mine.sif", "cat", "/weights").stdout == "trained"
-    assert len(helpers_below(user.home)) == 2
+    with waiting_container(people("sifman1"), user.home / "mine.sif") as others:
+        assert user("run", user.home / "mine.sif", "cat", "/weights").stdout == "trained"
+        assert len(helpers_below(user.home)) == 2
+        assert finish(others) == "trained"
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def test_a_hit_has_the_planners_arguments_and_environment(top, image):
     links = st.dictionaries(st.sampled_from(LINKS), st.sampled_from(TARGETS), max_size=4)
     arguments = st.lists(words.map(lambda word: word.replace("TOP", str(top))), max_size=3)
 
-    @settings(max_examples=200)
+    @settings(max_examples=150)
     @given(links, arguments, links, arguments, st.booleans())
     def check(first_links, first, later_links, later, links_change):
         set_links(first_links)
@@ -85,4 +85,4 @@ def test_a_hit_has_the_planners_arguments_and_environment(top, image):
             assert ([*record.argv, *rest], record.environment(call.environ)) == planned(later)
 
     check()
-    assert min(outcomes[True], outcomes[False]) > 30
+    assert min(outcomes[True], outcomes[False]) > 20

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,9 @@ from tests.lab.images import Image, file, layer
 from tests.lab.people import need_root, wait_for
 from tests.lab.software import busybox
 from tests.lab.tools import need
+
+# Another test's `stage --clean` would end the mount and cause a miss, so these take turns with the shared mount's.
+pytestmark = pytest.mark.xdist_group("slurm")
 
 
 class Starter:
@@ -45,6 +49,11 @@ class Starter:
 
 
 @pytest.fixture
+def user(people):
+    return people("sifman2")
+
+
+@pytest.fixture
 def start(user):
     return Starter(user)
 
@@ -60,7 +69,13 @@ def versions(registry, user):
 
 
 def records_of(user):
-    return list(Path(f"/tmp/sifman-{user.account.pw_uid}/starts").iterdir())
+    """The records of this test's starts."""
+    records = []
+    for path in Path(f"/tmp/sifman-{user.account.pw_uid}/starts").iterdir():
+        with suppress(FileNotFoundError):
+            if os.fsencode(user.home) in path.read_bytes():
+                records.append(path)
+    return records
 
 
 def test_a_start_with_other_arguments_is_replayed(anyone, image, odd_words):
@@ -225,7 +240,7 @@ def test_a_record_is_private_and_holds_no_value_of_the_callers(start, user, imag
     command = [image, "sh", "-c", "echo $TOKEN $KEY"]
     assert start.warm("run", "--env", "TOKEN", *command, env={"TOKEN": secret}) == f"{secret}\n"
     assert start("run", "--env-file", "vars", *command) == f"file-{secret}\n"
-    ours = [path for path in records_of(user) if os.fsencode(user.home) in path.read_bytes()]
+    ours = records_of(user)
     assert {(path.stat().st_mode & 0o777, secret.encode() in path.read_bytes()) for path in ours} == {(0o600, False)}
 
 
@@ -233,8 +248,6 @@ def test_a_record_is_private_and_holds_no_value_of_the_callers(start, user, imag
 def test_a_record_that_cannot_be_trusted_is_a_miss(start, user, image, harm):
     start.warm("run", image, "echo", "hello")
     for path in records_of(user):
-        if os.fsencode(user.home) not in path.read_bytes():
-            continue
         if harm == "old":
             os.utime(path, (time.time() - 61,) * 2)
         elif harm == "cut short":

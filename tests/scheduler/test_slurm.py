@@ -113,7 +113,7 @@ def test_the_ranks_of_two_nodes_find_each_other(user, python_image):
     user.write(user.home / "meet.py", MEETING)
     log = finished(user, "--nodes", "2", "--tasks", "4", "--gpus", "1", "--stage", python_image, "meet.py")
     assert "['0 0 n1', '1 1 n1', '2 0 n2', '3 1 n2']" in log
-    assert log.count("unpacking") == 1
+    assert log.count("sifman: unpacking") == 1  # the others may say that they wait for that
 
 
 @pytest.mark.huge
