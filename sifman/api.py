@@ -10,8 +10,8 @@ from typing import Any
 
 from sifman.base.errors import SifmanError
 from sifman.base.oci import Progress, no_progress
-from sifman.container.compatibility import warn_if_incompatible
 from sifman.container.prepare import ExecOptions
+from sifman.container.pull_warning import warn_if_incompatible
 from sifman.container.run import run_and_wait
 from sifman.images.export import pull_and_export
 from sifman.images.listing import Image, ImageInfo, describe, image_info, image_path, list_images

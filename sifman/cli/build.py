@@ -10,7 +10,8 @@ import click
 from sifman.build.build import build_image
 from sifman.build.planning import BuildOptions
 from sifman.cli import options, output
-from sifman.cli.session import open_session, pull_options
+from sifman.cli.pulling import pull_options
+from sifman.cli.session import open_session
 from sifman.container.node_selector import NodeSelector
 from sifman.images.pull import accept_any_image
 from sifman.images.push import push_image

@@ -7,7 +7,8 @@ import click
 from sifman.base.oci import short_digest
 from sifman.base.text import format_count, format_size
 from sifman.cli import options, output
-from sifman.cli.session import open_session, pull_options
+from sifman.cli.pulling import pull_options
+from sifman.cli.session import open_session
 from sifman.images.gc import GcDecision, collect_garbage
 from sifman.images.holds import hold_by_hand, release_by_hand
 from sifman.images.remove import remove_each

@@ -7,7 +7,8 @@ import click
 from sifman.base.errors import SifmanError
 from sifman.base.text import format_list, format_size
 from sifman.cli import options, output
-from sifman.cli.session import open_session, pull_options
+from sifman.cli.pulling import pull_options
+from sifman.cli.session import open_session
 from sifman.cluster import workflow_links
 from sifman.images import import_sif
 

@@ -13,7 +13,8 @@ import click
 
 from sifman.base.text import format_age, format_count, format_duration
 from sifman.cli import options, output, run_options
-from sifman.cli.session import open_session, pull_options
+from sifman.cli.pulling import pull_options
+from sifman.cli.session import open_session
 from sifman.cluster.payloads import JobLaunch
 from sifman.cluster.submit import prepare_job, submit_job, wait_for_job
 from sifman.cluster.survey import survey_from_ads, survey_with_jobs

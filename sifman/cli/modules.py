@@ -8,7 +8,8 @@ import click
 
 from sifman.base.errors import SifmanError
 from sifman.cli import options, output, run_options
-from sifman.cli.session import open_session, pull_options
+from sifman.cli.pulling import pull_options
+from sifman.cli.session import open_session
 from sifman.cluster import kernels, module_records, modules
 from sifman.launch.plan import WrapperDefaults
 

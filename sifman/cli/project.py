@@ -7,7 +7,8 @@ import click
 from sifman.base.oci import short_digest
 from sifman.base.text import format_count
 from sifman.cli import options, output
-from sifman.cli.session import open_session, pull_options
+from sifman.cli.pulling import pull_options
+from sifman.cli.session import open_session
 from sifman.images.lock import lock_project, release_project, sync_project
 
 

@@ -6,7 +6,8 @@ import click
 
 from sifman.base.platform import Platform
 from sifman.cli import options, output
-from sifman.cli.session import open_session, pull_options
+from sifman.cli.pulling import pull_options
+from sifman.cli.session import open_session
 from sifman.container.check import newest_fit
 from sifman.container.node_selector import NodeSelector
 from sifman.images.export import pull_and_export

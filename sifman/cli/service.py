@@ -11,7 +11,8 @@ import click
 
 from sifman.cli import options, output, run_options
 from sifman.cli.exec import exec_runtime
-from sifman.cli.session import open_session, pull_options
+from sifman.cli.pulling import pull_options
+from sifman.cli.session import open_session
 from sifman.container.prepare import ExecOptions
 from sifman.container.service import services
 from sifman.container.service.profiles import Profile, read_profile

@@ -6,9 +6,6 @@ import os
 from dataclasses import replace
 
 from sifman.base.settings import load_settings
-from sifman.cli import output
-from sifman.container.compatibility import warn_if_incompatible
-from sifman.images.pull import PullOptions
 from sifman.images.session import Session
 
 
@@ -17,8 +14,3 @@ def open_session(platform: str | None = None, *, jobs: int | None = None, compre
     settings = load_settings(os.environ)
     settings = replace(settings, jobs=jobs or settings.jobs, compression=compression or settings.compression)
     return Session.with_settings(settings, os.environ, platform)
-
-
-def pull_options(*, share: bool = False) -> PullOptions:
-    """Return how a command pulls: with a progress bar, and with a warning about an image that will not run here."""
-    return PullOptions(on_manifest=warn_if_incompatible, progress=output.progress, share=share)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import click
 
 from sifman.cli import output
-from sifman.cli.session import open_session, pull_options
+from sifman.cli.pulling import pull_options
+from sifman.cli.session import open_session
 from sifman.container.stage import clean_sandboxes, end_idle_mounts, stage_image
 
 

@@ -8,7 +8,8 @@ import click
 
 from sifman.base.oci import short_digest
 from sifman.cli import options, output
-from sifman.cli.session import open_session, pull_options
+from sifman.cli.pulling import pull_options
+from sifman.cli.session import open_session
 from sifman.images import aliases
 from sifman.images.update import NameChange, roll_back, update_all, update_tag
 

@@ -1,4 +1,4 @@
-"""Checking an image against this node, before its download and before its start. Nothing here asks a registry."""
+"""What an image requires, and checking that against this node before a start. Nothing here asks a registry."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from sifman.base.oci import ImageConfig
 from sifman.base.platform import host_platform
 from sifman.base.reference import Reference
 from sifman.base.settings import Settings
-from sifman.container.partitions import labelled, surveyed
 from sifman.gpu.local import this_cpu, this_node
 from sifman.gpu.node_info import NodeInfo
 from sifman.gpu.requirements import Requirements, ngc_release, read_requirements
@@ -88,45 +87,7 @@ def _catalogue_entries(settings: Settings, repositories: Container[str]) -> list
     return [entry for entry in entries.values() if entry.repository in repositories]
 
 
-# The check before a pull, and the check before a start.
-
-
-def warn_if_incompatible(facts: ImageFacts, session: Session) -> None:
-    """Warn if an image may not run on this node. On a node without GPUs, warn of each partition where it will not.
-
-    This is the `on_manifest` of a pull that does not start the image.
-    """
-    is_for_another_node = facts.architecture != host_platform().architecture
-    if is_for_another_node or not session.settings.check:
-        logger.debug("%s is not checked: it is for another architecture, or the setting check is off", facts.name)
-        return
-    requirements = requirements_of(facts, session.settings)
-    verdict, node = _check_this_node(requirements, session.environ)
-    if warning := _warning_for(facts.name, verdict):
-        logger.warning("%s", warning)
-    elif not node.driver:
-        _warn_of_partitions(facts.name, requirements, session)
-
-
-def _warning_for(name: str, verdict: CheckResult) -> str | None:
-    """Return a warning if the image may not run, or runs only with its forward-compatibility libraries."""
-    serious = [
-        reason for reason in verdict.reasons if reason.level in ("warn", "fail") and (reason.doubt or reason.compat)
-    ]
-    if not serious:
-        return None
-    if verdict.level == "fail":
-        return f"{name} will not run on this node: {serious[0].text}"
-    if not verdict.runs:
-        return f"{name} may not run here: {serious[0].text}"
-    return f"{name}: {serious[0].text}"
-
-
-def _warn_of_partitions(name: str, requirements: Requirements, session: Session) -> None:
-    for label, partition in labelled(surveyed(session)).items():
-        verdict = check_compatibility(requirements, partition.machine)
-        if verdict.level == "fail":
-            logger.warning("%s will not run in the partition %s: %s", name, label, verdict.reasons[0].text)
+# The check before a start.
 
 
 @dataclass(frozen=True)
@@ -150,7 +111,7 @@ class LaunchCheck:
         if not self.gpus:
             relevant = replace(relevant, cuda=())
 
-        verdict, node = _check_this_node(relevant, session.environ)
+        verdict, node = check_this_node(relevant, session.environ)
         if self.check and verdict.level == "fail":
             raise IncompatibleError(
                 f"{facts.name} cannot run on this node: {verdict.reasons[0].text}",
@@ -159,7 +120,7 @@ class LaunchCheck:
         return verdict
 
 
-def _check_this_node(requirements: Requirements, environ: Mapping[str, str]) -> tuple[CheckResult, NodeInfo]:
+def check_this_node(requirements: Requirements, environ: Mapping[str, str]) -> tuple[CheckResult, NodeInfo]:
     """Return the verdict, and the node. Every start waits for this, so it looks only at what the image requires."""
     if requirements.cuda:
         node = this_node(environ, quick=True)

@@ -17,6 +17,7 @@ INJECTORS = ("APPTAINERENV_", "SINGULARITYENV_")
 SEARCH_PATHS = ("PYTHONPATH", "PERL5LIB", "R_LIBS", "NODE_PATH", "CLASSPATH")
 """Their absolute entries are the host's software, and their relative ones the project's own code."""
 _VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
+_WILDCARD = re.compile(r"[*?[]")
 
 _REGISTRY_LOGINS = (
     "NGC_API_KEY NGC_CLI_API_KEY DOCKER_USERNAME DOCKER_PASSWORD *_DOCKER_USERNAME *_DOCKER_PASSWORD DOCKER_AUTH_CONFIG"
@@ -171,7 +172,9 @@ def _reason_in(table: Mapping[str, str], name: str) -> str | None:
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
+    # fnmatch compiles each pattern that it is given, and all of the tables' would cost a start 15 ms.
+    candidates = (pattern for pattern in patterns if name.startswith(_WILDCARD.split(pattern)[0]))
+    return any(fnmatchcase(name, pattern) for pattern in candidates)
 
 
 def _has_injector(name: str, environ: Mapping[str, str]) -> bool:

@@ -99,7 +99,7 @@ def test_a_planned_start_loads_nothing_that_only_a_download_needs(user, image):
     profile = user("run", image, "true", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     loaded = {line.rpartition("|")[2].strip() for line in profile.splitlines()}
     assert "sifman.container.prepare" in loaded
-    assert loaded & {"requests", "urllib3", "ssl", "tqdm", "sifman.images.download"} == set()
+    assert loaded & {"requests", "urllib3", "ssl", "tqdm", "sifman.images.download", "sifman.scheduler"} == set()
 
 
 @pytest.mark.parametrize("flags", [[], ["--runtime-arg=--writable-tmpfs"]], ids=["", "with fuse-overlayfs"])
