@@ -39,11 +39,16 @@ class Layer:
     """One layer of an image: a tar archive of files, usually compressed."""
 
     digest: str
-    """The digest of the blob as it is downloaded."""
+    """The digest of the blob as it is downloaded. A Docker archive has none, so there it is the `diff_id`."""
     size: int
     media_type: str
     diff_id: str
     """The digest of the tar archive, after decompression."""
+
+    @property
+    def has_own_digest(self) -> bool:
+        """Whether `digest` is known to be that of the blob, so that a blob which matches it needs no other check."""
+        return self.digest != self.diff_id
 
 
 @dataclass(frozen=True)

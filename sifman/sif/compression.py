@@ -6,7 +6,7 @@ import gzip
 import io
 import zlib
 from collections.abc import Callable
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, NamedTuple, cast
 
 import zstandard
 
@@ -75,15 +75,21 @@ def inflate(block: bytes) -> bytes:
     return cast(bytes, _zlib.decompress(block))
 
 
-def open_decompressed(layer: io.BufferedReader) -> tuple[BinaryIO, tuple[type[Exception], ...]]:
-    """Return the tar stream in a layer, and the types of error by which reading it reports damage.
+class Decompressed(NamedTuple):
+    """The tar stream in a layer, and how it reports damage."""
 
-    The first bytes tell the format, because media types are often wrong.
-    """
+    stream: BinaryIO
+    damage_errors: tuple[type[Exception], ...]
+    notices_early_end: bool
+    """Whether a layer that is cut short raises one of these errors. If not, the stream just ends."""
+
+
+def open_decompressed(layer: io.BufferedReader) -> Decompressed:
+    """Return the tar stream in a layer. The first bytes tell the format, because media types are often wrong."""
     magic = layer.peek(MAGIC_BYTES)[:MAGIC_BYTES]
     if magic.startswith(_GZIP_MAGIC):
-        return _open_gzip(layer), (OSError, EOFError, _zlib.error)
+        return Decompressed(_open_gzip(layer), (OSError, EOFError, _zlib.error), notices_early_end=True)
     if magic == _ZSTD_MAGIC or magic in _ZSTD_SKIPPABLE_MAGICS:
         reader = zstandard.ZstdDecompressor().stream_reader(layer, read_across_frames=True)
-        return reader, (zstandard.ZstdError,)
-    return layer, ()
+        return Decompressed(reader, (zstandard.ZstdError,), notices_early_end=False)
+    return Decompressed(layer, (), notices_early_end=False)

@@ -11,9 +11,10 @@ from typing import Any
 
 from sifman.base import limits
 from sifman.base.errors import SifmanError
+from sifman.base.oci import Layer
 from sifman.base.text import format_size
 from sifman.base.threads import read_ahead
-from sifman.sif.compression import MAGIC_BYTES, open_decompressed
+from sifman.sif.compression import MAGIC_BYTES, Decompressed, open_decompressed
 from sifman.sif.listing import Entry
 from sifman.sif.tar import DamagedTarError
 
@@ -79,13 +80,17 @@ class ImageTally:
 class _ChunkFile(io.RawIOBase):
     """The chunks of a download as a file, which is what the decompressors read."""
 
-    def __init__(self, chunks: Iterator[bytes], tally: ImageTally) -> None:
+    def __init__(self, chunks: Generator[bytes, None, None], tally: ImageTally) -> None:
         self._chunks = chunks
         self._tally = tally
         self._unread = memoryview(b"")
 
     def readable(self) -> bool:
         return True
+
+    def close(self) -> None:
+        self._chunks.close()
+        super().close()
 
     def readinto(self, buffer: Any) -> int:
         filled = 0
@@ -104,43 +109,64 @@ class _ChunkFile(io.RawIOBase):
         return filled
 
 
-def _inflated_chunks(chunks: Generator[bytes, None, None], tally: ImageTally) -> Iterator[bytes]:
-    with closing(chunks):
-        download = _ChunkFile(chunks, tally)
-        stream, damage_errors = open_decompressed(io.BufferedReader(download))
+def _inflated_chunks(archive: Decompressed, download: _ChunkFile, tally: ImageTally) -> Iterator[bytes]:
+    with download:
         try:
-            while chunk := stream.read(_CHUNK_BYTES):
+            while chunk := archive.stream.read(_CHUNK_BYTES):
                 tally.add(inflated=len(chunk))
                 yield chunk
-        except damage_errors as error:
+        except archive.damage_errors as error:
             raise DamagedTarError(f"it does not decompress ({error})") from error
         while download.read(_CHUNK_BYTES):  # its digest is checked at its end
             pass
 
 
-class LayerStream:
-    """The tar archive in a layer. One thread downloads, another inflates, and the reader's own hashes what it reads.
+def _checked_chunks(chunks: Generator[bytes, None, None], diff_id: str) -> Generator[bytes, None, None]:
+    """Yield the same chunks. If they do not match the digest, raise in place of ending."""
+    algorithm, _, expected_hash = diff_id.partition(":")
+    hasher = hashlib.new(algorithm)
+    with closing(chunks):
+        for chunk in chunks:
+            hasher.update(chunk)
+            yield chunk
+    if hasher.hexdigest() != expected_hash:
+        raise DamagedTarError("once unpacked, it does not match the digest in the image's configuration")
 
-    `diff_id` is the digest that the archive must have.
+
+class LayerStream:
+    """The tar archive in a layer. One thread downloads it, and another inflates it.
+
+    `chunks` raises an error in place of ending if they do not match the layer's own digest. So the archive, which is
+    far larger, is hashed only if there is no such digest, or if its format would let a layer pass that was cut short
+    before it was published.
     """
 
-    def __init__(self, download: Generator[bytes, None, None], diff_id: str, tally: ImageTally) -> None:
-        algorithm, _, self._expected_hash = diff_id.partition(":")
-        self._hash = hashlib.new(algorithm)
-        downloaded = read_ahead(download, _DOWNLOADED_CHUNKS_AHEAD)
-        self._chunks = read_ahead(_inflated_chunks(downloaded, tally), _INFLATED_CHUNKS_AHEAD)
+    def __init__(self, layer: Layer, chunks: Generator[bytes, None, None], tally: ImageTally) -> None:
+        download = _ChunkFile(read_ahead(chunks, _DOWNLOADED_CHUNKS_AHEAD), tally)
+        try:
+            archive = open_decompressed(io.BufferedReader(download))
+        except BaseException:
+            download.close()
+            raise
+        self._chunks = read_ahead(_inflated_chunks(archive, download, tally), _INFLATED_CHUNKS_AHEAD)
+        if not (layer.has_own_digest and archive.notices_early_end):
+            self._chunks = _checked_chunks(self._chunks, layer.diff_id)
         self._chunk = b""
         self._position = 0
 
     def read(self, size: int) -> bytes:
         """Return the next `size` bytes, or fewer at the end of the archive."""
-        data = self._chunk[self._position : self._position + size]
+        start = self._position
         self._position += size
-        while len(data) < size and (chunk := next(self._chunks, b"")):
-            self._hash.update(chunk)
-            self._chunk, self._position = chunk, size - len(data)
-            data += memoryview(chunk)[: self._position]
-        return data
+        if self._position <= len(self._chunk):
+            return self._chunk[start : self._position]
+        parts = [memoryview(self._chunk)[start:]]
+        missing = size - len(parts[0])
+        while missing and (chunk := next(self._chunks, b"")):
+            self._chunk, self._position = chunk, missing
+            parts.append(memoryview(chunk)[:missing])
+            missing -= len(parts[-1])
+        return b"".join(parts)
 
     def view(self, size: int) -> bytes | memoryview:
         """Return the same as `read`, but without a copy if the bytes lie in one chunk."""
@@ -150,11 +176,9 @@ class LayerStream:
         return memoryview(self._chunk)[self._position - size : self._position]
 
     def verify(self) -> None:
-        """Read to the end, and raise an error unless the archive matches its digest."""
+        """Read to the end, where a layer that does not match its digest raises an error."""
         while self.read(_CHUNK_BYTES):
             pass
-        if self._hash.hexdigest() != self._expected_hash:
-            raise DamagedTarError("once unpacked, it does not match the digest in the image's configuration")
 
     def close(self) -> None:
         """Tell the threads that download and inflate to stop."""

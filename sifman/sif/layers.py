@@ -171,7 +171,7 @@ class _LayerPacker:
 def _add_entries(layer: Layer, read_layer: LayerReader, writer: SegmentWriter, tally: ImageTally) -> None:
     """Stream all of a layer's entries into the writer, and verify the layer."""
     uncounted: list[Entry] = []
-    with closing(LayerStream(read_layer(layer), layer.diff_id, tally)) as stream:
+    with closing(LayerStream(layer, read_layer(layer), tally)) as stream:
         try:
             for entry, content in read_tar(stream):
                 # Counting takes a lock, so small files are counted in batches. A large one counts before it is read.

@@ -259,6 +259,13 @@ def test_a_corrupt_layer_is_fetched_once_more(download, front, at):
     assert len(download(lambda number, request, reply: corrupt(reply) if number == 3 else None)) == 4
 
 
+def test_another_sound_layer_of_the_same_size_is_refused(download):
+    blob = BIG.layers[0].blob
+    with_another_time = blob[:4] + bytes([blob[4] ^ 1]) + blob[5:]  # gzip's own checksum leaves its header out
+    with fails("corrupt-blob", "does not match its digest"):
+        download(lambda number, request, reply: Reply(200, with_another_time))
+
+
 @pytest.mark.parametrize("part", ["configuration", "manifest"])
 def test_a_corrupt_document_is_fetched_once_more(front, part):
     image, corrupted = marked("documents"), []

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import zlib
+from dataclasses import replace
 
 import pytest
 import zstandard
@@ -19,7 +20,7 @@ from sifman.sif.compression import DEFLATE, deflate
 from sifman.sif.convert import convert
 from sifman.sif.segments import PackOptions
 from tests.lab.errors import fails
-from tests.lab.images import Image, Layer, file, layer, tar
+from tests.lab.images import Image, Layer, digest, file, layer, tar
 from tests.lab.tools import CHECKOUT
 from tests.lab.trees import as_oci_image, contents, layer_reader, make_sif, unsquash
 
@@ -59,6 +60,11 @@ def test_a_layer_that_occurs_twice_applies_twice_and_is_stored_once(tmp_path):
     assert sif.stat().st_size < 1_100_000
 
 
+def zstd_without_its_end(data, size):
+    compressor = zstandard.ZstdCompressor().compressobj()
+    return compressor.compress(data[:size]) + compressor.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)
+
+
 @pytest.mark.parametrize(
     ("damaged", "cause"),
     [
@@ -66,12 +72,25 @@ def test_a_layer_that_occurs_twice_applies_twice_and_is_stored_once(tmp_path):
         (Layer.of(ARCHIVE, lambda data: gzip.compress(data)[:-8] + bytes(8)), "does not decompress"),
         (Layer.of(ARCHIVE, lambda data: zstandard.compress(data)[:6] + b"\xff" * 99), "does not decompress"),
         (Layer.of(ARCHIVE[:2000]), "cut short"),
-        (Layer(gzip.compress(ARCHIVE), layer().diff_id), "does not match the digest in the image's configuration"),
+        (Layer(zstd_without_its_end(ARCHIVE, 3584), digest(ARCHIVE)), "does not match the digest in the image's"),
+        (Layer(ARCHIVE[:3584], digest(ARCHIVE)), "does not match the digest in the image's"),
     ],
 )
 def test_a_damaged_layer_is_named(tmp_path, damaged, cause):
     with fails("corrupt-blob", f"layer {short_digest(damaged.digest)}", cause, kind=CorruptBlobError):
         make_sif(Image([layer(file("good")), damaged]), tmp_path / "x.sif")
+
+
+def test_a_gzip_layer_is_checked_unpacked_only_if_it_has_no_digest_of_its_own(tmp_path):
+    other_diff_id = layer().diff_id
+    image = Image([Layer(gzip.compress(ARCHIVE), other_diff_id)])
+    assert contents(unsquash(make_sif(image, tmp_path / "x.sif"))) == {"a": "1" * 3000, "b": "2"}
+
+    from_registry = as_oci_image(image)
+    (own,) = from_registry.layers
+    from_docker_archive = replace(from_registry, layers=(replace(own, digest=other_diff_id),))
+    with fails("corrupt-blob", "does not match the digest in the image's configuration"):
+        convert(from_docker_archive, lambda _: layer_reader(image)(own), tmp_path / "y.sif", no_progress)
 
 
 def test_a_sparse_file_past_the_size_limit_is_refused_at_once(tmp_path):
