@@ -20,6 +20,7 @@ from sifman.base.reference import DIGEST
 from sifman.base.text import format_list
 from sifman.registry.auth_session import AuthSession
 from sifman.registry.authfile import Credential
+from sifman.registry.blob_address import BlobAddress
 from sifman.registry.credentials import logins_to_try
 from sifman.registry.faults import TRIES, Retries, RetryableError
 from sifman.registry.manifests import obsolete_schema_error
@@ -168,13 +169,14 @@ class Repository:
         algorithm, _, expected_hash = digest.partition(":")
         hasher = hashlib.new(algorithm)
         name = f"blob {short_digest(digest)}"
+        address = BlobAddress(digest, self._auth_session, self._transport)
         retries = self._retries()
         received = 0
         last_try_brought_nothing = False
         while received < size:
             start = received
-            open_stream = partial(self._stream_blob, digest, size, eager=last_try_brought_nothing)
-            read_piece = partial(self._read_piece, digest)
+            open_stream = partial(self._stream_blob, address, size, eager=last_try_brought_nothing)
+            read_piece = partial(self._read_piece, address)
             try:
                 for chunk in self._splitter.read(open_stream, read_piece, start=start, size=size, name=name):
                     received += len(chunk)
@@ -193,31 +195,17 @@ class Repository:
         if hasher.hexdigest() != expected_hash:
             raise self._corrupt_blob(digest, "digest")
 
-    def _stream_blob(self, digest: str, size: int, start: int, *, eager: bool) -> Generator[bytes, None, None]:
+    def _stream_blob(self, address: BlobAddress, size: int, start: int, *, eager: bool) -> Generator[bytes, None, None]:
         """Yield a blob's bytes from `start` on, over one connection."""
-        response, position = self._open_blob(digest, start)
+        response, position = _open_blob(address, start)
         with response:
-            self._require_blob(response, digest, size)
+            self._require_blob(response, address.digest, size)
             for chunk in self._transport.read_chunks(response, eager=eager):
                 position += len(chunk)
                 if position > size:
-                    raise self._corrupt_blob(digest, "size")
+                    raise self._corrupt_blob(address.digest, "size")
                 if position > start:  # a server that ignores Range sends again what the caller has already
                     yield chunk[-(position - start) :]
-
-    def _open_blob(self, digest: str, start: int) -> tuple[requests.Response, int]:
-        """Return a response with the blob from `start` or earlier, and the offset at which its body begins.
-
-        It is always asked for at the registry's own address, because the one that the registry redirects to expires.
-        """
-        headers = {"Range": f"bytes={start}-"} if start else {}
-        response = self._auth_session.request("GET", f"blobs/{digest}", headers)
-        offset = _offset_of_body(response)
-        if start and (offset is None or offset > start):
-            logger.debug("blob %s cannot be resumed at byte %d; asking for all of it", short_digest(digest), start)
-            response.close()
-            return self._auth_session.request("GET", f"blobs/{digest}", {}), 0
-        return response, offset or 0
 
     def _require_blob(self, response: requests.Response, digest: str, size: int) -> None:
         """Raise an error if the status or the length of a response shows that it does not bring the blob."""
@@ -231,9 +219,9 @@ class Repository:
                 raise self._corrupt_blob(digest, f"size, and {host_of(response.url)} sent a web page")
             raise self._corrupt_blob(digest, "size")
 
-    def _read_piece(self, digest: str, start: int, end: int) -> list[bytes]:
+    def _read_piece(self, address: BlobAddress, start: int, end: int) -> list[bytes]:
         byte_range = f"{start}-{end - 1}"
-        with self._auth_session.request("GET", f"blobs/{digest}", {"Range": f"bytes={byte_range}"}) as response:
+        with address.ask({"Range": f"bytes={byte_range}"}) as response:
             is_the_piece = (
                 response.status_code == HTTPStatus.PARTIAL_CONTENT
                 and response.headers.get("Content-Range", "").startswith(f"bytes {byte_range}/")
@@ -302,6 +290,20 @@ class Repository:
 def _promised_digest(version: str, response: requests.Response) -> str:
     """Return the digest that a manifest must have: the one asked for, or else the one that the registry names."""
     return version if DIGEST.fullmatch(version) else response.headers.get("Docker-Content-Digest", "")
+
+
+def _open_blob(address: BlobAddress, start: int) -> tuple[requests.Response, int]:
+    """Return a response with the blob from `start` or earlier, and the offset at which its body begins.
+
+    The registry itself is asked, because after a fault it may name a better address than the last one.
+    """
+    response = address.ask_registry({"Range": f"bytes={start}-"} if start else {})
+    offset = _offset_of_body(response)
+    if start and (offset is None or offset > start):
+        logger.debug("blob %s cannot be resumed at byte %d; asking for all of it", short_digest(address.digest), start)
+        response.close()
+        return address.ask_registry({}), 0
+    return response, offset or 0
 
 
 def _offset_of_body(response: requests.Response) -> int | None:

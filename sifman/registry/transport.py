@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import BinaryIO
 from urllib.parse import parse_qs, urljoin, urlsplit
 
@@ -24,6 +25,19 @@ from sifman.registry.urls import host_of, host_of_proxy, is_loopback, loggable, 
 _SMALL_CHUNK_BYTES = 256 << 10
 _LARGE_CHUNK_BYTES = 1 << 20
 _FAST_READ_SECONDS = 0.01
+
+
+@dataclass(frozen=True)
+class Redirect:
+    """Where a request began, and where its redirects have led. That address may be signed, so it is never shown."""
+
+    first_url: str
+    url: str = field(repr=False)
+
+    @classmethod
+    def behind(cls, response: requests.Response) -> Redirect | None:
+        """Return the way by which a response was reached, or None if its request was not redirected."""
+        return cls(first_url=response.history[0].url, url=response.url) if response.history else None
 
 
 class Transport:
@@ -58,15 +72,34 @@ class Transport:
 
         `body` is a form or a file. A request that has one follows no redirect, because the body may be secret.
         """
+        return self._request(method, url, headers, body, earlier_url=None)
+
+    def follow_again(self, redirect: Redirect, headers: Mapping[str, str]) -> requests.Response:
+        """Return the response to a GET that goes straight to where an earlier request was redirected."""
+        return self._request("GET", redirect.url, headers, None, earlier_url=redirect.first_url)
+
+    def _request(
+        self,
+        method: str,
+        url: str,
+        headers: Mapping[str, str],
+        body: Mapping[str, str] | BinaryIO | None,
+        *,
+        earlier_url: str | None,
+    ) -> requests.Response:
+        """Send a request, and follow its redirects. `earlier_url` is the address that has led to `url`, if any."""
         headers = {"User-Agent": f"sifman/{VERSION}", "Accept-Encoding": "identity", **headers}
-        first_url = url
+        first_url = earlier_url or url
+        history: list[requests.Response] = []
         try:
-            for redirects in range(limits.REDIRECTS):
+            for _ in range(limits.REDIRECTS):
                 request = requests.Request(method, url, headers, data=body).prepare()
-                response = self._send(request, first_url, is_redirected=redirects > 0)
+                response = self._send(request, first_url, is_redirected=bool(earlier_url or history))
                 if not response.is_redirect or body:
+                    response.history = history
                     return response
                 self.discard(response)
+                history.append(response)
                 next_url = urljoin(url, response.headers["Location"])
                 if not same_origin(next_url, url):
                     headers.pop("Authorization", None)
