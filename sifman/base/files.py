@@ -14,15 +14,13 @@ import stat
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
 from sifman.base.log import ignoring, logger
 from sifman.base.process_id import owner_token
 
-if TYPE_CHECKING:
-    from hashlib import _Hash
-
-_HASH_STEP_BYTES = 1 << 20
+_DISK_BLOCK_BYTES = 4096
+_READ_STEP_BYTES = 1 << 20
 _KERNEL_COPY_STEP_BYTES = 32 << 20
 _PLAIN_COPY_STEP_BYTES = 4 << 20
 
@@ -107,13 +105,24 @@ def uncache(file: BinaryIO, offset: int, size: int) -> None:
 
 
 def append_range(target: BinaryIO, source: BinaryIO, offset: int, size: int) -> None:
-    """Copy part of `source` to the position of `target`, inside the kernel or the file server where they can."""
+    """Copy part of `source` to the position of `target`, and move that position past the copy."""
     target.flush()
     position = target.tell()
+    copy_range(target, source, offset=offset, position=position, size=size)
+    target.seek(position + size)
+
+
+def copy_range(target: BinaryIO, source: BinaryIO, *, offset: int, position: int, size: int) -> None:
+    """Copy from `offset` in the source to `position` in the target, inside the kernel or the file server if they can.
+
+    It uses neither file's own position or buffer, so several threads may copy into one file.
+    """
     end = offset + size
     is_fallback_logged = False
     while offset < end:
-        wanted = min(end - offset, _KERNEL_COPY_STEP_BYTES)
+        # XFS and Btrfs share blocks in place of copying them, but only in a copy that starts where a block does.
+        to_next_block = -offset % _DISK_BLOCK_BYTES
+        wanted = min(end - offset, to_next_block or _KERNEL_COPY_STEP_BYTES)
         refusal = "it copied nothing"
         try:
             copied = os.copy_file_range(source.fileno(), target.fileno(), wanted, offset, position)
@@ -127,7 +136,6 @@ def append_range(target: BinaryIO, source: BinaryIO, offset: int, size: int) -> 
         start_writing(target)
         offset += copied
         position += copied
-    target.seek(position)
 
 
 def _copy_plainly(target: BinaryIO, source: BinaryIO, *, offset: int, position: int, size: int) -> int:
@@ -149,15 +157,16 @@ def sha256_hex(data: str | bytes) -> str:
 def sha256_of(file: BinaryIO, offset: int, size: int) -> str:
     """Return the SHA-256 of part of a file, in hex digits."""
     digest = hashlib.sha256()
-    hash_range(digest, file, offset, size)
+    for chunk in read_range(file, offset, size):
+        digest.update(chunk)
     return digest.hexdigest()
 
 
-def hash_range(digest: _Hash, file: BinaryIO, offset: int, size: int) -> None:
-    """Add part of a file to a hash. The file's position does not change."""
+def read_range(file: BinaryIO, offset: int, size: int) -> Iterator[bytes]:
+    """Yield part of a file in chunks. The file's position does not change."""
     end = offset + size
-    for start in range(offset, end, _HASH_STEP_BYTES):
-        digest.update(os.pread(file.fileno(), min(end - start, _HASH_STEP_BYTES), start))
+    for start in range(offset, end, _READ_STEP_BYTES):
+        yield os.pread(file.fileno(), min(end - start, _READ_STEP_BYTES), start)
 
 
 # Measuring and removing.

@@ -19,6 +19,7 @@ from sifman.base.platform import Platform
 from sifman.base.text import format_count, format_size
 from sifman.images.reuse import stored_segments
 from sifman.images.session import Session
+from sifman.sif.borrowing import DamagedSegmentError
 from sifman.sif.compression import DEFLATE, SMALL
 from sifman.sif.convert import convert, space_needed
 from sifman.sif.derive import Changes, derive
@@ -26,7 +27,6 @@ from sifman.sif.layers import LayerReader
 from sifman.sif.reader import open_image
 from sifman.sif.resume import resume_file_names
 from sifman.sif.segments import PackOptions, Segment
-from sifman.sif.writer import DamagedSegmentError
 from sifman.store.records import BUILT_PREFIX, ImageRecord
 from sifman.store.store import Store, StoredImage, sample_of
 from sifman.store.workspaces import workspace

@@ -21,13 +21,15 @@ from sifman.base.json_object import JsonObject
 from sifman.base.log import logger
 from sifman.base.threads import Pool
 from sifman.sif import sif_format, squashfs
+from sifman.sif.borrowing import open_checked
 from sifman.sif.compression import DEFLATE
 from sifman.sif.listing import BLOCK_SIZE, Listing
+from sifman.sif.segment_sums import SegmentSums
 from sifman.sif.segments import CONVERTER_VERSION, Segment, SegmentWriter, copy_visible, hidden_size
 from sifman.sif.sif_format import Descriptor, SifHeader, SifObject
 from sifman.sif.squashfs_format import SUPERBLOCK
 from sifman.sif.tree import Tree
-from sifman.sif.writer import copy_segment, open_checked
+from sifman.sif.writer import copy_segment
 
 _INDEX_NAME = "sifman.json"
 _LISTINGS_NAME = "sifman-listings"
@@ -125,7 +127,7 @@ def assemble(output: BinaryIO, parts: SifParts, pool: Executor, *, drop_hidden: 
 
     return [
         (data_start, sha256_of(output, 0, data_start)),
-        *((segment.listing.size, segment.sha256) for segment in segments if segment.listing.size),
+        *((segment.listing.size, segment.sums.sha256) for segment in segments if segment.listing.size),
         (file_size - data_end, sha256_of(output, data_end, file_size - data_end)),
     ]
 
@@ -146,10 +148,10 @@ def _write_segments(output: BinaryIO, parts: SifParts, pool: Executor, *, drop_h
             writer = SegmentWriter(output, pool, parts.deflate)
             with open_checked(segment, pool) as source:
                 copy_visible(segment, source, visible, writer)
-            listing, sha256 = writer.finish()
-            segment = replace(segment, listing=listing, sha256=sha256, is_whole=False)
+            listing, sums = writer.finish()
+            segment = replace(segment, listing=listing, sums=sums, is_whole=False)
         elif segment.file != file:
-            copy_segment(segment, output, pool)
+            segment = replace(segment, sums=copy_segment(segment, output, offset, pool))
         output.seek(offset + segment.listing.size)
         placed.append(replace(segment, file=file, offset=offset, is_borrowed=False))
     return placed
@@ -169,7 +171,8 @@ def _index_and_listings(parts: SifParts, placed: Sequence[Segment], *, hidden_by
                 "offset": segment.offset,
                 **spans,
                 "size": segment.listing.size,
-                "sha256": segment.sha256,
+                "sha256": segment.sums.sha256,
+                "quick_sum": segment.sums.quick,
             }
         )
     index = {
@@ -283,7 +286,7 @@ def _read_segment(file: BinaryIO, header: SifHeader, record: JsonObject) -> Segm
     return Segment(
         layer=record.get("layer", str, "") or None,
         listing=Listing.decode(encoded),
-        sha256=record.get("sha256", str),
+        sums=SegmentSums(sha256=record.get("sha256", str), quick=record.get("quick_sum", str, "") or None),
         file=Path(file.name),
         offset=record.get("offset", int),
         is_whole=is_whole,

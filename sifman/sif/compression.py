@@ -75,6 +75,11 @@ def inflate(block: bytes) -> bytes:
     return cast(bytes, _zlib.decompress(block))
 
 
+def crc32(data: bytes | memoryview, earlier: int) -> int:
+    """Return the CRC-32 of some bytes whose own is `earlier`, followed by `data`."""
+    return cast(int, _zlib.crc32(data, earlier))
+
+
 class Decompressed(NamedTuple):
     """The tar stream in a layer, and how it reports damage."""
 

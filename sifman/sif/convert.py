@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Container, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import BinaryIO
 
@@ -59,8 +60,8 @@ def convert(
     compression.log_fallback()
     metadata = SingularityMetadata.of(image)
     objects = metadata.objects()
-    with Pool(packing.threads) as pool, _create(file) as output:
-        sif = SifWriter(output, segments_start(objects))
+    start, threads = segments_start(objects), packing.threads
+    with Pool(threads) as pool, _create(file) as output, closing(SifWriter(output, start, threads)) as sif:
         segments = pack_layers(image.unique_layers, read_layer, sif, pool, progress, packing)
         tree, order = _merge_layers(image, segments)
 
@@ -75,8 +76,11 @@ def convert(
             deflate=packing.deflate,
         )
         if not parts.is_wasteful:
-            return assemble(output, parts, pool, drop_hidden=False)
+            checksums = assemble(output, parts, pool, drop_hidden=False)  # while the reused segments arrive
+            sif.finish_copies()
+            return checksums
 
+        sif.finish_copies()
         smaller_file = file.with_suffix(".smaller")
         with _create(smaller_file) as smaller_output:
             checksums = assemble(smaller_output, parts, pool, drop_hidden=True)

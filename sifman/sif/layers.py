@@ -41,7 +41,7 @@ def pack_layers(
 ) -> list[Segment]:
     """Write one segment for each layer into `sif`, and return them in order.
 
-    `progress` is called in the caller's thread.
+    `progress` is called in the caller's thread. Reused segments may still be on their way: see `SifWriter.place`.
     """
     return _LayerPacker(layers, read_layer, sif, pool, packing).pack_all(progress)
 
@@ -115,7 +115,7 @@ class _LayerPacker:
 
     def _place(self, number: int) -> Segment:
         segment = self._finished[number]
-        placed = self._sif.place(segment, number, self._pool)
+        placed = self._sif.place(segment, number)
         if not segment.is_borrowed and segment.file != self._sif.file:  # the SIF has a copy now, so free its room
             segment.file.unlink()
             keep_for_resume(placed, self._folder, self._layers[number], self._packing.deflate)
@@ -162,8 +162,8 @@ class _LayerPacker:
         with closing(SegmentSpool(self._sif, number)) as spool:
             writer = SegmentWriter(spool, self._pool, self._packing.deflate)
             _add_entries(layer, self._read_layer, writer, self._tally)
-            listing, sha256 = writer.finish()
-        segment = Segment(layer=layer.digest, listing=listing, sha256=sha256, file=spool.file, offset=spool.offset)
+            listing, sums = writer.finish()
+        segment = Segment(layer=layer.digest, listing=listing, sums=sums, file=spool.file, offset=spool.offset)
         _log_segment(layer, f"finished in {time.monotonic() - began:.1f} s", segment)
         return segment
 

@@ -16,10 +16,11 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from sifman.base.files import private_opener, sha256_of
+from sifman.base.files import private_opener, read_range
 from sifman.base.log import ignoring, logger
 from sifman.base.oci import Layer, short_digest
 from sifman.sif.listing import Listing
+from sifman.sif.segment_sums import SegmentHasher
 from sifman.sif.segments import CONVERTER_VERSION, Segment
 
 _RECORD_HEADER = struct.Struct("<QQ32s")
@@ -34,7 +35,7 @@ def keep_for_resume(segment: Segment, folder: Path, layer: Layer, deflate: str) 
     """Record a finished segment in `folder`, if the file system allows that."""
     link, record = _resume_files(folder, layer)
     listing = segment.listing.encoded
-    checksum = _checksum(segment.sha256, listing, layer, deflate)
+    checksum = _checksum(segment.sums.sha256, listing, layer, deflate)
     try:
         for path in (link, record):
             path.unlink(missing_ok=True)  # another pull may have taken it up
@@ -54,12 +55,15 @@ def resumed_segment(folder: Path, layer: Layer, deflate: str) -> Segment | None:
         offset, size, checksum = _RECORD_HEADER.unpack_from(data)
         listing = data[_RECORD_HEADER.size :]
         if offset + size <= os.fstat(source.fileno()).st_size:
-            sha256 = sha256_of(source, offset, size)
-            if checksum == _checksum(sha256, listing, layer, deflate):
+            hasher = SegmentHasher()
+            for chunk in read_range(source, offset, size):
+                hasher.update(chunk)
+            sums = hasher.sums()
+            if checksum == _checksum(sums.sha256, listing, layer, deflate):
                 return Segment(
                     layer=layer.digest,
                     listing=Listing.decode(listing),
-                    sha256=sha256,
+                    sums=sums,
                     file=link,
                     offset=offset,
                 )

@@ -6,7 +6,6 @@ build can add to a base without compressing it again.
 
 from __future__ import annotations
 
-import hashlib
 import os
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
@@ -19,10 +18,11 @@ from typing import BinaryIO, Protocol
 from sifman.base.files import private_opener
 from sifman.sif.compression import DEFLATE, deflater, inflate
 from sifman.sif.listing import BLOCK_SIZE, ZERO_BLOCK, Block, Entry, Listing
+from sifman.sif.segment_sums import SegmentHasher, SegmentSums
 from sifman.sif.squashfs_format import DATA_UNCOMPRESSED, HOLE
 
 CONVERTER_VERSION = 1
-"""Goes up whenever the same layers would give other bytes."""
+"""Goes up whenever the same layers would give other segments."""
 
 _BLOCKS_IN_A_BATCH = 8
 _BATCHES_IN_FLIGHT = 32
@@ -35,13 +35,13 @@ class Segment:
     layer: str | None
     """The layer's digest, or None for the files that sifman adds."""
     listing: Listing
-    sha256: str
+    sums: SegmentSums
     file: Path
     offset: int = 0
     is_whole: bool = True
     """False once the content of its hidden files is gone, after which it cannot serve another image."""
     is_borrowed: bool = False
-    """Whether it lies in another SIF, and so must be checked against its hash."""
+    """Whether it lies in another SIF, and so must be checked against its sums."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class SegmentWriter:
         self._deflate = deflater(deflate)
         self._output = output
         self._pool = pool
-        self._hash = hashlib.sha256()
+        self._hasher = SegmentHasher()
         self._entries: list[Entry] = []
         self._size_words: list[int] = []
         self._fragments: list[int] = []
@@ -102,12 +102,12 @@ class SegmentWriter:
             self._block_count += 1
             self._write([size_word], data)
 
-    def finish(self) -> tuple[Listing, str]:
-        """Write the remaining blocks, and return the segment's listing and its SHA-256."""
+    def finish(self) -> tuple[Listing, SegmentSums]:
+        """Write the remaining blocks, and return the segment's listing and its checksums."""
         self._close_fragment()
         self._drain()
         listing = Listing(entries=self._entries, size_words=self._size_words, fragments=self._fragments)
-        return listing, self._hash.hexdigest()
+        return listing, self._hasher.sums()
 
     def _close_fragment(self) -> None:
         if self._open_fragment:
@@ -140,7 +140,7 @@ class SegmentWriter:
 
     def _write(self, size_words: list[int], data: bytes) -> None:
         self._size_words += size_words
-        self._hash.update(data)
+        self._hasher.update(data)
         self._output.write(data)
 
 
@@ -175,8 +175,8 @@ def pack_entries(
         writer = SegmentWriter(output, pool, packing.deflate)
         for entry, content in entries:
             writer.add(entry, content)
-        listing, sha256 = writer.finish()
-    return Segment(layer=None, listing=listing, sha256=sha256, file=file)
+        listing, sums = writer.finish()
+    return Segment(layer=None, listing=listing, sums=sums, file=file)
 
 
 def in_blocks(entries: Iterable[tuple[Entry, bytes]]) -> Iterator[tuple[Entry, Iterator[bytes]]]:

@@ -6,42 +6,36 @@ writes while the processors convert, and most bytes are written only once.
 
 from __future__ import annotations
 
-import hashlib
-import os
-from collections.abc import Iterator
 from concurrent.futures import Executor
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-from sifman.base.errors import SifmanError
-from sifman.base.files import append_range, hash_range, private_opener, sha256_of, start_writing, uncache
+from sifman.base.files import append_range, copy_range, private_opener, start_writing
 from sifman.base.log import logger
+from sifman.base.threads import Pool
+from sifman.sif.borrowing import ParallelCopy, copy_in_order
+from sifman.sif.segment_sums import SegmentSums
 from sifman.sif.segments import Segment
 
-_STRETCH_BYTES = 32 << 20
-"""How much of a borrowed segment is hashed and copied at a time."""
-
-
-class DamagedSegmentError(SifmanError):
-    """A segment in another SIF does not match its hash, or that SIF is gone."""
-
-    code = "damaged-image"
-
-    def __init__(self, file: Path) -> None:
-        super().__init__(f"{file} is damaged or gone", "sifman verify --repair")
-        self.file = file
+_MOST_COPYING_THREADS = 4
+"""Writes to one file take turns in the kernel, so more threads would only wait."""
 
 
 class SifWriter:
-    """An unfinished SIF, whose segments lie one after the other from the offset `start`. They are numbered from 0."""
+    """An unfinished SIF, whose segments lie one after the other from the offset `start`. They are numbered from 0.
 
-    def __init__(self, output: BinaryIO, start: int) -> None:
+    Up to `threads` threads copy borrowed segments into it. They are its own, so that no download waits behind them.
+    """
+
+    def __init__(self, output: BinaryIO, start: int, threads: int) -> None:
         self.file = Path(output.name)
         self._output = output
         self._start = start
         self._sizes: dict[int, int] = {}
+        self._copying_threads = min(threads, _MOST_COPYING_THREADS)
+        self._pool: Pool | None = None
+        self._copies: list[ParallelCopy] = []
 
     def set_size(self, number: int, size: int) -> None:
         """Record the size of a finished segment, on which the places of the later ones depend."""
@@ -53,14 +47,31 @@ class SifWriter:
             return None
         return self._start + sum(self._sizes[earlier] for earlier in range(number))
 
-    def place(self, segment: Segment, number: int, pool: Executor) -> Segment:
-        """Return the segment as it lies in the SIF, copied there if need be. Earlier ones must be finished."""
+    def place(self, segment: Segment, number: int) -> Segment:
+        """Return the segment as it lies in the SIF, copied there if need be. Earlier ones must be finished.
+
+        A borrowed segment is there, and checked, only after `finish_copies`.
+        """
         start = self.start_of(number)
         assert start is not None
-        if segment.file != self.file:
-            self._output.seek(start)
-            copy_segment(segment, self._output, pool)
+        if segment.is_borrowed and segment.sums.quick:
+            self._pool = self._pool or Pool(self._copying_threads)
+            self._copies.append(ParallelCopy(segment, self._output, start, self._pool))
+        elif segment.file != self.file:
+            segment = replace(segment, sums=_copy_in_this_thread(segment, self._output, start))
         return replace(segment, file=self.file, offset=start, is_borrowed=False)
+
+    def finish_copies(self) -> None:
+        """Wait until all borrowed segments are in their places, and raise an error if one is damaged."""
+        for copy in self._copies:
+            copy.finish()
+
+    def close(self) -> None:
+        """Give up any unfinished copies, and wait until no thread of theirs writes to the SIF."""
+        for copy in self._copies:
+            copy.cancel()
+        if self._pool:
+            self._pool.shutdown()
 
     def start_writing(self) -> None:
         """Have the disk begin on what is written so far, so that the final flush has little left to wait for."""
@@ -102,57 +113,18 @@ class SegmentSpool:
         self.file, self.offset = self._sif.file, start
 
 
-def copy_segment(segment: Segment, output: BinaryIO, pool: Executor) -> None:
-    """Append a segment to `output`. A borrowed one is checked against its hash, so that damage does not spread."""
+def copy_segment(segment: Segment, output: BinaryIO, position: int, pool: Executor) -> SegmentSums:
+    """Copy a segment to the offset `position` in `output`, and return its sums. A borrowed one is checked."""
+    if segment.is_borrowed and segment.sums.quick:
+        ParallelCopy(segment, output, position, pool).finish()
+        return segment.sums
+    return _copy_in_this_thread(segment, output, position)
+
+
+def _copy_in_this_thread(segment: Segment, output: BinaryIO, position: int) -> SegmentSums:
+    if segment.is_borrowed:
+        return copy_in_order(segment, output, position)
     logger.debug("copying a segment of %d bytes from %s", segment.listing.size, segment.file)
-    with _open_file_of(segment) as source:
-        if segment.is_borrowed:
-            _copy_and_check(segment, source, output, pool)
-        else:
-            append_range(output, source, segment.offset, segment.listing.size)
-
-
-def _copy_and_check(segment: Segment, source: BinaryIO, output: BinaryIO, pool: Executor) -> None:
-    """Hash and copy in step. So each stretch is read once, and gigabytes of an old image never fill the memory."""
-    digest = hashlib.sha256()
-    end = segment.offset + segment.listing.size
-    for start in range(segment.offset, end, _STRETCH_BYTES):
-        size = min(end - start, _STRETCH_BYTES)
-        hashing = pool.submit(hash_range, digest, source, start, size)
-        try:
-            append_range(output, source, start, size)
-        finally:
-            hashing.result()
-        # From the segment's start, because the kernel keeps a group of pages that a range only cuts into.
-        uncache(source, segment.offset, start + size - segment.offset)
-    if digest.hexdigest() != segment.sha256:
-        raise DamagedSegmentError(segment.file)
-
-
-@contextmanager
-def open_checked(segment: Segment, pool: Executor) -> Iterator[BinaryIO]:
-    """Open a segment's file for reading in any order. A borrowed segment is checked against its hash meanwhile."""
-    with _open_file_of(segment) as source:
-        if not segment.is_borrowed:
-            yield source
-            return
-        hashing = pool.submit(sha256_of, source, segment.offset, segment.listing.size)
-        try:
-            yield source
-        finally:
-            if hashing.result() != segment.sha256:
-                raise DamagedSegmentError(segment.file)
-
-
-@contextmanager
-def _open_file_of(segment: Segment) -> Iterator[BinaryIO]:
-    try:
-        source = open(segment.file, "rb")  # noqa: SIM115
-    except FileNotFoundError as error:
-        if segment.is_borrowed:  # a clean-up has taken it
-            raise DamagedSegmentError(segment.file) from error
-        raise
-    with source:
-        if segment.is_borrowed and os.fstat(source.fileno()).st_size < segment.offset + segment.listing.size:
-            raise DamagedSegmentError(segment.file)
-        yield source
+    with open(segment.file, "rb") as source:
+        copy_range(output, source, offset=segment.offset, position=position, size=segment.listing.size)
+    return segment.sums

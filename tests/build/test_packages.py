@@ -35,7 +35,7 @@ def test_packages_go_into_one_new_layer_and_replace_only_what_they_must(sifman, 
     assert sifman("run", "mine", "python", "-c", SHOW).stdout == "vendor 2 2 None None\n"
     assert sifman("run", "mine", "tool").stdout == "ran\n"
     old, new = (read_parts(home / name).segments for name in (sifman("path", base).stdout.strip(), path))
-    assert [segment.sha256 for segment in old[:-1]] == [segment.sha256 for segment in new[: len(old) - 1]]
+    assert [segment.sums for segment in old[:-1]] == [segment.sums for segment in new[: len(old) - 1]]
     checked = sifman("check", "mine", "--driver", "535.104.05", "--gpu", "A100", "--json")
     assert json.loads(checked.stdout)["verdict"] == "ok"
 

@@ -1,6 +1,7 @@
 """Layers that a stored image has already, and the threads and connections of a pull."""
 
 import hashlib
+import json
 import random
 import re
 from pathlib import Path
@@ -11,6 +12,7 @@ import sifman as api
 from sifman.base.cpus import usable_cpus
 from sifman.registry import ranges
 from sifman.sif.assembly import read_parts
+from sifman.store.store import sample_of
 from tests.lab.images import Image, file, layer
 from tests.lab.people import need_root
 from tests.lab.trees import unsquash
@@ -53,6 +55,33 @@ def test_a_damaged_run_is_downloaded_again(front, dropped):
     image = api.pull(tag(front, f"reuse/c:{dropped}", *[file(".wh.text")] * dropped))
     assert len(front.downloads(BASE.digest)) == 2
     assert (unsquash(image.path) / "noise").read_bytes() == NOISE
+
+
+def test_a_sif_without_quick_sums_lends_its_layers_and_the_bytes_are_the_same(front, monkeypatch, tmp_path):
+    old = api.pull(tag(front, "reuse/a:1")).path
+    new = tag(front, "reuse/b:2")
+    old.chmod(0o644)
+    old.write_bytes(old.read_bytes().replace(b'"quick_sum"', b'"other_key"'))
+    with open(old, "rb") as data:
+        record = old.with_name("record.json")
+        record.write_text(json.dumps({**json.loads(record.read_text()), "sample": sample_of(data)}))
+    assert read_parts(old).segments[0].sums.quick is None
+
+    reused = api.pull(new).path
+    assert len(front.downloads(BASE.digest)) == 1
+    monkeypatch.setenv("SIFMAN_STORE", str(tmp_path / "empty"))
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "empty"))
+    assert sha256(api.pull(new).path) == sha256(reused)
+    assert len(front.downloads(BASE.digest)) == 2
+
+
+def test_the_record_of_an_image_with_reused_layers_has_the_sha256_of_each_stretch(front):
+    api.pull(tag(front, "reuse/a:1"))
+    path = api.pull(tag(front, "reuse/b:2")).path
+    with open(path, "rb") as data:
+        for stretch in json.loads(path.with_name("record.json").read_text())["checksums"]:
+            assert hashlib.sha256(data.read(stretch["size"])).hexdigest() == stretch["sha256"]
+        assert data.read() == b""
 
 
 def test_a_run_that_lost_files_or_has_another_compression_is_not_reused(front, sifman):

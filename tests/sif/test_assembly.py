@@ -9,7 +9,8 @@ import pytest
 
 from sifman.sif import sif_format
 from sifman.sif.assembly import export
-from sifman.sif.writer import DamagedSegmentError, SifWriter
+from sifman.sif.borrowing import DamagedSegmentError
+from sifman.sif.writer import SifWriter
 from tests.lab.errors import fails
 from tests.lab.images import Image, file, hard_link, layer
 from tests.lab.trees import make_sif, mounted, snapshot, unsquash
