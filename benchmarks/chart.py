@@ -1,6 +1,6 @@
 """The chart in docs/performance.md."""
 
-_ROW, _LEFT, _WIDEST = 26, 250, 400
+_ROW, _LEFT, _WIDEST = 26, 270, 400
 
 
 def bar_chart(seconds):

@@ -7,17 +7,32 @@ import random
 import resource
 import statistics
 import tarfile
-from contextlib import ExitStack
+from collections import defaultdict
 from pathlib import Path
 
 from isal import igzip, isal_zlib
 
 from benchmarks import reference_image
 from benchmarks.chart import bar_chart
-from benchmarks.measure import cold, empty_home, installed_sifman, measure, median_seconds, show
+from benchmarks.measure import cold, empty_home, installed_sifman, measure, show
 from tests.lab.registry import distribution
 
-_IMPORT = ["python3", "-c", "import tensorflow"]
+ROUNDS = 3
+HIDING_SHA = ["env", "OPENSSL_ia32cap=:~0x20000000", "GODEBUG=cpu.sha=off"]
+"""Runs a command as if an x86 processor had no SHA instructions. OpenSSL reads the first variable, and Go the other."""
+
+_COPY = "cp and sync of that SIF"
+_RATIOS = (
+    ("sifman pull", "the floor"),
+    ("sifman pull, one layer", "the floor"),
+    ("sifman pull, new top layer", _COPY),
+    ("sifman pull, new top layer, SHA hidden", _COPY),
+    ("apptainer pull", "sifman pull"),
+    ("apptainer pull, SHA hidden", "sifman pull, SHA hidden"),
+    ("apptainer build, zstd 3", "sifman pull"),
+    ("apptainer pull", "sifman pull --compression small"),
+    ("apptainer pull, new top layer", "sifman pull, new top layer"),
+)
 
 
 def floor(layers):
@@ -49,88 +64,106 @@ def preload(registry):
                 pass
 
 
-def cold_figures(sifman, registry, names, with_apptainer):
-    """Medians of three, taken in turns, so that a slow spell of the machine hits all alike."""
-    commands = {
-        "sifman pull": ([sifman, "pull", names["layers"]], None),
-        "sifman pull, one layer": ([sifman, "pull", names["single"]], None),
-        "sifman pull --compression small": ([sifman, "pull", "--compression", "small", names["layers"]], None),
-        "sifman pull, new top layer": ([sifman, "pull", names["new"]], [sifman, "pull", names["old"]]),
-    }
-    if with_apptainer:
-        zstd = ["apptainer", "build", "--no-https", "--mksquashfs-args", "-comp zstd -Xcompression-level 3"]
-        commands["apptainer build, zstd 3"] = [*zstd, "x.sif", f"docker://{names['layers']}"], None
-    runs = {label: [] for label in commands}
-    with ExitStack() as homes:
-        for _ in range(3):
-            for label, (command, before) in commands.items():
-                preload(registry)
-                runs[label].append(cold(command, 1, before))
-            if with_apptainer:
-                homes.close()
-                home = homes.enter_context(empty_home())
-                runs.setdefault("apptainer pull", []).append(apptainer_pull(registry, home, "a.sif", names["layers"]))
-        figures = {label: sorted(found)[1] for label, found in runs.items()}
-        if with_apptainer:
-            figures["apptainer pull, new top layer"] = apptainer_pull(registry, home, "b.sif", names["new"])
-            show_imports(sifman, home, names["layers"])
-    for label, figure in figures.items():
-        show(label, *figure)
-        print("  each:", *(f"{cost.seconds:.1f}" for cost, _ in runs.get(label, [figure])))
-    return figures
+def sifman_round(sifman, registry, names):
+    """Yields the label of each of sifman's pulls, with its cost and the megabytes of its SIF."""
+    for label, command in {
+        "sifman pull": [sifman, "pull", names["layers"]],
+        "sifman pull, one layer": [sifman, "pull", names["single"]],
+        "sifman pull, SHA hidden": [*HIDING_SHA, sifman, "pull", names["layers"]],
+        "sifman pull --compression small": [sifman, "pull", "--compression", "small", names["layers"]],
+    }.items():
+        preload(registry)
+        yield label, cold(command, 1)
+
+    update, before = [sifman, "pull", names["new"]], [sifman, "pull", names["old"]]
+    with empty_home() as home:
+        measure(before, home)
+        (old,) = home.rglob("*.sif")
+        preload(registry)
+        cost = from_disk(update, old, home)
+        (new,) = set(home.rglob("*.sif")) - {old}
+        size = new.stat().st_size / 1e6
+        yield "sifman pull, new top layer", (cost, size)
+        yield _COPY, (from_disk(["sh", "-c", 'cp "$0" copy && sync copy', new], new, home), size)
+        measure([sifman, "rm", "--force", names["new"]], home)
+        assert not new.exists()
+        yield "sifman pull, new top layer, SHA hidden", (from_disk([*HIDING_SHA, *update], old, home), size)
 
 
-def apptainer_pull(registry, home, file, name):
+def from_disk(command, source, home):
+    """The cost of a command that reads the file `source`, none of which is in memory."""
+    os.sync()
+    with open(source, "rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return measure(command, home)
+
+
+def apptainer_round(registry, names, with_new_tag):
+    """Yields the same as `sifman_round`, for Apptainer."""
+    with empty_home() as home:
+        yield "apptainer pull, SHA hidden", apptainer_pull(registry, home, "a.sif", names["layers"], HIDING_SHA)
+    with empty_home() as home:
+        yield "apptainer pull", apptainer_pull(registry, home, "a.sif", names["layers"])
+        if with_new_tag:
+            yield "apptainer pull, new top layer", apptainer_pull(registry, home, "b.sif", names["new"])
+    zstd = ["apptainer", "build", "--no-https", "--mksquashfs-args", "-comp zstd -Xcompression-level 3"]
+    preload(registry)
+    yield "apptainer build, zstd 3", cold([*zstd, "x.sif", f"docker://{names['layers']}"], 1)
+
+
+def apptainer_pull(registry, home, file, name, prefix=()):
     preload(registry)
     os.sync()
-    cost = measure(["apptainer", "pull", "--no-https", file, f"docker://{name}"], home)
+    cost = measure([*prefix, "apptainer", "pull", "--no-https", file, f"docker://{name}"], home)
     return cost, (home / file).stat().st_size / 1e6
 
 
-def imports(sifman, name):
-    return {
-        "Apptainer's SIF": ["apptainer", "-q", "exec", "a.sif", *_IMPORT],
-        "sifman's SIF": [sifman, "run", name, *_IMPORT],
-    }
-
-
-def show_imports(sifman, home, name):
-    measure([sifman, "stage", name], home)
-    starts = {**imports(sifman, name), "staged": [sifman, "run", "--stage", name, *_IMPORT]}
-    times = median_seconds(starts.values(), home, 5)
-    for label, seconds in zip(starts, times):
-        print(f"import tensorflow, {label}: {seconds:.1f} s, {times[0] / seconds:.2f} times as fast")
+def show_medians(runs, floors):
+    """Returns the median seconds of each label."""
+    seconds = {"the floor": statistics.median(floors)}
+    for label, found in runs.items():
+        cost, size = statistics.median_low(found)
+        seconds[label] = cost.seconds
+        show(label, cost, size)
+        print("  each:", *(f"{cost.seconds:.1f}" for cost, _ in found))
+    print(f"the floor: {seconds['the floor']:.1f} s")
+    print("  each:", *(f"{least:.1f}" for least in floors))
+    for slower, faster in _RATIOS:
+        if slower in seconds:
+            print(f"{slower} / {faster}: {seconds[slower] / seconds[faster]:.2f}")
+    return seconds
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--no-apptainer", action="store_true", help="skip the comparison, which takes 15 minutes")
+    parser.add_argument(
+        "--apptainer-rounds",
+        type=int,
+        choices=range(ROUNDS + 1),
+        default=ROUNDS,
+        help="in how many of the rounds Apptainer takes its turn, which lasts about 6 minutes",
+    )
     parser.add_argument("--chart", type=Path, help="write an SVG chart to this file")
     options = parser.parse_args()
     layers = reference_image.layers()
     sizes = (sum(item["descriptor"]["size"] for item in layers), sum(item["unpacked"] for item in layers))
     print("download: {:.0f} MB; unpacked: {:.0f} MB".format(*(size / 1e6 for size in sizes)))
+    runs, floors = defaultdict(list), []
     with installed_sifman() as sifman, empty_home() as folder, distribution(folder) as registry:
         images = {"layers": layers, "single": reference_image.layers("single")}
         images |= {name: [*layers, top_layer(folder, name)] for name in ("old", "new")}
         names = {tag: reference_image.push(registry, tag, chosen) for tag, chosen in images.items()}
-        least = floor(layers)
-        figures = cold_figures(sifman, registry, names, not options.no_apptainer)
-        least = statistics.median([least, floor(layers), floor(layers)])
-    seconds = {"the floor": least, **{label: cost.seconds for label, (cost, _) in figures.items()}}
-    print(f"the floor: {least:.1f} s")
-    for slower, faster in (
-        ("sifman pull", "the floor"),
-        ("sifman pull, one layer", "sifman pull"),
-        ("apptainer pull", "sifman pull"),
-        ("apptainer build, zstd 3", "sifman pull"),
-        ("apptainer pull", "sifman pull --compression small"),
-        ("apptainer pull, new top layer", "sifman pull, new top layer"),
-    ):
-        if slower in seconds:
-            print(f"{slower} / {faster}: {seconds[slower] / seconds[faster]:.2f}")
+        for number in range(ROUNDS):  # all take turns, so that a slow spell of the machine hits all alike
+            floors.append(floor(layers))
+            figures = list(sifman_round(sifman, registry, names))
+            if number < options.apptainer_rounds:
+                figures += apptainer_round(registry, names, with_new_tag=number == 0)
+            for label, figure in figures:
+                runs[label].append(figure)
+    seconds = show_medians(runs, floors)
     if options.chart:
-        options.chart.write_text(bar_chart({label: time for label, time in seconds.items() if label != "the floor"}))
+        pulls = {label: time for label, time in seconds.items() if label.startswith(("sifman", "apptainer"))}
+        options.chart.write_text(bar_chart(pulls))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Where all the cores' time goes in a pull, an update and an import, by `perf record -a`. Needs root and perf."""
+"""Where all the cores' time goes in a pull and in an update, by `perf record -a`. Needs root and perf."""
 
 import os
 import re
@@ -6,17 +6,18 @@ import shutil
 import statistics
 import subprocess
 from collections import Counter, defaultdict
+from subprocess import DEVNULL
 
 from benchmarks import reference_image
-from benchmarks.measure import empty_home, installed_sifman, measure
-from benchmarks.pull import apptainer_pull, imports, preload, top_layer
+from benchmarks.measure import empty_home, installed_sifman, start
+from benchmarks.pull import HIDING_SHA, preload, top_layer
+from tests.lab.people import account
 from tests.lab.registry import distribution
 
 _RATE = 499
 _PARTS = {
     "idle": r"^swapper ",
     "the registry": r"^(docker-)?registry ",
-    "inflating, in squashfuse": r"^squashfuse\S* lib(z|deflate)",
     "the kernel": r" \[kernel",
     "ISA-L": r"isal|igzip",
     "SHA-256": r"libcrypto",
@@ -28,7 +29,10 @@ _PARTS = {
 def seconds_by_part(command, home):
     perf, data = shutil.which("perf"), home / "perf.data"
     os.sync()
-    measure([perf, "record", "-qaBN", "-F", str(_RATE), "-e", "cpu-clock", "-o", data, "--", *command], home)
+    record = [perf, "record", "-qaBN", "-F", str(_RATE), "-e", "cpu-clock", "-o", data, "--"]
+    # Only root may watch all cores. The command itself runs as the ordinary user.
+    as_user = ["setpriv", f"--reuid={account().pw_uid}", f"--regid={account().pw_gid}", "--clear-groups"]
+    assert start([*record, *as_user, *command], home, user=0, stdout=DEVNULL, stderr=DEVNULL).wait() == 0, command
     report = [perf, "report", "-i", data, "--stdio", "-qn", "--sort", "comm,dso", "--fields", "sample,comm,dso"]
     seconds = Counter()
     for line in filter(None, subprocess.run(report, check=True, capture_output=True, text=True).stdout.splitlines()):
@@ -53,18 +57,11 @@ def main():
         old = reference_image.push(registry, "old", layers)
         new = reference_image.push(registry, "new", [*layers, top_layer(folder, "new")])
         for _ in range(3):
-            with empty_home() as home:
-                for label, name in {"A cold pull": old, "A new top layer": new}.items():
-                    preload(registry)
-                    rounds[label].append(seconds_by_part([sifman, "pull", name], home))
-        with empty_home() as home:
-            apptainer_pull(registry, home, "a.sif", old)
-            starts = imports(sifman, old)
-            for command in starts.values():
-                measure(command, home)
-            for _ in range(5):
-                for label, command in starts.items():
-                    rounds[f"import tensorflow, {label}"].append(seconds_by_part(command, home))
+            for remark, prefix in {"": [], ", SHA hidden": HIDING_SHA}.items():
+                with empty_home() as home:
+                    for label, name in {"A cold pull": old, "A new top layer": new}.items():
+                        preload(registry)
+                        rounds[label + remark].append(seconds_by_part([*prefix, sifman, "pull", name], home))
     for label, found in rounds.items():
         show(label, found)
 
