@@ -69,6 +69,7 @@ def sifman_round(sifman, registry, names):
     for label, command in {
         "sifman pull": [sifman, "pull", names["layers"]],
         "sifman pull, one layer": [sifman, "pull", names["single"]],
+        "sifman pull --jobs 4": [sifman, "pull", "--jobs", "4", names["layers"]],
         "sifman pull, SHA hidden": [*HIDING_SHA, sifman, "pull", names["layers"]],
         "sifman pull --compression small": [sifman, "pull", "--compression", "small", names["layers"]],
     }.items():
