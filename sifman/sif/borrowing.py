@@ -68,15 +68,19 @@ class ParallelCopy:
         return crc
 
 
-def copy_in_order(segment: Segment, output: BinaryIO, position: int) -> SegmentSums:
+def copy_in_order(segment: Segment, output: BinaryIO, position: int, pool: Executor) -> SegmentSums:
     """Copy a borrowed segment that has only its SHA-256 to be checked against, and return both of its sums."""
     logger.debug("copying a segment of %d bytes from %s, in order", segment.listing.size, segment.file)
     hasher = SegmentHasher()
     with _open_borrowed(segment) as source:
         for start, size in _stretches(segment):
-            for chunk in read_range(source, segment.offset + start, size):
-                hasher.update(chunk)
-            copy_range(output, source, offset=segment.offset + start, position=position + start, size=size)
+            offset = segment.offset + start
+            copying = pool.submit(copy_range, output, source, offset=offset, position=position + start, size=size)
+            try:
+                for chunk in read_range(source, offset, size):
+                    hasher.update(chunk)
+            finally:
+                copying.result()
             # From the segment's start, because the kernel keeps a group of pages that a range only cuts into.
             uncache(source, segment.offset, start + size)
     sums = hasher.sums()

@@ -19,7 +19,7 @@ from sifman.sif.segment_sums import SegmentSums
 from sifman.sif.segments import Segment
 
 _MOST_COPYING_THREADS = 4
-"""Writes to one file take turns in the kernel, so more threads would only wait."""
+"""A local file system lets one thread write to a file at a time, so more of them would only wait."""
 
 
 class SifWriter:
@@ -55,10 +55,11 @@ class SifWriter:
         start = self.start_of(number)
         assert start is not None
         if segment.is_borrowed and segment.sums.quick:
-            self._pool = self._pool or Pool(self._copying_threads)
-            self._copies.append(ParallelCopy(segment, self._output, start, self._pool))
+            self._copies.append(ParallelCopy(segment, self._output, start, self._started_pool()))
+        elif segment.is_borrowed:
+            segment = replace(segment, sums=copy_in_order(segment, self._output, start, self._started_pool()))
         elif segment.file != self.file:
-            segment = replace(segment, sums=_copy_in_this_thread(segment, self._output, start))
+            _copy_own_segment(segment, self._output, start)
         return replace(segment, file=self.file, offset=start, is_borrowed=False)
 
     def finish_copies(self) -> None:
@@ -76,6 +77,12 @@ class SifWriter:
     def start_writing(self) -> None:
         """Have the disk begin on what is written so far, so that the final flush has little left to wait for."""
         start_writing(self._output)
+
+    def _started_pool(self) -> Pool:
+        """Return the copying threads. Most pulls borrow nothing, and so never start them."""
+        if not self._pool:
+            self._pool = Pool(self._copying_threads)
+        return self._pool
 
 
 class SegmentSpool:
@@ -115,16 +122,16 @@ class SegmentSpool:
 
 def copy_segment(segment: Segment, output: BinaryIO, position: int, pool: Executor) -> SegmentSums:
     """Copy a segment to the offset `position` in `output`, and return its sums. A borrowed one is checked."""
-    if segment.is_borrowed and segment.sums.quick:
+    if not segment.is_borrowed:
+        _copy_own_segment(segment, output, position)
+    elif segment.sums.quick:
         ParallelCopy(segment, output, position, pool).finish()
-        return segment.sums
-    return _copy_in_this_thread(segment, output, position)
+    else:
+        return copy_in_order(segment, output, position, pool)
+    return segment.sums
 
 
-def _copy_in_this_thread(segment: Segment, output: BinaryIO, position: int) -> SegmentSums:
-    if segment.is_borrowed:
-        return copy_in_order(segment, output, position)
+def _copy_own_segment(segment: Segment, output: BinaryIO, position: int) -> None:
     logger.debug("copying a segment of %d bytes from %s", segment.listing.size, segment.file)
     with open(segment.file, "rb") as source:
         copy_range(output, source, offset=segment.offset, position=position, size=segment.listing.size)
-    return segment.sums
