@@ -7,6 +7,7 @@ these steps:
     layer_stream, tar     a download becomes a stream of tar entries
     segments, listing     the entries become a segment and its listing
     layers, writer        several layers are packed at a time, each into its place in the SIF
+    borrowing             a segment that another SIF has is copied from there, and checked against its `segment_sums`
     tree                  the listings are merged into one tree of files
     squashfs, assembly    the tree becomes the file system's tables, and the SIF gets its header
 
