@@ -3,7 +3,6 @@
 import ctypes
 import os
 import shutil
-import statistics
 import subprocess
 import tempfile
 import threading
@@ -87,12 +86,6 @@ def measure(command, home):
         log.seek(0)
         assert status == 0, log.read().decode(errors="replace")
     return Cost(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6, (max(used) - used[0]) / 1e6)
-
-
-def median_seconds(commands, home, times):
-    """Taken in turns, so that a slow spell of the machine hits all alike. The first round only warms up."""
-    rounds = [[measure(command, home).seconds for command in commands] for _ in range(times + 1)]
-    return [statistics.median(seconds) for seconds in zip(*rounds[1:])]
 
 
 def cold(command, times=3, before=None):

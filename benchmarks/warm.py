@@ -57,14 +57,17 @@ def main():
         def with_new_arguments(command):
             return lambda turn: measure([*command, f"--seed={turn}", files[turn], f"out-{turn}.txt"], home).seconds
 
-        def first_start(turn):
-            forget_starts(sifman, home)
-            return with_new_arguments(run)(turn)
+        def first(command):
+            def take(turn):
+                forget_starts(sifman, home)
+                return with_new_arguments(command)(turn)
+
+            return take
 
         def always(*command):
             return lambda _: measure(command, home).seconds
 
-        report("a first start", {"apptainer exec": always(*bare), "sifman run": first_start})
+        report("a first start", {"apptainer exec": first(bare), "sifman run": first(run)})
         with_file_names = {"apptainer exec": always(*bare, *files), "sifman run": always(*run, *files)}
         report(f"{FILE_NAMES} file names", with_file_names, 11)
         repeated = {
