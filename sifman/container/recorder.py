@@ -104,7 +104,7 @@ class Recorder:
             self._watch(os.fspath(details[0]))
 
     def _watch(self, path: str) -> None:
-        if path not in self._versions and not any(is_within(path, folder) for folder in KERNEL_FOLDERS):
+        if path not in self._versions and not _is_kernel_file(path):
             self._versions[path] = ()  # taking its version opens it, which is noticed too
             self._versions[path] = version_of(path)
 
@@ -128,6 +128,11 @@ class _WatchedHost(Host):
         self.probe([path])
         if path not in self.shapes and path not in self.unresponsive:
             self.shapes[path] = shape_of(path)
+
+
+def _is_kernel_file(path: str) -> bool:
+    """Return whether a path is a device or one of the kernel's reports. /dev/shm holds ordinary files, even images."""
+    return any(is_within(path, folder) for folder in KERNEL_FOLDERS) and not is_within(path, "/dev/shm")
 
 
 def _is_repeatable(launch: Launch) -> bool:

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -160,6 +161,19 @@ def test_a_replaced_image_file_is_noticed(start, user, versions):
     assert start.warm("run", "mine.sif", "cat", "/version") == "1"
     (user.home / "new.sif").replace(user.home / "mine.sif")
     assert start("run", "mine.sif", "cat", "/version") == "2"
+
+
+def test_a_replaced_image_file_in_shared_memory_is_noticed(start, user, versions):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        mine, new = user.own(Path(folder)) / "mine.sif", Path(folder, "new.sif")
+        for path, version in zip((mine, new), versions):
+            user("pull", "-o", path, version)
+        try:
+            assert start.warm("run", mine, "cat", "/version") == "1"
+            new.replace(mine)
+            assert start("run", mine, "cat", "/version") == "2"
+        finally:
+            user("stage", "--clean", mine)
 
 
 def test_a_new_setting_applies_at_once(start, user, image):
