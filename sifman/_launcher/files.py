@@ -60,11 +60,14 @@ def refresh(path: str | os.PathLike[str]) -> None:
     try:
         # NFS asks the server about a folder that is opened, and forgets its missing names if it has changed.
         os.close(os.open(parent, os.O_RDONLY | os.O_DIRECTORY))
-        # FUSE asks again about a name that is to be created. This never creates one: a folder cannot have a hard link.
-        # The dot makes sure that it is the folder, and not a symbolic link to it, which can.
-        os.link(os.path.join(parent, os.curdir), path)
     except FileNotFoundError:
         if parent:
             refresh(parent)
-    except OSError:  # the link always fails
+    except OSError:
+        return
+    # FUSE asks again about a name that is to be created. This never creates one: a folder cannot have a hard link.
+    # The dot makes sure that it is the folder, and not a symbolic link to it, which can.
+    try:  # noqa: SIM105  (`contextlib` is slow to load)
+        os.link(os.path.join(parent, os.curdir), path)
+    except OSError:
         pass
