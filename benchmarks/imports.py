@@ -7,20 +7,13 @@ import time
 from pathlib import Path
 
 from benchmarks import reference_image
-from benchmarks.measure import empty_home, installed_sifman, measure, start
+from benchmarks.measure import empty_home, installed_sifman, measure, read_into_memory, start
 from benchmarks.turns import forget_starts, medians_in_turns
 from tests.lab.registry import distribution
 
 IMPORT = ["python3", "-c", "import tensorflow"]
 RANKS = 4
 _IMPORT_AND_WAIT = ["python3", "-c", "import tensorflow, sys; print(flush=True); sys.stdin.read()"]
-
-
-def read_into_memory(file):
-    """A kernel may drop idle files from memory, and the comparison is not about the disk."""
-    with open(file, "rb") as data:
-        while data.read(1 << 20):
-            pass
 
 
 def used_megabytes():

@@ -88,6 +88,13 @@ def measure(command, home):
     return Cost(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6, (max(used) - used[0]) / 1e6)
 
 
+def read_into_memory(file):
+    """A kernel may drop idle files from memory, and the comparison is not about the disk."""
+    with open(file, "rb") as data:
+        while data.read(1 << 20):
+            pass
+
+
 def cold(command, times=3, before=None):
     """The median run, each in an empty home, and the megabytes of its SIF."""
     costs = []

@@ -14,7 +14,7 @@ from isal import igzip, isal_zlib
 
 from benchmarks import reference_image
 from benchmarks.chart import bar_chart
-from benchmarks.measure import cold, empty_home, installed_sifman, measure, show
+from benchmarks.measure import cold, empty_home, installed_sifman, measure, read_into_memory, show
 from tests.lab.registry import distribution
 
 ROUNDS = 3
@@ -59,9 +59,7 @@ def top_layer(folder, seed):
 def preload(registry):
     """A kernel may drop idle files from memory. The first pull of a round would then pay for the server's disk."""
     for file in registry.storage.rglob("data"):
-        with open(file, "rb") as data:
-            while data.read(1 << 20):
-                pass
+        read_into_memory(file)
 
 
 def sifman_round(sifman, registry, names):

@@ -48,7 +48,7 @@ def find_record(call: Call) -> tuple[Record, list[str]] | None:
     for length, name in call.record_names().items():
         record, arguments = read_record(name), call.words[length:]
         if record and (record.takes_arguments or not arguments):
-            return (record, arguments) if _holds_in_time(record, arguments) else None
+            return (record, arguments) if _can_pass_on(arguments) and _holds_in_time(record, arguments) else None
     return None
 
 
@@ -62,6 +62,15 @@ def become_runtime(argv: list[str], environment: Mapping[str, str]) -> NoReturn:
     finally:
         for number in ignored_by_python:
             _signal.signal(number, _signal.SIG_IGN)
+
+
+def _can_pass_on(arguments: Sequence[str]) -> bool:
+    """Return whether the arguments are few enough to check, and are UTF-8. The runtime would alter any other bytes."""
+    try:
+        "".join(arguments).encode()
+    except UnicodeEncodeError:
+        return False
+    return len(arguments) <= _MOST_ARGUMENTS
 
 
 def _holds_in_time(record: Record, arguments: Sequence[str]) -> bool:
@@ -106,15 +115,12 @@ def _holds(record: Record, arguments: Sequence[str]) -> bool:
         all(version_of(path) == version for path, version in record.versions.items())
         and all(shape_of(path) == shape for path, shape in record.shapes.items())
         and links_in(".", SCANNED_ENTRIES) == record.links
-        and _need_no_planning(arguments, record)
+        and _need_no_bind(arguments, record)
     )
 
 
-def _need_no_planning(arguments: Sequence[str], record: Record) -> bool:
-    """Return whether the runtime can be given the arguments as they are, and all their paths work with its binds."""
-    if len(arguments) > _MOST_ARGUMENTS:
-        return False
-    "".join(arguments).encode()  # it raises an error for a word that is not UTF-8, which the runtime would alter
+def _need_no_bind(arguments: Sequence[str], record: Record) -> bool:
+    """Return whether the planner would add no bind to the record's for the paths in these arguments."""
     walker = PathWalker(
         resolve=_resolve,
         link_target=link_target,

@@ -5,6 +5,9 @@ from __future__ import annotations
 import re
 from urllib.parse import parse_qs, unquote
 
+PASTED_PROGRAMS = ("docker", "podman")
+"""The programs whose `pull` command people paste along with a name."""
+
 _PULL_COMMAND = r"(?i)(?:[$#]\s+)?(?:sudo\s+)?(?:docker|podman)\s+(?:image\s+)?pull\s+"
 _SURROUNDING_SPACE = " \t\r\n\N{NO-BREAK SPACE}\N{ZERO WIDTH SPACE}\N{BYTE ORDER MARK}"
 _END = r"(?:/(?:tags|layers|overview|security|general)\b.*|/)?"

@@ -14,21 +14,16 @@ from sifman.launch.plan import ExecRequest, Plan
 from sifman.launch.starting import attach_here, mount_ticket
 
 
-def exec_runtime(plan: Plan) -> NoReturn:
-    """Replace this process with the runtime."""
-    with mount_ticket(plan) as ticket:
-        _hand_over(attach_here(plan, ticket))
-
-
 def record_and_exec(launch: Launch, request: ExecRequest, recorder: Recorder | None, *, arguments: int) -> NoReturn:
-    """Record a start, and replace this process with the runtime. `arguments` is as for `Recorder.record`."""
+    """Record a start, and carry it out on its shared mount, if it has one. `arguments` is as for `Recorder.record`."""
     with mount_ticket(launch.plan) as ticket:
         if recorder and not verbosity.has_spoken():  # the launcher would not repeat a note
             recorder.record(launch, request, arguments=arguments, is_shared=ticket is not None)
-        _hand_over(attach_here(launch.plan, ticket))
+        exec_runtime(attach_here(launch.plan, ticket))
 
 
-def _hand_over(plan: Plan) -> NoReturn:
+def exec_runtime(plan: Plan) -> NoReturn:
+    """Replace this process with the runtime, with the plan's command line as it stands."""
     logger.debug("handing this process to %s", plan.runtime.program)
     with wrap_os_error(f"start {plan.runtime.program}"):
         become_runtime(plan.argv, plan.environment)

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from sifman._launcher.call import Call
+from sifman.base.pasted import PASTED_PROGRAMS
 from sifman.cli import output, run_options
 from sifman.cli.exec import record_and_exec
 from sifman.cli.session import open_session
@@ -55,7 +56,7 @@ def shell(image: str, **flags: Any) -> None:
 def _start(image: str, *, dry_run: bool, **flags: Any) -> None:
     call = click.get_current_context().find_object(Call)
     # A record must not hold the values in a file, nor mistake the `pull` of a pasted `docker pull` for the program.
-    may_record = not (dry_run or flags["env_files"] or image in run_options.PASTED_PROGRAMS)
+    may_record = not (dry_run or flags["env_files"] or image in PASTED_PROGRAMS)
     recorder = Recorder(call) if call and may_record else None
     request, options = run_options.read(**flags)
     launch = prepare(

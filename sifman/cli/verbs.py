@@ -10,6 +10,7 @@ from typing import NoReturn
 import click
 
 from sifman._launcher.call import Call
+from sifman.base.pasted import PASTED_PROGRAMS
 from sifman.base.text import nearest
 from sifman.base.version import VERSION
 from sifman.cli import output, process, verbosity
@@ -141,6 +142,6 @@ def _dispatch(verb: str, arguments: list[str], call: Call | None, *, misused: in
 def _without_pasted_command(arguments: list[str]) -> list[str]:
     """Return the arguments without a `docker pull`, which people paste along from NGC's copy button."""
     for index in range(1, len(arguments) - 2):
-        if arguments[index] in ("docker", "podman") and arguments[index + 1] == "pull":
+        if arguments[index] in PASTED_PROGRAMS and arguments[index + 1] == "pull":
             return _without_pasted_command(arguments[:index] + arguments[index + 2 :])
     return arguments

@@ -29,7 +29,7 @@ from sifman.base.settings import site_file, user_file
 from sifman.base.text import is_utf8
 from sifman.container.prepare import Launch
 from sifman.images.resolve import parse_origin
-from sifman.launch import literal
+from sifman.launch import literal, sandbox
 from sifman.launch.host import Host
 from sifman.launch.mount_method import helper_folders
 from sifman.launch.mount_plan import working_directory
@@ -156,7 +156,7 @@ def _tested_paths(launch: Launch) -> Iterator[str]:
     yield from (folder or "." for folder in (*ahead_of_path, *os.get_exec_path(environ), *behind_path))
     yield from filter(None, [runtime.variable("CONFIG_FILE", environ)])
     if launch.image.path.is_dir():
-        yield str(launch.image.path.with_name("ready"))
+        yield str(launch.image.path.with_name(sandbox.READY_FILE))
 
 
 def _use_of(launch: Launch) -> tuple[str, str] | None:

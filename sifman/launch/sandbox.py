@@ -27,6 +27,8 @@ from sifman.base.text import excerpt, format_duration, format_size
 from sifman.base.waiting import Wait
 from sifman.launch.host import Host
 
+READY_FILE = "ready"
+"""The file beside a sandbox's root that says that the sandbox is whole."""
 LOCK_SECONDS = 3600
 """How long a process waits for another that is unpacking or removing the same sandbox."""
 _JOB_FOLDER_VARIABLES = ("SLURM_TMPDIR", "_CONDOR_SCRATCH_DIR", "PBS_JOBFS", "LOCAL_SCRATCH", "TMPDIR")
@@ -86,12 +88,12 @@ def unpack_sandbox(
     """
     with wrap_os_error(f"stage the image in {place}", when_unusable=_MAKE_ROOM):
         folder = private_folder(place) / "stages" / key
-        if (folder / "ready").exists():
+        if (folder / READY_FILE).exists():
             logger.debug("the sandbox %s is there already", folder)
             return folder / "root"
         folder.parent.mkdir(exist_ok=True)
         with _locked(folder):
-            if (folder / "ready").exists():
+            if (folder / READY_FILE).exists():
                 logger.debug("another process has unpacked the sandbox %s meanwhile", folder)
             else:
                 _unpack(image, folder, offset=offset, unsquashfs=unsquashfs, reason=reason, cpus=cpus)
@@ -143,7 +145,7 @@ def _try_lock(descriptor: int) -> bool:
 
 def _remove(folder: Path) -> None:
     """Remove a sandbox, and the drafts of it that killed processes have left."""
-    (folder / "ready").unlink(missing_ok=True)
+    (folder / READY_FILE).unlink(missing_ok=True)
     for path in (folder, *folder.parent.glob(f"{folder.name}.draft-*")):
         remove_tree(path)
 
@@ -155,7 +157,7 @@ def _unpack(image: Path, folder: Path, *, offset: int, unsquashfs: str, reason: 
     draft.mkdir()
     try:
         # Older than every other file, so that a cleaner of /tmp which goes by age takes it first.
-        (draft / "ready").touch()
+        (draft / READY_FILE).touch()
         squashfs_copy = draft / "partition"
         if _takes_offset(unsquashfs):
             source = ["-offset", str(offset), str(image)]
