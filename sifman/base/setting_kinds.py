@@ -47,7 +47,7 @@ class SettingKind(ABC):
 
 
 class Text(SettingKind):
-    """Any text."""
+    """A setting whose value may be any text."""
 
     def check(self, value: object, file: SettingsFile | None) -> object:
         """Return the text without the space around it, or None if it is empty."""

@@ -81,7 +81,7 @@ class Module:
 
     @property
     def record_file(self) -> Path:
-        """The module's module.json."""
+        """The path of the module's record, module.json."""
         return self.hidden_folder / _RECORD
 
     @property

@@ -37,7 +37,7 @@ class ByTag:
 
     @property
     def name(self) -> str:
-        """The full reference."""
+        """The reference as text, with its registry and repository."""
         return str(self.reference)
 
     @property
@@ -73,7 +73,7 @@ class ByDigest:
 
     @property
     def name(self) -> str:
-        """The full reference."""
+        """The reference as text, with its registry and repository."""
         return str(self.reference)
 
 
@@ -86,7 +86,7 @@ class ByAlias:
 
     @property
     def name(self) -> str:
-        """The alias."""
+        """The name of the alias, as the store spells it."""
         return self.lookup.record.name
 
     @property

@@ -21,7 +21,7 @@ class Tag:
 
     tag: str
     name: str
-    """The full reference."""
+    """The tag together with its registry and repository."""
     stored: bool
 
 
