@@ -6,13 +6,16 @@ import os
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from sifman.base.environment_spec import EnvironmentSpec
 from sifman.base.errors import SifmanError
+from sifman.base.log import logger
 from sifman.base.oci import Progress, no_progress
 from sifman.container.prepare import ExecOptions
 from sifman.container.pull_warning import warn_if_incompatible
 from sifman.container.run import run_and_wait
+from sifman.images.environments import find_environment, why_out_of_date
 from sifman.images.export import pull_and_export
 from sifman.images.listing import Image, ImageInfo, describe, image_info, image_path, list_images
 from sifman.images.pull import PullOptions, pull_image
@@ -21,6 +24,9 @@ from sifman.images.session import Session
 from sifman.launch.binds import parse_bind
 from sifman.launch.envfile import require_variable_name
 from sifman.launch.plan import ExecRequest
+
+if TYPE_CHECKING:
+    from sifman.environments.sync import SyncOptions
 
 __all__ = ["Image", "ImageInfo", "Removal", "info", "ls", "path", "pull", "rm", "run"]
 
@@ -42,7 +48,12 @@ def pull(
     """
     session = Session.open(os.environ, platform)
     options = PullOptions(on_manifest=warn_if_incompatible, progress=progress or no_progress, share=share)
-    if output is None:
+    environment = _synced_environment(image, session, options)
+    if environment and output is not None:
+        from sifman.environments.whole import export_environment  # noqa: PLC0415
+
+        export_environment(environment, output, session, _sync_options(options))
+    if environment or output is None:
         stored, name = pull_image(image, session, options)
     else:
         stored, name = pull_and_export(image, output, session, options)
@@ -89,6 +100,7 @@ def run(
         require_variable_name(name)
     options = ExecOptions(gpu=gpu, compat=cuda_compat, check=check, stage=stage)
     session = Session.open(os.environ)
+    _synced_environment(image, session, PullOptions(on_manifest=warn_if_incompatible))
     return run_and_wait(image, request, options, session, input=input, capture_output=capture_output, text=text)
 
 
@@ -115,3 +127,21 @@ def rm(image: str, *, platform: str | None = None, force: bool = False) -> Remov
     session = Session.open(os.environ, platform)
     ((_, removal),) = remove_each([image], session, all_platforms=platform is None, force=force)
     return removal
+
+
+def _synced_environment(
+    image: str | os.PathLike[str], session: Session, options: PullOptions
+) -> EnvironmentSpec | None:
+    """Return the project's environment that `image` names, if it names one, after syncing it if need be."""
+    spec = find_environment(image, session)
+    if spec and why_out_of_date(spec, session):
+        from sifman.environments.sync import sync_if_out_of_date  # noqa: PLC0415  (most calls need none of it)
+
+        sync_if_out_of_date(spec, session, _sync_options(options))
+    return spec
+
+
+def _sync_options(options: PullOptions) -> SyncOptions:
+    from sifman.environments.sync import SyncOptions  # noqa: PLC0415
+
+    return SyncOptions(pull=options, echo=lambda line: logger.info("%s", line))

@@ -74,6 +74,8 @@ class MountTicket:
 
     def __init__(self, address: str) -> None:
         """Get them from the keeper at `address`, or raise OSError with the reason why it has none."""
+        self.layer: MountTicket | None = None
+        """The ticket for a package layer's mount, which is attached and closed together with this one."""
         answer, descriptors = ask_keeper(address, ATTACH, _MOUNT_SECONDS)
         if len(descriptors) != 2:
             for descriptor in descriptors:
@@ -87,14 +89,19 @@ class MountTicket:
         call_libc("setns", self._user_namespace, CLONE_NEWUSER)
         call_libc("unshare", CLONE_NEWNS)
         self._keep_namespace_alive()
-        make_mount_point(mount_point)
-        target = os.fsencode(mount_point)
-        call_libc("syscall", _SYS_MOVE_MOUNT, self._mount, b"", AT_FDCWD, target, _MOVE_MOUNT_F_EMPTY_PATH)
+        mounts = {mount_point: self._mount}
+        if self.layer:
+            mounts[layer_mount_point(mount_point)] = self.layer._mount
+        make_mount_points(*mounts)
+        for target, mount in mounts.items():
+            call_libc("syscall", _SYS_MOVE_MOUNT, mount, b"", AT_FDCWD, os.fsencode(target), _MOVE_MOUNT_F_EMPTY_PATH)
 
     def close(self) -> None:
         """Close the descriptors. A process that has attached the mount keeps it."""
         os.close(self._user_namespace)
         os.close(self._mount)
+        if self.layer:
+            self.layer.close()
 
     def _keep_namespace_alive(self) -> None:
         """Make this process's mount namespace outlast the runtime's move to one of its own.
@@ -110,10 +117,15 @@ class MountTicket:
             os.close(namespace)
 
 
-def make_mount_point(mount_point: str) -> None:
-    """Make a folder in this mount namespace alone, by covering its parent with a tmpfs that has the same folders."""
-    parent = os.path.dirname(mount_point)
-    names = {*os.listdir(parent), os.path.basename(mount_point)}
+def layer_mount_point(mount_point: str) -> str:
+    """Return where a package layer is attached, beside its base's mount point."""
+    return f"{mount_point}-layer"
+
+
+def make_mount_points(*mount_points: str) -> None:
+    """Make folders in this mount namespace alone, by covering their parent with a tmpfs that has the same folders."""
+    parent = os.path.dirname(mount_points[0])
+    names = {*os.listdir(parent), *map(os.path.basename, mount_points)}
     call_libc("mount", b"tmpfs", os.fsencode(parent), b"tmpfs", 0, b"mode=755")
     for name in names:
         os.mkdir(os.path.join(parent, name))

@@ -27,7 +27,8 @@ class Record:
         changes: dict[str, str | None],
         copies: dict[str, str],
         shared_mount: tuple[str, str] | None,
-        use: tuple[str, str] | None,
+        layer_keeper: str | None,
+        uses: list[tuple[str, str]],
         versions: dict[str, tuple[int, ...]],
         shapes: dict[str, str],
         workdir: str,
@@ -44,8 +45,10 @@ class Record:
         """The variables that get the value of one of the caller's, with that one's name. The value may be a secret."""
         self.shared_mount = shared_mount
         """The address of the keeper, and the mount point."""
-        self.use = use
-        """A stored image's use marker, and the folder that exists while somebody is removing the image."""
+        self.layer_keeper = layer_keeper
+        """The address of the keeper that has the package layer."""
+        self.uses = uses
+        """Each stored image's use marker, and the folder that exists while somebody is removing that image."""
         self.versions = versions
         """The files that the plan was made from, each with its `version_of`."""
         self.shapes = shapes

@@ -36,7 +36,9 @@ def replay(entry_point: str, words: Sequence[str]) -> Call | None:
         try:
             if record.shared_mount:
                 address, mount_point = record.shared_mount
-                MountTicket(address).attach(mount_point)
+                ticket = MountTicket(address)
+                ticket.layer = MountTicket(record.layer_keeper) if record.layer_keeper else None
+                ticket.attach(mount_point)
             become_runtime([*record.argv, *arguments], record.environment(call.environ))
         except OSError:  # the planner makes a new mount, or reports the error
             pass
@@ -103,9 +105,8 @@ def _holds_in_time(record: Record, arguments: Sequence[str]) -> bool:
 
 
 def _holds(record: Record, arguments: Sequence[str]) -> bool:
-    if record.use:
+    for use_marker, removal_lease in record.uses:
         # As for any start, the use is marked before the look for a removal. One of the two thus sees the other.
-        use_marker, removal_lease = record.use
         if use_marker:
             os.utime(use_marker)
         refresh(removal_lease)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from enum import Enum, auto
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from sifman.base.links import follow_path
 
@@ -89,3 +89,42 @@ class ImageContents(ABC, Generic[Handle]):
     @abstractmethod
     def _start(self, file: Handle, /) -> bytes:
         """Return the first bytes of a regular file, or no bytes for any other entry."""
+
+
+_OwnedHandle = tuple[ImageContents[Any], Any]
+"""A handle, after the contents to which it belongs."""
+
+
+class LayeredContents(ImageContents[_OwnedHandle]):
+    """The files of a base with those of a package layer, whose top folder the base does not have."""
+
+    def __init__(self, base: ImageContents[Any], layer: ImageContents[Any]) -> None:
+        self._base = base
+        self._layer = layer
+        self._base_root = (base, base._root())
+
+    def _reading(self) -> AbstractContextManager[None]:
+        return self._base._reading()
+
+    def _root(self) -> _OwnedHandle:
+        return self._base_root
+
+    def _child(self, folder: _OwnedHandle, name: str, /) -> _OwnedHandle | None:
+        owner, handle = folder
+        child = owner._child(handle, name)
+        if child is None and folder is self._base_root:
+            owner = self._layer
+            child = owner._child(owner._root(), name)
+        return None if child is None else (owner, child)
+
+    def _link(self, entry: _OwnedHandle, /) -> str | None:
+        return entry[0]._link(entry[1])
+
+    def _describe(self, entry: _OwnedHandle, /) -> PathKind:
+        return entry[0]._describe(entry[1])
+
+    def _names(self, folder: _OwnedHandle, /) -> list[str]:
+        return folder[0]._names(folder[1])
+
+    def _start(self, file: _OwnedHandle, /) -> bytes:
+        return file[0]._start(file[1])

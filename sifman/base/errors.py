@@ -66,6 +66,16 @@ class CorruptBlobError(SifmanError):
         self.digest = digest
 
 
+class UnsolvableError(SifmanError):
+    """No set of packages meets all the requirements. `explanation` is the solver's own account of why."""
+
+    code = "unsolvable"
+
+    def __init__(self, message: str, hint: str | None = None, *, explanation: str, code: str | None = None) -> None:
+        super().__init__(message, hint, code=code)
+        self.explanation = explanation
+
+
 class StoreError(SifmanError):
     """The fault lies with the store, so no other source of the image would help."""
 

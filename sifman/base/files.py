@@ -154,6 +154,13 @@ def sha256_hex(data: str | bytes) -> str:
     return hashlib.sha256(os.fsencode(data)).hexdigest()
 
 
+def hash_of_file(path: Path) -> str:
+    """Return the SHA-256 of a small file in hex digits, or "" if it is missing or cannot be read."""
+    with suppress(OSError), open(path, "rb") as file:
+        return sha256_of(file, 0, os.fstat(file.fileno()).st_size)
+    return ""
+
+
 def sha256_of(file: BinaryIO, offset: int, size: int) -> str:
     """Return the SHA-256 of part of a file, in hex digits."""
     digest = hashlib.sha256()

@@ -1,14 +1,16 @@
-"""A project's `sifman.toml`, which names its images, and its `sifman.lock`, which pins them to digests."""
+"""A project's `sifman.toml`, which names its images and environments, and its `sifman.lock`, which pins them."""
 
 from __future__ import annotations
 
 import os
 import re
 import stat
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
+from sifman.base.environment_spec import EnvironmentSpec
 from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.files import write_json
 from sifman.base.folders import current_folder
@@ -20,11 +22,18 @@ from sifman.base.text import excerpt, format_list
 from sifman.base.textfile import read_text
 from sifman.base.toml import location_of, parse_toml
 
+T = TypeVar("T")
+
 PROJECT_FILE = "sifman.toml"
 IMAGE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
-"""What a project may call one of its images."""
+"""What a project may call one of its images or environments."""
+DEFAULT_ENVIRONMENT = "default"
 
 _LOCK_FORMAT = 1
+_SECTIONS = ("images", "environments")
+_QUALIFIED_NAME = re.compile(
+    rf"((?:\.{{0,2}}/|/.*/|\.\.?/.*/){re.escape(PROJECT_FILE)})(?::({IMAGE_NAME.pattern}))?", re.DOTALL
+)
 _EXAMPLE = 'a line [images], and under it lines such as train = "nvcr.io/nvidia/pytorch:24.10-py3"'
 
 
@@ -70,11 +79,30 @@ class LockEntry:
 
 @dataclass(frozen=True)
 class Project:
-    """A project file and the images that it names."""
+    """A project file, with the images and the environments that it names."""
 
     file: Path
     images: Mapping[str, str]
     """Each image as the file spells it, keyed by the project's own name for it."""
+    environments: Mapping[str, object] = field(default_factory=dict)
+    """The table of each environment. It is checked when it is used, so that a fault in it stops no other command."""
+
+    def environment(self, name: str | None = None) -> EnvironmentSpec:
+        """Return the environment of this name. Without a name, that is the default one or the only one."""
+        names = list(self.environments)
+        if not names:
+            raise SifmanError(f"{self.file} has no environment", "sifman init --from IMAGE", code="no-environment")
+        name = name or (names[0] if len(names) == 1 else DEFAULT_ENVIRONMENT)
+        if name not in names:
+            raise SifmanError(
+                f"{self.file} has no environment '{excerpt(name)}'; it has {format_list(list(map(excerpt, names)))}",
+                "one of these names",
+                code="not-in-project",
+            )
+        require_image_name(name, f"{self.file}: ")
+        if name in self.images:
+            raise SifmanError(f"{self.file} has both an image and an environment '{name}'", code="invalid-project")
+        return EnvironmentSpec.read(self.environments[name], name, self.file)
 
     @property
     def lock_file(self) -> Path:
@@ -82,14 +110,23 @@ class Project:
         return self.file.with_suffix(".lock")
 
     def locked(self) -> dict[str, LockEntry]:
-        """Return the entries of the lock file by name. There are none if it is missing, or is a stranger's."""
+        """Return the lock file's entries for images, by name."""
+        return self.read_lock("images", LockEntry.read)
+
+    def read_lock(self, section: str, read: Callable[[JsonObject], T]) -> dict[str, T]:
+        """Return what `read` makes of each entry in a section of the lock file, by name.
+
+        There are none if the file is missing, or is a stranger's.
+        """
         if not os.path.lexists(self.lock_file) or not _is_trusted(self.lock_file):
             return {}
         try:
             lock = JsonObject.parse(read_text(self.lock_file).encode(), str(self.lock_file))
             lock_format = lock.get("format", int)
             if lock_format == _LOCK_FORMAT:
-                return {name: LockEntry.read(lock.child("images").child(name)) for name in lock.get("images", dict)}
+                lock.get("images", dict)
+                entries = lock.child(section)
+                return {name: read(entries.child(name)) for name in entries.fields}
         except SifmanError as error:
             raise SifmanError(
                 str(error),
@@ -103,11 +140,19 @@ class Project:
         )
 
     def lock(self, entries: Mapping[str, LockEntry]) -> None:
-        """Replace the lock file by one with these entries."""
-        images = {name: entries[name].fields() for name in sorted(entries)}
+        """Replace the lock file's entries for images by these."""
+        self.write_lock("images", {name: entry.fields() for name, entry in entries.items()})
+
+    def write_lock(self, section: str, entries: Mapping[str, Mapping[str, object]]) -> None:
+        """Replace one section of the lock file. The caller has the file's lease."""
+        sections = {name: self.read_lock(name, lambda entry: entry.fields) for name in _SECTIONS}
+        fields: dict[str, object] = {"format": _LOCK_FORMAT, "images": {}}
+        for name, section_entries in {**sections, section: entries}.items():
+            if section_entries:
+                fields[name] = {key: section_entries[key] for key in sorted(section_entries)}
         with wrap_os_error(f"write {self.lock_file}"):
             mode = self.file.stat().st_mode & 0o664  # whoever can read the project must be able to read its lock file
-            write_json(self.lock_file, {"format": _LOCK_FORMAT, "images": images}, mode=mode)
+            write_json(self.lock_file, fields, mode=mode)
 
 
 def find_project() -> Project | None:
@@ -121,7 +166,7 @@ def find_project() -> Project | None:
         file = folder / PROJECT_FILE
         if os.path.isfile(file) and _is_trusted(file):
             logger.debug("the project is %s", file)
-            return _read_project(file)
+            return read_project(file)
     return None
 
 
@@ -131,9 +176,26 @@ def require_project() -> Project:
         return project
     raise SifmanError(
         f"there is no {PROJECT_FILE} in {current_folder()} or above it",
-        f"write one with {_EXAMPLE}",
+        f"sifman init --from IMAGE; or write one with {_EXAMPLE}",
         code="no-project",
     )
+
+
+def split_qualified_name(text: str) -> tuple[Path, str | None] | None:
+    """Return the project file and the environment's name in FOLDER/sifman.toml[:NAME], or None for any other text."""
+    match = _QUALIFIED_NAME.fullmatch(text) if PROJECT_FILE in text else None
+    if not match:
+        return None
+    return Path(os.path.realpath(os.path.dirname(match[1])), PROJECT_FILE), match[2]
+
+
+def require_image_name(name: str, location: str = "") -> None:
+    """Raise an error unless a project may call an image or an environment so. `location` starts the message."""
+    if not IMAGE_NAME.fullmatch(name) or name.endswith((".sif", ".simg")):
+        raise SifmanError(
+            f"{location}'{excerpt(name)}' is not a name: use letters, digits, '_', '.' and '-'",
+            code="invalid-project",
+        )
 
 
 def _is_trusted(file: Path) -> bool:
@@ -144,13 +206,14 @@ def _is_trusted(file: Path) -> bool:
     return True
 
 
-def _read_project(file: Path) -> Project:
+def read_project(file: Path) -> Project:
+    """Return the project that a file describes."""
     text = read_text(file)
     tables = parse_toml(text, file)
     for key, value in tables.items():
-        if key != "images" or not isinstance(value, dict):
+        if key not in _SECTIONS or not isinstance(value, dict):
             raise SifmanError(
-                f"{location_of(key, text, file)}a project can name images only, not '{excerpt(key)}'",
+                f"{location_of(key, text, file)}a project has [images] and [environments] only, not '{excerpt(key)}'",
                 _EXAMPLE,
                 code="invalid-project",
             )
@@ -158,22 +221,18 @@ def _read_project(file: Path) -> Project:
         name: _check_image(name, image, location=location_of(name, text, file))
         for name, image in tables.get("images", {}).items()
     }
-    return Project(file=file, images=images)
+    return Project(file=file, images=images, environments=tables.get("environments", {}))
 
 
 def _check_image(name: str, image: object, *, location: str) -> str:
     """Return the image of one line under [images]. An error's message starts with `location`."""
     if not isinstance(image, str):
         raise SifmanError(
-            f"{location}'{excerpt(name)}' should be an image's name in quotes; a project can name images only",
+            f"{location}'{excerpt(name)}' should be an image's name in quotes; [images] can name images only",
             'put a name with a dot in quotes too: "tf2.15" = "..."',
             code="invalid-project",
         )
-    if not IMAGE_NAME.fullmatch(name) or name.endswith((".sif", ".simg")):
-        raise SifmanError(
-            f"{location}'{excerpt(name)}' is not a name: use letters, digits, '_', '.' and '-'",
-            code="invalid-project",
-        )
+    require_image_name(name, location)
     try:
         parse_reference(image, patterns=True)
     except SifmanError as error:

@@ -6,6 +6,7 @@ py-rattler is an optional extra, so it is imported only by the functions that us
 from __future__ import annotations
 
 import asyncio
+import json
 import os
 import re
 import sys
@@ -13,16 +14,20 @@ from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from sifman.base.errors import SifmanError
+from sifman.base.errors import SifmanError, UnsolvableError
 from sifman.base.log import logger
 from sifman.base.text import excerpt, format_list
 
 if TYPE_CHECKING:
     from rattler import GenericVirtualPackage, RepoDataRecord
 
+T = TypeVar("T")
+
+_SUBDIRS = {"x86_64": "linux-64", "aarch64": "linux-aarch64", "ppc64le": "linux-ppc64le"}
 _TOOLKITS = ("cuda-version", "cudatoolkit")
 
 
@@ -35,6 +40,8 @@ class SolverTarget:
     glibc: str
     cuda: str | None
     """The newest CUDA version that the nodes' driver runs, or None for nodes without a GPU."""
+    machine: str = os.uname().machine
+    """The processor, as `uname -m` calls it."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,24 @@ class Package:
     """Where it is downloaded from, without any login."""
     size: int
     """The bytes of its download."""
+
+
+@dataclass(frozen=True)
+class PinnedPackage:
+    """A conda package with all that it takes to install it without solving. It holds no address."""
+
+    name: str
+    version: str
+    build: str
+    channel: int
+    """The position of its channel among those that were asked."""
+    file: str
+    """Its path within that channel."""
+    sha256: str
+    size: int
+    noarch: str = ""
+    site_packages: str = ""
+    """For Python itself: where it keeps its packages, if that is not the usual place."""
 
 
 def install(
@@ -64,37 +89,69 @@ def install(
     The prefix is written into the programs: that of the `target`, if there is one. `constraints` limit the versions
     of packages without asking for them. `on_solved` is shown the packages before they are downloaded.
     """
-    try:
-        import rattler  # noqa: PLC0415
-    except ImportError as error:
-        raise SifmanError(
-            "conda packages need the py-rattler package",
-            f"{sys.executable} -m pip install py-rattler",
-            code="missing-package",
-        ) from error
 
     async def solve_and_install() -> list[Package]:
         records = await _solve(specs, channels=channels, cache=cache, constraints=constraints, target=target)
         packages = [_package_of(record) for record in records]
         on_solved(packages)
-        logger.debug("installing %d conda packages into %s", len(packages), prefix)
-        relocation: dict[str, Any] = {"alternative_target_prefix": target.prefix} if target else {}
-        await rattler.install(
-            records,
-            prefix,
-            cache_dir=cache / "packages",
-            execute_link_scripts=False,
-            show_progress=False,
-            **relocation,
-        )
+        await _install(records, prefix, cache=cache, relocated_to=target.prefix if target else None)
         return packages
 
+    return _carry_out(solve_and_install, specs, channels)
+
+
+def pin(
+    specs: Sequence[str], *, channels: Sequence[str], cache: Path, constraints: Sequence[str], target: SolverTarget
+) -> list[PinnedPackage]:
+    """Solve for `specs` as `install` does, and return the packages by name without downloading them."""
+
+    async def solve() -> list[PinnedPackage]:
+        records = await _solve(specs, channels=channels, cache=cache, constraints=constraints, target=target)
+        addresses = [without_login(address) for address in _addresses_of(channels)]
+        return sorted((_pinned(record, addresses) for record in records), key=lambda package: package.name)
+
+    return _carry_out(solve, specs, channels)
+
+
+def install_pinned(
+    packages: Sequence[PinnedPackage], prefix: Path, *, channels: Sequence[str], cache: Path, relocated_to: str
+) -> None:
+    """Install exactly these packages into `prefix`, for use at the path `relocated_to`. Each one's hash is checked."""
+
+    async def download_and_install() -> None:
+        addresses = _addresses_of(channels)
+        records = [_record_of(package, addresses[package.channel]) for package in packages]
+        await _install(records, prefix, cache=cache, relocated_to=relocated_to)
+        for listing in prefix.glob("conda-meta/*.json"):  # each names the address that its package came from
+            listing.write_text(_without_logins_of(addresses, listing.read_text("utf-8")), "utf-8")
+
+    _carry_out(download_and_install, [package.name for package in packages], channels)
+
+
+def _carry_out(work: Callable[[], Coroutine[Any, Any, T]], specs: Sequence[str], channels: Sequence[str]) -> T:
+    """Return the result of some work with rattler, whose errors become sifman's."""
+    if not find_spec("rattler"):
+        raise SifmanError(
+            "conda packages need the py-rattler package",
+            f"{sys.executable} -m pip install py-rattler",
+            code="missing-package",
+        )
     try:
-        return _run(solve_and_install())
+        return _run(work())
     except SifmanError:
         raise
     except Exception as error:  # rattler's errors share no base class
         raise _failure(error, specs, channels) from error
+
+
+async def _install(records: list[RepoDataRecord], prefix: Path, *, cache: Path, relocated_to: str | None) -> None:
+    import rattler  # noqa: PLC0415
+
+    logger.debug("installing %d conda packages into %s", len(records), prefix)
+    relocation: dict[str, Any] = {"alternative_target_prefix": relocated_to} if relocated_to else {}
+    await rattler.install(
+        records, prefix, cache_dir=cache / "packages", execute_link_scripts=False, show_progress=False, **relocation
+    )
 
 
 async def _solve(
@@ -110,7 +167,15 @@ async def _solve(
     # Neither the channels nor the specs are logged: either may hold an address with a login.
     logger.debug("solving %d specs from %d channels for %s", len(specs), len(channels), target or "this machine")
     gateway = rattler.Gateway(cache_dir=cache / "index")
-    solve = partial(rattler.solve, list(channels), specs, gateway=gateway, virtual_packages=_virtual_packages(target))
+    subdirs: Any = [_SUBDIRS[target.machine], "noarch"] if target and target.machine in _SUBDIRS else None
+    solve = partial(
+        rattler.solve,
+        list(channels),
+        specs,
+        gateway=gateway,
+        platforms=subdirs,
+        virtual_packages=_virtual_packages(target),
+    )
     records = await solve(constraints=constraints)
     if not target or not target.cuda or not _has_toolkit(records):
         return records
@@ -131,8 +196,7 @@ def _virtual_packages(target: SolverTarget | None) -> list[GenericVirtualPackage
     import rattler  # noqa: PLC0415
 
     def virtual(name: str, version: str, build: str = "0") -> GenericVirtualPackage:
-        build_type: Any = getattr(rattler, "BuildString", str)  # older versions take text
-        return rattler.GenericVirtualPackage(rattler.PackageName(name), rattler.Version(version), build_type(build))
+        return rattler.GenericVirtualPackage(rattler.PackageName(name), rattler.Version(version), _build_string(build))
 
     detected = [package.into_generic() for package in rattler.VirtualPackage.detect()]
     if not target:
@@ -140,10 +204,65 @@ def _virtual_packages(target: SolverTarget | None) -> list[GenericVirtualPackage
     packages = [package for package in detected if package.name.normalized in ("__unix", "__linux")]
     packages.append(virtual("__glibc", target.glibc))
     # This asks for the plainest processor, because the compute nodes' may be older than this one.
-    packages.append(virtual("__archspec", "1", os.uname().machine))
+    packages.append(virtual("__archspec", "1", target.machine))
     if target.cuda:
         packages.append(virtual("__cuda", target.cuda))
     return packages
+
+
+def _build_string(build: str) -> Any:
+    import rattler  # noqa: PLC0415
+
+    return getattr(rattler, "BuildString", str)(build)  # older versions take text
+
+
+def _addresses_of(channels: Sequence[str]) -> list[str]:
+    """Return the address of each channel, with any login in it and with a slash at its end."""
+    import rattler  # noqa: PLC0415
+
+    return [rattler.Channel(channel).base_url for channel in channels]
+
+
+def _without_logins_of(addresses: Sequence[str], text: str) -> str:
+    for address in addresses:
+        text = text.replace(address, without_login(address))
+    return text
+
+
+def _pinned(record: RepoDataRecord, addresses: Sequence[str]) -> PinnedPackage:
+    fields = json.loads(record.to_json())
+    if not fields.get("sha256"):
+        raise SifmanError(f"the channel of {record.file_name} gives no SHA-256 to lock it by", code="conda-failed")
+    return PinnedPackage(
+        name=record.name.normalized,
+        version=str(record.version),
+        build=fields["build"],
+        channel=addresses.index(without_login(fields["channel"])),
+        file=f"{record.subdir}/{record.file_name}",
+        sha256=fields["sha256"],
+        size=record.size or 0,
+        noarch="generic" if fields.get("noarch") is True else fields.get("noarch") or "",
+        site_packages=fields.get("python_site_packages_path") or "",
+    )
+
+
+def _record_of(package: PinnedPackage, channel_address: str) -> RepoDataRecord:
+    import rattler  # noqa: PLC0415
+
+    subdir, _, file_name = package.file.partition("/")
+    noarch: Any = package.noarch or None
+    record = rattler.PackageRecord(
+        name=package.name,
+        version=package.version,
+        build=_build_string(package.build),
+        build_number=0,
+        subdir=subdir,
+        noarch=noarch,
+        sha256=bytes.fromhex(package.sha256),
+        size=package.size,
+        python_site_packages_path=package.site_packages or None,
+    )
+    return rattler.RepoDataRecord(record, file_name, channel_address + package.file, without_login(channel_address))
 
 
 def _has_toolkit(records: Sequence[RepoDataRecord]) -> bool:
@@ -159,7 +278,7 @@ def _package_of(record: RepoDataRecord) -> Package:
     )
 
 
-def _run(coroutine: Coroutine[Any, Any, list[Package]]) -> list[Package]:
+def _run(coroutine: Coroutine[Any, Any, T]) -> T:
     """Return the coroutine's result, also where the caller has an event loop running, as a notebook has."""
     if not _in_event_loop():
         return asyncio.run(coroutine)
@@ -179,13 +298,12 @@ def _failure(error: Exception, specs: Sequence[str], channels: Sequence[str]) ->
     """Return the error to show for one of rattler's. Another network helps only if the specs are not at fault."""
     cause = without_login(" ".join(str(error).split()))
     is_unsolvable = "Solver" in type(error).__name__ or "Spec" in type(error).__name__
-    return SifmanError(
-        f"cannot install {format_list(specs, 4)} from {without_login(format_list(channels))}: {excerpt(cause, 600)}",
-        None
-        if is_unsolvable
-        else "a machine with internet access, or --channel with your site's mirror of conda-forge",
-        code="conda-failed",
-    )
+    message = f"cannot install {format_list(specs, 4)} from {without_login(format_list(channels))}"
+    message += f": {excerpt(cause, 600)}"
+    if is_unsolvable:
+        return UnsolvableError(message, explanation=cause, code="conda-failed")
+    hint = "a machine with internet access, or your site's mirror of conda-forge in --channel or conda_channel"
+    return SifmanError(message, hint, code="conda-failed")
 
 
 def without_login(text: str) -> str:

@@ -31,10 +31,20 @@ def read_text(file: Path) -> str:
     return text
 
 
+def encoded_like(original: bytes, text: str) -> bytes:
+    """Return a file's new text with the encoding, the byte-order mark and the line ends of its `original` content."""
+    encoding = "utf-8-sig" if original.startswith(codecs.BOM_UTF8) else _encoding_of(original)
+    line_end = "\r\n" if "\r\n" in original.decode(encoding) else "\n"
+    return text.replace("\n", line_end).encode(encoding)
+
+
+def _encoding_of(data: bytes) -> str:
+    return "utf-16" if data.startswith(_UTF16_MARKS) else "utf-8"
+
+
 def _decode(data: bytes, file: Path) -> str:
-    encoding = "utf-16" if data.startswith(_UTF16_MARKS) else "utf-8"
     try:
-        text = data.decode(encoding)
+        text = data.decode(_encoding_of(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise SifmanError(

@@ -17,11 +17,13 @@ from sifman.base.leases import LONG_WORK_SECONDS
 from sifman.base.log import logger
 from sifman.base.oci import OciImage
 from sifman.base.text import format_list
+from sifman.build import apt
 from sifman.build.executor import BuildExecutor
 from sifman.build.keys import build_key, first_release_key
 from sifman.build.planning import BuildOptions, BuildPlan, PlanInputs, Recipe
 from sifman.build.recipes import default_name, find_recipe, plan_build, shipped
 from sifman.images.aliases import point_alias, require_alias_name
+from sifman.images.environments import refuse_package_layer
 from sifman.images.ingest import add_built
 from sifman.images.listing import Image, describe
 from sifman.images.local import LocalImage, open_pinned
@@ -54,6 +56,14 @@ def build_image(
     return describe(image, name)
 
 
+def with_apt_packages(
+    base: LocalImage, packages: Sequence[str], session: Session, pull_options: PullOptions, echo: Callable[[str], None]
+) -> LocalImage:
+    """Return the base with Debian packages added. It is built only once, and gets no name."""
+    image = _Builder(session, pull_options, echo).add_apt_packages(base, packages)
+    return open_pinned(image.record.digest, session, pull_options)
+
+
 class _Builder:
     """Builds the recipe of one command, and the recipes that it names as its bases."""
 
@@ -80,6 +90,18 @@ class _Builder:
         point_alias(name, image, "", self._session, action="build")
         return image, name
 
+    def add_apt_packages(self, base: LocalImage, packages: Sequence[str]) -> StoredImage:
+        """Return the image that has these packages on top of the base."""
+        options = BuildOptions(share=self._pull_options.share)
+        inputs = PlanInputs(
+            options=options,
+            session=self._session,
+            open_base=lambda name: base,
+            open_executor=self._open_executor,
+            used_arguments=set(),
+        )
+        return self._reuse_or_execute(apt.plan(packages, inputs), "the base with its apt packages", options)
+
     # 1. Get the bases, as the plan asks for them.
 
     def _open_base(
@@ -97,7 +119,10 @@ class _Builder:
             _, base = self.build(base_options, depth=depth + 1)
         elif base == name and not local_path(base) and not resolve_alias(base, self._session):
             logger.warning("%s will mean the built image from now on, also in this recipe's next build", name)
-        return open_pinned(base, self._session, self._pull_options)
+        image = open_pinned(base, self._session, self._pull_options)
+        if image.layer and image.layer.stored:
+            refuse_package_layer(image.layer.stored, base)
+        return image
 
     def _recipe_called(self, base: str, recipe: Recipe | None) -> str | None:
         """Return the RECIPE that a base means: a file beside `recipe`, or a shipped one whose name is still free."""
@@ -132,7 +157,8 @@ class _Builder:
         ):
             if image := find_built():
                 logger.debug("build cache hit: %s is %s", name, image.record.digest)
-                logger.info("%s is unchanged, and so is its base; --force builds it again", name)
+                if options.recipe or options.packages:
+                    logger.info("%s is unchanged, and so is its base; --force builds it again", name)
                 return image
             logger.debug("build cache miss for %s, forced: %s", name, options.force)
             image = self._execute(plan, name, private=private)

@@ -38,16 +38,20 @@ _STEP_SCRIPT = ".sifman-step"
 def plan(recipe: Recipe, inputs: PlanInputs) -> BuildPlan:
     """Return the plan that builds the last stage of a Dockerfile."""
     folder = Path(os.path.abspath(inputs.options.context or recipe.file.parent))
-    context = BuildContext.of(recipe.file, folder)
+    return plan_text(recipe.text, str(recipe.file), BuildContext.of(recipe.file, folder), inputs)
+
+
+def plan_text(text: str, name: str, context: BuildContext, inputs: PlanInputs) -> BuildPlan:
+    """Return the plan for a Dockerfile's text, which messages call `name`."""
     reader = StageReader(
         context=context,
         given_arguments=inputs.options.arguments,
         used_arguments=inputs.used_arguments,
         open_base=partial(_base_and_config, inputs=inputs),
     )
-    stages = reader.read(parse_instructions(recipe.text, str(recipe.file)))
+    stages = reader.read(parse_instructions(text, name))
     if not stages:
-        raise SifmanError(f"{recipe.file} has no FROM", code="invalid-recipe")
+        raise SifmanError(f"{name} has no FROM", code="invalid-recipe")
     return BuildPlan(
         fingerprint={"kind": "dockerfile", "stages": [_stage_fingerprint(stage) for stage in stages]},
         bases=[stage.base for stage in stages if stage.base],

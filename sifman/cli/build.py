@@ -12,7 +12,10 @@ from sifman.build.planning import BuildOptions
 from sifman.cli import options, output
 from sifman.cli.pulling import pull_options
 from sifman.cli.session import open_session
+from sifman.cli.syncing import sync_options
 from sifman.container.node_selector import NodeSelector
+from sifman.environments.whole import push_environment
+from sifman.images.environments import find_environment
 from sifman.images.pull import accept_any_image
 from sifman.images.push import push_image
 from sifman.launch.envfile import parse_assignment
@@ -91,5 +94,9 @@ def push(image: str, destination: str, platform: str | None) -> None:
     \b
       sifman push mine oras://registry.example.org/ml/mine:1
     """
-    pushed = push_image(image, destination, open_session(platform), output.progress)
+    session = open_session(platform)
+    if spec := find_environment(image, session):
+        pushed = push_environment(spec, destination, session, sync_options(), output.progress)
+    else:
+        pushed = push_image(image, destination, session, output.progress)
     output.show_line(f"oras://{pushed}")

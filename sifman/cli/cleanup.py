@@ -9,6 +9,7 @@ from sifman.base.text import format_count, format_size
 from sifman.cli import options, output
 from sifman.cli.pulling import pull_options
 from sifman.cli.session import open_session
+from sifman.cli.syncing import sync_first
 from sifman.images.gc import GcDecision, collect_garbage
 from sifman.images.holds import hold_by_hand, release_by_hand
 from sifman.images.remove import remove_each
@@ -86,7 +87,9 @@ def hold(image: str, reason: str, release: bool, force: bool, platform: str | No
         lifted = release_by_hand(image, open_session(platform), everybody=force)
         output.say(f"lifted {', '.join(lifted)}" if lifted else f"{image} has no hold that you can lift")
     else:
-        hold_by_hand(image, reason, open_session(platform), pull_options())
+        session = open_session(platform)
+        sync_first(image, session)
+        hold_by_hand(image, reason, session, pull_options())
         output.say(f"{image} is held")
 
 

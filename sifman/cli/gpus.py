@@ -10,6 +10,7 @@ import click
 from sifman.base.text import format_count
 from sifman.cli import options, output, run_options
 from sifman.cli.session import open_session
+from sifman.cli.syncing import sync_first
 from sifman.container.check import check_image, overall_verdict
 from sifman.container.device_query import query_host, query_image
 from sifman.container.node_selector import DESCRIBED_NODE, THIS_NODE, NodeSelector
@@ -37,6 +38,7 @@ def gpus(image: str | None, as_json: bool, **launch_flags: Any) -> int:
         report = query_host(session)
     else:
         request, exec_options = run_options.read(**launch_flags)
+        sync_first(image, session)
         report = query_image(image, request, exec_options, session, output.progress)
 
     if as_json:

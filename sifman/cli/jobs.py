@@ -6,7 +6,7 @@ import os
 import shlex
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import click
@@ -15,10 +15,13 @@ from sifman.base.text import format_age, format_count, format_duration
 from sifman.cli import options, output, run_options
 from sifman.cli.pulling import pull_options
 from sifman.cli.session import open_session
+from sifman.cli.syncing import sync_first, sync_options
 from sifman.cluster.payloads import JobLaunch
 from sifman.cluster.submit import prepare_job, submit_job, wait_for_job
 from sifman.cluster.survey import survey_from_ads, survey_with_jobs
 from sifman.container.partitions import Partition, labelled, surveyed
+from sifman.images.environments import find_environment
+from sifman.images.local import open_local
 from sifman.scheduler.job import Job
 from sifman.scheduler.survey import AdSurvey, JobSurvey, SurveyOptions
 from sifman.scheduler.table import SCHEDULERS, scheduler_for_jobs, scheduler_for_survey
@@ -56,6 +59,7 @@ _COUNT = click.IntRange(1)
 @run_options.launch_options
 @run_options.check
 @run_options.entrypoint
+@options.locked
 @click.option("--wait", is_flag=True, help="Wait for the job, and exit with its status.")
 @click.option("--dry-run", is_flag=True, help="Print the script or submit file; submit nothing.")
 @options.as_json
@@ -65,6 +69,7 @@ def submit(
     image: str,
     command: tuple[str, ...],
     scheduler_name: str | None,
+    locked: bool,
     wait: bool,
     dry_run: bool,
     as_json: bool,
@@ -82,6 +87,12 @@ def submit(
     launch = _job_launch(command, flags)
     session = open_session()
     scheduler = scheduler_for_jobs(scheduler_name, session.environ)
+    sync_first(image, session, locked=locked)
+    if scheduler.starts_container and (spec := find_environment(image, session)):
+        from sifman.environments.whole import store_environment  # noqa: PLC0415
+
+        job = replace(job, name=job.name or open_local(image, session, pull_options()).name_and_version()[0])
+        image = store_environment(spec, session, sync_options(locked=locked)).record.digest
     script = prepare_job(image, job, launch, scheduler, session, pull_options())
     if dry_run:
         output.show_line(script.text.rstrip("\n"))

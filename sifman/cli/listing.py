@@ -74,6 +74,7 @@ def info(image: str, platform: str | None, as_json: bool) -> None:
     facts = {
         "Names": details.names,
         "Digest": [details.digest],
+        "Base": [details.base or ""],
         "Platform": [details.platform],
         "Path": [str(details.path)],
         "Size": [format_size(details.size)],
@@ -82,6 +83,7 @@ def info(image: str, platform: str | None, as_json: bool) -> None:
         "Pulled": [f"{details.pulled:%Y-%m-%d %H:%M} UTC by {details.owner}"],
         "Last use": [f"{details.last_used:%Y-%m-%d %H:%M} UTC"],
         "Held by": details.holds,
+        "Packages" if details.base else "Your pip packages": details.added_packages,
         "Entrypoint": [shlex.join(details.entrypoint)],
         "Command": [shlex.join(details.cmd)],
         "Variables": [f"{name}={value}" for name, value in details.env.items()],

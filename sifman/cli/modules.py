@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from functools import partial
 
 import click
 
@@ -10,6 +11,7 @@ from sifman.base.errors import SifmanError
 from sifman.cli import options, output, run_options
 from sifman.cli.pulling import pull_options
 from sifman.cli.session import open_session
+from sifman.cli.syncing import open_session_for, sync_first
 from sifman.cluster import kernels, module_records, modules
 from sifman.launch.plan import WrapperDefaults
 
@@ -50,7 +52,7 @@ def add_module(
     """Write a module, and print the line that makes it visible. Tcl serves both module systems."""
     added = modules.add_module(
         image,
-        open_session(),
+        open_session_for(image),
         pull_options(share=share),
         name=name,
         folder=folder,
@@ -97,7 +99,9 @@ def remove_modules(names: tuple[str, ...], folder: str | None) -> None:
 def refresh(names: tuple[str, ...], folder: str | None, keep_image: bool) -> int:
     """Write modules again: for this sifman, and for what their image's name means in the store now."""
     status = 0
-    for result in modules.refresh_modules(names, folder, open_session(), pull_options(), keep_image=keep_image):
+    session = open_session()
+    sync = partial(sync_first, session=session)
+    for result in modules.refresh_modules(names, folder, session, pull_options(), keep_image=keep_image, sync=sync):
         before, outcome = result.before, result.outcome
         if isinstance(outcome, SifmanError):
             output.show_error(outcome, about=before.name)
@@ -135,7 +139,7 @@ def add_kernel(
     """Register a kernel, and print its folder."""
     added = kernels.add_kernel(
         image,
-        open_session(),
+        open_session_for(image),
         pull_options(),
         name=name,
         title=title,

@@ -45,6 +45,7 @@ platform = click.option(
     "--platform", metavar="PLATFORM", help="linux/amd64, linux/arm64 or linux/ppc64le; by default this machine's."
 )
 share = click.option("--share", is_flag=True, help="Let an image that needs a login into the shared store.")
+locked = click.option("--locked", is_flag=True, help="Refuse an environment whose lock file would have to change.")
 
 
 packing = together(

@@ -8,8 +8,10 @@ from sifman.base.platform import Platform
 from sifman.cli import options, output
 from sifman.cli.pulling import pull_options
 from sifman.cli.session import open_session
+from sifman.cli.syncing import sync_first, sync_options
 from sifman.container.check import newest_fit
 from sifman.container.node_selector import NodeSelector
+from sifman.images.environments import find_environment
 from sifman.images.export import pull_and_export
 from sifman.images.pull import pull_image
 
@@ -37,7 +39,7 @@ def pull(
 ) -> None:
     """Convert images to SIFs in the store, and print their paths.
 
-    An image that is stored already is not asked for again.
+    An image that is stored already is not asked for again. With -o, a project's environment becomes one SIF.
 
     \b
       sifman pull nvcr.io/nvidia/tensorflow:21.12-tf2-py3
@@ -56,6 +58,12 @@ def pull(
         if fits:
             image, node_platform = newest_fit(image, node, session)
             image_session = session.for_platform(Platform.read(node_platform))
+        sync_first(image, image_session, share=share)
+        if copy is not None and (spec := find_environment(image, image_session)):
+            from sifman.environments.whole import export_environment  # noqa: PLC0415
+
+            output.show_path(export_environment(spec, copy, image_session, sync_options(share=share)))
+            continue
         if copy is None:
             stored, _ = pull_image(image, image_session, pull_options(share=share))
         else:

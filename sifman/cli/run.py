@@ -8,9 +8,9 @@ import click
 
 from sifman._launcher.call import Call
 from sifman.base.pasted import PASTED_PROGRAMS
-from sifman.cli import output, run_options
+from sifman.cli import options, output, run_options
 from sifman.cli.exec import record_and_exec
-from sifman.cli.session import open_session
+from sifman.cli.syncing import open_session_for
 from sifman.container.prepare import Launch, prepare
 from sifman.container.recorder import Recorder
 from sifman.launch.explanation import command_line, reasons
@@ -22,6 +22,7 @@ _dry_run = click.option("--dry-run", is_flag=True, help="Print the command and i
 @run_options.launch_options
 @run_options.check
 @run_options.entrypoint
+@options.locked
 @_dry_run
 @click.argument("image")
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
@@ -29,7 +30,8 @@ def run(image: str, command: tuple[str, ...], **flags: Any) -> None:
     """Run a command in an image, with your files and the job's GPUs.
 
     Options go before IMAGE; all that follows is the command's. Without COMMAND, the image's ENTRYPOINT and
-    CMD run. IMAGE is pulled first if need be, and may also be a SIF file or an unpacked folder.
+    CMD run. IMAGE is pulled first if need be. It may also be a SIF file, an unpacked folder, or . for the
+    environment of your project.
 
     \b
       sifman run nvcr.io/nvidia/tensorflow:21.12-tf2-py3 python train.py
@@ -42,6 +44,7 @@ def run(image: str, command: tuple[str, ...], **flags: Any) -> None:
 @click.command()
 @run_options.launch_options
 @run_options.check
+@options.locked
 @_dry_run
 @click.argument("image")
 def shell(image: str, **flags: Any) -> None:
@@ -53,17 +56,17 @@ def shell(image: str, **flags: Any) -> None:
     _start(image, shell=True, **flags)
 
 
-def _start(image: str, *, dry_run: bool, **flags: Any) -> None:
+def _start(image: str, *, dry_run: bool, locked: bool, **flags: Any) -> None:
     call = click.get_current_context().find_object(Call)
     # A record must not hold the values in a file, nor mistake the `pull` of a pasted `docker pull` for the program.
     may_record = not (dry_run or flags["env_files"] or image in PASTED_PROGRAMS)
     recorder = Recorder(call) if call and may_record else None
-    request, options = run_options.read(**flags)
+    request, exec_options = run_options.read(**flags)
     launch = prepare(
         image,
         request,
-        options,
-        open_session(),
+        exec_options,
+        open_session_for(image, locked=locked),
         use="found" if dry_run else "started",
         progress=output.progress,
     )

@@ -13,6 +13,7 @@ from sifman.cli import options, output, run_options
 from sifman.cli.exec import exec_runtime
 from sifman.cli.pulling import pull_options
 from sifman.cli.session import open_session
+from sifman.cli.syncing import sync_first
 from sifman.container.prepare import ExecOptions
 from sifman.container.service import services
 from sifman.container.service.profiles import Profile, read_profile
@@ -95,6 +96,7 @@ def start(
         env=variables,
         **{key: value for key, value in profile_fields.items() if value is not None},
     )
+    sync_first(profile.image, session)
     try:
         started = services.start(
             name,

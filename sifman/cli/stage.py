@@ -7,6 +7,7 @@ import click
 from sifman.cli import output
 from sifman.cli.pulling import pull_options
 from sifman.cli.session import open_session
+from sifman.cli.syncing import open_session_for
 from sifman.container.stage import clean_sandboxes, end_idle_mounts, stage_image
 
 
@@ -25,7 +26,7 @@ def stage(image: str | None, clean: bool) -> None:
     elif image is None:
         raise click.UsageError("give an IMAGE, or --clean")
     else:
-        output.show_path(stage_image(image, open_session(), pull_options()))
+        output.show_path(stage_image(image, open_session_for(image), pull_options()))
 
 
 def _clean(image: str | None) -> None:

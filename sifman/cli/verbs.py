@@ -21,6 +21,7 @@ _MISUSED = 2
 _SECTIONS = {
     "Find images": {"search": "find", "tags": "find", "check": "gpus"},
     "Get and run them": {"pull": "pull", "run": "run", "shell": "run", "gpus": "gpus", "stage": "stage"},
+    "Your project": dict.fromkeys(["init", "add", "remove", "lock", "sync"], "project"),
     "On the cluster": {
         "submit": "jobs",
         "survey": "jobs",
@@ -34,8 +35,6 @@ _SECTIONS = {
         "rollback": "versions",
         "history": "versions",
         "alias": "versions",
-        "lock": "project",
-        "sync": "project",
     },
     "Tend the store": {
         "ls": "listing",

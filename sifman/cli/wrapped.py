@@ -13,6 +13,7 @@ from sifman.base.json_object import JsonObject
 from sifman.base.settings import load_settings
 from sifman.cli import output, process, verbosity
 from sifman.cli.exec import record_and_exec
+from sifman.cli.syncing import sync_first
 from sifman.container.prepare import ExecOptions, prepare
 from sifman.container.recorder import Recorder
 from sifman.images.session import Session
@@ -39,9 +40,12 @@ def _start(arguments: list[str], call: Call | None) -> NoReturn:
         env=defaults.env,
     )
     settings = load_settings(os.environ)
-    if store := description.get("store", str, ""):  # the author's, which this user's settings need not name
-        settings = replace(settings, site_stores=(*settings.site_stores, Path(store)))
+    # These are the author's stores, which this user's settings need not name.
+    stores = [Path(store) for key in ("store", "layer_store") if (store := description.get(key, str, ""))]
+    settings = replace(settings, site_stores=(*settings.site_stores, *stores))
     session = Session.with_settings(settings, os.environ)
     options = ExecOptions(spare_runtime=description.get("runtime", str, "") or None)
-    launch = prepare(description.get("image", str), request, options, session, progress=output.progress)
+    image = description.get("image", str)
+    sync_first(image, session)
+    launch = prepare(image, request, options, session, progress=output.progress)
     record_and_exec(launch, request, recorder, arguments=len(words[1:]))

@@ -60,7 +60,10 @@ def add_kernel(
     folder: str | None,
     defaults: WrapperDefaults,
 ) -> Kernel:
-    """Write a kernel for an image that has ipykernel, hold the image, and return the kernel."""
+    """Write a kernel for an image that has ipykernel, hold the image, and return the kernel.
+
+    The kernel of an environment follows its project, which has holds of its own.
+    """
     if name is not None and not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,200}", name):
         raise SifmanError(
             f"'{excerpt(name)}' cannot be a kernel's name: use letters, digits, '_', '.' and '-'", code="invalid-name"
@@ -72,23 +75,25 @@ def add_kernel(
 
     name = (name or "-".join(image.name_and_version())).lower()
     kernels_folder = _kernels_folder(folder, session)
-    kernel = Kernel(name=name, image=image.name, pinned=image.pinned_reference, folder=kernels_folder / name)
+    pinned = image.name if image.environment else image.pinned_reference
+    kernel = Kernel(name=name, image=image.name, pinned=pinned, folder=kernels_folder / name)
     spec = _spec(kernel, title or f"{' '.join(image.name_and_version())} (sifman)", ipykernel)
     wrappers = WrapperTemplate(
         image=image,
         defaults=defaults,
         interpreter=find_interpreter(session.environ),
         session=session,
+        follows_project=True,
     )
     with wrap_os_error(f"write {kernel.folder}"):
         kernels_folder.mkdir(parents=True, exist_ok=True)
     with changing(kernel.folder), wrap_os_error(f"write {kernel.folder}"):
         _require_ours_or_free(kernel.folder)
         generated.make_folders(kernels_folder, kernel.folder)
-        image.hold(session, options, kernel.holder, f"kernel {name}")
+        held = [] if image.environment else image.hold(session, options, kernel.holder, f"kernel {name}")
         generated.write(kernel.folder / _WRAPPER, wrappers.for_command(python), executable=True)
         write_json(kernel.folder / _SPEC, spec, mode=kernel.folder.stat().st_mode & 0o664)
-        release_all(session, kernel.holder, keep=image.digests)
+        release_all(session, kernel.holder, keep=frozenset(stored.record.digest for stored in held))
     return kernel
 
 
@@ -120,14 +125,16 @@ def _ipykernel_version(image: LocalImage, python: str, defaults: WrapperDefaults
         binds=defaults.binds,
         env=defaults.env,
     )
-    launch = prepare(image.pinned_reference, request, ExecOptions(gpu=False, check=False), session, use="found")
+    options = ExecOptions(gpu=False, check=False)
+    launch = prepare(image.pinned_reference, image.defaults.under(request), options, session, use="found")
     result = run_in_container(launch.plan, _TRIAL_SECONDS)
     if match := re.search(r"(?m)^@sifman (\S+)", result.out):
         return parse_version(match[1])
     if "No module named" in result.err:
+        install = f"sifman run {image.name} {python} -m pip install --user ipykernel"
         raise SifmanError(
             f"{image.name} lacks ipykernel ({excerpt(result.last_message)})",
-            f"sifman run {image.name} {python} -m pip install --user ipykernel",
+            "sifman add ipykernel" if image.environment else install,
             code="missing-in-image",
         )
     raise SifmanError(

@@ -20,14 +20,16 @@ from sifman.registry import catalogue
 def choose_commands(image: LocalImage, asked: Sequence[str], defaults: WrapperDefaults, session: Session) -> list[str]:
     """Return the commands that the user has asked for, or else those that the catalogue names for the image.
 
-    A module never gets all that the image has, because its mpirun or ssh would shadow the site's.
+    A project's environment adds `python` and the project's own console scripts. A module never gets all that the
+    image has, because its mpirun or ssh would shadow the site's.
     """
     words = (word.strip() for text in asked for word in text.split(","))
     commands = list(dict.fromkeys(word for word in words if word))
     if commands:
         _require_usable(commands, image, defaults, session)
         return commands
-    commands = [name for name in _catalogue_commands(image, session) if not _is_missing(name, image, defaults, session)]
+    usual = dict.fromkeys([*_catalogue_commands(image, session), *_project_commands(image)])
+    commands = [name for name in usual if not _is_missing(name, image, defaults, session)]
     if not commands:
         logger.warning("the catalogue names no commands for this image; --command adds them")
     return commands
@@ -58,6 +60,10 @@ def _catalogue_commands(image: LocalImage, session: Session) -> list[str]:
     return list(dict.fromkeys(commands))
 
 
+def _project_commands(image: LocalImage) -> list[str]:
+    return ["python", *image.container.bound_programs(image.defaults.binds)] if image.environment else []
+
+
 def _is_missing(command: str, image: LocalImage, defaults: WrapperDefaults, session: Session) -> bool:
     """Return whether it is certain that neither the image nor the user's pip packages for it have a command."""
     container = image.container
@@ -65,4 +71,6 @@ def _is_missing(command: str, image: LocalImage, defaults: WrapperDefaults, sess
     if defaults.entrypoint or not (container.contents and container.config and container.converted):
         return False
     is_in_image = container.find(command) is PathKind.FILE if "/" in command else container.which(command) is not None
-    return not is_in_image and not (user_packages_of(container.key, session.environ) / "bin" / command).exists()
+    if is_in_image or command in container.bound_programs(image.defaults.binds):
+        return False
+    return not (user_packages_of((container.layer or container).key, session.environ) / "bin" / command).exists()

@@ -11,7 +11,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from sifman.base import client_cache, leases
@@ -48,6 +48,8 @@ class Module:
     syntax: str
     """The language of the module file: "tcl" or "lua"."""
     extras: WrapperDefaults
+    environment: WrapperDefaults = field(default_factory=WrapperDefaults)
+    """For a project's environment: the binds and variables that it had when it was pinned."""
 
     @property
     def family(self) -> str:
@@ -135,6 +137,8 @@ def save_record(module: Module, session: Session) -> None:
     """Write the module's record, and remember its folder, so that later commands find it without `--dir`."""
     fields = {"format": _FORMAT, **asdict(module)}
     del fields["folder"]
+    if not (module.environment.binds or module.environment.env):
+        del fields["environment"]
     write_json(module.record_file, fields, mode=module.hidden_folder.stat().st_mode & 0o664)
     with ignoring(OSError):
         link = personal_folder(session.environ) / _FOLDER_LINKS / name_hash(str(module.folder))
@@ -164,6 +168,7 @@ def _read_record(file: Path, folder: Path) -> Module:
         commands=record.texts("commands"),
         syntax=record.get("syntax", str),
         extras=WrapperDefaults.read(record.child("extras")),
+        environment=WrapperDefaults.read(record.child("environment")),
     )
 
 

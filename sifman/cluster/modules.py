@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -61,6 +61,7 @@ def add_module(
         commands=choose_commands(image, commands, defaults, session),
         syntax=syntax,
         extras=defaults,
+        environment=image.defaults,
     )
     with wrap_os_error(f"write the module {module.file}"):
         modules_folder.mkdir(parents=True, exist_ok=True)
@@ -71,11 +72,18 @@ def add_module(
 
 
 def refresh_modules(
-    names: Sequence[str], folder: str | None, session: Session, options: PullOptions, *, keep_image: bool
+    names: Sequence[str],
+    folder: str | None,
+    session: Session,
+    options: PullOptions,
+    *,
+    keep_image: bool,
+    sync: Callable[[str], object],
 ) -> Iterator[ModuleRefresh]:
     """Write modules again, and yield what came of each. One that fails does not stop the others.
 
     Without names, that is all the modules in the folder. Without a folder either, it is all that the user may change.
+    `sync` is given each module's image first, to bring it up to date if it is a project's environment.
     """
     if names:
         modules = [module for name in names for module in find_modules(name, folder, session)]
@@ -89,6 +97,8 @@ def refresh_modules(
     for module in modules:
         outcome: Module | SifmanError
         try:
+            if not keep_image:
+                sync(module.image)
             with module.changing():
                 outcome = _refresh(reread(module), interpreter, session, options, keep_image=keep_image)
         except SifmanError as error:
@@ -139,8 +149,10 @@ def _refresh(
 ) -> Module:
     image = open_pinned(module.pinned if keep_image else module.image, session, options)
     image = replace(image, facts=replace(image.facts, name=module.image))
+    if keep_image:
+        image = replace(image, defaults=module.environment)
     commands = choose_commands(image, module.commands, module.extras, session) if module.commands else []
-    refreshed = replace(module, pinned=image.pinned_reference, commands=commands)
+    refreshed = replace(module, pinned=image.pinned_reference, commands=commands, environment=image.defaults)
     _write(refreshed, image, interpreter, session, options)
     return refreshed
 
@@ -219,6 +231,9 @@ def _remove_wrappers(module: Module, *, keep: Collection[str]) -> None:
 
 def _warn_if_closed_to_readers(module: Module, image: LocalImage) -> None:
     needed = {image.container.path: "the image"} | dict.fromkeys(own_files(), "sifman or its Python")
+    if image.layer:
+        needed[image.layer.container.path] = "the environment's packages"
+    needed |= {Path(bind.source): "the project's files" for bind in image.defaults.binds}
     for path, description in needed.items():
         if closed := closed_to_readers_of(module.file, path):
             logger.warning("others can read this module but not %s: %s is closed to them", description, closed)

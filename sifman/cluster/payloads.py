@@ -14,6 +14,7 @@ from sifman.base.log import logger
 from sifman.base.text import format_list
 from sifman.cluster.interpreter import find_interpreter
 from sifman.container.prepare import ExecOptions
+from sifman.container.user_packages import FROZEN_VARIABLE
 from sifman.gpu.requirements import Requirements
 from sifman.gpu.tables import format_version, tables
 from sifman.gpu.verdict import capability_range
@@ -21,7 +22,7 @@ from sifman.images.local import LocalImage
 from sifman.images.session import Session
 from sifman.launch.container_image import ContainerImage
 from sifman.launch.host import Host
-from sifman.launch.plan import ExecRequest, runtime_verb_and_command
+from sifman.launch.plan import ExecRequest, WrapperDefaults, runtime_verb_and_command
 from sifman.scheduler.job import Job
 from sifman.scheduler.payload import ContainerPayload, GpuLimits, SifmanPayload
 from sifman.scheduler.protocol import Scheduler
@@ -43,16 +44,29 @@ class JobLaunch:
     """The variables that the user passes on by name. Their values are written nowhere."""
 
 
-def sifman_payload(image: LocalImage, launch: JobLaunch, session: Session) -> SifmanPayload:
-    """Return a call of this copy of sifman that runs the pinned image from the store in which it is now."""
+def sifman_payload(image: LocalImage, launch: JobLaunch, session: Session, *, is_frozen: bool) -> SifmanPayload:
+    """Return a call of this copy of sifman that runs the pinned image from the store in which it is now.
+
+    If the job `is_frozen`, it sees no pip packages but those in the image's package layer.
+    """
     sifman = find_interpreter(session.environ).command_line()
     env = {"SIFMAN_STORE": str(session.stores.writable.root)}
-    if image.stored and image.stored.store in session.stores.sites:
-        env["SIFMAN_SITE_STORES"] = str(image.stored.store.root)
+    if is_frozen:
+        env[FROZEN_VARIABLE] = "1"
+    site_stores = [str(stored.store.root) for stored in image.stored_files if stored.store in session.stores.sites]
+    if site_stores:
+        env["SIFMAN_SITE_STORES"] = ":".join(dict.fromkeys(site_stores))
+    flags = [*_flags_for(image.defaults, launch.request), *launch.run_flags]
     return SifmanPayload(
-        command=[*sifman, "run", *launch.run_flags, image.pinned_reference, "--", *launch.request.command],
+        command=[*sifman, "run", *flags, image.pinned_reference, "--", *launch.request.command],
         env=env,
     )
+
+
+def _flags_for(defaults: WrapperDefaults, request: ExecRequest) -> list[str]:
+    """Return an environment's binds and variables as flags, so that the job does not depend on its project file."""
+    flags = [f"--bind={bind.source}:{bind.destination}:{','.join(bind.options) or 'rw'}" for bind in defaults.binds]
+    return flags + [f"--env={name}={value}" for name, value in defaults.env.items() if name not in request.env]
 
 
 def container_payload(

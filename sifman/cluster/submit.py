@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sifman.base.errors import IncompatibleError, SifmanError
-from sifman.base.log import logger
+from sifman.base.log import ignoring, logger
 from sifman.base.platform import Platform
 from sifman.base.process_id import owner_token
-from sifman.base.text import excerpt, printable
+from sifman.base.text import excerpt, format_list, printable
+from sifman.cluster.frozen_packages import with_frozen_packages
 from sifman.cluster.payloads import CVMFS, JobLaunch, container_payload, sifman_payload
 from sifman.container.compatibility import requirements_of
 from sifman.container.partitions import Partition, surveyed
@@ -19,15 +20,18 @@ from sifman.gpu.node_info import NodeInfo, parse_capability
 from sifman.gpu.requirements import Requirements
 from sifman.gpu.tables import Version, parse_version
 from sifman.gpu.verdict import check_compatibility
+from sifman.images.environments import refuse_package_layer
 from sifman.images.facts import ImageFacts
 from sifman.images.holds import release_all
 from sifman.images.job_holds import hold_for_job, release_ended_jobs, release_job
 from sifman.images.local import LocalImage, open_pinned
 from sifman.images.pull import PullOptions
 from sifman.images.session import Session
+from sifman.images.user_packages import installed_by_pip
 from sifman.launch.container_image import ContainerImage
 from sifman.launch.discovery import find_runtime
 from sifman.launch.mount_method import find_mount_method
+from sifman.launch.runtime_options import read_runtime_options
 from sifman.launch.signal_shim import UNPROTECTED_HELPER_WARNING, fuse_signal_shim
 from sifman.launch.variables import is_registry_login
 from sifman.scheduler.job import Job, Submitted
@@ -104,9 +108,12 @@ def prepare_job(
     job = replace(job, name=job.name or image.name_and_version()[0])
     payload: Payload
     if scheduler.starts_container:
+        _require_one_file(image, scheduler, session)
         payload = container_payload(image, launch, job, requirements, scheduler)
     else:
-        payload = sifman_payload(image, launch, session)
+        is_frozen = _can_mount_packages(launch, session)
+        image = with_frozen_packages(image, session, options) if is_frozen else image
+        payload = sifman_payload(image, launch, session, is_frozen=is_frozen)
     text = scheduler.render(job, printable(f"Written by sifman for {image.name}"), payload)
     if not scheduler.starts_container and _loses_image_on_signal(image, launch, session):
         logger.warning(
@@ -127,15 +134,16 @@ def submit_job(script: JobScript, options: PullOptions) -> Submitted:
     """Submit a job, and return it. Its image is held from before the submission until the job has ended."""
     session, holder = script.session, f"job {owner_token()}"
     release_ended_jobs(session)
-    stored = script.image.hold(session, options, holder, "a new job")
+    held = script.image.hold(session, options, holder, "a new job")
     try:
         submitted = script.scheduler.submit(script.job, script.text, _job_environ(script))
     except SifmanError:
         release_all(session, holder)
         raise
     logger.debug("%s has accepted job %s", script.scheduler.title, submitted.id)
-    if stored and stored.store not in session.stores.sites:
-        hold_for_job(stored, holder, script.scheduler, submitted.id)
+    for stored in held:
+        if stored.store not in session.stores.sites:
+            hold_for_job(stored, holder, script.scheduler, submitted.id)
     return submitted
 
 
@@ -202,6 +210,26 @@ def _open_image(name: str, scheduler: Scheduler, session: Session, options: Pull
         logger.debug("%s is not on this machine, and is taken to be on the job's node", name)
         return LocalImage(container=ContainerImage(path=Path(name), key=""), facts=ImageFacts(name))
     return open_pinned(name, session, options)
+
+
+def _require_one_file(image: LocalImage, scheduler: Scheduler, session: Session) -> None:
+    """Refuse a package layer, and warn of pip packages: a scheduler that starts the container mounts neither."""
+    if image.layer and image.layer.stored:
+        refuse_package_layer(image.layer.stored, image.name)
+    if packages := installed_by_pip(image.container.key, session.environ):
+        logger.warning(
+            "%s's job will not have your pip packages (%s); a project's environment travels with a job",
+            scheduler.title,
+            format_list(packages, 3),
+        )
+
+
+def _can_mount_packages(launch: JobLaunch, session: Session) -> bool:
+    """Return whether the site lets users mount a package layer. The job's nodes are taken to be like this one."""
+    with ignoring(SifmanError):  # a login node may have no runtime
+        runtime = find_runtime(session.settings, session.environ)
+        return read_runtime_options(runtime, launch.request.runtime_args, session.environ).allows_binds
+    return True
 
 
 def _loses_image_on_signal(image: LocalImage, launch: JobLaunch, session: Session) -> bool:

@@ -13,9 +13,10 @@ from sifman.base.leases import LONG_WORK_SECONDS, changing
 from sifman.base.log import logger
 from sifman.base.pasted import strip_pasted
 from sifman.base.process_id import owner_token
+from sifman.images.environments import refuse_package_layer
 from sifman.images.holds import pull_and_hold, release_all
-from sifman.images.pull import PullOptions, expand_tag_pattern
-from sifman.images.resolve import resolve
+from sifman.images.pull import PullOptions, ensure_pulled, expand_tag_pattern
+from sifman.images.resolve import ById, resolve
 from sifman.images.session import Session
 from sifman.store.layout import SIF, digest_in
 
@@ -42,6 +43,8 @@ def link_image(image: str, session: Session, options: PullOptions, *, tool: str,
         logger.warning("Snakemake goes by the text in the Snakefile, which is probably docker://%s", image)
     link = Path(os.path.abspath(folder), FILE_NAMES[tool](image))
     resolved = expand_tag_pattern(resolve(image, session), session)
+    if isinstance(resolved, ById):
+        refuse_package_layer(ensure_pulled(resolved, session, options), image)
     with wrap_os_error(f"write {link}"):
         if os.path.lexists(link) and not _is_link_into_store(link):
             raise SifmanError(

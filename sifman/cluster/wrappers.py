@@ -44,6 +44,8 @@ class WrapperTemplate:
     defaults: WrapperDefaults
     interpreter: Interpreter
     session: Session
+    follows_project: bool = False
+    """Whether an environment is started as its project has it at each start, and not as it is now."""
 
     def for_command(self, command: str) -> str:
         """Return a wrapper that passes its arguments to one command in the image."""
@@ -71,9 +73,12 @@ class WrapperTemplate:
 
     def _spec(self, *, is_shell: bool) -> str:
         """Return the JSON that the wrapper hands to sifman. Every later release must be able to read it."""
-        spec = {"format": _FORMAT, "image": self.image.pinned_reference, "shell": is_shell, **asdict(self.defaults)}
-        if self.image.stored:
-            spec["store"] = str(self.image.stored.store.root)
+        image, defaults = self.image.pinned_reference, self.image.defaults.under(self.defaults)
+        if self.follows_project and self.image.environment:
+            image, defaults = self.image.environment.qualified_name, self.defaults
+        spec = {"format": _FORMAT, "image": image, "shell": is_shell, **asdict(defaults)}
+        for key, stored in zip(("store", "layer_store"), self.image.stored_files):
+            spec[key] = str(stored.store.root)
         with ignoring(SifmanError):  # a login node may have no runtime
             spec["runtime"] = find_runtime(self.session.settings, self.session.environ).program
         return json.dumps(spec)

@@ -16,19 +16,23 @@ from sifman.container.node_selector import NodeSelector, gpu_nodes, selected_nod
 from sifman.gpu.node_info import NodeInfo
 from sifman.gpu.verdict import CheckResult, Reason, check_compatibility
 from sifman.images.download import matching_references
+from sifman.images.environments import find_environment, why_out_of_date
 from sifman.images.facts import ImageFacts
-from sifman.images.pull import expand_tag_pattern
+from sifman.images.local import open_local
+from sifman.images.pull import PullOptions, accept_any_image, expand_tag_pattern
 from sifman.images.resolve import (
     ResolvedImage,
     local_path,
     not_stored,
     reference_for,
     resolve,
+    resolve_base,
     resolve_reference,
     source_of,
 )
 from sifman.images.search import Tag, find_tags
 from sifman.images.session import Session
+from sifman.images.suggestions import suggesting_own_names
 from sifman.registry.access import with_repository
 from sifman.registry.archive import open_archive
 from sifman.registry.auth_session import RefusedError
@@ -78,7 +82,12 @@ def _facts_of(image: str, session: Session) -> ImageFacts:
     """Return the facts of IMAGE from its file if it has one here, and otherwise from its manifest."""
     if path := local_path(image):
         return ImageFacts.of_file(open_image(path), image)
-    resolved = expand_tag_pattern(resolve(image, session), session)
+    environment = find_environment(image, session)
+    if environment and why_out_of_date(environment, session):  # a check downloads and builds nothing
+        resolved = resolve_base(environment.base, session)
+    else:
+        resolved = resolve(image, session)
+    resolved = expand_tag_pattern(resolved, session)
     if facts := _stored_facts(resolved, session):
         return facts
 
@@ -89,16 +98,19 @@ def _facts_of(image: str, session: Session) -> ImageFacts:
         with workspace(session.stores.writable.disk) as folder, open_archive(source, folder) as archive:
             return _manifest_facts(archive, name, archive.root_digest, session)
     tag_or_digest = resolved.digest or source.version
-    return with_repository(
-        source,
-        session.settings,
-        session.environ,
-        lambda repository: _manifest_facts(repository, name, tag_or_digest, session),
-    )
+    with suggesting_own_names(name, session):
+        return with_repository(
+            source,
+            session.settings,
+            session.environ,
+            lambda repository: _manifest_facts(repository, name, tag_or_digest, session),
+        )
 
 
 def _stored_facts(resolved: ResolvedImage, session: Session) -> ImageFacts | None:
     stored = session.stores.image(resolved.digest) if resolved.digest else None
+    if stored and stored.record.base:
+        return open_local(resolved.name or stored.record.digest, session, PullOptions(accept_any_image)).facts
     return ImageFacts.of_stored(stored, resolved.name) if stored else None
 
 

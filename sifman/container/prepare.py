@@ -10,13 +10,14 @@ from pathlib import Path
 
 from sifman.base.cpus import usable_cpus
 from sifman.base.errors import SifmanError
-from sifman.base.folders import current_folder, user_packages_of
-from sifman.base.log import ignoring, logger
+from sifman.base.folders import current_folder
+from sifman.base.log import logger
 from sifman.base.oci import Progress, no_progress
 from sifman.base.platform import host_platform
 from sifman.base.settings import Settings
 from sifman.container.compatibility import LaunchCheck
 from sifman.container.sharing import MountChoice, choose_mount
+from sifman.container.user_packages import notes_on_other_checkouts, prepare_user_packages
 from sifman.gpu.grant import (
     VISIBLE_DEVICES,
     GpuChoice,
@@ -84,7 +85,7 @@ class Launch:
     def plan_for(self, request: ExecRequest) -> Plan:
         """Return the plan for another start of the same image on this node."""
         runtime_options = read_runtime_options(self.setup.runtime, request.runtime_args, self.setup.environ)
-        return plan_launch(request, runtime_options, self.image, self.setup, self.settings)
+        return plan_launch(self.source.defaults.under(request), runtime_options, self.image, self.setup, self.settings)
 
 
 def prepare(
@@ -113,6 +114,7 @@ def prepare(
         image, session, PullOptions(on_manifest=launch_check.require_compatible, progress=progress), use=use
     )
     _require_runnable_architecture(local_image, os.fspath(image))
+    request = _with_environment(request, local_image, runtime_options, session.environ)
     verdict = launch_check.require_compatible(local_image.facts, session)
     compat_libraries = _compat_libraries(local_image.facts, verdict, options.compat)
 
@@ -129,7 +131,7 @@ def prepare(
         caller_environ=session.environ,
         runtime_variables=_runtime_variables(runtime, mount_method, gpus, session.environ),
         uses_gpus=gpus.wanted,
-        user_packages=_prepare_user_packages(container_image, session.environ),
+        user_packages=prepare_user_packages(container_image, session, host),
         compat_libraries=compat_libraries,
         shared_mount=mount.shared,
     )
@@ -139,7 +141,7 @@ def prepare(
     plan = plan_launch(request, runtime_options, container_image, setup, session.settings)
     log_plan(plan)
     doubt = _first_doubt(verdict) if launch_check.check else None
-    for note in filter(None, (gpus.note, doubt, *plan.notes)):
+    for note in filter(None, (gpus.note, doubt, *notes_on_other_checkouts(setup.user_packages), *plan.notes)):
         logger.warning("%s", note)
     return Launch(
         plan=plan,
@@ -199,6 +201,22 @@ def _launch_check(gpus: GpuChoice, request: ExecRequest, options: ExecOptions, s
         check=session.settings.check if options.check is None else options.check,
         compat=options.compat,
     )
+
+
+def _with_environment(
+    request: ExecRequest, image: LocalImage, runtime_options: RuntimeOptions, environ: Mapping[str, str]
+) -> ExecRequest:
+    """Return the request with the binds and variables of the project's environment, if IMAGE is one."""
+    if image.layer and not runtime_options.allows_binds:
+        raise SifmanError(
+            "an environment's packages must be mounted, and this site lets users mount nothing",
+            "sifman pull -o project.sif . and run that file",
+            code="unusable-path",
+        )
+    request = image.defaults.under(request)
+    if VISIBLE_DEVICES in image.defaults.env:
+        require_within_grant(request.env[VISIBLE_DEVICES], environ)
+    return request
 
 
 def _require_runnable_architecture(image: LocalImage, name: str) -> None:
@@ -275,7 +293,11 @@ def _file_or_sandbox(
             "sifman config set stage_dir FOLDER, on a disk; or --stage, to use memory all the same",
             code="no-local-disk",
         )
-    return replace(image.container, path=ensure_sandbox(image, runtime, session, place, reason))
+    container = replace(image.container, path=ensure_sandbox(image, runtime, session, place, reason))
+    if image.layer and container.layer:
+        layer_sandbox = ensure_sandbox(image.layer, runtime, session, place, reason)
+        container = replace(container, layer=replace(container.layer, path=layer_sandbox))
+    return container
 
 
 def ensure_sandbox(
@@ -352,14 +374,6 @@ def _runtime_variables(
 def _must_withhold_gpus(gpus: GpuChoice, environ: Mapping[str, str]) -> bool:
     """Return whether the runtime could add unwanted GPUs, because of a site's "always use nv" or its variable."""
     return not gpus.wanted and has_driver(environ)
-
-
-def _prepare_user_packages(image: ContainerImage, environ: Mapping[str, str]) -> Path:
-    """Return the image's folder for `pip install --user`, after making its parent, which must exist to be mounted."""
-    folder = user_packages_of(image.key, environ)
-    with ignoring(OSError):
-        folder.parent.mkdir(parents=True, exist_ok=True)
-    return folder
 
 
 def _warn_of_faulty_helper(mount_method: MountMethod, image: ContainerImage, environ: Mapping[str, str]) -> None:

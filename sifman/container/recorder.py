@@ -35,6 +35,7 @@ from sifman.launch.mount_method import helper_folders
 from sifman.launch.mount_plan import working_directory
 from sifman.launch.plan import ExecRequest, Plan
 from sifman.launch.variables import INJECTORS
+from sifman.store.store import StoredImage
 
 _MOST_LINKS = 100
 """With more links in the working directory, as in a workflow's task folder, a record would cost more than it saves."""
@@ -76,7 +77,7 @@ class Recorder:
         if plan.notes or not all(map(is_utf8, request.command)):
             return None
         binds = plan.mount_plan.binds
-        for path in (str(launch.image.path), *(bind.source for bind in binds)):
+        for path in (*map(str, _image_paths(launch)), *(bind.source for bind in binds)):
             host.resolve(path)
 
         shared_mount = plan.shared_mount if is_shared else None
@@ -88,7 +89,8 @@ class Recorder:
             changes=changes,
             copies=copies,
             shared_mount=(shared_mount.address, shared_mount.order.mount_point) if shared_mount else None,
-            use=_use_of(launch),
+            layer_keeper=shared_mount.layer.address if shared_mount and shared_mount.layer else None,
+            uses=[_use_of(stored) for stored in launch.source.stored_files],
             versions=dict(self._versions),
             shapes=host.shapes,
             workdir=working_directory(launch.setup.environ),
@@ -155,15 +157,18 @@ def _tested_paths(launch: Launch) -> Iterator[str]:
     ahead_of_path, behind_path = helper_folders(runtime)
     yield from (folder or "." for folder in (*ahead_of_path, *os.get_exec_path(environ), *behind_path))
     yield from filter(None, [runtime.variable("CONFIG_FILE", environ)])
-    if launch.image.path.is_dir():
-        yield str(launch.image.path.with_name(sandbox.READY_FILE))
+    yield from (str(path.with_name(sandbox.READY_FILE)) for path in _image_paths(launch) if path.is_dir())
 
 
-def _use_of(launch: Launch) -> tuple[str, str] | None:
+def _image_paths(launch: Launch) -> list[Path]:
+    """Return the file or sandbox of the image, and that of its package layer if it has one."""
+    image = launch.image
+    return [image.path, image.layer.path] if image.layer else [image.path]
+
+
+def _use_of(image: StoredImage) -> tuple[str, str]:
     """Return a stored image's use marker, which is "" in a read-only store, and the folder of its removal's lease."""
-    if not launch.source.stored:
-        return None
-    store, digest = launch.source.stored.store, launch.source.stored.record.digest
+    store, digest = image.store, image.record.digest
     marker = store.marker(digest, "started")
     return str(marker) if os.access(marker, os.W_OK) else "", str(store.removal_lease_folder(digest))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sifman._launcher.attach import LIBC
@@ -57,15 +57,18 @@ def choose_mount(
         logger.debug("the start uses no shared mount, because %s", obstacle)
         return MountChoice(shared=None, reason=obstacle)
 
-    stored = image.stored
-    shared = describe_shared_mount(
-        image.container.path,
-        offset=offset,
-        helper=helper,
-        runtime=runtime,
-        use_marker=stored.store.marker(stored.record.digest, "started") if stored else None,
-        environ=session.environ,
-    )
+    def mount_of(part: LocalImage) -> SharedMount:
+        return describe_shared_mount(
+            part.container.path,
+            offset=part.squashfs_offset or 0,
+            helper=helper,
+            runtime=runtime,
+            use_marker=part.stored.store.marker(part.stored.record.digest, "started") if part.stored else None,
+            environ=session.environ,
+            is_layer=part is image.layer,
+        )
+
+    shared = replace(mount_of(image), layer=mount_of(image.layer) if image.layer else None)
     return MountChoice(shared=shared, reason="your containers on this node use one mount, within a job step or a login")
 
 

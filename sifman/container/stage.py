@@ -21,7 +21,10 @@ def stage_image(image: str, session: Session, options: PullOptions) -> Path:
     """Return the root of IMAGE's sandbox on this node, after pulling and unpacking the image if need be."""
     runtime = find_runtime(session.settings, session.environ)
     place = sandbox.choose_place(session.settings.stage_dir, session.environ, Host(), asked=True)
-    return ensure_sandbox(open_local(image, session, options), runtime, session, place)
+    local_image = open_local(image, session, options)
+    if local_image.layer:
+        ensure_sandbox(local_image.layer, runtime, session, place)
+    return ensure_sandbox(local_image, runtime, session, place)
 
 
 def clean_sandboxes(image: str | None, session: Session) -> list[tuple[Path, bool]]:

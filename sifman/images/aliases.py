@@ -9,10 +9,12 @@ from sifman.base.errors import NotFoundError, SifmanError
 from sifman.base.log import logger
 from sifman.base.reference import Reference
 from sifman.base.text import excerpt
+from sifman.images.environments import refuse_package_layer
 from sifman.images.listing import utc_time
 from sifman.images.pull import PullOptions, ensure_pulled, expand_tag_pattern
 from sifman.images.resolve import alias_name, lookup_of, not_stored, parse_origin, resolve, source_of
 from sifman.images.session import Session
+from sifman.images.user_packages import warn_of_packages_left_behind
 from sifman.store.records import HistoryEntry
 from sifman.store.store import Store, StoredImage
 
@@ -45,7 +47,9 @@ def set_alias(alias: str, image: str, session: Session, options: PullOptions) ->
     """Point an alias at the image that IMAGE is now, which is pulled if need be."""
     name = require_alias_name(alias)
     resolved = expand_tag_pattern(resolve(image, session), session)
-    stored = session.stores.privacy.for_alias(ensure_pulled(resolved, session, options), resolved.name or image)
+    stored = ensure_pulled(resolved, session, options)
+    refuse_package_layer(stored, image)
+    stored = session.stores.privacy.for_alias(stored, resolved.name or image)
     origin = source_of(resolved) or parse_origin(stored.record.origin)
     source = str(origin.at(stored.record.digest)) if isinstance(origin, Reference) else ""
     return point_alias(name, stored, source, session)
@@ -57,6 +61,7 @@ def point_alias(name: str, image: StoredImage, source: str, session: Session, ac
     old = session.stores.alias(name, platform)
     if old and old.digest != digest:
         warn_if_others_are_affected(store, name)
+        warn_of_packages_left_behind(name, old.digest, session)
     entry = HistoryEntry(digest=digest, resolved=digest, action=action, source=source)
     store.point(name, platform, entry, old.record.history if old else (), alias=True)
     if not session.stores.image(digest, "found") and not source:

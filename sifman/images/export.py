@@ -7,6 +7,7 @@ from pathlib import Path
 
 from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.files import replacing
+from sifman.images.environments import refuse_package_layer
 from sifman.images.pull import PullOptions, pull_image
 from sifman.images.session import Session
 from sifman.sif.assembly import export
@@ -18,14 +19,17 @@ def pull_and_export(
     image: str, output: str | os.PathLike[str], session: Session, options: PullOptions
 ) -> tuple[StoredImage, str | None]:
     """Do as `pull_image` does, and write a copy to `output`, without the files that upper layers hide."""
-    target = _writable_path(output, session)  # before the download, which may take minutes
+    target = writable_path(output, session)  # before the download, which may take minutes
     stored, name = pull_image(image, session, options)
+    refuse_package_layer(stored, image)
     with wrap_os_error(f"write {target}"), replacing(target, mode=0o700 if stored.record.private else 0o777) as copy:
         export(stored.path, copy, converted=stored.record.is_written_by_sifman)
     return stored, name
 
 
-def _writable_path(output: str | os.PathLike[str], session: Session) -> Path:
+def writable_path(output: str | os.PathLike[str], session: Session) -> Path:
+    """Return the real path of a file for a copy, or raise an error if no copy can be written there."""
+
     def refusal(cause: str, hint: str | None = None) -> SifmanError:
         return SifmanError(f"cannot write the copy to {output}: {cause}", hint, code="unusable-output")
 

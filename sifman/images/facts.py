@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sifman.base.contents import ImageContents
@@ -48,6 +49,10 @@ class ImageFacts:
     def of_stored(cls, image: StoredImage, name: str | None) -> ImageFacts:
         """Return the facts of a stored image."""
         return cls.of_file(open_image(image.path), name or image.record.origin, image.record.origin)
+
+    def with_variables(self, variables: Mapping[str, str]) -> ImageFacts:
+        """Return the facts of the image with more variables set, such as the CUDA_VERSION of a conda environment."""
+        return replace(self, config=(self.config or ImageConfig()).changed(env=variables)) if variables else self
 
 
 def _best_reference(name: str, origin: str) -> Reference | None:

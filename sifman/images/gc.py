@@ -12,6 +12,7 @@ from sifman.base.text import format_list
 from sifman.images.job_holds import release_ended_jobs
 from sifman.images.scratch import abandoned_scratch
 from sifman.images.session import Session
+from sifman.images.user_packages import say_where_packages_stay
 from sifman.launch.shared_mount import running_keepers
 from sifman.store import cleanup, workspaces
 from sifman.store.cleanup import GcCandidate
@@ -70,6 +71,8 @@ def collect_garbage(
         remove_orphans(store)
 
     removed = [decision for decision in decisions if not decision.reason]
+    if not dry_run:
+        say_where_packages_stay((decision.digest for decision in removed), session)
     return GcResult(
         removed=removed,
         kept=[decision for decision in decisions if decision.reason],

@@ -5,7 +5,7 @@ from __future__ import annotations
 from sifman.base.errors import SifmanError
 from sifman.base.process_id import user_name
 from sifman.images.pull import PullOptions, ensure_pulled, expand_tag_pattern
-from sifman.images.resolve import ResolvedImage, not_stored, resolve
+from sifman.images.resolve import ResolvedImage, local_path, not_stored, resolve
 from sifman.images.session import Session
 from sifman.store.holds import is_alias_hold
 from sifman.store.store import StoredImage
@@ -14,7 +14,7 @@ from sifman.store.store import StoredImage
 def pull_and_hold(
     image: ResolvedImage, session: Session, options: PullOptions, holder: str, reason: str
 ) -> StoredImage:
-    """Return the image, pulled if need be, with a hold on it in its own store.
+    """Return the image, pulled if need be, with a hold on it in its own store. A package layer's base is held too.
 
     An image in a site's store gets no hold: nobody else can write there, so that store goes by names instead.
     """
@@ -22,6 +22,8 @@ def pull_and_hold(
     stored = ensure_pulled(image, session, options)
     if stored.store not in session.stores.sites:
         stored.store.holds.add(stored.record.digest, holder, reason)
+    if stored.record.base and not local_path(stored.record.base):
+        pull_and_hold(resolve(stored.record.base, session), session, options, holder, reason)
     # Once more, because a clean-up may have come before the hold.
     return ensure_pulled(image, session, options, digest=stored.record.digest)
 

@@ -6,9 +6,10 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import BinaryIO
 
 from sifman.base.cpus import usable_cpus
 from sifman.base.errors import NotFoundError, wrap_os_error
@@ -19,11 +20,13 @@ from sifman.base.platform import Platform
 from sifman.base.text import format_count, format_size
 from sifman.images.reuse import stored_segments
 from sifman.images.session import Session
+from sifman.sif.assembly import Checksums
 from sifman.sif.borrowing import DamagedSegmentError
 from sifman.sif.compression import DEFLATE, SMALL
 from sifman.sif.convert import convert, space_needed
 from sifman.sif.derive import Changes, derive
 from sifman.sif.layers import LayerReader
+from sifman.sif.package_layer import LayerFiles, write_package_layer
 from sifman.sif.reader import open_image
 from sifman.sif.resume import resume_file_names
 from sifman.sif.segments import PackOptions, Segment
@@ -47,11 +50,12 @@ def add_converted(
 ) -> StoredImage:
     """Convert an image's layers to a SIF, and commit it. Layers that a stored image has are not read again."""
     began = time.monotonic()
-    packing = _packing_for(session)
+    packing = packing_for(session)
     damaged_files: set[Path] = set()
     with workspace(store.disk, resume_file_names(image.unique_layers), private=private) as folder:
         while True:
-            reused = stored_segments(image, session.stores, packing.deflate, private=private, skip=damaged_files)
+            digests = [layer.digest for layer in image.layers]
+            reused = stored_segments(digests, session.stores, packing.deflate, private=private, skip=damaged_files)
             resumed = list(folder.glob("*.run"))
             final, peak = space_needed(image, reused)
             store.require_space(f"pulling {name}", peak=max(peak - size_of_files(resumed), final), final=final)
@@ -85,12 +89,44 @@ def add_converted(
 
 
 def add_built(session: Session, image: OciImage, changes: Changes, *, converted: bool, private: bool) -> StoredImage:
-    """Write and commit a built image. The hash of its checksums identifies it, which spares reading the file again."""
-    store = session.stores.writable
+    """Write and commit a built image."""
+
+    def write(sif: BinaryIO, scratch: Path) -> Checksums:
+        return derive(sif, image, changes, scratch, packing_for(session), write_metadata=converted)
+
+    return _add_written(
+        session.stores.privacy.destination_for(private=private), image, write, converted=converted, private=private
+    )
+
+
+def add_package_layer(
+    session: Session, image: OciImage, files: LayerFiles, borrowed: Mapping[str, Segment], *, base: str, private: bool
+) -> StoredImage:
+    """Write and commit the package layer that has these files and segments. `base` is the IMAGE that it goes over."""
+
+    def write(sif: BinaryIO, scratch: Path) -> Checksums:
+        return write_package_layer(sif, image, files, scratch, replace(packing_for(session), reused=borrowed))
+
+    store = session.stores.privacy.destination_for(private=private)
+    layers = [*borrowed, *files.packages]
+    return _add_written(store, image, write, converted=False, private=private, layers=layers, base=base)
+
+
+def _add_written(
+    store: Store,
+    image: OciImage,
+    write: Callable[[BinaryIO, Path], Checksums],
+    *,
+    converted: bool,
+    private: bool,
+    layers: Sequence[str] = (),
+    base: str = "",
+) -> StoredImage:
+    """Commit the SIF that `write` makes. The hash of its checksums identifies it, which spares reading it again."""
     with workspace(store.disk, private=private) as folder:
         draft = folder / "draft.sif"
         with open(draft, "x+b") as sif:
-            checksums = derive(sif, image, changes, folder, _packing_for(session), write_metadata=converted)
+            checksums = write(sif, folder)
             store.require_space("the new image", peak=0, final=sum(size for size, _ in checksums))
             flush(sif)
             sample = sample_of(sif)
@@ -104,6 +140,8 @@ def add_built(session: Session, image: OciImage, changes: Changes, *, converted:
             converted=converted,
             cuda=image.config.cuda,
             private=private,
+            layers=layers,
+            base=base,
         )
         return store.add(draft, record)
 
@@ -174,7 +212,8 @@ def _read_chunks(file: Path) -> Iterator[bytes]:
             yield chunk
 
 
-def _packing_for(session: Session) -> PackOptions:
+def packing_for(session: Session) -> PackOptions:
+    """Return how to pack layers, by the settings and the CPUs that this process may use."""
     threads = usable_cpus(session.settings.jobs, session.environ)
     logger.debug("packing with %s, for %s", format_count(threads, "thread"), session.settings.compression)
     return PackOptions(threads, SMALL if session.settings.compression == "small" else DEFLATE)

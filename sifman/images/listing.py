@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from pathlib import Path
 
-from sifman.base.oci import ImageConfig
+from sifman.base.oci import ImageConfig, short_digest
+from sifman.images.environments import refuse_package_layer
 from sifman.images.job_holds import release_ended_jobs
-from sifman.images.resolve import not_stored, resolve
+from sifman.images.resolve import local_path, not_stored, resolve
 from sifman.images.session import Session
+from sifman.images.user_packages import installed_by_pip
+from sifman.launch.package_layer import PACKAGES_LABEL
 from sifman.sif.reader import open_image
 from sifman.store.records import Hold
 from sifman.store.store import StoredImage, Use
@@ -47,6 +50,10 @@ class ImageInfo(Image):
     working_dir: str
     env: Mapping[str, str]
     labels: Mapping[str, str]
+    added_packages: tuple[str, ...] = ()
+    """The packages on top of the image, as NAME==VERSION: an environment's, or those that this user has installed."""
+    base: str | None = None
+    """For an environment: the image that its packages are mounted over. Its path and size are those of the packages."""
 
 
 def list_images(session: Session) -> list[Image]:
@@ -74,6 +81,7 @@ def list_images(session: Session) -> list[Image]:
 def image_path(image: str, session: Session) -> Path:
     """Return the path of a stored image's SIF. That counts as a use, because the caller may now start it."""
     stored, _ = require_stored(image, session, "found")
+    refuse_package_layer(stored, image)
     return stored.path
 
 
@@ -81,9 +89,16 @@ def image_info(image: str, session: Session) -> ImageInfo:
     """Return all that the stores know of an image."""
     stored, name = require_stored(image, session)
     config = open_image(stored.path).config or ImageConfig()
+    described = describe(stored, name)
+    if stored.record.base:
+        added = config.labels.get(PACKAGES_LABEL, "").split()
+        config = _config_with_base(config, stored.record.base, session)
+        described = replace(described, cuda=config.cuda or None)
+    else:
+        added = installed_by_pip(short_digest(stored.record.digest), session.environ)
     lookups = (*session.stores.names(), *session.stores.aliases())
     return ImageInfo(
-        **vars(describe(stored, name)),
+        **vars(described),
         names=tuple(sorted({lookup.record.name for lookup in lookups if lookup.digest == stored.record.digest})),
         created=utc_time(stored.record.created) if stored.record.created else None,
         entrypoint=config.entrypoint,
@@ -91,7 +106,16 @@ def image_info(image: str, session: Session) -> ImageInfo:
         working_dir=config.working_dir,
         env=config.env,
         labels=config.labels,
+        added_packages=tuple(added),
+        base=stored.record.base or None,
     )
+
+
+def _config_with_base(layer: ImageConfig, base: str, session: Session) -> ImageConfig:
+    """Return the configuration that a package layer and its base have together."""
+    config = open_image(local_path(base) or require_stored(base, session)[0].path).config or ImageConfig()
+    search_path = ":".join(filter(None, (layer.env.get("PATH"), config.env.get("PATH"))))
+    return config.changed(env={**layer.env, "PATH": search_path})
 
 
 def describe(image: StoredImage, name: str | None, holds: Iterable[Hold] | None = None) -> Image:

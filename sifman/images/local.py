@@ -5,18 +5,23 @@ from __future__ import annotations
 import os
 import re
 import stat
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from sifman.base.contents import LayeredContents
+from sifman.base.environment_spec import EnvironmentSpec
 from sifman.base.errors import NotFoundError, SifmanError
 from sifman.base.files import sha256_hex
-from sifman.base.oci import short_digest
+from sifman.base.oci import ImageConfig, short_digest
+from sifman.images.environments import defaults_of
 from sifman.images.facts import ImageFacts
 from sifman.images.holds import pull_and_hold
 from sifman.images.pull import PullOptions, ensure_pulled, expand_tag_pattern
-from sifman.images.resolve import local_path, reference_in, resolve
+from sifman.images.resolve import ByEnvironment, local_path, reference_in, resolve
 from sifman.images.session import Session
 from sifman.launch.container_image import ContainerImage
+from sifman.launch.package_layer import PackageLayer
+from sifman.launch.plan import WrapperDefaults
 from sifman.sif.assembly import has_hidden_files
 from sifman.sif.reader import open_image
 from sifman.store.store import StoredImage, Use
@@ -24,7 +29,10 @@ from sifman.store.store import StoredImage, Use
 
 @dataclass(frozen=True)
 class LocalImage:
-    """A stored image, an image file or an unpacked folder, opened for planning a start."""
+    """A stored image, an image file or an unpacked folder, opened for planning a start.
+
+    For a project's environment, the first four fields are its base's, with the packages added to what they show.
+    """
 
     container: ContainerImage
     facts: ImageFacts
@@ -32,6 +40,12 @@ class LocalImage:
     """Where the file system starts in the file. None for a folder, and for a file system of another kind."""
     stored: StoredImage | None = None
     """None for a file or a folder outside the stores."""
+    layer: LocalImage | None = None
+    """The stored package layer that is mounted over the image, as an image of its own."""
+    environment: EnvironmentSpec | None = None
+    """The project's environment, if IMAGE named one."""
+    defaults: WrapperDefaults = field(default_factory=WrapperDefaults)
+    """That environment's binds and variables. `pinned_reference` does not bring them along."""
 
     @property
     def name(self) -> str:
@@ -41,15 +55,22 @@ class LocalImage:
     @property
     def pinned_reference(self) -> str:
         """An IMAGE that means this image tomorrow, and to another user: a reference with a digest, an ID or a path."""
+        if self.layer:
+            return self.layer.pinned_reference
         if not self.stored:
             return str(self.container.path)
         digest, origin = self.stored.record.digest, reference_in(self.stored.record.origin)
         return str(origin.at(digest)) if origin else digest
 
     @property
+    def stored_files(self) -> list[StoredImage]:
+        """The stored images that a start reads: the image itself if it is stored, and any package layer."""
+        return [image.stored for image in (self, self.layer) if image and image.stored]
+
+    @property
     def digests(self) -> frozenset[str]:
-        """The image's digest if it is stored, and else nothing. These are the holds that its user must keep."""
-        return frozenset([self.stored.record.digest] if self.stored else [])
+        """The digests of those images. These are the holds that the image's user must keep."""
+        return frozenset(stored.record.digest for stored in self.stored_files)
 
     @property
     def has_hidden_files(self) -> bool:
@@ -59,15 +80,18 @@ class LocalImage:
         """
         return bool(self.stored and self.stored.record.is_written_by_sifman and has_hidden_files(self.container.path))
 
-    def hold(self, session: Session, options: PullOptions, holder: str, reason: str) -> StoredImage | None:
-        """Keep a stored image from the clean-up, and return it. It is pulled again if one has just removed it."""
-        if not self.stored:
-            return None
-        return pull_and_hold(resolve(self.pinned_reference, session), session, options, holder, reason)
+    def hold(self, session: Session, options: PullOptions, holder: str, reason: str) -> list[StoredImage]:
+        """Keep the stored files from the clean-up, and return them. One that has just been removed is pulled again."""
+        if not self.stored_files:
+            return []
+        held = pull_and_hold(resolve(self.pinned_reference, session), session, options, holder, reason)
+        return [*self.stored_files[:-1], held]
 
     def name_and_version(self) -> tuple[str, str]:
         """Return a short name and a version for the image, each fit to be a file's name."""
-        if not self.stored:
+        if self.environment:
+            name, version = self.environment.root.name, self.environment.name
+        elif not self.stored:
             name, _, version = re.sub(r"\.(sif|simg)$", "", self.container.path.name).partition(":")
         elif "-archive:" in self.name:
             name, version = Path(self.name).name.partition(".")[0], ""
@@ -93,6 +117,38 @@ def open_local(
         )
     resolved = expand_tag_pattern(resolve(os.fspath(image), session), session)
     stored = ensure_pulled(resolved, session, options, use=use)
+    name = resolved.name or stored.record.digest
+    if not stored.record.base:
+        return _open_stored(stored, name)
+
+    base = open_local(stored.record.base, session, options, use=use)
+    layered = _with_layer(replace(base, facts=replace(base.facts, name=name)), stored)
+    if not isinstance(resolved, ByEnvironment):
+        return layered
+    defaults = defaults_of(resolved.spec, resolved.record, session.environ)
+    return replace(layered, environment=resolved.spec, defaults=defaults)
+
+
+def _with_layer(base: LocalImage, stored_layer: StoredImage) -> LocalImage:
+    layer = _open_stored(stored_layer, base.name)
+    contents = base.container.contents
+    if contents and layer.container.contents:
+        contents = LayeredContents(contents, layer.container.contents)
+    package_layer = PackageLayer(
+        path=stored_layer.path,
+        key=layer.container.key,
+        config=layer.container.config or ImageConfig(),
+        partition=open_image(stored_layer.path).partition,
+    )
+    return replace(
+        base,
+        container=replace(base.container, contents=contents, layer=package_layer),
+        facts=base.facts.with_variables(package_layer.variables),
+        layer=layer,
+    )
+
+
+def _open_stored(stored: StoredImage, name: str) -> LocalImage:
     record, opened = stored.record, open_image(stored.path)
     return LocalImage(
         container=ContainerImage(
@@ -102,7 +158,7 @@ def open_local(
             config=opened.config,
             converted=record.converted,
         ),
-        facts=ImageFacts.of_file(opened, resolved.name or record.digest, record.origin),
+        facts=ImageFacts.of_file(opened, name, record.origin),
         squashfs_offset=opened.squashfs_offset,
         stored=stored,
     )

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from sifman.base.errors import NotFoundError, OfflineError, SifmanError
 from sifman.base.leases import LONG_WORK_SECONDS, changing
 from sifman.base.log import logger
-from sifman.base.project import LockEntry, Project, require_project
+from sifman.base.project import LockEntry, Project
 from sifman.base.reference import Reference
-from sifman.base.text import excerpt, format_list
+from sifman.base.text import format_list
 from sifman.images.holds import pull_and_hold, release_all
 from sifman.images.pull import PullOptions, expand_tag_pattern
-from sifman.images.resolve import lookup_of, reference_for, resolve_alias, resolve_reference, source_of
+from sifman.images.resolve import lookup_of, resolve_base, resolve_reference, source_of
 from sifman.images.session import Session
 from sifman.registry.access import with_repository
 from sifman.registry.client import Repository
@@ -22,33 +22,26 @@ from sifman.registry.manifests import platforms
 from sifman.store.layout import name_hash
 
 
-def lock_project(session: Session, names: Sequence[str] = (), *, update: bool = False) -> dict[str, LockEntry]:
-    """Write the project's lock file, and return its entries.
+def lock_images(project: Project, session: Session, *, renewed: Collection[str] = ()) -> dict[str, LockEntry]:
+    """Pin the project's images in its lock file, and return their entries.
 
-    An entry stays as long as its line in the project file does. `update` renews the entries of `names`, or all.
+    An entry stays as long as its line in the project file does. Those named in `renewed` are made anew.
     """
-    project = require_project()
-    if unknown := [name for name in names if name not in project.images]:
-        raise SifmanError(
-            f"{project.file} has no image '{excerpt(unknown[0])}'; it has {format_list(list(project.images))}",
-            code="not-in-project",
-        )
     with changing(project.lock_file):
         old_entries, entries = project.locked(), {}
         for name, image in project.images.items():
-            renew = update and (not names or name in names)
+            renew = name in renewed
             if not renew and name in old_entries and old_entries[name].image == image:
                 entries[name] = old_entries[name]
             else:
-                entries[name] = _lock_image(image, session, renew=renew)
+                entries[name] = lock_image(image, session, renew=renew)
         if entries != old_entries or not project.lock_file.exists():
             project.lock(entries)
     return entries
 
 
-def sync_project(session: Session, options: PullOptions) -> Iterator[Path]:
+def sync_images(project: Project, session: Session, options: PullOptions) -> Iterator[Path]:
     """Pull and hold the locked images, and yield their paths. Then release those that the project held before."""
-    project = require_project()
     holder, folder = _holder(project, session), project.file.parent
     # Without the lease, syncs of two versions of the lock file would release each other's images.
     with session.stores.writable.disk.lease(
@@ -62,9 +55,9 @@ def sync_project(session: Session, options: PullOptions) -> Iterator[Path]:
         release_all(session, holder, keep=frozenset(digests))
 
 
-def release_project(session: Session) -> int:
-    """Lift the project's holds, and return how many there were."""
-    return release_all(session, _holder(require_project(), session))
+def release_images(project: Project, session: Session) -> int:
+    """Lift the holds on the project's images, and return how many there were."""
+    return release_all(session, _holder(project, session))
 
 
 def _locked_references(project: Project, session: Session) -> list[Reference]:
@@ -82,11 +75,9 @@ def _holder(project: Project, session: Session) -> str:
     return f"project {project.file} {session.platform}"
 
 
-def _lock_image(image: str, session: Session, *, renew: bool) -> LockEntry:
+def lock_image(image: str, session: Session, *, renew: bool) -> LockEntry:
     """Return a new entry. Unless `renew`, it pins the stored image, because the project has run with that one."""
-    resolved = resolve_alias(image, session) or expand_tag_pattern(
-        resolve_reference(reference_for(image, session.settings), session, match_stored=not renew), session
-    )
+    resolved = expand_tag_pattern(resolve_base(image, session, match_stored=not renew), session)
     reference, lookup = source_of(resolved), lookup_of(resolved)
     if not isinstance(reference, Reference):
         raise SifmanError(

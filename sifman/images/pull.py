@@ -32,6 +32,7 @@ from sifman.images.resolve import (
     stored_digest,
 )
 from sifman.images.session import Session
+from sifman.images.suggestions import suggesting_own_names
 from sifman.store.layout import name_hash
 from sifman.store.records import HistoryEntry
 from sifman.store.store import Store, StoredImage, Use
@@ -143,7 +144,8 @@ def _fetch_and_name(
     if session.stores.privacy.was_shared(lookup_of(image)):
         options = replace(options, share=True)
 
-    fetched = fetch(source, image.name, session, options)
+    with suggesting_own_names(image.name, session):
+        fetched = fetch(source, image.name, session, options)
     fetched.image.store.mark_use(fetched.image.record.digest, use)
     if isinstance(image, ByAlias):
         return fetched.destination_store, image.digest

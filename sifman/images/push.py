@@ -14,6 +14,7 @@ from sifman.base.oci import Progress
 from sifman.base.reference import Reference, parse_reference
 from sifman.base.text import format_size
 from sifman.gpu.requirements import requirement_variables
+from sifman.images.environments import refuse_package_layer
 from sifman.images.local import LocalImage, open_pinned
 from sifman.images.pull import PullOptions, accept_any_image
 from sifman.images.session import Session
@@ -27,6 +28,15 @@ from sifman.store.workspaces import workspace
 
 def push_image(image: str, destination: str, session: Session, progress: Progress) -> Reference:
     """Upload an image to an oras:// destination, and return its reference there, pinned by digest."""
+    reference = require_destination(destination, session)
+    local = open_pinned(image, session, PullOptions(on_manifest=accept_any_image, progress=progress))
+    if local.layer and local.layer.stored:
+        refuse_package_layer(local.layer.stored, image)
+    return _upload(local, image, reference, session, progress)
+
+
+def require_destination(destination: str, session: Session) -> Reference:
+    """Return the reference of an oras:// destination, or raise an error if nothing can be pushed there."""
     reference = parse_reference(destination)
     if not destination.strip().lower().startswith("oras://") or reference.digest:
         raise SifmanError(
@@ -35,7 +45,10 @@ def push_image(image: str, destination: str, session: Session, progress: Progres
             code="invalid-destination",
         )
     require_online(session.settings, f"{reference.host} must be reached")
-    local = open_pinned(image, session, PullOptions(on_manifest=accept_any_image, progress=progress))
+    return reference
+
+
+def _upload(local: LocalImage, image: str, reference: Reference, session: Session, progress: Progress) -> Reference:
     if not local.facts.architecture:
         raise SifmanError(
             f"{image} is not a SIF, which is all that a registry takes this way", "sifman build", code="not-a-sif"

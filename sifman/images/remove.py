@@ -13,6 +13,7 @@ from sifman.base.log import logger
 from sifman.images.job_holds import release_ended_jobs
 from sifman.images.resolve import ByAlias, ByDigest, ById, ByPattern, ResolvedImage, not_stored, resolve
 from sifman.images.session import Session
+from sifman.images.user_packages import say_where_packages_stay
 from sifman.store import cleanup
 from sifman.store.cleanup import GcCandidate
 from sifman.store.holds import is_alias_hold
@@ -43,6 +44,7 @@ def remove_each(
             selection = _select(resolved, session, inventories, all_platforms=all_platforms)
             removal = _remove(image, selection, force=force)
             selection.inventory.forget(selection.names, removal.digests)
+            say_where_packages_stay(removal.digests, session)
             yield image, removal
     finally:
         for inventory in inventories:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Union
 
 from sifman.base import project
+from sifman.base.environment_spec import EnvironmentSpec
 from sifman.base.errors import NotFoundError, SifmanError
 from sifman.base.log import ignoring, logger
 from sifman.base.oci import digest_of
@@ -18,7 +19,9 @@ from sifman.base.platform import Platform
 from sifman.base.reference import Archive, Reference, parse_archive, parse_reference
 from sifman.base.settings import Settings
 from sifman.base.text import excerpt, format_list, nearest
+from sifman.images.environments import SyncRecord, find_environment, require_synced
 from sifman.images.session import Session
+from sifman.images.suggestions import suggest_own_name
 from sifman.registry import catalogue, tags
 from sifman.store.store import NameLookup
 from sifman.store.stores import Stores
@@ -102,9 +105,22 @@ class ById:
     digest: str
 
     @property
-    def name(self) -> None:
+    def name(self) -> str | None:
         """None, because an ID says nothing about the image's names."""
         return None
+
+
+@dataclass(frozen=True)
+class ByEnvironment(ById):
+    """A project's environment as it was last synced. `digest` is its package layer."""
+
+    spec: EnvironmentSpec
+    record: SyncRecord
+
+    @property
+    def name(self) -> str:
+        """The project file and the environment's name."""
+        return self.spec.qualified_name
 
 
 @dataclass(frozen=True)
@@ -126,8 +142,9 @@ ResolvedImage = Union[ByTag, ByPattern, ByDigest, ByAlias, ById, FromArchive]
 
 
 def resolve(image: str, session: Session, *, match_stored: bool = True) -> ResolvedImage:
-    """Return what IMAGE stands for: an archive, an ID, a project's image, an alias or a reference, in that order.
+    """Return what IMAGE stands for.
 
+    That is an archive, an ID, a project's environment or image, an alias or a reference, in this order.
     With `match_stored`, a pattern stands for the newest stored tag that fits it, if there is one.
     """
     text = strip_pasted(image)
@@ -142,12 +159,13 @@ def resolve(image: str, session: Session, *, match_stored: bool = True) -> Resol
         )
     elif digest := _digest_of_id(text, session.stores):
         resolved = ById(digest)
+    elif spec := find_environment(text, session):
+        record = require_synced(spec, session)
+        resolved = ByEnvironment(digest=record.digest, spec=spec, record=record)
     elif locked := _locked_reference(text, session):
         resolved = resolve_reference(locked, session)
-    elif alias := resolve_alias(text, session):
-        resolved = alias
     else:
-        resolved = resolve_reference(reference_for(text, session.settings), session, match_stored=match_stored)
+        resolved = resolve_base(text, session, match_stored=match_stored)
     logger.debug(
         "resolved %s for %s: %s, stored as %s",
         resolved.name or text,
@@ -156,6 +174,12 @@ def resolve(image: str, session: Session, *, match_stored: bool = True) -> Resol
         resolved.digest or "nothing",
     )
     return resolved
+
+
+def resolve_base(text: str, session: Session, *, match_stored: bool = True) -> ResolvedImage:
+    """Return what a name in a project file stands for: an alias or a reference, and never one of the project's own."""
+    alias = resolve_alias(text, session)
+    return alias or resolve_reference(reference_for(text, session.settings), session, match_stored=match_stored)
 
 
 def resolve_reference(
@@ -232,7 +256,9 @@ def not_stored(image: ResolvedImage, session: Session) -> NotFoundError:
         hint = f"sifman ls, or sifman pull {name}"
     else:
         hint = "sifman verify --repair, or import the file again"
-    return NotFoundError(f"{name} is not in the store", hint, code="not-stored")
+    error = NotFoundError(f"{name} is not in the store", hint, code="not-stored")
+    suggest_own_name(error, name, session)
+    return error
 
 
 def local_path(image: str | os.PathLike[str]) -> Path | None:
@@ -242,7 +268,7 @@ def local_path(image: str | os.PathLike[str]) -> Path | None:
     text = image if os.path.lexists(image) else strip_pasted(image)
     has_scheme = "://" in text or parse_archive(text)
     is_path = text.startswith(("/", "./", "../")) or (text.endswith((".sif", ".simg")) and not has_scheme)
-    return Path(text).absolute() if is_path else None
+    return Path(text).absolute() if is_path and not project.split_qualified_name(text) else None
 
 
 def alias_name(text: str) -> str | None:

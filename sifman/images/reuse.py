@@ -11,7 +11,6 @@ from pathlib import Path
 
 from sifman.base.errors import SifmanError
 from sifman.base.log import ignoring, logger
-from sifman.base.oci import OciImage
 from sifman.sif.assembly import reusable_segments
 from sifman.sif.segments import Segment
 from sifman.store.privacy import may_lend_layers
@@ -20,16 +19,16 @@ from sifman.store.stores import Stores
 
 
 def stored_segments(
-    image: OciImage, stores: Stores, deflate: str, *, private: bool, skip: Collection[Path]
+    layers: Collection[str], stores: Stores, deflate: str, *, private: bool, skip: Collection[Path]
 ) -> dict[str, Segment]:
-    """Return the segments that a new image can copy from stored ones, keyed by their layer's digest.
+    """Return the segments that a new image can copy from stored ones, keyed by their layer's digest or name.
 
     `private` says whether the new image is private. `skip` holds the files that have proved damaged.
     """
-    wanted = {layer.digest for layer in image.layers}
+    wanted = set(layers)
     segments: dict[str, Segment] = {}
     for donor in _recorded_images(stores):
-        # Only an image that sifman converted has layers in its record: never an imported file, nor one from oras://.
+        # Only an image that sifman wrote has layers in its record: never an imported file, nor one from oras://.
         missing = wanted.intersection(donor.record.layers) - set(segments)
         if not missing or donor.path in skip or not may_lend_layers(donor, to_private_image=private):
             continue

@@ -24,6 +24,7 @@ from sifman.images.resolve import (
     stored_digest,
 )
 from sifman.images.session import Session
+from sifman.images.user_packages import warn_of_packages_left_behind
 from sifman.registry.access import with_repository
 from sifman.registry.client import Repository
 from sifman.registry.manifests import resolve_platform
@@ -103,6 +104,7 @@ def roll_back(image: str, session: Session, options: PullOptions) -> NameChange:
         private=earlier.private,
     )
     store.point(record.name, record.platform, entry, record.history, alias=lookup.is_alias)
+    warn_of_packages_left_behind(record.name, lookup.digest, session)
     return _change(lookup, "rolled back", earlier.digest)
 
 
@@ -137,6 +139,7 @@ def _update(
     logger.info(
         "the old image %s stays for the jobs that use it; sifman rollback returns to it", short_digest(lookup.digest)
     )
+    warn_of_packages_left_behind(record.name, lookup.digest, session)
     return _change(lookup, "updated", new)
 
 

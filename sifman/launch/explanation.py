@@ -31,7 +31,7 @@ def command_line(plan: Plan) -> str:
 
 def reasons(plan: Plan) -> Iterator[tuple[str, str, str]]:
     """Yield a row for each decision in the plan: the action, the path or variable that it concerns, and the reason."""
-    for bind in plan.mount_plan.binds:
+    for bind in (*plan.mount_plan.binds, *([plan.layer.bind()] if plan.layer else [])):
         yield "mount", _describe_bind(bind), bind.reason
     for path, reason in plan.mount_plan.skipped.items():
         yield "skip", path, reason

@@ -29,7 +29,7 @@ from sifman._launcher.attach import (
     CLONE_NEWUSER,
     HOLD,
     call_libc,
-    make_mount_point,
+    make_mount_points,
     peer_of,
 )
 from sifman.launch.read_ahead import read_ahead
@@ -62,6 +62,8 @@ class KeeperOrder(NamedTuple):
     idle_seconds: str
     use_marker: str
     """A file whose time tells a clean-up on any node that the image is in use, or "" if there is none."""
+    access: str = "allow_other"
+    """FUSE's option for who may read the mount, or "" for the user alone, in whichever user namespace."""
 
 
 class _Mount:
@@ -71,9 +73,9 @@ class _Mount:
         self._mount_point = os.fsencode(order.mount_point)
         with open(order.image, "rb") as image:
             _enter_new_namespaces()
-            make_mount_point(order.mount_point)
+            make_mount_points(order.mount_point)
             with open("/dev/fuse", "r+b", buffering=0) as device:
-                self._mount(device.fileno(), os.path.basename(order.helper))
+                self._mount(device.fileno(), os.path.basename(order.helper), order.access)
                 self._helper = self._start_helper(order, image.fileno(), device.fileno())
         if not self.answers():
             self._helper.kill()
@@ -115,8 +117,8 @@ class _Mount:
                     return True
         return False
 
-    def _mount(self, device: int, helper_name: str) -> None:
-        options = f"fd={device},rootmode=40000,user_id={os.geteuid()},group_id={os.getegid()},allow_other"
+    def _mount(self, device: int, helper_name: str, access: str) -> None:
+        options = f"fd={device},rootmode=40000,user_id={os.geteuid()},group_id={os.getegid()},{access}".rstrip(",")
         source = os.fsencode(helper_name)
         call_libc("mount", source, self._mount_point, b"fuse." + source, _MS_RDONLY_NOSUID_NODEV, options.encode())
 

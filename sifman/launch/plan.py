@@ -7,7 +7,9 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeVar
 
+from sifman._launcher.attach import layer_mount_point
 from sifman.base.contents import PathKind
 from sifman.base.errors import SifmanError
 from sifman.base.json_object import JsonObject
@@ -16,10 +18,12 @@ from sifman.base.settings import Settings
 from sifman.base.text import is_utf8
 from sifman.launch import literal
 from sifman.launch.adapting import adapt_to_image, relative_search_paths
-from sifman.launch.binds import BIND_VARIABLES, Bind, binds_from_variables
+from sifman.launch.binds import BIND_VARIABLES, Bind, bind_flags, binds_from_variables
 from sifman.launch.container_image import ContainerImage
 from sifman.launch.host import Host
 from sifman.launch.mount_plan import MountInputs, MountPlan, plan_mounts
+from sifman.launch.package_layer import PackageLayer
+from sifman.launch.python_setup import activate_layer, add_startup_folder, pip_defaults
 from sifman.launch.runtime import Runtime
 from sifman.launch.runtime_options import RuntimeOptions
 from sifman.launch.scripts import with_interpreter
@@ -64,7 +68,7 @@ class ExecRequest:
 
 @dataclass(frozen=True)
 class WrapperDefaults:
-    """What the wrapper of a module or a kernel adds to every request."""
+    """What the wrapper of a module or a kernel, or a project's environment, adds to every request."""
 
     binds: Sequence[Bind] = ()
     env: Mapping[str, str] = field(default_factory=dict)
@@ -88,6 +92,13 @@ class WrapperDefaults:
             env={name: env.get(name, str) for name in env.fields},
             entrypoint=record.get("entrypoint", bool, False),
         )
+
+    def under(self, request: Overriding) -> Overriding:
+        """Return the request, or other defaults, with these binds and variables too. Its own outrank them."""
+        return replace(request, binds=[*self.binds, *request.binds], env={**self.env, **request.env})
+
+
+Overriding = TypeVar("Overriding", ExecRequest, WrapperDefaults)
 
 
 @dataclass(frozen=True)
@@ -135,11 +146,15 @@ class Plan:
     notes: Sequence[str]
     """What the user should be told before the start."""
     shared_mount: SharedMount | None
+    layer: PackageLayer | None = None
+    """The package layer to mount, which `options` and `mount_plan` leave out."""
+    layer_mounted_at: str | None = None
 
     @property
     def argv(self) -> list[str]:
         """The runtime's whole command line."""
-        return [self.runtime.program, *self.options, self.image, *self.command]
+        layer_flags = bind_flags(self.layer.bind(self.layer_mounted_at), self.runtime) if self.layer else []
+        return [self.runtime.program, *self.options, *layer_flags, self.image, *self.command]
 
     @property
     def environment(self) -> dict[str, str]:
@@ -150,7 +165,8 @@ class Plan:
         """Return the plan for a process that has attached the shared mount. The variables still name the file."""
         assert self.shared_mount
         changes = {**_variables_that_name(self.image, self.runtime), **self.changes}
-        return replace(self, image=self.shared_mount.order.mount_point, changes=changes)
+        mount_point = self.shared_mount.order.mount_point
+        return replace(self, image=mount_point, layer_mounted_at=layer_mount_point(mount_point), changes=changes)
 
 
 def plan_launch(
@@ -187,6 +203,7 @@ def plan_launch(
         variables=variables,
         notes=notes,
         shared_mount=None if joins_instance else setup.shared_mount,
+        layer=None if joins_instance else image.layer,
     )
 
 
@@ -265,8 +282,11 @@ def _plan_variables(
         certificates=mount_plan.certificates,
         clean=clean,
     )
+    if image.layer:
+        activate_layer(variables, image.layer, environ)
     if not clean:
         adapt_to_image(variables, environ, image, mount_plan.binds, settings)
+    add_startup_folder(variables, image, setup.user_packages, environ, settings)
     if setup.compat_libraries:
         variables.prepended["LD_LIBRARY_PATH"] = VariableValue(setup.compat_libraries, "forward compatibility")
     variables.dropped |= {name: "merged into the mounts" for name in BIND_VARIABLES if name in environ}
@@ -279,10 +299,7 @@ def _plan_variables(
 
 def _default_variables(request: ExecRequest, image: ContainerImage, setup: HostSetup) -> dict[str, VariableValue]:
     """Return the variables that sifman sets unless the user or the image does."""
-    packages = setup.user_packages
-    defaults = {"PYTHONUSERBASE": VariableValue(str(packages), "keeps pip install --user apart for each image")}
-    if "PYTHONUSERBASE" not in image.env and "PYTHONUSERBASE" not in request.env:
-        defaults["APPEND_PATH"] = VariableValue(str(packages / "bin"), "the programs of those packages")
+    defaults = pip_defaults(image, setup.user_packages, request.env)
     if setup.uses_gpus:
         defaults["TRITON_LIBCUDA_PATH"] = VariableValue(literal.GPU_LIBRARY_FOLDER, "Triton looks for libcuda.so there")
     return defaults
@@ -321,7 +338,7 @@ def _notes_on_missing_program(
         return []
     if not image.contents or not image.config or not image.config.entrypoint or image.which(command[0]):
         return []
-    if os.path.exists(setup.user_packages / "bin" / command[0]):
+    if os.path.exists(setup.user_packages / "bin" / command[0]) or command[0] in image.bound_programs(request.binds):
         return []
     return [f"{command[0]} is not on the image's PATH; if its entrypoint sets that up, add --entrypoint"]
 

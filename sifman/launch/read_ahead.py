@@ -14,8 +14,8 @@ from glob import escape, glob
 
 from sifman._launcher.attach import call_libc
 
-_PREFIXES = ("usr", "usr/local", "opt/*", "opt/*/envs/*", "*conda*", "*venv", ".venv", "app/.venv")
-"""Where images usually have a Python."""
+_PREFIXES = ("usr", "usr/local", "opt/*", "opt/*/envs/*", "*conda*", "*venv", ".venv", "app/.venv", "sifman*/env*")
+"""Where images usually have a Python, and where a package layer has its own."""
 _MOST_BYTES = 128 << 20
 """How much is read for one mount. Not every module is imported, and the cache counts as the job's memory."""
 _EVENT = struct.Struct("iIII")

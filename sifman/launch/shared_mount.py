@@ -51,9 +51,20 @@ class SharedMount:
     """The name of its keeper's socket."""
     order: KeeperOrder
     keeper_environ: Mapping[str, str] = field(repr=False)
+    layer: SharedMount | None = None
+    """The mount of the package layer that goes over this image. It has a keeper of its own."""
 
     def ticket(self) -> MountTicket:
         """Return a ticket for the mount, after making the mount if need be. OSError says why that is impossible."""
+        ticket = self._own_ticket()
+        try:
+            ticket.layer = self.layer.ticket() if self.layer else None
+        except OSError:
+            ticket.close()
+            raise
+        return ticket
+
+    def _own_ticket(self) -> MountTicket:
         deadline = time.monotonic() + _KEEPER_START_SECONDS
         keepers_started = 0
         while True:
@@ -108,7 +119,14 @@ class RunningKeeper:
 
 
 def describe_shared_mount(
-    image: Path, *, offset: int, helper: str, runtime: Runtime, use_marker: Path | None, environ: Mapping[str, str]
+    image: Path,
+    *,
+    offset: int,
+    helper: str,
+    runtime: Runtime,
+    use_marker: Path | None,
+    environ: Mapping[str, str],
+    is_layer: bool = False,
 ) -> SharedMount:
     """Return the mount of an image that this process shares with others. Nothing is mounted yet."""
     order = KeeperOrder(
@@ -119,6 +137,8 @@ def describe_shared_mount(
         mount_point=str(Path(runtime.session_folder).with_name("sifman")),
         idle_seconds=str(IDLE_SECONDS),
         use_marker=os.path.abspath(use_marker) if use_marker else "",
+        # A layer's readers are in the user namespace of its base's keeper, which allow_other would shut out.
+        access="" if is_layer else "allow_other",
     )
     file = image.stat()
     identity = (VERSION, order, file.st_dev, file.st_ino, file.st_size, file.st_ctime_ns, *_sharing_group(environ))

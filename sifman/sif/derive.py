@@ -34,6 +34,8 @@ class Changes:
     """Where that folder lies in the image."""
     base: SifParts | Path | None = None
     """The base, if there is one: the parts of its SIF, or a sandbox."""
+    borrowed: Sequence[Segment] = ()
+    """Finished segments of another SIF, which go between the base and the new files."""
     removed: Sequence[str] = ()
     """The paths in the base that the build has deleted."""
     scripts: Mapping[str, str] = field(default_factory=dict)
@@ -43,12 +45,20 @@ class Changes:
 
 
 def derive(
-    output: BinaryIO, image: OciImage, changes: Changes, scratch: Path, packing: PackOptions, *, write_metadata: bool
+    output: BinaryIO,
+    image: OciImage,
+    changes: Changes,
+    scratch: Path,
+    packing: PackOptions,
+    *,
+    write_metadata: bool,
+    leaves_store: bool = False,
 ) -> Checksums:
     """Write the base and the changes to `output` as a SIF, and return its checksums.
 
     With `write_metadata`, the Singularity metadata in /.singularity.d is written anew from the image's configuration.
-    Without it, the image keeps its own. New segments are written to the folder `scratch` first.
+    Without it, the image keeps its own. New segments are written to the folder `scratch` first. A SIF that
+    `leaves_store` keeps nothing of the files that its upper layers hide.
     """
     compression.log_fallback()
     segments: list[Segment] = []
@@ -62,15 +72,18 @@ def derive(
 
     with Pool(packing.threads) as pool:
 
-        def add_segment(entries: _EntriesWithContent) -> None:
-            number = len(segments)
-            segment = pack_entries(entries, scratch / f"built-{number}.run", pool, packing)
+        def add_finished(segment: Segment) -> None:
+            tree.apply(segment.listing.entries, len(segments))
+            order.append(len(segments))
             segments.append(segment)
-            order.append(number)
-            tree.apply(segment.listing.entries, number)
+
+        def add_segment(entries: _EntriesWithContent) -> None:
+            add_finished(pack_entries(entries, scratch / f"built-{len(segments)}.run", pool, packing))
 
         if isinstance(changes.base, Path):
             add_segment(read_folder(changes.base, "/"))
+        for segment in changes.borrowed:
+            add_finished(segment)
         if changes.removed:
             add_segment(_whiteouts(changes.removed))
         add_segment(_new_files(changes, tree))
@@ -80,7 +93,7 @@ def derive(
             add_segment(in_blocks(metadata.entries(tree)))
             objects = metadata.objects()
         else:
-            objects = _definition_and_config(image, changes)
+            objects = definition_and_config(image, changes.definition)
 
         parts = SifParts(
             header=SifHeader(architecture=image.platform.architecture, uuid=uuid.uuid4().bytes, created=image.created),
@@ -90,7 +103,7 @@ def derive(
             tree=tree,
             deflate=packing.deflate,
         )
-        return assemble(output, parts, pool, drop_hidden=parts.is_wasteful)
+        return assemble(output, parts, pool, drop_hidden=leaves_store or parts.is_wasteful)
 
 
 def _whiteouts(paths: Iterable[str]) -> _EntriesWithContent:
@@ -113,9 +126,9 @@ def _script_files(scripts: Mapping[str, str], mtime: int) -> Iterator[tuple[Entr
         yield Entry(path=os.fsencode(path), kind=EntryType.FILE, mode=0o755, mtime=mtime, size=len(data)), data
 
 
-def _definition_and_config(image: OciImage, changes: Changes) -> list[SifObject]:
-    """Return the SIF objects of an image that has Singularity metadata of its own."""
-    definition = changes.definition or "bootstrap: scratch\n"
+def definition_and_config(image: OciImage, definition: str = "") -> list[SifObject]:
+    """Return the SIF objects of an image that has Singularity metadata of its own, or needs none."""
+    definition = definition or "bootstrap: scratch\n"
     return [
         SifObject(type=sif_format.DEFINITION, name="", content=os.fsencode(definition)),
         SifObject(type=sif_format.JSON, name=sif_format.OCI_CONFIG, content=json.dumps(image.config.fields).encode()),

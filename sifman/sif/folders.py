@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 from sifman.base.errors import SifmanError
@@ -19,10 +19,13 @@ _KINDS = {
 _RIGHTS_TO_READ = {EntryType.FOLDER: stat.S_IRUSR | stat.S_IXUSR, EntryType.FILE: stat.S_IRUSR}
 
 
-def read_folder(folder: Path, path_in_image: str) -> Iterator[tuple[Entry, Iterator[bytes]]]:
+def read_folder(
+    folder: Path, path_in_image: str, *, without: Container[bytes] = ()
+) -> Iterator[tuple[Entry, Iterator[bytes]]]:
     """Yield an entry, with its content in blocks, for all that is in `folder`, as if that lay at `path_in_image`.
 
-    Devices and sockets are left out. The folder must be scratch, because unreadable files in it are made readable.
+    Devices, sockets and the paths in `without` are left out. The folder must be scratch, because unreadable files in
+    it are made readable.
     """
     first_names: dict[tuple[int, int], bytes] = {}  # of the files that have several, by device and inode
     pending = [(os.fsencode(folder), os.fsencode(path_in_image).strip(b"/"))]
@@ -30,15 +33,16 @@ def read_folder(folder: Path, path_in_image: str) -> Iterator[tuple[Entry, Itera
         parent, inner_parent = pending.pop()
         for name in sorted(os.listdir(parent)):
             path, inner_path = os.path.join(parent, name), os.path.join(inner_parent, name)
+            if path in without:
+                continue
             status = os.lstat(path)
             kind = _KINDS.get(stat.S_IFMT(status.st_mode))
             if not kind:
                 continue
-            mode, mtime = stat.S_IMODE(status.st_mode), min(max(int(status.st_mtime), 0), LATEST_MTIME)
-            entry = Entry(inner_path, kind, mode, mtime)
+            entry = _entry_of(status, kind, inner_path)
             rights = _RIGHTS_TO_READ.get(kind, 0)
-            if mode & rights != rights:
-                os.chmod(path, mode | rights)
+            if entry.mode & rights != rights:
+                os.chmod(path, entry.mode | rights)
 
             if kind is EntryType.FILE:
                 yield _file_or_hard_link(entry, path, status, first_names)
@@ -48,6 +52,17 @@ def read_folder(folder: Path, path_in_image: str) -> Iterator[tuple[Entry, Itera
                 yield entry, iter(())
             if kind is EntryType.FOLDER:
                 pending.append((path, inner_path))
+
+
+def read_file(file: Path, path_in_image: str) -> tuple[Entry, Iterator[bytes]]:
+    """Return the entry of one regular file, with its content in blocks."""
+    status = file.stat()
+    entry = _entry_of(status, EntryType.FILE, os.fsencode(path_in_image).strip(b"/"))
+    return entry._replace(size=status.st_size), _read_blocks(os.fsencode(file), status.st_size)
+
+
+def _entry_of(status: os.stat_result, kind: EntryType, path_in_image: bytes) -> Entry:
+    return Entry(path_in_image, kind, stat.S_IMODE(status.st_mode), min(max(int(status.st_mtime), 0), LATEST_MTIME))
 
 
 def _file_or_hard_link(

@@ -44,6 +44,8 @@ class OpenedImage:
     architecture: str | None = None
     squashfs_offset: int | None = None
     """Where the file system starts in the file, if it is a squashfs."""
+    partition: int = 0
+    """The number of a SIF's object that is its file system, counted from 1 as in a SIF that sifman wrote."""
 
 
 def open_image(path: Path, *, name: str | None = None) -> OpenedImage:
@@ -54,10 +56,12 @@ def open_image(path: Path, *, name: str | None = None) -> OpenedImage:
             return OpenedImage(contents=_SandboxContents(path))
         with open(name, "rb", opener=lambda _, flags: os.open(path, flags)) as file:  # errors use file.name
             config = architecture = None
+            partition = 0
             if sif_format.is_sif(file):
                 header = sif_format.read_header(file)
                 config, architecture = sif_format.read_config(file, header), header.architecture
                 offset = header.root.offset if header.root else None
+                partition = header.descriptors.index(header.root) + 1 if header.root else 0
             else:
                 offset = _bare_squashfs_offset(file)
             superblock = None if offset is None else _read_superblock(file, offset)
@@ -70,6 +74,7 @@ def open_image(path: Path, *, name: str | None = None) -> OpenedImage:
         config=config,
         architecture=architecture,
         squashfs_offset=offset,
+        partition=partition,
     )
 
 

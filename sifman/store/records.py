@@ -70,6 +70,8 @@ class ImageRecord:
     """When the image came into this store."""
     user: str = field(default_factory=user_name)
     layers: Sequence[str] = ()
+    base: str = ""
+    """For a package layer: the image that it is mounted over, as a reference with a digest, an ID or a path."""
 
     @classmethod
     def read(cls, stored: JsonObject) -> ImageRecord:
@@ -87,6 +89,7 @@ class ImageRecord:
             stored=_read_seconds(stored, "stored"),
             user=stored.get("user", str),
             layers=stored.texts("layers"),
+            base=stored.get("base", str, ""),
         )
 
     @property
@@ -101,7 +104,10 @@ class ImageRecord:
 
     def fields(self) -> dict[str, Any]:
         """Return the record as a record.json holds it."""
-        return {**asdict(self), "checksums": [{"size": size, "sha256": sha256} for size, sha256 in self.checksums]}
+        fields = {**asdict(self), "checksums": [{"size": size, "sha256": sha256} for size, sha256 in self.checksums]}
+        if not self.base:
+            del fields["base"]
+        return fields
 
 
 @dataclass(frozen=True)

@@ -160,12 +160,12 @@ class Store:
 
         `index` is the digest of a registry's index, a build key or an archive's stamp.
         """
-        return self.disk.record(_index_file(index, platform), read_index)
+        return self.disk.record(index_file(index, platform), read_index)
 
     def record_index(self, index: str, platform: str, digest: str) -> None:
         """Record which image `index` stands for on a platform, unless that is known already."""
         if index != digest and self.indexed_digest(index, platform) != digest:
-            self.disk.write(_index_file(index, platform), {"digest": digest})
+            self.disk.write(index_file(index, platform), {"digest": digest})
 
     # Finding and checking images.
 
@@ -403,7 +403,8 @@ class Store:
         )
 
 
-def _index_file(index: str, platform: str) -> str:
+def index_file(index: str, platform: str) -> str:
+    """Return the path, within a store, of the record that says which image `index` stands for on a platform."""
     return f"{INDEXES}/{name_hash(index, platform)}.json"
 
 

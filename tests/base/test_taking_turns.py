@@ -13,6 +13,7 @@ import sifman as api
 from sifman import SifmanError
 from sifman.base import files, settings_file
 from sifman.base.oci import no_progress
+from sifman.base.project import require_project
 from sifman.base.settings import load_settings, user_file
 from sifman.cluster import kernels, modules, workflow_links
 from sifman.images import import_sif, lock, store_setup
@@ -101,10 +102,10 @@ def test_every_rule_of_a_store_is_kept(together, store):
 def test_every_update_of_a_lock_file_is_kept(together, registry, tmp_path):
     names = {name: registry.push(f"test/locked:{name}", marked("old")) for name in "abc"}
     (tmp_path / "sifman.toml").write_text("[images]\n" + "".join(f'{name} = "{names[name]}"\n' for name in names))
-    lock.lock_project(new_session())
+    lock.lock_images(require_project(), new_session())
     for name in names:
         registry.push(f"test/locked:{name}", marked("new"))
-    together(lambda name: lock.lock_project(new_session(), [name], update=True), list(names))
+    together(lambda name: lock.lock_images(require_project(), new_session(), renewed=[name]), list(names))
     assert (tmp_path / "sifman.lock").read_text().count(marked("new").digest) == 3
 
 

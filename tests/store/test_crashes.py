@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import sifman as api
+from sifman.base.project import require_project
 from sifman.images import aliases, lock, update
 from tests.lab.images import Image, file, layer, marked
 from tests.lab.sessions import PULL, new_session
@@ -45,7 +46,7 @@ def crash(sifman, registry, front, tmp_path, monkeypatch):
     api.pull(names["moved"])
     aliases.set_alias("ml/production", names["updated"], new_session(), PULL)
     (start / "sifman.toml").write_text(f'[images]\na = "{names["locked"]}"')
-    lock.lock_project(new_session())
+    lock.lock_images(require_project(), new_session())
     for tag in ("moved", "updated", "locked"):
         registry.push(f"test/crash:{tag}", marked(f"{tag} again"))
     update.update_tag(names["updated"], new_session(), PULL, check=False)

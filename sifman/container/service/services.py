@@ -82,10 +82,11 @@ def start(
     profile = _with_port(profile)
 
     image = open_pinned(profile.image, session, pull_options)
+    profile = replace(profile, env={**image.defaults.env, **profile.env})
     request = ExecRequest(
         # The instance does not run this. The command and the script are named so that their paths get mounted.
         command=[*profile.command, profile.activate or "true"],
-        binds=binds,
+        binds=[*image.defaults.binds, *binds],
         env=profile.env,
         runtime_args=runtime_args,
         instance=Instance(name, joins=False),

@@ -1,0 +1,91 @@
+"""Installing the project itself and its other folders. They belong to one checkout, so they are no part of a layer.
+
+Each installation is a few small files in a folder of the checkout, which is never changed once it is there: a queued
+job or a module may still name it.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from sifman.base.errors import wrap_os_error
+from sifman.base.files import discard_tree, set_mode, sha256_hex
+from sifman.base.log import logger
+from sifman.base.process_id import owner_token
+from sifman.base.text import format_list
+from sifman.environments import venv
+from sifman.environments.dependencies import Dependency, absolute_path
+from sifman.environments.folder import environment_folder, make_environment_folder
+from sifman.environments.installers.choice import choose_installer
+from sifman.environments.installers.protocol import Installation
+from sifman.environments.local_projects import build_hash
+from sifman.environments.lock import PlatformLock
+from sifman.environments.workspace import Workspace
+from sifman.images.local import LocalImage
+from sifman.launch.binds import Bind
+
+
+def local_folders(workspace: Workspace, lock: PlatformLock) -> dict[str, Path]:
+    """Return the folder of each package that is installed from disk, keyed by the package's name."""
+    folders = {folder.name: absolute_path(folder.path, workspace.spec.root) for folder in lock.editable}
+    project = workspace.declaration.project
+    return {**folders, project.name: project.path} if project and project.path else folders
+
+
+def ensure_editables(workspace: Workspace, lock: PlatformLock, image: LocalImage, *, reinstall: bool) -> list[Bind]:
+    """Return the binds that bring the editable packages into the environment `image`, after installing them."""
+    folders = local_folders(workspace, lock)
+    if not folders:
+        return []
+    identity = {
+        "base": workspace.base.container.key,
+        "python": next((package.version for package in lock.conda if package.name == "python"), ""),
+        "folders": {str(folder): build_hash(folder, workspace.files) for folder in folders.values()},
+    }
+    key = sha256_hex(json.dumps(identity, sort_keys=True))[:16]
+    target = environment_folder(workspace.spec) / f"editable-{key}"
+    if reinstall or not target.is_dir():
+        logger.info("installing %s as editable", format_list(sorted(folders)))
+        installed = install_folders(workspace, image, folders, editable=True)
+        with wrap_os_error(f"write {target}"):
+            make_environment_folder(workspace.spec)
+            _move_into_place(installed, target)
+    sources = [Bind(str(folder), str(folder), "an editable package") for folder in folders.values()]
+    return [Bind(str(target), venv.project_prefix(workspace.prefix), "the editable packages", ("ro",)), *sources]
+
+
+def install_folders(workspace: Workspace, image: LocalImage, folders: Mapping[str, Path], *, editable: bool) -> Path:
+    """Build the packages inside the finished environment, and return the scratch folder into which they went."""
+    steps = replace(workspace.steps, image=image, project_paths=[*workspace.steps.project_paths, *folders.values()])
+    python = steps.probe_environment() if workspace.declaration.conda else workspace.base_python
+    installed = steps.new_folder("project")
+    venv.make_prefix(installed, python)
+    installer = choose_installer(steps, python)
+    for is_isolated in (True, False):
+        chosen = [path for name, path in folders.items() if steps.indexes.builds_without_isolation(name) != is_isolated]
+        lines = [Dependency(path=path).line() if editable else path.as_uri() for path in chosen]
+        if lines:
+            installer.install(Installation(lines=lines, indexes=steps.indexes, into=installed, is_isolated=is_isolated))
+    return installed
+
+
+def _move_into_place(installed: Path, target: Path) -> None:
+    """Copy a folder beside its target, and rename it. Whoever can read the target's parent can read all of it."""
+    draft, old = (target.with_name(owner_token(f".{purpose}-")) for purpose in ("draft", "old"))
+    allowed_bits = target.parent.stat().st_mode & 0o2775
+    try:
+        shutil.copytree(installed, draft, symlinks=True, ignore=shutil.ignore_patterns(".lock"))
+        for path in (draft, *draft.rglob("*")):
+            if not path.is_symlink():
+                set_mode(path, allowed_bits & (0o2775 if os.access(path, os.X_OK) else 0o664))
+        if target.exists():
+            target.rename(old)
+        draft.rename(target)
+    finally:
+        discard_tree(draft)
+        discard_tree(old)

@@ -1,0 +1,283 @@
+"""From what a project asks for to exact Python packages, with as much as possible left to the base."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TypeVar
+
+from packaging.utils import canonicalize_name, canonicalize_version
+
+from sifman.base.errors import SifmanError, UnsolvableError
+from sifman.base.expansion import expand_variables
+from sifman.base.log import logger
+from sifman.base.text import excerpt, format_list
+from sifman.environments.addresses import at_commit, is_same_place, without_secrets
+from sifman.environments.dependencies import Declaration, Dependency
+from sifman.environments.installers.protocol import Candidate, Installer, Problem
+from sifman.environments.interpreter import Python
+from sifman.environments.lock import LockedPackage
+
+T = TypeVar("T")
+
+_LONGEST_EXPLANATION = 1200
+
+
+def keeping_pins(pins: Mapping[str, str], attempt: Callable[[Sequence[str]], T]) -> T:
+    """Return the first solution that `attempt` finds with as many as possible of the pins, keyed by package.
+
+    After a failure, the pins of the packages that the solver mentions are given up; if it mentions none, all are.
+    """
+    while True:
+        try:
+            return attempt(list(pins.values()))
+        except UnsolvableError as error:
+            if not pins:
+                raise
+            mentioned = {canonicalize_name(word) for word in re.findall(r"[\w.-]*\w", error.explanation)}
+            rest = {name: pin for name, pin in pins.items() if canonicalize_name(name) not in mentioned}
+            logger.debug("no solution with %d pins: %s", len(pins), error.explanation)
+            pins = rest if len(rest) < len(pins) else {}
+
+
+@dataclass(frozen=True)
+class Resolution:
+    """The answer for one platform."""
+
+    packages: Sequence[LockedPackage]
+    kept: Mapping[str, str]
+    """The version of each package that is needed and that the base supplies."""
+    folders: Mapping[str, Path]
+    """The packages on disk, keyed by name."""
+    notes: Sequence[str]
+    """What the user should be told."""
+
+
+@dataclass
+class Resolver:
+    """Resolves one declaration for one Python."""
+
+    installer: Installer
+    python: Python
+    declaration: Declaration
+    root: Path
+    environ: Mapping[str, str] = field(repr=False)
+    replaceable: Collection[str]
+    """The base's packages that may be replaced, whatever the indexes have."""
+    earlier: Sequence[LockedPackage] = ()
+    """What was locked before. These versions stay wherever they still can."""
+    updated: Collection[str] = ()
+    """The packages that are to move to their newest versions."""
+    _protected: dict[str, str] = field(default_factory=dict)
+    """The base's packages that must stay, because no index has their versions."""
+
+    def resolve(self) -> Resolution:
+        """Return the packages to add. An error says who wants what."""
+        if not self._applicable(self.declaration.dependencies):
+            return Resolution(packages=(), kept={}, folders={}, notes=())
+        unprotected = chosen = self._choose()
+        while irreplaceable := [name for name in self._replaced(chosen) if not self._may_replace(name)]:
+            self._protected |= {name: self.python.packages[name].version for name in irreplaceable}
+            chosen = self._choose()
+
+        folders = {name: it.path for name, it in chosen.items() if it.path and it.path.is_dir()}
+        own_name = self.declaration.project.name if self.declaration.project else ""
+        added = [
+            it for name, it in sorted(chosen.items()) if name not in (*folders, own_name) and not self._is_kept(it)
+        ]
+        return Resolution(
+            packages=tuple(map(self._locked, added)),
+            kept=self._kept(chosen),
+            folders=folders,
+            notes=[
+                *self._notes_on_replaced(chosen),
+                *self._notes_on_held_back(unprotected, chosen),
+                *self._notes_on_uv_lock(added),
+            ],
+        )
+
+    # Asking the installer.
+
+    def _choose(self) -> dict[str, Candidate]:
+        """Return a solution that keeps the base's packages first, and the earlier versions second."""
+        pins, installed = self._pins(), self.python.packages
+        fixed = []
+        if updated := set(self.updated) - {pin.name for pin in self._applicable(self.declaration.uv_pins)}:
+            newest = self._ask([], preferred={name: pin for name, pin in pins.items() if name not in updated})
+            fixed = [
+                f"{name}=={newest[name].version}" for name in updated & set(newest) if self._is_from_index(newest[name])
+            ]
+
+        def solve(names: Collection[str]) -> dict[str, Candidate]:
+            lines = {name: f"{name}=={pins[name]}" for name in names}
+            return keeping_pins(lines, lambda kept_pins: self._ask([*fixed, *kept_pins], preferred=pins))
+
+        names = [name for name in pins if name not in installed and name not in updated]
+        try:
+            chosen = solve(names)
+        except UnsolvableError as error:
+            raise self._failure(error) from error
+        # A pin on one of the base's packages would replace it even when there is no need any more.
+        moved = [
+            name for name in self._replaced(chosen) if pins.get(name, chosen[name].version) != chosen[name].version
+        ]
+        if moved := [name for name in moved if name not in updated]:
+            return solve([*names, *moved])
+        return chosen
+
+    def _ask(self, constraints: Sequence[str], *, preferred: Mapping[str, str]) -> dict[str, Candidate]:
+        declaration = self.declaration
+        problem = Problem(
+            python=self.python,
+            dependencies=list(map(self._at_locked_commit, self._applicable(declaration.dependencies))),
+            constraints=[
+                *(dependency.line() for dependency in self._applicable(declaration.constraints)),
+                *(f"{name}=={version}" for name, version in self._protected.items()),
+                *constraints,
+            ],
+            overrides=[dependency.line() for dependency in self._applicable(declaration.overrides)],
+            preferred=preferred,
+        )
+        return {candidate.name: candidate for candidate in self.installer.resolve(problem)}
+
+    def _pins(self) -> dict[str, str]:
+        """Return the versions to stay with. uv.lock outranks the earlier lock, since the user moves it on purpose."""
+        pins = {package.name: package.version for package in self.earlier if not (package.url or package.path)}
+        uv_pins = self._applicable(self.declaration.uv_pins)
+        return pins | {pin.name: pin.versions.removeprefix("==") for pin in uv_pins if pin.versions}
+
+    def _applicable(self, dependencies: Sequence[Dependency]) -> list[Dependency]:
+        return [
+            replace(dependency, url=expand_variables(dependency.url, self.environ))
+            for dependency in dependencies
+            if dependency.applies_to(self.python.markers)
+        ]
+
+    def _at_locked_commit(self, dependency: Dependency) -> Dependency:
+        """Return a dependency on a repository with the commit that uv.lock or the earlier lock has for it."""
+        commits = [pin.url for pin in self._applicable(self.declaration.uv_pins) if pin.name == dependency.name]
+        if dependency.name not in self.updated:
+            commits += [it.url for it in self.earlier if it.asked == without_secrets(dependency.url)]
+        for address in filter(None, commits if dependency.url else ()):
+            if commit := re.search(r"@([0-9a-f]{40})(#|$)", address):
+                return replace(dependency, url=at_commit(dependency.url, commit[1]))
+        return dependency
+
+    def _failure(self, error: UnsolvableError) -> SifmanError:
+        explanation = excerpt(error.explanation, _LONGEST_EXPLANATION)
+        if not self._protected:
+            return UnsolvableError(f"the packages cannot be resolved: {explanation}", explanation=error.explanation)
+        names = [name for name in self._protected if name in canonicalize_name(error.explanation)]
+        names = names or list(self._protected)
+        packages = format_list([f"{name} {self._protected[name]}" for name in names])
+        return SifmanError(
+            f"the base's {packages} must stay, because no index has that version: {explanation}",
+            f"another version of the package that wants it; or replace = {json.dumps(names)} in sifman.toml",
+            code="base-package-kept",
+        )
+
+    # Reading the answer.
+
+    def _is_from_index(self, candidate: Candidate) -> bool:
+        return not (candidate.url or candidate.path)
+
+    def _is_kept(self, candidate: Candidate) -> bool:
+        installed = self.python.packages.get(candidate.name)
+        if not installed or not self._is_from_index(candidate):
+            return False
+        return canonicalize_version(candidate.version) == canonicalize_version(installed.version)
+
+    def _replaced(self, chosen: Mapping[str, Candidate]) -> list[str]:
+        """Return the base's packages that a solution replaces. A project on disk always may stand in for one."""
+        return [
+            name
+            for name, candidate in sorted(chosen.items())
+            if name in self.python.packages
+            and not self._is_kept(candidate)
+            and not (candidate.path and candidate.path.is_dir())
+        ]
+
+    def _may_replace(self, name: str) -> bool:
+        installed = self.python.packages[name]
+        if name in self.replaceable:
+            return True
+        if name in self._protected:  # a resolver lets an address overrule a version
+            raise self._failure(UnsolvableError("", explanation=f"the project asks for {name} by its address"))
+        was_offered = any(it.name == name and it.replaces == installed.version and not it.forced for it in self.earlier)
+        return was_offered or self.installer.is_offered(installed)
+
+    def _kept(self, chosen: Mapping[str, Candidate]) -> dict[str, str]:
+        """Return the base's packages that the solution uses. pip names none, so those asked for are added."""
+        asked = (dependency.name for dependency in self._applicable(self.declaration.dependencies))
+        names = {name for name in asked if name not in chosen} | {
+            name for name in chosen if self._is_kept(chosen[name])
+        }
+        return {name: self.python.packages[name].version for name in sorted(names & set(self.python.packages))}
+
+    def _locked(self, candidate: Candidate) -> LockedPackage:
+        installed = self.python.packages.get(candidate.name)
+        dependencies = self._applicable(self.declaration.dependencies)
+        declared = [dependency for dependency in dependencies if dependency.name == candidate.name]
+        package = LockedPackage(
+            name=candidate.name,
+            version=candidate.version or "0",
+            hashes=tuple(self._allowed_hashes(candidate, declared)),
+            url=without_secrets(candidate.url),
+            path=os.path.relpath(candidate.path, self.root) if candidate.path else "",
+            index=next((dependency.index for dependency in declared if dependency.index), ""),
+            compiles=candidate.compiles,
+            replaces=installed.version if installed else "",
+            forced=installed is not None and candidate.name in self.replaceable,
+        )
+        if package.is_from_repository:
+            addresses = (it.url for it in dependencies if is_same_place(it.url, candidate.url))
+            return replace(package, asked=without_secrets(next(addresses, "")))
+        if not package.hashes:
+            raise SifmanError(
+                f"no file of {package.name} {package.version} has a SHA-256 that the project allows",
+                code="hash-mismatch",
+            )
+        return package
+
+    def _allowed_hashes(self, candidate: Candidate, declared: Sequence[Dependency]) -> list[str]:
+        listed = {digest for dependency in declared for digest in dependency.hashes}
+        return [digest for digest in candidate.hashes if not listed or digest in listed]
+
+    def _notes_on_replaced(self, chosen: Mapping[str, Candidate]) -> list[str]:
+        notes = []
+        for name in self._replaced(chosen):
+            version = chosen[name].version
+            if any(it.name == name and it.version == version and it.replaces for it in self.earlier):
+                continue
+            note = f"{name} {version} replaces the base's {self.python.packages[name].version}".replace("  ", " ")
+            broken = self.python.broken_by(name, version) if version else ()
+            wishes = [
+                f"{other} wants {it.name}{it.specifier}" for other, it in broken if other not in self._replaced(chosen)
+            ]
+            notes.append(f"{note}, although the base's {format_list(wishes, 3)}" if wishes else note)
+        return notes
+
+    def _notes_on_held_back(self, wanted: Mapping[str, Candidate], chosen: Mapping[str, Candidate]) -> list[str]:
+        names = sorted({dependency.name for dependency in self.declaration.dependencies} & set(wanted) & set(chosen))
+        older = [
+            f"{name} is {chosen[name].version} and not {wanted[name].version}"
+            for name in names
+            if name not in self._protected and chosen[name].version != wanted[name].version
+        ]
+        protected = format_list([f"{name} {version}" for name, version in self._protected.items()])
+        return [f"{format_list(older)}, so that the base's {protected} can stay"] if older else []
+
+    def _notes_on_uv_lock(self, added: Sequence[Candidate]) -> list[str]:
+        pins = {pin.name: pin.versions.removeprefix("==") for pin in self._applicable(self.declaration.uv_pins)}
+        notes = []
+        moved = [it for it in added if pins.get(it.name) and pins[it.name] != it.version]
+        if moved:
+            versions = format_list([f"{it.name} {it.version} (not {pins[it.name]})" for it in moved])
+            notes.append(f"uv.lock no longer fits the project, so the environment has {versions}")
+        if held := sorted(set(self.updated) & set(pins)):
+            notes.append(f"uv.lock pins {format_list(held)}; uv lock --upgrade-package moves that")
+        return notes
