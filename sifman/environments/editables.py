@@ -66,11 +66,21 @@ def install_folders(workspace: Workspace, image: LocalImage, folders: Mapping[st
     installed = steps.new_folder("project")
     venv.make_prefix(installed, python)
     installer = choose_installer(steps, python)
-    for is_isolated in (True, False):
-        chosen = [path for name, path in folders.items() if steps.indexes.builds_without_isolation(name) != is_isolated]
-        lines = [Dependency(path=path).line() if editable else path.as_uri() for path in chosen]
-        if lines:
-            installer.install(Installation(lines=lines, indexes=steps.indexes, into=installed, is_isolated=is_isolated))
+    # setuptools leaves a folder `build`, from which a later copy would take modules that have since been deleted.
+    litter = [path / "build" for path in folders.values() if not editable and not (path / "build").exists()]
+    try:
+        for is_isolated in (True, False):
+            names = [name for name in folders if steps.indexes.builds_without_isolation(name) != is_isolated]
+            lines = [Dependency(path=folders[name]).line() if editable else folders[name].as_uri() for name in names]
+            if lines:
+                installer.install(
+                    Installation(
+                        lines, steps.indexes, into=installed, is_isolated=is_isolated, rebuilt=list(filter(None, names))
+                    )
+                )
+    finally:
+        for folder in litter:
+            discard_tree(folder)
     return installed
 
 

@@ -100,6 +100,8 @@ class PlatformLock:
     packages: Sequence[LockedPackage] = ()
     editable: Sequence[LockedFolder] = ()
     conda: Sequence[PinnedPackage] = ()
+    cuda: str = ""
+    """The CUDA version that the conda packages were solved for."""
 
     @classmethod
     def read(cls, entry: JsonObject) -> PlatformLock:
@@ -112,6 +114,7 @@ class PlatformLock:
             packages=tuple(map(LockedPackage.read, entry.children("packages"))),
             editable=tuple(map(LockedFolder.read, entry.children("editable"))),
             conda=tuple(map(_read_conda_package, entry.children("conda"))),
+            cuda=entry.get("cuda", str, ""),
         )
 
     @property

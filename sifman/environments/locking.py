@@ -4,27 +4,24 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from sifman.base import rattler
 from sifman.base.environment_spec import EnvironmentSpec
 from sifman.base.errors import SifmanError
 from sifman.base.log import ignoring, logger
 from sifman.base.oci import digest_of
 from sifman.base.platform import Platform
 from sifman.base.project import Project
-from sifman.build.conda_prefix import glibc_of
-from sifman.container.node_selector import NodeSelector, selected_nodes
+from sifman.environments.conda_solving import cuda_to_solve_for, solve_conda
 from sifman.environments.installers.choice import choose_installer
 from sifman.environments.local_projects import dependencies_hash
 from sifman.environments.lock import EnvironmentLock, LockedBase, LockedFolder, PlatformLock
-from sifman.environments.resolving import Resolver, keeping_pins
+from sifman.environments.resolving import Resolver
 from sifman.environments.workspace import Workspace
-from sifman.gpu.tables import format_version, parse_version, tables
 from sifman.images.lock import lock_image
 from sifman.images.resolve import ByAlias, ResolvedImage, local_path, resolve_base
 from sifman.images.session import Session
@@ -116,13 +113,19 @@ def _lock_platform(
     is_own = platform == workspace.session.platform
     if not is_own and declaration.conda and declaration.dependencies:
         raise _not_from_here(platform)
-    conda = _solve_conda(workspace, platform, earlier, updated) if declaration.conda else ()
-    lock = PlatformLock(inputs=_inputs(base, platform, workspace), conda=tuple(conda))
+    lock = PlatformLock(inputs=_inputs(base, platform, workspace))
+    if declaration.conda:
+        cuda = cuda_to_solve_for(workspace.session, earlier.cuda)
+        if is_own and (cuda != earlier.cuda or not earlier.conda):
+            logger.info("solving for %s", f"CUDA {cuda}" if cuda else "no GPU; sifman survey finds the cluster's")
+        machine = _MACHINES.get(platform.architecture, os.uname().machine)
+        conda = solve_conda(workspace, machine=machine, cuda=cuda, earlier=earlier.conda, updated=updated)
+        lock = replace(lock, conda=tuple(conda), cuda=cuda)
     if not declaration.dependencies:
         return lock
 
-    if conda:
-        steps = replace(workspace.steps, environment=workspace.conda_prefix(conda).folder)
+    if declaration.conda:
+        steps = replace(workspace.steps, environment=workspace.conda_prefix(lock.conda).folder)
         python = steps.probe_environment()
     else:
         steps, python = workspace.new_venv(), workspace.base_python
@@ -154,49 +157,6 @@ def _locked_folder(name: str, path: Path, workspace: Workspace) -> LockedFolder:
 
 def _not_from_here(platform: Platform) -> SifmanError:
     return SifmanError(f"these packages can be resolved for {platform} only on such a node", code="wrong-platform")
-
-
-def _solve_conda(
-    workspace: Workspace, platform: Platform, earlier: PlatformLock, updated: Collection[str]
-) -> Sequence[rattler.PinnedPackage]:
-    conda, session = workspace.declaration.conda, workspace.session
-    assert conda
-    workspace.require_own_platform()
-    target = rattler.SolverTarget(
-        prefix=workspace.prefix,
-        glibc=glibc_of(workspace.base, workspace.executor),
-        cuda=_newest_cuda(session),
-        machine=_MACHINES.get(platform.architecture, os.uname().machine),
-    )
-    if platform == session.platform:
-        logger.info("solving for %s", f"CUDA {target.cuda}" if target.cuda else "no GPU; sifman survey finds the GPUs")
-
-    def solve(constraints: Sequence[str]) -> list[rattler.PinnedPackage]:
-        specs = conda.specs_with(session.settings.conda_channel)
-        return rattler.pin(
-            specs,
-            channels=workspace.conda_channels,
-            cache=workspace.conda_cache,
-            constraints=constraints,
-            target=target,
-        )
-
-    pins = {package.name: f"{package.name} =={package.version}" for package in earlier.conda}
-    newest = [
-        f"{it.name} =={it.version}" for it in (solve([]) if set(updated) & set(pins) else ()) if it.name in updated
-    ]
-    kept_pins = {name: pin for name, pin in pins.items() if name not in updated}
-    return keeping_pins(kept_pins, lambda constraints: solve([*newest, *constraints]))
-
-
-def _newest_cuda(session: Session) -> str | None:
-    """Return the newest CUDA version that this node's driver, or every surveyed one, can run. Conda's variable wins."""
-    if "CONDA_OVERRIDE_CUDA" in session.environ:
-        version = parse_version(session.environ["CONDA_OVERRIDE_CUDA"])
-        return format_version((*version, 0)[:2]) if version else None
-    nodes = [node for node in selected_nodes(NodeSelector(), session).values() if node.driver]
-    versions = [parse_version(node.cuda or "") or tables().cuda_of(node.driver or "") for node in nodes]
-    return format_version(min(versions, default=())) or None
 
 
 def _inputs(base: LockedBase, platform: Platform, workspace: Workspace) -> str:

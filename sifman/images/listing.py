@@ -13,6 +13,7 @@ from sifman.images.job_holds import release_ended_jobs
 from sifman.images.resolve import local_path, not_stored, resolve
 from sifman.images.session import Session
 from sifman.images.user_packages import installed_by_pip
+from sifman.launch.container_image import ContainerImage
 from sifman.launch.package_layer import PACKAGES_LABEL
 from sifman.sif.reader import open_image
 from sifman.store.records import Hold
@@ -114,8 +115,8 @@ def image_info(image: str, session: Session) -> ImageInfo:
 def _config_with_base(layer: ImageConfig, base: str, session: Session) -> ImageConfig:
     """Return the configuration that a package layer and its base have together."""
     config = open_image(local_path(base) or require_stored(base, session)[0].path).config or ImageConfig()
-    search_path = ":".join(filter(None, (layer.env.get("PATH"), config.env.get("PATH"))))
-    return config.changed(env={**layer.env, "PATH": search_path})
+    base_path = ContainerImage(path=Path(base), key="", config=config).search_path
+    return config.changed(env={**layer.env, "PATH": ":".join(filter(None, (layer.env.get("PATH"), *base_path)))})
 
 
 def describe(image: StoredImage, name: str | None, holds: Iterable[Hold] | None = None) -> Image:

@@ -49,6 +49,8 @@ class Installation:
     """The scratch folder that gets the files. None changes the mounted environment, and replaces what is there."""
     is_isolated: bool = True
     """Whether packages are built with only the tools that they ask for."""
+    rebuilt: Sequence[str] = ()
+    """The packages that must be built anew, although the tool may think that its cache has them."""
 
 
 class Installer(Protocol):

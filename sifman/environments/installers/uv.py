@@ -79,6 +79,7 @@ class Uv:
         """Install packages with their bytecode."""
         file = write_lines(self.steps.new_folder("install") / "requirements.txt", installation.lines)
         arguments = ["install", "--no-deps", "--compile-bytecode", "--requirements", self.steps.inside(file)]
+        arguments += [f"--reinstall-package={name}" for name in installation.rebuilt]
         if installation.into:
             arguments += ["--prefix", self.steps.inside(installation.into)]
         if not installation.into or installation.indexes.cache:  # no link can lead from one mount to another
