@@ -15,7 +15,7 @@ from packaging.utils import canonicalize_name, canonicalize_version
 from sifman.base.errors import SifmanError, UnsolvableError
 from sifman.base.expansion import expand_variables
 from sifman.base.log import logger
-from sifman.base.text import excerpt, format_list
+from sifman.base.text import format_list
 from sifman.environments.addresses import at_commit, is_same_place, without_secrets
 from sifman.environments.dependencies import Declaration, Dependency
 from sifman.environments.installers.protocol import Candidate, Installer, Problem
@@ -24,7 +24,8 @@ from sifman.environments.lock import LockedPackage
 
 T = TypeVar("T")
 
-_LONGEST_EXPLANATION = 1200
+_EXPLANATION_END = 600
+"""How many characters an error shows of the start, and of the end, of a solver's long explanation."""
 
 
 def keeping_pins(pins: Mapping[str, str], attempt: Callable[[Sequence[str]], T]) -> T:
@@ -168,7 +169,9 @@ class Resolver:
         return dependency
 
     def _failure(self, error: UnsolvableError) -> SifmanError:
-        explanation = excerpt(error.explanation, _LONGEST_EXPLANATION)
+        explanation = error.explanation
+        if len(explanation) > 2 * _EXPLANATION_END:  # a failed build has its cause at the end
+            explanation = f"{explanation[:_EXPLANATION_END]} ... {explanation[-_EXPLANATION_END:]}"
         if not self._protected:
             return UnsolvableError(f"the packages cannot be resolved: {explanation}", explanation=error.explanation)
         names = [name for name in self._protected if name in canonicalize_name(error.explanation)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import re
 import shutil
 import sysconfig
 from collections.abc import Mapping, Sequence
@@ -37,6 +38,7 @@ _NODE = "/.sifman/node"
 _USERS_CACHE = "/.sifman/cache"
 _CERTIFICATE = "/.sifman/index.pem"
 _MISLEADING_VARIABLES = ("PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "PIP_REQUIRE_HASHES", "UV_CONFIG_FILE", "UV_NO_CONFIG")
+_CAUSE = re.compile(r"(?i)^(?!note:|hint:)(?!.*subprocess-exited).*(error|fail|mismatch)")
 _PROBE = Path(inside.__file__).with_name("probe.py")
 _folder_numbers = count()
 
@@ -125,7 +127,10 @@ class Steps:
         try:
             replace(self.executor, session=session, echo=take).run_in(self.image, step, request)
         except StepError as error:
-            raise StepError(step, error.status, [line.strip() for line in lines if line.strip()]) from None
+            output = [line.strip() for line in lines if line.strip()]
+            if shows_output:  # the error quotes only the last line, and the tools end with general advice
+                output = [line for line in output if _CAUSE.search(line)][-1:] or output
+            raise StepError(step, error.status, output) from None
         return lines
 
     def probe_base(self) -> Python:

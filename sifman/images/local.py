@@ -13,6 +13,7 @@ from sifman.base.environment_spec import EnvironmentSpec
 from sifman.base.errors import NotFoundError, SifmanError
 from sifman.base.files import sha256_hex
 from sifman.base.oci import ImageConfig, short_digest
+from sifman.base.project import DEFAULT_ENVIRONMENT
 from sifman.images.environments import defaults_of
 from sifman.images.facts import ImageFacts
 from sifman.images.holds import pull_and_hold
@@ -90,7 +91,9 @@ class LocalImage:
     def name_and_version(self) -> tuple[str, str]:
         """Return a short name and a version for the image, each fit to be a file's name."""
         if self.environment:
-            name, version = self.environment.root.name, self.environment.name
+            # To a module system, the version "default" means something else.
+            is_default = self.environment.name == DEFAULT_ENVIRONMENT
+            name, version = self.environment.root.name, "env" if is_default else self.environment.name
         elif not self.stored:
             name, _, version = re.sub(r"\.(sif|simg)$", "", self.container.path.name).partition(":")
         elif "-archive:" in self.name:

@@ -2,16 +2,20 @@
 
 import functools
 import importlib.metadata
+import importlib.util
+import marshal
 import os
 import re
 import shutil
+import struct
 import subprocess
 import sys
 import sysconfig
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
-from tests.lab.images import file, folder, layer, symlink
+from tests.lab.images import MTIME, file, folder, layer, symlink
 from tests.lab.tools import MPI, PYTHON_2, missing, need
 
 ACCOUNTS = [file("etc/passwd", "root:x:0:0:root:/root:/bin/sh\n"), file("etc/group", "root:x:0:\n")]
@@ -99,6 +103,55 @@ def packages(name):
 
 
 @functools.cache
+def compiled_pip():
+    """pip and the standard library's bytecode, without which every start of pip would take seconds."""
+    library, members = Path(sysconfig.get_path("stdlib")), []
+    sources = {f"{Path(SITE_PACKAGES).parent}/{path.relative_to(library)}": path for path in _modules_in(library)}
+    for path in importlib.metadata.distribution("pip").files:
+        if not re.search(r"^\.\.|\.pyc$", str(path)):
+            members.append(file(f"{SITE_PACKAGES}/{path}", path.locate().read_bytes()))
+            sources[f"{SITE_PACKAGES}/{path}"] = path.locate()
+    for inside, path in sources.items():
+        if inside.endswith(".py"):
+            with suppress(SyntaxError):
+                code = marshal.dumps(compile(path.read_bytes(), f"/{inside}", "exec", dont_inherit=True))
+                header = importlib.util.MAGIC_NUMBER + struct.pack("<III", 0, MTIME, path.stat().st_size)
+                members.append(file(importlib.util.cache_from_source(inside), header + code))
+    return layer(*members)
+
+
+def _modules_in(library):
+    for parent, folders, names in os.walk(library):
+        folders[:] = [name for name in folders if not _UNWANTED.fullmatch(name)]
+        yield from (Path(parent, name) for name in names if Path(parent, name).exists())
+
+
+@functools.cache
+def apt():
+    """This machine's apt-get and dpkg, with no package installed and no source."""
+    names = ("apt-get", "apt-config", "dpkg", "dpkg-deb", "dpkg-split", "tar")
+    programs = {f"usr/bin/{name}": need(name) for name in names}
+    programs |= {f"usr/lib/apt/methods/{name}": f"/usr/lib/apt/methods/{name}" for name in ("http", "store")}
+    tables = [file(str(path)[1:], path.read_bytes()) for path in Path("/usr/share/dpkg").glob("*table")]
+    folders = "etc/apt/apt.conf.d etc/apt/preferences.d var/lib/dpkg/updates var/lib/dpkg/info var/log/apt "
+    folders += "var/lib/apt/lists/partial var/cache/apt/archives/partial"
+    return layer(
+        *_with_libraries(programs),
+        *tables,
+        *map(folder, folders.split()),
+        file("var/lib/dpkg/status"),
+        symlink("sbin/ldconfig", "/bin/true"),
+    )
+
+
+@functools.cache
+def git():
+    """This machine's git, for repositories on disk that have no submodules."""
+    helpers = [symlink("usr/bin/git-upload-pack", "git"), file("usr/bin/git-submodule", "#!/bin/sh\n", 0o755)]
+    return layer(*_with_libraries({"usr/bin/git": need("git")}), *helpers)
+
+
+@functools.cache
 def mpi_program(source):
     """/bin/ranks, compiled against a real MPICH."""
     if not MPI.exists():
@@ -129,8 +182,9 @@ def locales(*names, archived=False):
         )
 
 
+@functools.cache
 def libc():
-    """The parts of this machine's that the driver's libraries and conda's programs expect of an image."""
-    names = ("libm.so.6", "libdl.so.2", "librt.so.1", "libpthread.so.0", "libutil.so.1")
+    """The parts of this machine's that the driver's libraries, conda's programs and uv expect of an image."""
+    names = ("libm.so.6", "libdl.so.2", "librt.so.1", "libpthread.so.0", "libutil.so.1", "libgcc_s.so.1")
     known = dict(re.findall(r"(\S+) \(.*64.*\) => (\S+)", subprocess.check_output(["/sbin/ldconfig", "-p"], text=True)))
     return layer(*_with_libraries({f"lib/{name}": known[name] for name in names}))

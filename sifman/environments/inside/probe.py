@@ -96,7 +96,8 @@ def uv_version(program: str) -> str:
 def main(output: str, uv: str = "") -> None:
     """Write the description."""
     del sys.path[0]  # this script's own folder
-    site_folders = set(site.getsitepackages())
+    search_path = [folder for folder in os.environ.get("PYTHONPATH", "").split(":") if folder.startswith("/")]
+    site_folders = {*site.getsitepackages(), *(folder for folder in sys.path if folder.endswith("-packages"))}
     standard_library = sysconfig.get_path("stdlib")
     description = {
         "executable": os.path.realpath(sys.executable),
@@ -104,7 +105,7 @@ def main(output: str, uv: str = "") -> None:
         "markers": markers(),
         "glibc": platform.libc_ver()[1],
         "site_folders": [folder for folder in sys.path if folder in site_folders],
-        "search_path": [folder for folder in os.environ.get("PYTHONPATH", "").split(":") if folder.startswith("/")],
+        "search_path": search_path,
         "packages": packages(),
         "scripts": scripts(),
         "jupyter_files": jupyter_files(),

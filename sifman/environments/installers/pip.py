@@ -56,12 +56,12 @@ class Pip:
         env = _variables(self.steps.indexes, explicit={dependency.index for dependency in problem.dependencies})
         env["PYTHONPATH"] = self.steps.inside(self._corrected_metadata)
         try:
-            self._run("resolving with pip", arguments, env, shows_output=False)
-        except StepError as error:
-            if error.status != _NO_SOLUTION_STATUS:
+            self._dry_run(arguments, env)
+        except UnsolvableError:
+            indexes = self.steps.indexes
+            if not any(indexes.builds_without_isolation(dependency.name) for dependency in problem.dependencies):
                 raise
-            explanation = _explanation(error.output)
-            raise UnsolvableError(explanation, explanation=explanation) from error
+            self._dry_run([*arguments, "--no-build-isolation"], env)  # pip cannot be told so for one package
         report = JsonObject.parse((folder / "report.json").read_bytes(), "pip's report")
         return [_candidate(entry) for entry in report.children("install")]
 
@@ -95,6 +95,15 @@ class Pip:
                 (folder / f"{package.stem}.dist-info").mkdir()
                 (folder / f"{package.stem}.dist-info/METADATA").write_text(as_built.metadata(), "utf-8")
         return folder
+
+    def _dry_run(self, arguments: Sequence[str], env: Mapping[str, str]) -> None:
+        try:
+            self._run("resolving with pip", arguments, env, shows_output=False)
+        except StepError as error:
+            if error.status != _NO_SOLUTION_STATUS:
+                raise
+            explanation = _explanation(error.output)
+            raise UnsolvableError(explanation, explanation=explanation) from error
 
     def _run(self, step: str, arguments: Sequence[str], env: Mapping[str, str], *, shows_output: bool) -> list[str]:
         command = [self.steps.python, f"{self.folder}/__pip-runner__.py", *arguments]

@@ -45,26 +45,12 @@ class Uv:
 
     def resolve(self, problem: Problem) -> list[Candidate]:
         """Return all the packages that are needed, those of the base among them."""
-        folder = self.steps.new_folder("resolve")
-        inside = self.steps.inside(folder)
-        installed = self.python.packages
-        write_lines(folder / "requirements.in", [dependency.line() for dependency in problem.dependencies])
-        preferred = {**problem.preferred, **{name: package.version for name, package in installed.items()}}
-        pins = [{"name": name, "version": version} for name, version in preferred.items()]
-        output = _write_toml(folder / "pylock.toml", {"lock-version": "1.0", "created-by": "sifman", "packages": pins})
-
-        arguments = [f"{inside}/requirements.in", "--output-file", f"{inside}/pylock.toml", "--generate-hashes"]
-        arguments += ["--find-links", self.steps.inside(self._empty_wheels), *self._platform_options(problem.python)]
-        # An index of its own would hide a package's empty wheel, so that goes only for what the base lacks.
-        if from_named_index := [it for it in problem.dependencies if it.index and it.name not in installed]:
-            project = _write_toml(folder / "pyproject.toml", self._project_with(from_named_index))
-            arguments.append(self.steps.inside(project))
-        for option, lines in {"constraints": problem.constraints, "overrides": problem.overrides}.items():
-            if lines:
-                arguments += [f"--{option}", self.steps.inside(write_lines(folder / f"{option}.txt", lines))]
-        self._compile(arguments, [self.python.as_built(package) for package in installed.values()])
-        packages = JsonObject(dict(parse_toml(output.read_text("utf-8"), output)), "uv's answer").children("packages")
-        return [_candidate(package, inside) for package in packages]
+        # uv would take a base package's metadata for that of a folder or an address with the same name. Some of
+        # these names are known only afterwards.
+        installed = _not_among(self.python.packages, problem.dependencies)
+        candidates = self._resolve(problem, installed)
+        fewer = _not_among(installed, candidates)
+        return self._resolve(problem, fewer) if len(fewer) < len(installed) else candidates
 
     def is_offered(self, package: InstalledPackage) -> bool:
         """Return whether an index has this version of the package. Nothing of it is downloaded."""
@@ -85,6 +71,27 @@ class Uv:
         if not installation.into or installation.indexes.cache:  # no link can lead from one mount to another
             arguments += ["--link-mode", "copy"]
         self._run("installing with uv", arguments, installation.indexes, [], shows_output=True)
+
+    def _resolve(self, problem: Problem, installed: Mapping[str, InstalledPackage]) -> list[Candidate]:
+        folder = self.steps.new_folder("resolve")
+        inside = self.steps.inside(folder)
+        write_lines(folder / "requirements.in", [dependency.line() for dependency in problem.dependencies])
+        preferred = {**problem.preferred, **{name: package.version for name, package in installed.items()}}
+        pins = [{"name": name, "version": version} for name, version in preferred.items()]
+        output = _write_toml(folder / "pylock.toml", {"lock-version": "1.0", "created-by": "sifman", "packages": pins})
+
+        arguments = [f"{inside}/requirements.in", "--output-file", f"{inside}/pylock.toml", "--generate-hashes"]
+        arguments += ["--find-links", self.steps.inside(self._empty_wheels), *self._platform_options(problem.python)]
+        # An index of its own would hide a package's empty wheel, so that goes only for what the base lacks.
+        if from_named_index := [it for it in problem.dependencies if it.index and it.name not in installed]:
+            project = _write_toml(folder / "pyproject.toml", self._project_with(from_named_index))
+            arguments.append(self.steps.inside(project))
+        for option, lines in {"constraints": problem.constraints, "overrides": problem.overrides}.items():
+            if lines:
+                arguments += [f"--{option}", self.steps.inside(write_lines(folder / f"{option}.txt", lines))]
+        self._compile(arguments, [self.python.as_built(package) for package in installed.values()])
+        packages = JsonObject(dict(parse_toml(output.read_text("utf-8"), output)), "uv's answer").children("packages")
+        return [_candidate(package, inside) for package in packages]
 
     def _project_with(self, dependencies: Sequence[Dependency]) -> dict[str, object]:
         """Return the tables of a pyproject.toml, the only file in which a package can be tied to one index."""
@@ -137,6 +144,14 @@ class Uv:
         command += ["--config-file", self.steps.inside(settings), "--cache-dir", self.steps.cache_inside("uv")]
         command += ["pip", *arguments, "--python", self.steps.python]
         self.steps.run(step, command, {}, shows_output=shows_output)
+
+
+def _not_among(
+    installed: Mapping[str, InstalledPackage], packages: Sequence[Dependency] | Sequence[Candidate]
+) -> dict[str, InstalledPackage]:
+    """Return the installed packages without those that come from a path or an address among `packages`."""
+    located = {package.name for package in packages if package.url or package.path}
+    return {name: package for name, package in installed.items() if name not in located}
 
 
 def _settings(indexes: IndexSettings, known: Sequence[InstalledPackage]) -> dict[str, object]:

@@ -1,0 +1,1 @@
+from tests.lab.projects import base, equip, index, project, tool, uv_folder  # noqa: F401
