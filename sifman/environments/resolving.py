@@ -237,7 +237,11 @@ class Resolver:
             forced=installed is not None and candidate.name in self.replaceable,
         )
         if package.is_from_repository:
-            addresses = (it.url for it in dependencies if is_same_place(it.url, candidate.url))
+            addresses = (
+                it.url
+                for it in dependencies
+                if it.url and (it.name == candidate.name or is_same_place(it.url, candidate.url))
+            )
             return replace(package, asked=without_secrets(next(addresses, "")))
         if not package.hashes:
             raise SifmanError(

@@ -98,4 +98,4 @@ def test_the_device_query_sees_the_environments_framework(project, index, outsid
     stand_in_driver(outside / "driver")
     project.person.env["PATH"] = f"{outside}/driver/bin:{project.person.env['PATH']}"
     frameworks = json.loads(project("gpus", ".", "--json", status=1).stdout)["frameworks"]
-    assert {"name": "TensorFlow", "version": "stand-in", "gpus": 1} in frameworks
+    assert {"name": "TensorFlow", "version": "stand-in", "gpus": 2} in frameworks

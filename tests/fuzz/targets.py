@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import sifman
 from sifman.base import limits, project
+from sifman.base.environment_spec import EnvironmentSpec
 from sifman.base.oci import digest_of
 from sifman.base.platform import Platform
 from sifman.base.reference import Reference
@@ -22,6 +23,10 @@ from sifman.build.definition import plan_definition
 from sifman.build.recipes import find_recipe
 from sifman.container.compatibility import requirements_of
 from sifman.container.service.profiles import read_profile
+from sifman.environments.files import ProjectFiles
+from sifman.environments.indexes import read_index_settings
+from sifman.environments.lists.table import kind_of, read_declaration
+from sifman.environments.lock import read_locks
 from sifman.gpu import smi
 from sifman.gpu.node_info import GpuDevice, NodeInfo, visible_devices
 from sifman.gpu.requirements import Requirements
@@ -152,6 +157,28 @@ def project_files(data):
     resolve("train", new_session())
 
 
+def environment_files(data):
+    saved("sifman.toml", _ENVIRONMENT)
+    saved("sifman.lock" if data.startswith(b"{") else "sifman.toml", data)
+    read_locks(project.require_project())
+    project.require_project().environment()
+
+
+def package_list(name):
+    def read_and_edit(data):
+        file = saved(name, data)
+        spec = EnvironmentSpec(file, "default", "base", packages=file)
+        declaration = read_declaration(spec, ProjectFiles())
+        declaration.fingerprint(file.parent)
+        read_index_settings(declaration, file.parent, {**os.environ, "PIP_CONFIG_FILE": os.devnull}, {})
+        assert all(it.line() for it in declaration.dependencies if it.applies_to({"python_version": "3.11"}))
+        kind = kind_of(file)
+        for add in filter(None, (kind.add, kind.add_for_pip)):
+            kind.remove(add(read_text(file), "b>1", file), "a", file)
+
+    return read_and_edit
+
+
 def registries_conf(data):
     os.environ["CONTAINERS_REGISTRIES_CONF"] = str(saved("registries.conf", data))
     endpoints(Reference("docker.io", "library/a", "1"), default_settings(), os.environ)
@@ -171,6 +198,22 @@ def definition(data):
 
 
 _LOCK = {"format": 1, "images": {"train": {"image": "a.io/b:1", "reference": "a.io/b:1", "digests": {"any": _DIGEST}}}}
+_ENVIRONMENT = b'[environments.default]\nbase = "a.io/b:1"\npackages = "x.txt"\napt = ["git"]\nenv = { A = 1 }\n'
+_PACKAGE = {"name": "a", "version": "1", "hashes": [_DIGEST], "build": "0", "file": "a/b", "sha256": _DIGEST[7:]}
+_PLATFORMS = {"linux/amd64": {"inputs": "x", "kept": {"b": "1"}, "packages": [_PACKAGE], "conda": [_PACKAGE]}}
+_ENVIRONMENT_LOCK = {**_LOCK, "environments": {"default": {"base": _LOCK["images"]["train"], "platforms": _PLATFORMS}}}
+_PYPROJECT = b"""[project]
+name = "p"
+dependencies = ["a[x]>=1 ; python_version > '3'", "p[e]", "c @ https://h/c.whl"]
+optional-dependencies.e = ["d"]
+[tool.uv]
+sources.a = { git = "https://h/a", tag = "1" }
+no-build-isolation-package = ["a"]
+index = [{ name = "i", url = "https://i/simple" }]
+"""
+_REQUIREMENTS = (
+    b"-i https://i/s\na[x]==1 ; os_name == 'posix' \\\n --hash=sha256:0 # c\n-e .\ngit+https://h/b@1#egg=b\n"
+)
 _INDEX = {"manifests": [{"digest": _DIGEST, "platform": {"os": "linux", "architecture": "arm64", "variant": "v8"}}]}
 _AUTHS = {"auths": {"https://a.io/v1/": {"auth": "YTpi"}, "a.io/b": {"username": "a", "password": "b"}}}
 _CATALOGUE = {"images": dict(list(json.loads((CHECKOUT / "registry_index.json").read_text())["images"].items())[:2])}
@@ -207,6 +250,11 @@ TARGETS = {
         [b'store = "~/$HOME/a"\nmirrors = ["a.io=b.io/c"]\njobs = 2\nkeep_env = "A*"\ninsecure_registries = ["a:5"]'],
     ),
     "project": Target(project_files, [b'[images]\ntrain = "a.io/b:1"\n"a.b" = "c:*"', json.dumps(_LOCK).encode()]),
+    "environment": Target(environment_files, [_ENVIRONMENT]),
+    "environment-lock": Target(environment_files, [json.dumps(_ENVIRONMENT_LOCK).encode()], with_other_values),
+    "pyproject": Target(package_list("pyproject.toml"), [_PYPROJECT]),
+    "requirements": Target(package_list("requirements.txt"), [_REQUIREMENTS]),
+    "conda-list": Target(package_list("environment.yml"), [b"dependencies:\n  - a=1 # c\n  - pip: [a, b]\n"]),
     "env-file": Target(lambda data: read_env_file(saved("x.env", data), {}), [b"export A='b c' # d\nE=\"f\"\nG\n"]),
     "catalogue": Target(
         lambda data: catalogue.search(["a"], catalogue.load([saved("x.json", data)], ())),

@@ -95,6 +95,11 @@ class PackageIndex:
 
 
 def sha256_of(path):
+    return _sha256_at(path, path.stat().st_mtime_ns)
+
+
+@functools.cache
+def _sha256_at(path, modified):
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 

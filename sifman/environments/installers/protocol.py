@@ -75,7 +75,7 @@ class Installer(Protocol):
 
 def repository_address(system: str, url: str, commit: str, subdirectory: str = "") -> str:
     """Return the address that pins a package in a repository, as both tools take it."""
-    return f"{system}+{url}@{commit}" + (f"#subdirectory={subdirectory}" if subdirectory else "")
+    return f"{system}+{url.replace(' ', '%20')}@{commit}" + (f"#subdirectory={subdirectory}" if subdirectory else "")
 
 
 def write_lines(file: Path, lines: Sequence[str]) -> Path:
