@@ -20,6 +20,7 @@ from tests.lab.tools import SYSTEM_PYTHON, TOOLS
 WHEELS = TOOLS / "environment-wheels"
 WANTED = ["pandas==2.2.3", "scikit-learn==1.5.2", "matplotlib==3.9.2", "flask==3.0.3", "tqdm==4.67.1", "numpy==2.0.2"]
 """With what they need and the base lacks, these are about twenty packages."""
+ONLY_HERE = "sys_platform == 'linux' and python_version == '3.11'"
 ROUNDS = 5
 STARTS = 31
 MANY_MODULES = 15_000
@@ -61,6 +62,8 @@ class Project:
 
 def compare_syncs(project):
     """uv is told to leave out what the base supplies, so that both install the same packages."""
+    with open(project.home / "pyproject.toml", "a") as file:  # the index has no packages for other systems or Pythons
+        file.write(f'[tool.uv]\nenvironments = ["{ONLY_HERE}"]\n')
     project.uv("lock")
     same_packages = [f"--no-install-package={name}" for name in project.locked()["kept"]]
     (project.home / "uv.lock").rename(project.home / "kept.lock")

@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from packaging.markers import Marker
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from sifman.base.errors import SifmanError
@@ -58,7 +58,8 @@ class Dependency:
                     marker=str(requirement.marker or ""),
                 )
                 dependency = dependency._at(requirement.url, folder) if requirement.url else dependency
-        except (InvalidRequirement, ValueError) as error:
+            dependency.applies_to({})  # some faults of a marker show only then
+        except ValueError as error:
             raise SifmanError(
                 f"{location}'{excerpt(without_secrets(text))}' is not a requirement: {str(error).splitlines()[0]}",
                 "a name such as numpy, 'numpy>=2' or 'tool @ git+https://...', or a path such as ./tool",
@@ -68,14 +69,14 @@ class Dependency:
 
     def checked(self, location: str) -> Dependency:
         """Return the dependency, unless it names a path that does not exist."""
-        if self.path and not self.path.exists():
+        if self.path and not os.path.exists(self.path):
             raise SifmanError(f"{location}{self.path} does not exist", code="no-such-file")
         return self
 
     @property
     def is_folder(self) -> bool:
         """Whether it is a project on disk."""
-        return self.path is not None and self.path.is_dir()
+        return self.path is not None and os.path.isdir(self.path)
 
     def applies_to(self, markers: Mapping[str, str]) -> bool:
         """Return whether it is wanted for the Python and the platform that the markers describe."""

@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import tomlkit
 
@@ -19,7 +18,7 @@ from sifman.base.log import logger
 from sifman.base.pasted import strip_pasted
 from sifman.base.project import PROJECT_FILE, read_project, require_image_name
 from sifman.base.text import excerpt
-from sifman.environments.files import ProjectFiles
+from sifman.environments.files import ProjectFiles, toml_document
 from sifman.environments.lists import pyproject
 from sifman.environments.lists.table import kind_of, read_declaration
 from sifman.environments.locking import require_usable_base
@@ -48,7 +47,7 @@ def init_environment(base: str, session: Session, *, name: str, packages: str | 
         else:
             package_list = _new_package_list(folder)
 
-        document: Any = tomlkit.parse(files.read_if_there(file))
+        document = toml_document(files.read_if_there(file), file)
         environments = document.setdefault("environments", tomlkit.table(is_super_table=True))
         environments[name] = {"base": base, "packages": os.path.relpath(package_list, folder)}
         file.touch()

@@ -90,7 +90,7 @@ class IndexSettings:
     def local_paths(self) -> list[Path]:
         """The indexes and folders of wheels that are on this node's disk."""
         paths = map(_local_path, (*(index.url for index in self.indexes), *self.find_links))
-        return [path for path in paths if path and path.exists()]
+        return [path for path in paths if path and os.path.exists(path)]
 
     def only(self, name: str) -> IndexSettings:
         """Return the settings for the packages that must come from the index of this name."""
@@ -244,7 +244,7 @@ def _local_path(place: str) -> Path | None:
 
 def _is_reachable(place: str) -> bool:
     path = _local_path(place)
-    if path and not path.exists():
+    if path and not os.path.exists(path):
         logger.debug("left out %s, which the settings name and this node does not have", path)
         return False
     return True

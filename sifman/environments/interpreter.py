@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.utils import InvalidName, canonicalize_name
 from packaging.version import InvalidVersion, Version
 
@@ -130,5 +130,8 @@ def _allows(requirement: Requirement, version: str) -> bool:
 
 def _valid_requirements(texts: Sequence[str]) -> Iterator[Requirement]:
     for text in texts:
-        with suppress(InvalidRequirement):  # old packages have some
-            yield Requirement(text)
+        with suppress(ValueError):  # old packages have faulty ones, and a marker's fault may show only when it is used
+            requirement = Requirement(text)
+            if requirement.marker:
+                requirement.marker.evaluate({"extra": ""})
+            yield requirement

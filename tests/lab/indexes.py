@@ -7,7 +7,7 @@ import hashlib
 import re
 import shutil
 import zipfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import SimpleHTTPRequestHandler
 from pathlib import Path
@@ -127,6 +127,10 @@ class _Handler(SimpleHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(page)
         return None
+
+    def copyfile(self, source, output):
+        with suppress(ConnectionError):  # uv hangs up once it has a wheel's metadata
+            super().copyfile(source, output)
 
     def log_message(self, *_):
         pass

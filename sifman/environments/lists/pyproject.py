@@ -18,7 +18,7 @@ from sifman.base.json_object import JsonObject
 from sifman.base.text import excerpt, format_list
 from sifman.base.toml import parse_toml
 from sifman.environments.dependencies import Declaration, Dependency, absolute_path
-from sifman.environments.files import ProjectFiles
+from sifman.environments.files import ProjectFiles, toml_document
 from sifman.environments.lists.requirements_txt import means_the_same_package
 
 FILE_NAME = "pyproject.toml"
@@ -39,7 +39,7 @@ def add(text: str, requirement: str, file: Path) -> str:
             "write the package where the project lists the others; the next run picks it up",
             code="unsupported-recipe",
         )
-    document: Any = tomlkit.parse(text)
+    document = toml_document(text, file)
     dependency = Dependency.parse(requirement, Path.cwd(), "")
     entry = requirement.strip()
     if dependency.path:
@@ -67,7 +67,7 @@ def add(text: str, requirement: str, file: Path) -> str:
 def remove(text: str, name: str, file: Path) -> str:
     """Return the text without a package among its dependencies, and without that package's source."""
     _tables_in(text, file)
-    document: Any = tomlkit.parse(text)
+    document = toml_document(text, file)
     entries = document.get("project", {}).get("dependencies", [])
     positions = _positions_of(name, entries)
     for position in reversed(positions):
