@@ -113,12 +113,16 @@ def compare_starts(project, base):
         print(f"a repeated {label}: {seconds * 1000:.0f} ms, {seconds / medians['run BASE']:.2f} times", flush=True)
 
 
-def count_files(project, index):
-    project.sifman("remove", *(pin.partition("=")[0] for pin in WANTED))
-    project.sifman("gc", "--unused-for", "0", "--force")
+def count_files(sifman, base, index):
+    """In a new store, after a start, so that the base and all records and markers count too."""
     index.add("many", "1", files={f"many/p{number // 100}/m{number}.py": "" for number in range(MANY_MODULES)})
-    project.sifman("add", "many")
-    print(f"an environment of {2 * MANY_MODULES} files: the whole store has {len(project.store_files())} files")
+    with empty_home() as home:
+        project = Project(sifman, home, index)
+        project.sifman("init", "--from", base)
+        project.sifman("add", "many")
+        project.sifman("run", ".", "python", "-c", "import many.p0.m0")
+        print(f"an environment of {2 * MANY_MODULES} files: the whole store has {len(project.store_files())} files")
+        forget_starts(sifman, home)
 
 
 def main():
@@ -134,12 +138,11 @@ def main():
             compare_syncs(project)
             time_adds(project, index, "uv")
             compare_starts(project, base)
+            count_files(sifman, base, index)
 
-            uv.rename(hidden := uv.with_name("hidden"))
+            uv.unlink()
             install_pip(sifman)
             time_adds(project, index, "pip")
-            hidden.rename(uv)
-            count_files(project, index)
         forget_starts(sifman, home)
 
 

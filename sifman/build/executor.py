@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from sifman.base.errors import SifmanError, wrap_os_error
@@ -26,6 +26,7 @@ from sifman.launch.binds import Bind
 from sifman.launch.discovery import find_runtime
 from sifman.launch.plan import ExecRequest, Plan
 from sifman.launch.runtime import Runtime
+from sifman.launch.starting import start_child
 from sifman.launch.trial import run_in_container
 from sifman.launch.variables import SEARCH_PATHS
 from sifman.sif.assembly import read_parts
@@ -108,37 +109,16 @@ class BuildExecutor:
 
     def run_step(self, step: str, argv: Sequence[str], *, env: Mapping[str, str], workdir: Path | None = None) -> None:
         """Run a command on the host and echo its output. If it fails, raise a StepError that calls it `step`."""
-        logger.debug("starting the step %s, with %s", step, argv[0])  # the other words may hold a login
-        began = time.monotonic()
-        with wrap_os_error(f"start {argv[0]}"):
-            process = subprocess.Popen(
-                argv,
-                env=env,
-                cwd=workdir,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                umask=0o022,
-            )
-        last_lines: deque[str] = deque(maxlen=_KEPT_LINES)
-        with process:
-            assert process.stdout
-            try:
-                for line in map(_plain_text, process.stdout):
-                    self.echo(line.expandtabs())
-                    if line.strip():
-                        last_lines.append(line.strip())
-                process.wait()
-            finally:
-                process.terminate()
-        logger.debug("the step ended with status %d after %.1f s", process.returncode, time.monotonic() - began)
-        if process.returncode:
-            raise StepError(step, process.returncode, list(last_lines))
+        self._follow(step, argv[0], partial(subprocess.Popen, argv, env=env, cwd=workdir))
 
-    def run_in(self, image: LocalImage, step: str, request: ExecRequest) -> None:
-        """Run a step in an image as `sifman run` would: read-only, as the user, with their files and pip settings."""
+    def run_in(self, image: LocalImage, step: str, request: ExecRequest, *, shares_mount: bool = False) -> None:
+        """Run a step in an image as `sifman run` would: read-only, as the user, with their files and pip settings.
+
+        A shared mount is worth having for an image that will be started again soon.
+        """
         plan = self._launch_plan(image, request)
-        self.run_step(step, plan.argv, env=plan.environment)
+        plan = plan if shares_mount else replace(plan, shared_mount=None)
+        self._follow(step, plan.runtime.program, partial(start_child, subprocess.Popen, plan))
 
     def output_in(self, image: LocalImage, request: ExecRequest) -> str:
         """Return what a short command prints in an image, whether it succeeds or not."""
@@ -185,6 +165,26 @@ class BuildExecutor:
             config=(base.container.config or ImageConfig()).changed(env=env),
             converted=base.container.converted,
         )
+
+    def _follow(self, step: str, program: str, start: Callable[..., subprocess.Popen[bytes]]) -> None:
+        logger.debug("starting the step %s, with %s", step, program)  # the other words may hold a login
+        began = time.monotonic()
+        with wrap_os_error(f"start {program}"):
+            process = start(stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, umask=0o022)
+        last_lines: deque[str] = deque(maxlen=_KEPT_LINES)
+        with process:
+            assert process.stdout
+            try:
+                for line in map(_plain_text, process.stdout):
+                    self.echo(line.expandtabs())
+                    if line.strip():
+                        last_lines.append(line.strip())
+                process.wait()
+            finally:
+                process.terminate()
+        logger.debug("the step ended with status %d after %.1f s", process.returncode, time.monotonic() - began)
+        if process.returncode:
+            raise StepError(step, process.returncode, list(last_lines))
 
     def _launch_plan(self, image: LocalImage, request: ExecRequest) -> Plan:
         # A package that pip found through a search path, as in the project's folder, would be missing from the image.

@@ -8,9 +8,12 @@
 
 from __future__ import annotations
 
+import json
 import os
 import shlex
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from sifman.base.environment_spec import EnvironmentSpec
@@ -61,6 +64,9 @@ def write_commands(image: LocalImage, editables: Sequence[Bind], session: Sessio
     if not os.access(next(path for path in (folder, *folder.parents) if path.exists()), os.W_OK):
         logger.debug("%s is left as it is, because this user cannot write to it", folder)
         return
+    commands = {*layer.config.labels[COMMANDS_LABEL].split(), *image.container.bound_programs(editables)} - {"activate"}
+    if _has_wrappers(folder, commands, facts=(sys.executable, image.container.key, json.dumps(spec.qualified_name))):
+        return
     template = WrapperTemplate(
         image=image,
         defaults=WrapperDefaults(),
@@ -68,16 +74,24 @@ def write_commands(image: LocalImage, editables: Sequence[Bind], session: Sessio
         session=session,
         follows_project=True,
     )
-    commands = {*layer.config.labels[COMMANDS_LABEL].split(), *image.container.bound_programs(editables)}
     with wrap_os_error(f"write {folder}"):
         make_environment_folder(spec)
-        for command in commands - {"activate"}:
+        for command in commands:
             _write_if_changed(folder / command, template.for_command(command), executable=True)
         activate = _ACTIVATE.format(folder=shlex.quote(str(folder)), label=shlex.quote(f"({spec.name}) "))
         _write_if_changed(folder / "activate", activate, executable=False)
         for file in folder.iterdir():
             if file.name not in (*commands, "activate") and generated.is_ours(file):
                 file.unlink()
+
+
+def _has_wrappers(folder: Path, commands: set[str], facts: Sequence[str]) -> bool:
+    """Return whether the folder has these commands alone, and each names the facts. New wrappers cost a trial start."""
+    with suppress(OSError):
+        if set(os.listdir(folder)) == {*commands, "activate"}:
+            texts = (os.fsdecode((folder / command).read_bytes()) for command in commands)
+            return all(fact in text for text in texts for fact in facts)
+    return False
 
 
 def _write_if_changed(file: Path, text: str, *, executable: bool) -> None:

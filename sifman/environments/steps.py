@@ -125,7 +125,7 @@ class Steps:
             variables |= dict.fromkeys(("PIP_CERT", "SSL_CERT_FILE"), _CERTIFICATE)
         request = ExecRequest(command=command, binds=self._binds(), env=variables)
         try:
-            replace(self.executor, session=session, echo=take).run_in(self.image, step, request)
+            replace(self.executor, session=session, echo=take).run_in(self.image, step, request, shares_mount=True)
         except StepError as error:
             output = [line.strip() for line in lines if line.strip()]
             if shows_output:  # the error quotes only the last line, and the tools end with general advice
