@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.log import logger
@@ -166,7 +167,7 @@ class BuildExecutor:
             converted=base.container.converted,
         )
 
-    def _follow(self, step: str, program: str, start: Callable[..., subprocess.Popen[bytes]]) -> None:
+    def _follow(self, step: str, program: str, start: Callable[..., subprocess.Popen[Any]]) -> None:
         logger.debug("starting the step %s, with %s", step, program)  # the other words may hold a login
         began = time.monotonic()
         with wrap_os_error(f"start {program}"):

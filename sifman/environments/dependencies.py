@@ -128,6 +128,7 @@ class Declaration:
     """The options in a requirements file that say where packages come from, by pip's names for them."""
     uv_options: Mapping[str, object] = field(default_factory=dict)
     """The project's settings for uv."""
+    requires_python: str = ""
     conda: CondaEnvironment | None = None
 
     @property

@@ -33,7 +33,7 @@ _PIP_OF_IMAGE = ("index-url", "find-links", "no-index")
 _UV_OTHERS = "keyring-provider native-tls system-certs index-strategy exclude-newer exclude-newer-package prerelease "
 _UV_OTHERS += "resolution config-settings config-settings-package no-build-isolation no-build-isolation-package "
 _UV_OTHERS += "extra-build-dependencies extra-build-variables offline concurrent-downloads concurrent-builds "
-_UV_OTHERS += "dependency-metadata http-proxy https-proxy no-proxy"
+_UV_OTHERS += "dependency-metadata torch-backend http-proxy https-proxy no-proxy"
 _UV_VARIABLES = {
     "UV_INDEX_URL": "index-url",
     "UV_DEFAULT_INDEX": "index-url",

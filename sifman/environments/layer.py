@@ -69,11 +69,21 @@ def ensure_layer(workspace: Workspace, lock: PlatformLock) -> StoredImage:
         if layer := find_layer(workspace, lock):
             return layer
         began = time.monotonic()
-        layer = _build_conda(workspace, lock) if workspace.declaration.conda else _build_venv(workspace, lock)
+        layer = _build(workspace, lock)
         store.record_index(key, str(session.platform), layer.record.digest)
     count, size = format_count(len(lock.versions), "package"), format_size(layer.record.size)
     logger.info("stored %s in one file of %s, in %.1f s", count, size, time.monotonic() - began)
     return layer
+
+
+def _build(workspace: Workspace, lock: PlatformLock) -> StoredImage:
+    if workspace.declaration.conda:
+        return _build_conda(workspace, lock)
+    if lock.packages or workspace.declaration.paths or workspace.base.container.which("python3", "python"):
+        return _build_venv(workspace, lock)
+    folder = workspace.steps.new_folder("environment")  # a project may want only apt packages, variables or binds
+    (folder / "bin").mkdir()
+    return _commit(workspace, lock, LayerFiles(folder, workspace.prefix, {}), {}, {}, [])
 
 
 def _layer_key(workspace: Workspace, lock: PlatformLock, *, private: bool) -> str:

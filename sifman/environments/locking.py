@@ -8,6 +8,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
 from sifman.base.environment_spec import EnvironmentSpec
@@ -16,8 +17,10 @@ from sifman.base.log import ignoring, logger
 from sifman.base.oci import digest_of
 from sifman.base.platform import Platform
 from sifman.base.project import Project
+from sifman.base.text import excerpt
 from sifman.environments.conda_solving import cuda_to_solve_for, solve_conda
 from sifman.environments.installers.choice import choose_installer
+from sifman.environments.interpreter import Python
 from sifman.environments.local_projects import dependencies_hash
 from sifman.environments.lock import EnvironmentLock, LockedBase, LockedFolder, PlatformLock
 from sifman.environments.resolving import Resolver
@@ -129,6 +132,8 @@ def _lock_platform(
         python = steps.probe_environment()
     else:
         steps, python = workspace.new_venv(), workspace.base_python
+    if is_own:
+        _warn_of_other_python(declaration.requires_python, python)
     installer = choose_installer(steps, python)
     if not is_own and not installer.resolves_for_other_platforms:
         raise _not_from_here(platform)
@@ -148,6 +153,13 @@ def _lock_platform(
     return replace(
         lock, python=python.version, kept=resolution.kept, packages=resolution.packages, editable=tuple(folders)
     )
+
+
+def _warn_of_other_python(required: str, python: Python) -> None:
+    version = python.markers["python_full_version"]
+    with ignoring(InvalidSpecifier):  # the project's build will report that
+        if not SpecifierSet(required).contains(version, prereleases=True):
+            logger.warning("the project requires Python %s, and the base has %s", excerpt(required), version)
 
 
 def _locked_folder(name: str, path: Path, workspace: Workspace) -> LockedFolder:

@@ -37,7 +37,9 @@ HOST_PIP = "/.sifman/pip/pip"
 _NODE = "/.sifman/node"
 _USERS_CACHE = "/.sifman/cache"
 _CERTIFICATE = "/.sifman/index.pem"
-_MISLEADING_VARIABLES = ("PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "PIP_REQUIRE_HASHES", "UV_CONFIG_FILE", "UV_NO_CONFIG")
+_MISLEADING_VARIABLES = (
+    "PIP_TARGET PIP_PREFIX PIP_ROOT *_REQUIRE_HASHES UV_CONFIG_FILE UV_NO_CONFIG PYTHONPYCACHEPREFIX"
+)
 _CAUSE = re.compile(r"(?i)^(?!note:|hint:)(?!.*subprocess-exited).*(error|fail|mismatch)")
 _PROBE = Path(inside.__file__).with_name("probe.py")
 _folder_numbers = count()
@@ -114,7 +116,7 @@ class Steps:
                 self.executor.echo(lines[-1])
 
         session = self.executor.session
-        dropped = (*session.settings.drop_env, *MERGED_VARIABLES, *_MISLEADING_VARIABLES)
+        dropped = (*session.settings.drop_env, *MERGED_VARIABLES, *_MISLEADING_VARIABLES.split())
         session = replace(session, settings=replace(session.settings, drop_env=dropped))
         variables = {"PYTHONNOUSERSITE": "1", "TMPDIR": self.inside(self.new_folder("tmp")), **env}
         # NGC's images forbid any other version of their packages, which `replace` must be able to override.

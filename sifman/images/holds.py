@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from sifman.base.errors import SifmanError
 from sifman.base.process_id import user_name
+from sifman.base.reference import DIGEST
 from sifman.images.pull import PullOptions, ensure_pulled, expand_tag_pattern
 from sifman.images.resolve import ResolvedImage, local_path, not_stored, resolve
 from sifman.images.session import Session
 from sifman.store.holds import is_alias_hold
+from sifman.store.layout import folder_of
 from sifman.store.store import StoredImage
 
 
@@ -60,4 +62,14 @@ def release_by_hand(image: str, session: Session, *, everybody: bool) -> list[st
             if (everybody or hold.owner == user_name()) and not is_alias_hold(file, aliases):
                 store.disk.remove(file)
                 lifted.append(str(hold))
+                _release_base(resolved.digest, file, session)
     return lifted
+
+
+def _release_base(digest: str, hold_file: str, session: Session) -> None:
+    """Lift the hold that came with a package layer's hold: the same holder's on its base."""
+    layer = session.stores.recorded_image(digest)
+    base = DIGEST.search(layer.record.base) if layer else None
+    if base:
+        for store in session.stores.own:
+            store.disk.remove(hold_file.replace(folder_of(digest), folder_of(base[0])))

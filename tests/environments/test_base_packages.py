@@ -91,8 +91,9 @@ def test_a_base_without_pip_or_what_uv_needs_gets_the_pip_beside_sifman(sifman, 
     assert "sifman add" in project("run", ".", "pip", "install", "x", status=1).stderr
 
 
-def test_a_base_without_python_is_named(project, image):
+def test_a_base_without_python_serves_until_a_package_is_added(project, image):
     project.write("sifman.toml", f'[environments.default]\nbase = "{image}"\npackages = "pyproject.toml"\n')
+    project("run", ".", "true")
     assert "no Python" in project("add", "tiny", status=1, code="missing-in-image").stderr
 
 

@@ -25,7 +25,7 @@ def layer_of(project):
 
 def test_an_environment_runs_with_every_runtime(anyone, project):
     project.make_package("hello")
-    project("add", "lightning")
+    project("add", "lightning", env={"UV_LINK_MODE": "symlink"})
     for _ in range(2):  # the launcher repeats the first start
         assert project("run", ".", "sh", "-c", "demo; fabric").stdout == "hello\nlightning 1\n"
     assert project("run", ".", "python", "-c", SHOW_BYTECODE).stdout == "True False\n"
@@ -129,6 +129,17 @@ def test_an_exported_environment_runs_without_sifman_and_without_its_checkout(pr
 def test_what_needs_one_sif_says_how_to_get_one(project, command):
     project("sync")
     assert "pull -o" in project(*command, status=1, code="not-a-sif").stderr
+
+
+@pytest.mark.huge
+def test_a_hold_by_hand_covers_both_files(project):
+    def count_holds():
+        return [len(image["holds"]) for image in json.loads(project("ls", "--json").stdout)]
+
+    project("hold", "--reason", "a paper", ".")
+    assert count_holds() == [2, 2]
+    project("hold", "--release", ".")
+    assert count_holds() == [0, 0]
 
 
 @pytest.fixture

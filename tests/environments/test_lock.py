@@ -67,7 +67,8 @@ def test_a_real_uv_lock_is_honoured_for_all_that_the_base_lacks(project, index, 
 
 
 def test_run_syncs_first_unless_it_is_locked(project, index):
-    project("add", "tiny")
+    project.write("pyproject.toml", project.read("pyproject.toml") + 'requires-python = ">=4"\n')
+    assert "requires Python >=4" in project("add", "tiny").stderr
     project.write("pyproject.toml", project.read("pyproject.toml").replace('"tiny"', '"tiny", "metrics"'))
     lock = project.read("sifman.lock")
     assert "try: sifman lock" in project("run", "--locked", ".", "true", status=125, code="lock-out-of-date").stderr

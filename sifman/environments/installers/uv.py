@@ -68,8 +68,8 @@ class Uv:
         arguments += [f"--reinstall-package={name}" for name in installation.rebuilt]
         if installation.into:
             arguments += ["--prefix", self.steps.inside(installation.into)]
-        if not installation.into or installation.indexes.cache:  # no link can lead from one mount to another
-            arguments += ["--link-mode", "copy"]
+        # A hard link cannot lead from one mount to another, and a user's symbolic links would lead into the cache.
+        arguments += ["--link-mode", "hardlink" if installation.into and not installation.indexes.cache else "copy"]
         self._run("installing with uv", arguments, installation.indexes, [], shows_output=True)
 
     def _resolve(self, problem: Problem, installed: Mapping[str, InstalledPackage]) -> list[Candidate]:

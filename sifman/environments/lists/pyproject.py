@@ -158,6 +158,7 @@ class _Pyproject:
             project=project,
             uv_pins=list(self._uv_pins()),
             uv_options=self._uv.fields,
+            requires_python=self._project.get("requires-python", str, ""),
         )
 
     def _is_package(self) -> bool:
