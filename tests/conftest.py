@@ -18,6 +18,7 @@ from tests.lab.images import Image, layer
 from tests.lab.keepers import end_keepers_below
 from tests.lab.packages import conda_channel, wheel, with_pip  # noqa: F401
 from tests.lab.people import Person, account, need_root
+from tests.lab.projects import equip, index, tool, uv_folder  # noqa: F401
 from tests.lab.registry import distribution, free_port
 from tests.lab.runtimes import Runtime
 from tests.lab.slurm import slurm

@@ -12,6 +12,7 @@ from tests.lab import software
 from tests.lab.images import Image, Layer, file, layer, symlink
 from tests.lab.modules import shell_with
 from tests.lab.packages import TENSORFLOW
+from tests.lab.projects import VENDORS_TORCH, vendor_layers
 from tests.lab.tools import CHECKOUT, missing
 from tests.lab.trees import make_sif, unsquash
 
@@ -71,6 +72,20 @@ def layers(is_real, user):
 
 def tensorflow(layers, cuda):
     return Image(layers, {"Env": [*software.PYTHON_ENV, f"CUDA_VERSION={cuda}"]})
+
+
+@slurm
+def test_your_own_project(user, front, cluster, equip, index):
+    front.push("nvcr.io/nvidia/pytorch:24.10-py3", Image(vendor_layers(), {"Env": software.PYTHON_ENV}))
+    index.add("ipykernel", "6.29", files={"ipykernel.py": "__version__ = '6.29'"})
+    equip(user).env |= cluster
+    project = user.home / "my-project"
+    user.write(project / "train.py", "import lightning, torch; print('trained with', torch.VERSION)")
+    user.write(user.home / ".gitconfig", "[user]\nname = Somebody\nemail = somebody@example.org\n")
+    user.call("sh", "-c", "git init -q && git add train.py", cwd=project)
+    assert follow(user, *blocks("project.md")).count(f"trained with {VENDORS_TORCH}") == 3
+    assert next(project.glob("sifman-*.log")).read_text() == f"trained with {VENDORS_TORCH}\n"
+    assert [(project / "sifman.toml").read_text()] == blocks("project.md", "toml")
 
 
 @slurm

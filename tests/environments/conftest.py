@@ -1,1 +1,1 @@
-from tests.lab.projects import base, equip, index, project, tool, uv_folder  # noqa: F401
+from tests.lab.projects import base, project  # noqa: F401

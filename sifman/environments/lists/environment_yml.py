@@ -62,6 +62,7 @@ def remove(text: str, name: str, file: Path) -> str:
 
 def _lists_in(text: str, file: Path) -> tuple[yaml.SequenceNode, yaml.SequenceNode | None]:
     """Return the list of dependencies, and the `pip:` section within it if that has any entries."""
+    text = text.replace("\N{NO-BREAK SPACE}", " ")  # no position changes
     parse_environment(text, file)
     document: Any = yaml.compose(text, yaml.BaseLoader)
     dependencies = next(value for key, value in document.value if key.value.lower() == "dependencies")
