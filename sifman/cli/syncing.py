@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from sifman.cli import output
-from sifman.cli.pulling import pull_options
 from sifman.cli.session import open_session
 from sifman.images.environments import find_environment, why_out_of_date
 from sifman.images.session import Session
@@ -32,6 +31,7 @@ def sync_first(image: str, session: Session, *, locked: bool = False, share: boo
 
 def sync_options(*, locked: bool = False, share: bool = False) -> SyncOptions:
     """Return how a command syncs: with a progress bar, and with the output of the installer on standard error."""
+    from sifman.cli.pulling import pull_options  # noqa: PLC0415
     from sifman.environments.sync import MayLock, SyncOptions  # noqa: PLC0415
 
     return SyncOptions(

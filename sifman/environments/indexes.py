@@ -9,7 +9,7 @@ from __future__ import annotations
 import configparser
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -92,9 +92,13 @@ class IndexSettings:
         paths = map(_local_path, (*(index.url for index in self.indexes), *self.find_links))
         return [path for path in paths if path and os.path.exists(path)]
 
-    def only(self, name: str) -> IndexSettings:
-        """Return the settings for the packages that must come from the index of this name."""
-        return replace(self, default=replace(self.named(name), is_explicit=False), extra=[], no_index=False)
+    def opening(self, names: Collection[str]) -> IndexSettings:
+        """Return the settings in which these named indexes serve every package. Only locked hashes make that safe."""
+        if not names:
+            return self
+        opened = [replace(self.named(name), name="", is_explicit=False) for name in sorted(names)]
+        others = [index for index in self.extra if index.name not in names]
+        return replace(self, extra=[*opened, *others], uv={**self.uv, "index-strategy": "unsafe-best-match"})
 
     def named(self, name: str) -> Index:
         """Return the index that a project's sources call so."""

@@ -120,7 +120,7 @@ def _build_venv(workspace: Workspace, lock: PlatformLock, damaged: Collection[Pa
     if any(package.compiles and steps.indexes.builds_without_isolation(package.name) for package in missing):
         borrowed, missing = {}, list(lock.packages)  # such a build may import any of the others
     if missing:
-        _install(workspace, choose_installer(steps, python), missing, into=folder)
+        _install(workspace, choose_installer(steps, python), lock, missing, into=folder)
 
     owned = _files_by_package(folder, python)
     if lost := [package.name for package in missing if package.name not in owned]:
@@ -136,11 +136,14 @@ def _build_venv(workspace: Workspace, lock: PlatformLock, damaged: Collection[Pa
         return _build_venv(workspace, lock, [*damaged, error.file])
 
 
-def _install(workspace: Workspace, installer: Installer, packages: Sequence[LockedPackage], into: Path | None) -> None:
-    """Install packages in as few calls as will do: the wheels first, and then what must be compiled."""
-    indexes, environ = workspace.steps.indexes, workspace.session.environ
+def _install(
+    workspace: Workspace, installer: Installer, lock: PlatformLock, packages: Sequence[LockedPackage], into: Path | None
+) -> None:
+    """Install some of a lock's packages in as few calls as will do: first the wheels, then what must be compiled."""
+    indexes = workspace.steps.indexes.opening({package.index for package in lock.packages if package.index})
+    environ = workspace.session.environ
     declared = [expand_variables(dependency.url, environ) for dependency in workspace.declaration.dependencies]
-    groups: dict[tuple[bool, bool, bool, str], list[str]] = defaultdict(list)
+    groups: dict[tuple[bool, bool, bool], list[str]] = defaultdict(list)
     for package in packages:
         sees_environment = package.compiles and indexes.builds_without_isolation(package.name)
         address = (workspace.spec.root / package.path).as_uri() if package.path else with_secrets(package.url, declared)
@@ -148,14 +151,13 @@ def _install(workspace: Workspace, installer: Installer, packages: Sequence[Lock
             f"{package.name} @ {address}" if package.path or package.url else f"{package.name}=={package.version}"
         )
         line = " ".join([requirement, *(f"--hash={digest}" for digest in package.hashes)])
-        groups[sees_environment, package.compiles, package.is_from_repository, package.index].append(line)
+        groups[sees_environment, package.compiles, package.is_from_repository].append(line)
 
     logger.info("installing %s", format_list([f"{package.name} {package.version}" for package in packages]))
     if compiled := [package.name for package in packages if package.compiles]:
         logger.info("there is no wheel of %s, so it is built inside the base", format_list(compiled))
-    for (sees_environment, _, _, index), lines in sorted(groups.items()):
-        settings = indexes.only(index) if index else indexes
-        installer.install(Installation(lines=lines, indexes=settings, into=into, is_isolated=not sees_environment))
+    for (sees_environment, _, _), lines in sorted(groups.items()):
+        installer.install(Installation(lines=lines, indexes=indexes, into=into, is_isolated=not sees_environment))
 
 
 def _files_by_package(folder: Path, python: Python) -> dict[str, set[str]]:
@@ -196,7 +198,7 @@ def _build_conda(workspace: Workspace, lock: PlatformLock) -> StoredImage:
         python = steps.probe_environment()
         if lock.packages:
             before = set(os.listdir(folder / "bin"))
-            _install(workspace, choose_installer(steps, python), lock.packages, into=None)
+            _install(workspace, choose_installer(steps, python), lock, lock.packages, into=None)
             commands += set(os.listdir(folder / "bin")) - before
         venv.write_startup(folder, workspace.prefix, python, sees_base=False)
         commands += ["python", "python3"]

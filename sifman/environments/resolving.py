@@ -10,12 +10,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
-from packaging.utils import canonicalize_name, canonicalize_version
+from packaging.utils import canonicalize_name
 
 from sifman.base.errors import SifmanError, UnsolvableError
 from sifman.base.expansion import expand_variables
 from sifman.base.log import logger
 from sifman.base.text import format_list
+from sifman.environments import notes
 from sifman.environments.addresses import at_commit, is_same_place, without_secrets
 from sifman.environments.dependencies import Declaration, Dependency
 from sifman.environments.installers.protocol import Candidate, Installer, Problem
@@ -80,24 +81,26 @@ class Resolver:
         """Return the packages to add. An error says who wants what."""
         if not self._applicable(self.declaration.dependencies):
             return Resolution(packages=(), kept={}, folders={}, notes=())
-        unprotected = chosen = self._choose()
-        while irreplaceable := [name for name in self._replaced(chosen) if not self._may_replace(name)]:
-            self._protected |= {name: self.python.packages[name].version for name in irreplaceable}
-            chosen = self._choose()
+        try:
+            unprotected = chosen = self._choose()
+            while irreplaceable := [name for name in self._replaced(chosen) if not self._may_replace(name)]:
+                self._protected |= {name: self.python.packages[name].version for name in irreplaceable}
+                chosen = self._choose()
+        except UnsolvableError as error:
+            raise self._failure(error) from error
 
-        folders = {name: it.path for name, it in chosen.items() if it.path and it.path.is_dir()}
         own_name = self.declaration.project.name if self.declaration.project else ""
-        added = [
-            it for name, it in sorted(chosen.items()) if name not in (*folders, own_name) and not self._is_kept(it)
-        ]
+        others = (chosen[name] for name in sorted(chosen) if name != own_name)
+        packages = [self._locked(it) for it in others if not it.is_folder and not self._is_kept(it)]
+        asked = {dependency.name for dependency in self.declaration.dependencies}
         return Resolution(
-            packages=tuple(map(self._locked, added)),
+            packages=tuple(packages),
             kept=self._kept(chosen),
-            folders=folders,
+            folders={name: it.path for name, it in chosen.items() if it.path and it.is_folder},
             notes=[
-                *self._notes_on_replaced(chosen),
-                *self._notes_on_held_back(unprotected, chosen),
-                *self._notes_on_uv_lock(added),
+                *notes.on_replaced(packages, self.earlier, self.python),
+                *notes.on_held_back(asked, unprotected, chosen, self._protected),
+                *notes.on_uv_lock(packages, self._uv_versions(), self.updated),
             ],
         )
 
@@ -106,29 +109,25 @@ class Resolver:
     def _choose(self) -> dict[str, Candidate]:
         """Return a solution that keeps the base's packages first, and the earlier versions second."""
         pins, installed = self._pins(), self.python.packages
-        fixed = []
-        if updated := set(self.updated) - {pin.name for pin in self._applicable(self.declaration.uv_pins)}:
-            newest = self._ask([], preferred={name: pin for name, pin in pins.items() if name not in updated})
-            fixed = [
-                f"{name}=={newest[name].version}" for name in updated & set(newest) if self._is_from_index(newest[name])
-            ]
+        updated = set(self.updated) - set(self._uv_versions())
+        fixed = self._newest_of(updated, pins) if updated else []
 
         def solve(names: Collection[str]) -> dict[str, Candidate]:
             lines = {name: f"{name}=={pins[name]}" for name in names}
             return keeping_pins(lines, lambda kept_pins: self._ask([*fixed, *kept_pins], preferred=pins))
 
         names = [name for name in pins if name not in installed and name not in updated]
-        try:
-            chosen = solve(names)
-        except UnsolvableError as error:
-            raise self._failure(error) from error
+        chosen = solve(names)
         # A pin on one of the base's packages would replace it even when there is no need any more.
-        moved = [
-            name for name in self._replaced(chosen) if pins.get(name, chosen[name].version) != chosen[name].version
-        ]
-        if moved := [name for name in moved if name not in updated]:
-            return solve([*names, *moved])
+        pinned_replacements = [name for name in self._replaced(chosen) if name in pins and name not in updated]
+        if any(chosen[name].version != pins[name] for name in pinned_replacements):
+            return solve([*names, *pinned_replacements])
         return chosen
+
+    def _newest_of(self, names: Collection[str], pins: Mapping[str, str]) -> list[str]:
+        """Return constraints for the versions that these packages would get if all others could move for them."""
+        chosen = self._ask([], preferred={name: pin for name, pin in pins.items() if name not in names})
+        return [f"{it.name}=={it.version}" for it in chosen.values() if it.name in names and it.is_from_index]
 
     def _ask(self, constraints: Sequence[str], *, preferred: Mapping[str, str]) -> dict[str, Candidate]:
         declaration = self.declaration
@@ -148,8 +147,11 @@ class Resolver:
     def _pins(self) -> dict[str, str]:
         """Return the versions to stay with. uv.lock outranks the earlier lock, since the user moves it on purpose."""
         pins = {package.name: package.version for package in self.earlier if not (package.url or package.path)}
+        return pins | self._uv_versions()
+
+    def _uv_versions(self) -> dict[str, str]:
         uv_pins = self._applicable(self.declaration.uv_pins)
-        return pins | {pin.name: pin.versions.removeprefix("==") for pin in uv_pins if pin.versions}
+        return {pin.name: pin.versions.removeprefix("==") for pin in uv_pins if pin.versions}
 
     def _applicable(self, dependencies: Sequence[Dependency]) -> list[Dependency]:
         return [
@@ -185,40 +187,29 @@ class Resolver:
 
     # Reading the answer.
 
-    def _is_from_index(self, candidate: Candidate) -> bool:
-        return not (candidate.url or candidate.path)
-
     def _is_kept(self, candidate: Candidate) -> bool:
-        installed = self.python.packages.get(candidate.name)
-        if not installed or not self._is_from_index(candidate):
-            return False
-        return canonicalize_version(candidate.version) == canonicalize_version(installed.version)
+        return candidate.is_the_same_as(self.python.packages.get(candidate.name))
 
     def _replaced(self, chosen: Mapping[str, Candidate]) -> list[str]:
         """Return the base's packages that a solution replaces. A project on disk always may stand in for one."""
-        return [
-            name
-            for name, candidate in sorted(chosen.items())
-            if name in self.python.packages
-            and not self._is_kept(candidate)
-            and not (candidate.path and candidate.path.is_dir())
-        ]
+        in_base = (chosen[name] for name in sorted(chosen) if name in self.python.packages)
+        return [candidate.name for candidate in in_base if not self._is_kept(candidate) and not candidate.is_folder]
 
     def _may_replace(self, name: str) -> bool:
         installed = self.python.packages[name]
         if name in self.replaceable:
             return True
         if name in self._protected:  # a resolver lets an address overrule a version
-            raise self._failure(UnsolvableError("", explanation=f"the project asks for {name} by its address"))
+            explanation = f"the project asks for {name} by its address"
+            raise UnsolvableError(explanation, explanation=explanation)
         was_offered = any(it.name == name and it.replaces == installed.version and not it.forced for it in self.earlier)
         return was_offered or self.installer.is_offered(installed)
 
     def _kept(self, chosen: Mapping[str, Candidate]) -> dict[str, str]:
         """Return the base's packages that the solution uses. pip names none, so those asked for are added."""
         asked = (dependency.name for dependency in self._applicable(self.declaration.dependencies))
-        names = {name for name in asked if name not in chosen} | {
-            name for name in chosen if self._is_kept(chosen[name])
-        }
+        names = {name for name in asked if name not in chosen}
+        names |= {name for name, candidate in chosen.items() if self._is_kept(candidate)}
         return {name: self.python.packages[name].version for name in sorted(names & set(self.python.packages))}
 
     def _locked(self, candidate: Candidate) -> LockedPackage:
@@ -253,38 +244,3 @@ class Resolver:
     def _allowed_hashes(self, candidate: Candidate, declared: Sequence[Dependency]) -> list[str]:
         listed = {digest for dependency in declared for digest in dependency.hashes}
         return [digest for digest in candidate.hashes if not listed or digest in listed]
-
-    def _notes_on_replaced(self, chosen: Mapping[str, Candidate]) -> list[str]:
-        notes = []
-        for name in self._replaced(chosen):
-            version = chosen[name].version
-            if any(it.name == name and it.version == version and it.replaces for it in self.earlier):
-                continue
-            note = f"{name} {version} replaces the base's {self.python.packages[name].version}".replace("  ", " ")
-            broken = self.python.broken_by(name, version) if version else ()
-            wishes = [
-                f"{other} wants {it.name}{it.specifier}" for other, it in broken if other not in self._replaced(chosen)
-            ]
-            notes.append(f"{note}, although the base's {format_list(wishes, 3)}" if wishes else note)
-        return notes
-
-    def _notes_on_held_back(self, wanted: Mapping[str, Candidate], chosen: Mapping[str, Candidate]) -> list[str]:
-        names = sorted({dependency.name for dependency in self.declaration.dependencies} & set(wanted) & set(chosen))
-        older = [
-            f"{name} is {chosen[name].version} and not {wanted[name].version}"
-            for name in names
-            if name not in self._protected and chosen[name].version != wanted[name].version
-        ]
-        protected = format_list([f"{name} {version}" for name, version in self._protected.items()])
-        return [f"{format_list(older)}, so that the base's {protected} can stay"] if older else []
-
-    def _notes_on_uv_lock(self, added: Sequence[Candidate]) -> list[str]:
-        pins = {pin.name: pin.versions.removeprefix("==") for pin in self._applicable(self.declaration.uv_pins)}
-        notes = []
-        moved = [it for it in added if pins.get(it.name) and pins[it.name] != it.version]
-        if moved:
-            versions = format_list([f"{it.name} {it.version} (not {pins[it.name]})" for it in moved])
-            notes.append(f"uv.lock no longer fits the project, so the environment has {versions}")
-        if held := sorted(set(self.updated) & set(pins)):
-            notes.append(f"uv.lock pins {format_list(held)}; uv lock --upgrade-package moves that")
-        return notes

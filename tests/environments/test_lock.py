@@ -83,6 +83,9 @@ def test_run_syncs_first_unless_it_is_locked(project, index):
     assert project("run", ".", "true").stderr == ""
     assert index.requests == []
 
+    project.write("pyproject.toml", project.read("pyproject.toml").replace(', "metrics"', ""))
+    assert "has changed" in project("run", ".", "true").stderr  # although the launcher has a record of this start
+
 
 def test_another_platform_is_locked_from_here_and_checked_there(project, index, registry):
     other, machine = ("arm64", "aarch64") if HOST == "amd64" else ("amd64", "x86_64")
@@ -120,6 +123,11 @@ def test_a_package_can_be_tied_to_an_index_of_its_own(project, index, tmp_path):
         project("add", "tiny", "torch")
         assert project.versions("tiny", "torch") == ["1+gpu", VENDORS_TORCH]
         assert second.host not in project.read("sifman.lock")
+
+        second.add("torch", "2.6+gpu")
+        project.declare('replace = ["torch"]')
+        project("add", "torch>=2.6")
+        assert project.versions("torch") == ["2.6+gpu"]
 
 
 @both_tools

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from packaging.utils import canonicalize_version
+
 from sifman.environments.dependencies import Dependency
 from sifman.environments.indexes import IndexSettings
 from sifman.environments.interpreter import InstalledPackage, Python
@@ -37,6 +39,22 @@ class Candidate:
     """Its address, if it does not come from an index. That of a repository ends in a commit."""
     path: Path | None = None
     compiles: bool = False
+
+    @property
+    def is_from_index(self) -> bool:
+        """Whether it was found by its name."""
+        return not (self.url or self.path)
+
+    @property
+    def is_folder(self) -> bool:
+        """Whether it is a project on disk."""
+        return self.path is not None and self.path.is_dir()
+
+    def is_the_same_as(self, installed: InstalledPackage | None) -> bool:
+        """Return whether it stands for a package that is installed already."""
+        if not installed or not self.is_from_index:
+            return False
+        return canonicalize_version(self.version) == canonicalize_version(installed.version)
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,14 @@ import json
 import os
 import re
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
+
+from packaging.specifiers import SpecifierSet
 
 from sifman.base.errors import UnsolvableError
 from sifman.base.json_object import JsonObject
@@ -45,12 +47,17 @@ class Uv:
 
     def resolve(self, problem: Problem) -> list[Candidate]:
         """Return all the packages that are needed, those of the base among them."""
-        # uv would take a base package's metadata for that of a folder or an address with the same name. Some of
-        # these names are known only afterwards.
-        installed = _not_among(self.python.packages, problem.dependencies)
-        candidates = self._resolve(problem, installed)
-        fewer = _not_among(installed, candidates)
-        return self._resolve(problem, fewer) if len(fewer) < len(installed) else candidates
+        # uv would take a base package's metadata for that of a folder or an address with the same name, and an index
+        # of its own would hide its empty wheel. So uv is not told of those that go. Some show only afterwards.
+        installed = self.python.packages
+        leaving = {
+            it.name for it in problem.dependencies if it.name in installed and _rules_out(it, installed[it.name])
+        }
+        candidates = self._resolve(problem, leaving)
+        tied = {dependency.name for dependency in problem.dependencies if dependency.index}
+        replacing = (it for it in candidates if it.name in installed and not it.is_the_same_as(installed[it.name]))
+        also_leaving = {it.name for it in replacing if it.name in tied or not it.is_from_index} - leaving
+        return self._resolve(problem, leaving | also_leaving) if also_leaving else candidates
 
     def is_offered(self, package: InstalledPackage) -> bool:
         """Return whether an index has this version of the package. Nothing of it is downloaded."""
@@ -72,7 +79,8 @@ class Uv:
         arguments += ["--link-mode", "hardlink" if installation.into and not installation.indexes.cache else "copy"]
         self._run("installing with uv", arguments, installation.indexes, [], shows_output=True)
 
-    def _resolve(self, problem: Problem, installed: Mapping[str, InstalledPackage]) -> list[Candidate]:
+    def _resolve(self, problem: Problem, leaving: Collection[str]) -> list[Candidate]:
+        installed = {name: package for name, package in self.python.packages.items() if name not in leaving}
         folder = self.steps.new_folder("resolve")
         inside = self.steps.inside(folder)
         write_lines(folder / "requirements.in", [dependency.line() for dependency in problem.dependencies])
@@ -82,7 +90,6 @@ class Uv:
 
         arguments = [f"{inside}/requirements.in", "--output-file", f"{inside}/pylock.toml", "--generate-hashes"]
         arguments += ["--find-links", self.steps.inside(self._empty_wheels), *self._platform_options(problem.python)]
-        # An index of its own would hide a package's empty wheel, so that goes only for what the base lacks.
         if from_named_index := [it for it in problem.dependencies if it.index and it.name not in installed]:
             project = _write_toml(folder / "pyproject.toml", self._project_with(from_named_index))
             arguments.append(self.steps.inside(project))
@@ -146,12 +153,11 @@ class Uv:
         self.steps.run(step, command, {}, shows_output=shows_output)
 
 
-def _not_among(
-    installed: Mapping[str, InstalledPackage], packages: Sequence[Dependency] | Sequence[Candidate]
-) -> dict[str, InstalledPackage]:
-    """Return the installed packages without those that come from a path or an address among `packages`."""
-    located = {package.name for package in packages if package.url or package.path}
-    return {name: package for name, package in installed.items() if name not in located}
+def _rules_out(dependency: Dependency, installed: InstalledPackage) -> bool:
+    """Return whether a dependency names a place of its own, and the base's package of that name will not do."""
+    if dependency.index:
+        return not SpecifierSet(dependency.versions).contains(installed.version, prereleases=True)
+    return bool(dependency.url or dependency.path)
 
 
 def _settings(indexes: IndexSettings, known: Sequence[InstalledPackage]) -> dict[str, object]:
