@@ -98,6 +98,7 @@ def test_a_base_without_python_serves_until_a_package_is_added(project, image):
 
 
 @both_tools
+@pytest.mark.huge
 def test_a_package_without_a_wheel_is_built_inside_the_base(project, index):
     index.add_source("native", "1")
     index.add_source("flash", "1", preamble="import torch")

@@ -40,6 +40,7 @@ def test_a_queued_job_keeps_its_packages_and_holds_them(project, cluster, index)
 
 
 @pytest.mark.xdist_group("htcondor")
+@pytest.mark.huge
 def test_htcondor_gets_one_sif_with_everything(project, pool):
     variables, commands = pool
     project.person.env |= {**variables, "PATH": f"{commands}:{project.person.env['PATH']}"}
@@ -79,6 +80,7 @@ def test_a_kernel_follows_the_project_and_a_module_stays_until_it_is_refreshed(p
     assert person.call(wrappers / "demo").stdout == "hello\n"
 
 
+@pytest.mark.huge
 def test_a_service_and_a_shell_have_the_environment(project):
     project.make_package("hello")
     project.declare("env = { SEED = 1 }")

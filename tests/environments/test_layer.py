@@ -32,6 +32,7 @@ def test_an_environment_runs_with_every_runtime(anyone, project):
 
 
 @pytest.mark.parametrize("how", [["--stage"], ["--clean-env"], ["--runtime-arg=--contain"]], ids=str)
+@pytest.mark.huge
 def test_the_packages_are_there_however_the_base_is_mounted(project, how):
     project("add", "lightning")
     assert project("run", *how, ".", "fabric").stdout == "lightning 1\n"
@@ -126,6 +127,7 @@ def test_an_exported_environment_runs_without_sifman_and_without_its_checkout(pr
     [["path", "."], ["alias", "set", "a", "."], ["build", "--from", ".", "--pip", "x", "--name", "a"]],
     ids=str,
 )
+@pytest.mark.huge
 def test_what_needs_one_sif_says_how_to_get_one(project, command):
     project("sync")
     assert "pull -o" in project(*command, status=1, code="not-a-sif").stderr

@@ -42,6 +42,7 @@ def test_a_file_that_has_changed_in_the_index_is_refused(project, index):
 
 
 @both_tools
+@pytest.mark.huge
 def test_versions_move_only_on_request(project, index):
     project("add", "lightning")
     index.add("lightning", "2", ["metrics>=2"])
@@ -114,6 +115,7 @@ def test_another_platform_is_locked_from_here_and_checked_there(project, index, 
 
 
 @both_tools
+@pytest.mark.huge
 def test_a_package_can_be_tied_to_an_index_of_its_own(project, index, tmp_path):
     with package_index(tmp_path / "second") as second:
         second.add("tiny", "1+gpu")
@@ -131,6 +133,7 @@ def test_a_package_can_be_tied_to_an_index_of_its_own(project, index, tmp_path):
 
 
 @both_tools
+@pytest.mark.huge
 def test_an_address_keeps_its_login_out_of_the_lock_and_a_file_stays_relative(project, index):
     index.login = "me:secret"
     equipped = project.write("wheels/local-1-py3-none-any.whl", index.add("local", "1").read_bytes())
@@ -167,6 +170,7 @@ def test_a_branch_stays_at_its_commit_until_it_is_updated(project, registry):
     assert shown.stdout == "2\n"
 
 
+@pytest.mark.huge
 def test_images_and_environments_share_one_lock_file(project, image):
     project.write("sifman.toml", f'[images]\nsmall = "{image}"\n' + project.read("sifman.toml"))
     project("add", "tiny")

@@ -136,6 +136,7 @@ def test_check_and_info_download_and_build_nothing(project):
     assert (details["added_packages"], details["cuda"]) == (["lightning==1", "metrics==1"], "12.2")
 
 
+@pytest.mark.huge
 def test_the_python_api_syncs_first(project, installed):
     project.write("pyproject.toml", '[project]\nname = "p"\nversion = "1"\ndependencies = ["lightning"]')
     code = (
