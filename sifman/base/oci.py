@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -105,6 +106,11 @@ class OciImage:
     created: int
     config: ImageConfig
     layers: tuple[Layer, ...]
+
+    @classmethod
+    def built_now(cls, *, origin: str, digest: str, platform: Platform, config: ImageConfig) -> OciImage:
+        """Return the description of an image that sifman builds. The origin and the digest are those of its base."""
+        return cls(origin=origin, digest=digest, platform=platform, created=int(time.time()), config=config, layers=())
 
     @property
     def unique_layers(self) -> list[Layer]:

@@ -23,7 +23,6 @@ from sifman.build.keys import build_key, first_release_key
 from sifman.build.planning import BuildOptions, BuildPlan, PlanInputs, Recipe
 from sifman.build.recipes import default_name, find_recipe, plan_build, shipped
 from sifman.images.aliases import point_alias, require_alias_name
-from sifman.images.environments import refuse_package_layer
 from sifman.images.ingest import add_built
 from sifman.images.listing import Image, describe
 from sifman.images.local import LocalImage, open_pinned
@@ -120,8 +119,7 @@ class _Builder:
         elif base == name and not local_path(base) and not resolve_alias(base, self._session):
             logger.warning("%s will mean the built image from now on, also in this recipe's next build", name)
         image = open_pinned(base, self._session, self._pull_options)
-        if image.layer and image.layer.stored:
-            refuse_package_layer(image.layer.stored, base)
+        image.require_one_file(base)
         return image
 
     def _recipe_called(self, base: str, recipe: Recipe | None) -> str | None:
@@ -168,8 +166,7 @@ class _Builder:
     def _built_under(self, keys: Sequence[str]) -> StoredImage | None:
         stores = self._session.stores
         for key in keys:
-            digest = stores.writable.indexed_digest(key, str(self._session.platform))
-            if digest and (image := stores.image(digest, "found")):
+            if image := stores.built_image(stores.writable, key, str(self._session.platform)):
                 return image
         return None
 
@@ -187,13 +184,8 @@ class _Builder:
             origin, digest = base.stored.record.origin or origin, base.stored.record.digest
         with self._open_executor() as executor:
             result = plan.run(executor)
-            description = OciImage(
-                origin=origin,
-                digest=digest,
-                platform=self._session.platform,
-                created=int(time.time()),
-                config=result.config,
-                layers=(),
+            description = OciImage.built_now(
+                origin=origin, digest=digest, platform=self._session.platform, config=result.config
             )
             image = add_built(self._session, description, result.changes, converted=result.converted, private=private)
         logger.info("built %s in %.1f s", name, time.monotonic() - began)

@@ -13,6 +13,7 @@ from sifman.build.executor import BuildExecutor, build_bind
 from sifman.build.pip import BUILD_FOLDER, PIP_ENV
 from sifman.gpu.tables import format_version, parse_version
 from sifman.images.local import LocalImage
+from sifman.launch.binds import Bind
 from sifman.launch.plan import ExecRequest
 
 SCRATCH_PER_PACKAGE_BYTE = 4
@@ -53,7 +54,7 @@ class CondaPrefix:
         shell = "bash" if self.base.container.which("bash") else "/bin/sh"
         request = ExecRequest(
             command=[shell, "-c", _ACTIVATE.format(prefix=self.prefix) + script, "sifman", *arguments],
-            binds=[build_bind(self.folder, self.prefix), build_bind(self.build_folder, BUILD_FOLDER)],
+            binds=self._binds,
             env={**PIP_ENV, "TMPDIR": BUILD_FOLDER, "PREFIX": self.prefix},
         )
         self.executor.run_in(self.base, step, request)
@@ -74,13 +75,17 @@ class CondaPrefix:
 
     def variables(self) -> dict[str, str]:
         """Return what the activation scripts set, and CUDA_VERSION. The scripts run once, here."""
-        request = ExecRequest(binds=[build_bind(self.folder, self.prefix), build_bind(self.build_folder, BUILD_FOLDER)])
+        request = ExecRequest(binds=self._binds)
         before = self.executor.environment_in(self.base, request, script=":")
         after = self.executor.environment_in(self.base, request, script=_ACTIVATE.format(prefix=self.prefix))
         changed = {name: value for name, value in after.items() if before.get(name) != value and name != "_"}
         user_packages = before.get("PYTHONUSERBASE", os.devnull)
         search_path = [folder for folder in after["PATH"].split(":") if not folder.startswith(user_packages)]
         return {**changed, "PATH": ":".join(search_path), **self._cuda_variables()}
+
+    @property
+    def _binds(self) -> list[Bind]:
+        return [build_bind(self.folder, self.prefix), build_bind(self.build_folder, BUILD_FOLDER)]
 
     def _cuda_variables(self) -> dict[str, str]:
         """Return CUDA_VERSION if a toolkit is among the packages, so that the image can be checked like any other."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -34,8 +33,7 @@ def with_frozen_packages(image: LocalImage, session: Session, options: PullOptio
     store = session.stores.privacy.destination_for(private=True)
     with wrap_os_error(f"read {folder}"):
         key = _key_of(folder, image)
-        digest = store.indexed_digest(key, platform)
-        layer = store.use(digest, "found") if digest else None
+        layer = session.stores.built_image(store, key, platform)
         if not layer:
             logger.info("freezing your pip packages for the job: %s", format_list(packages))
             layer = _store_layer(folder, packages, image, session)
@@ -58,13 +56,8 @@ def _store_layer(folder: Path, packages: list[str], image: LocalImage, session: 
         PACKAGES_LABEL: " ".join(packages),
         USER_SITES_LABEL: " ".join(str(site.relative_to(folder)) for site in site_folders(folder)),
     }
-    description = OciImage(
-        origin=image.pinned_reference,
-        digest="",
-        platform=session.platform,
-        created=int(time.time()),
-        config=ImageConfig().changed(Labels=labels),
-        layers=(),
+    description = OciImage.built_now(
+        origin=image.pinned_reference, digest="", platform=session.platform, config=ImageConfig().changed(Labels=labels)
     )
     files = LayerFiles(folder=folder, prefix=prefix, packages={})
     return add_package_layer(session, description, files, {}, base=image.pinned_reference, private=True)

@@ -20,7 +20,6 @@ from sifman.gpu.node_info import NodeInfo, parse_capability
 from sifman.gpu.requirements import Requirements
 from sifman.gpu.tables import Version, parse_version
 from sifman.gpu.verdict import check_compatibility
-from sifman.images.environments import refuse_package_layer
 from sifman.images.facts import ImageFacts
 from sifman.images.holds import release_all
 from sifman.images.job_holds import hold_for_job, release_ended_jobs, release_job
@@ -214,8 +213,7 @@ def _open_image(name: str, scheduler: Scheduler, session: Session, options: Pull
 
 def _require_one_file(image: LocalImage, scheduler: Scheduler, session: Session) -> None:
     """Refuse a package layer, and warn of pip packages: a scheduler that starts the container mounts neither."""
-    if image.layer and image.layer.stored:
-        refuse_package_layer(image.layer.stored, image.name)
+    image.require_one_file(image.name)
     if packages := installed_by_pip(image.container.key, session.environ):
         logger.warning(
             "%s's job will not have your pip packages (%s); a project's environment travels with a job",

@@ -49,17 +49,19 @@ _COMMAND_NAME = re.compile(r"\w[\w.+-]*", re.ASCII)
 
 def find_layer(workspace: Workspace, lock: PlatformLock) -> StoredImage | None:
     """Return the stored layer for this lock on this base, whoever has built it, if there is one."""
-    session = workspace.session
-    for store in session.stores.all:
-        for private in {False, workspace.is_private}:
-            digest = store.indexed_digest(_layer_key(workspace, lock, private=private), str(session.platform))
-            if digest and (layer := session.stores.image(digest, "found")):
+    stores, platform = workspace.session.stores, str(workspace.session.platform)
+    keys = [_layer_key(workspace, lock, private=private) for private in {False, workspace.is_private}]
+    for store in stores.all:
+        for key in keys:
+            if layer := stores.built_image(store, key, platform):
                 return layer
     return None
 
 
 def ensure_layer(workspace: Workspace, lock: PlatformLock) -> StoredImage:
     """Return the layer for a lock, after building it if need be. Of many who want the same one, one builds it."""
+    if layer := find_layer(workspace, lock):
+        return layer
     session, key = workspace.session, _layer_key(workspace, lock, private=workspace.is_private)
     store = session.stores.privacy.destination_for(private=workspace.is_private)
     activity = f"building the environment {workspace.spec.name}"
@@ -235,13 +237,11 @@ def _commit(
         PACKAGES_LABEL: " ".join(f"{name}=={version}" for name, version in sorted(lock.versions.items())),
         COMMANDS_LABEL: " ".join(sorted(set(filter(_COMMAND_NAME.fullmatch, commands)))),
     }
-    description = OciImage(
+    description = OciImage.built_now(
         origin=base.stored.record.origin,
         digest=base.stored.record.digest,
         platform=session.platform,
-        created=int(time.time()),
         config=ImageConfig().changed(env={**variables, "PATH": search_path}, Labels=labels),
-        layers=(),
     )
     private = workspace.is_private
     return add_package_layer(session, description, files, borrowed, base=base.pinned_reference, private=private)

@@ -171,7 +171,7 @@ def _sync(spec: EnvironmentSpec, session: Session, options: SyncOptions, edit: E
         spec = workspace.spec
 
         # 4. Build what the stores and the checkout lack.
-        layer = find_layer(workspace, lock) or ensure_layer(workspace, lock)
+        layer = ensure_layer(workspace, lock)
         image = open_local(layer.record.digest, session, options.pull)
         binds = ensure_editables(workspace, lock, image, reinstall=options.reinstall)
 

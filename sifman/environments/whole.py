@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import json
 import os
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -69,8 +68,8 @@ def store_environment(spec: EnvironmentSpec, session: Session, options: SyncOpti
     """Return an environment as a stored image. It is written anew only if a package or the project's code differs."""
     with _gathered(spec, session, options) as whole:
         store, platform = session.stores.privacy.destination_for(private=whole.is_private), str(session.platform)
-        digest = store.indexed_digest(whole.key, platform)
-        if digest and (stored := session.stores.image(digest, "found")):
+        key = whole.key()
+        if stored := session.stores.built_image(store, key, platform):
             return stored
         logger.info("writing the environment %s and its base into one SIF", spec.name)
         store.require_space(f"storing {spec.name}", peak=whole.least_size, final=whole.least_size)
@@ -78,7 +77,7 @@ def store_environment(spec: EnvironmentSpec, session: Session, options: SyncOpti
         stored = add_built(
             session, whole.description(result), result.changes, converted=result.converted, private=whole.is_private
         )
-        store.record_index(whole.key, platform, stored.record.digest)
+        store.record_index(key, platform, stored.record.digest)
         return stored
 
 
@@ -99,9 +98,8 @@ class _Whole:
     def least_size(self) -> int:
         return sum(stored.record.size for stored in self.image.stored_files)
 
-    @property
     def key(self) -> str:
-        """What tells this SIF from others. Bytecode is left out, because it holds the time of its installation."""
+        """Return the SIF's build key. Bytecode is left out of it, because it holds the time of its installation."""
         files = (path for path in self.project.rglob("*") if path.is_file())
         code = {str(path.relative_to(self.project)): hash_of_file(path) for path in files if _is_payload(path)}
         fields = {"kind": "whole", "layer": self.image.pinned_reference, "env": self.workspace.spec.env, "code": code}
@@ -126,13 +124,11 @@ class _Whole:
     def description(self, result: BuildResult) -> OciImage:
         base = self.workspace.base.stored
         assert base
-        return OciImage(
+        return OciImage.built_now(
             origin=base.record.origin,
             digest=base.record.digest,
             platform=self.workspace.session.platform,
-            created=int(time.time()),
             config=result.config,
-            layers=(),
         )
 
     def write(self, output: BinaryIO) -> None:

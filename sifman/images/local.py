@@ -14,7 +14,7 @@ from sifman.base.errors import NotFoundError, SifmanError
 from sifman.base.files import sha256_hex
 from sifman.base.oci import ImageConfig, short_digest
 from sifman.base.project import DEFAULT_ENVIRONMENT
-from sifman.images.environments import defaults_of
+from sifman.images.environments import defaults_of, refuse_package_layer
 from sifman.images.facts import ImageFacts
 from sifman.images.holds import pull_and_hold
 from sifman.images.pull import PullOptions, ensure_pulled, expand_tag_pattern
@@ -80,6 +80,11 @@ class LocalImage:
         They may be secrets, so such an image leaves the store only as a rewritten copy.
         """
         return bool(self.stored and self.stored.record.is_written_by_sifman and has_hidden_files(self.container.path))
+
+    def require_one_file(self, name: str) -> None:
+        """Raise an error if the image has a package layer, for a use that mounts none. The error calls it `name`."""
+        if self.layer and self.layer.stored:
+            refuse_package_layer(self.layer.stored, name)
 
     def hold(self, session: Session, options: PullOptions, holder: str, reason: str) -> list[StoredImage]:
         """Keep the stored files from the clean-up, and return them. One that has just been removed is pulled again."""

@@ -14,7 +14,6 @@ from sifman.base.oci import Progress
 from sifman.base.reference import Reference, parse_reference
 from sifman.base.text import format_size
 from sifman.gpu.requirements import requirement_variables
-from sifman.images.environments import refuse_package_layer
 from sifman.images.local import LocalImage, open_pinned
 from sifman.images.pull import PullOptions, accept_any_image
 from sifman.images.session import Session
@@ -30,8 +29,7 @@ def push_image(image: str, destination: str, session: Session, progress: Progres
     """Upload an image to an oras:// destination, and return its reference there, pinned by digest."""
     reference = require_destination(destination, session)
     local = open_pinned(image, session, PullOptions(on_manifest=accept_any_image, progress=progress))
-    if local.layer and local.layer.stored:
-        refuse_package_layer(local.layer.stored, image)
+    local.require_one_file(image)
     return _upload(local, image, reference, session, progress)
 
 

@@ -108,6 +108,11 @@ class Stores:
         """Return the digest of the image that an index has for a platform, if a store has recorded it."""
         return next(filter(None, (store.indexed_digest(index, platform) for store in self.all)), None)
 
+    def built_image(self, store: Store, key: str, platform: str) -> StoredImage | None:
+        """Return the image that `store` has recorded under a build key, if a store still has it, and record its use."""
+        digest = store.indexed_digest(key, platform)
+        return self.image(digest, "found") if digest else None
+
     def recorded_image(self, digest: str) -> StoredImage | None:
         """Return the first store's image of this digest, whatever the state of its file."""
         return next(filter(None, (store.recorded_image(digest) for store in self.all)), None)
