@@ -17,8 +17,7 @@ from sifman.build.conda_prefix import SCRATCH_PER_PACKAGE_BYTE, CondaPrefix, gli
 from sifman.build.executor import BuildExecutor, BuildResult
 from sifman.build.pip import BUILD_FOLDER, requirement_lines, requirements_fingerprint
 from sifman.build.planning import BuildPlan, PlanInputs, Recipe
-from sifman.container.node_selector import NodeSelector, gpu_nodes, selected_nodes
-from sifman.gpu.tables import format_version, parse_version, tables
+from sifman.container.node_selector import NodeSelector, gpu_nodes, newest_common_cuda, selected_nodes
 from sifman.images.local import LocalImage
 from sifman.images.session import Session
 from sifman.sif.derive import Changes
@@ -74,10 +73,7 @@ def _newest_cuda_of(selector: NodeSelector, session: Session) -> str | None:
     """Return the newest CUDA version that all the selected nodes can run. None if no GPU is named or known."""
     if selector == NodeSelector() and not any(node.driver for node in selected_nodes(selector, session).values()):
         return None
-    newest = [
-        parse_version(node.cuda or "") or tables().cuda_of(node.driver or "") for node in gpu_nodes(selector, session)
-    ]
-    return format_version(min(newest)) or None
+    return newest_common_cuda(gpu_nodes(selector, session)) or None
 
 
 def _with_absolute_include(line: str, folder: Path) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from sifman.base.errors import NotFoundError, SifmanError
@@ -13,6 +13,7 @@ from sifman.base.text import excerpt, format_age, format_list
 from sifman.container.partitions import labelled, surveyed
 from sifman.gpu.local import this_node
 from sifman.gpu.node_info import CPU_VENDORS, NodeInfo, parse_driver, parse_gpu
+from sifman.gpu.tables import format_version, parse_version, tables
 from sifman.images.session import Session
 
 THIS_NODE = "this node"
@@ -80,6 +81,12 @@ def gpu_nodes(selector: NodeSelector, session: Session) -> list[NodeInfo]:
         )
     architecture = next(iter(nodes.values())).architecture
     return [node for node in nodes.values() if node.architecture == architecture]
+
+
+def newest_common_cuda(nodes: Iterable[NodeInfo]) -> str:
+    """Return the newest CUDA version that the drivers of all these nodes can run, or "" if that is not known."""
+    versions = (parse_version(node.cuda or "") or tables().cuda_of(node.driver or "") for node in nodes)
+    return format_version(min(versions, default=()))
 
 
 def _described_node(selector: NodeSelector) -> NodeInfo:

@@ -6,10 +6,10 @@ from collections.abc import Collection, Sequence
 
 from sifman.base import rattler
 from sifman.build.conda_prefix import glibc_of
-from sifman.container.node_selector import NodeSelector, selected_nodes
+from sifman.container.node_selector import NodeSelector, newest_common_cuda, selected_nodes
 from sifman.environments.resolving import keeping_pins
 from sifman.environments.workspace import Workspace
-from sifman.gpu.tables import format_version, parse_version, tables
+from sifman.gpu.tables import format_version, parse_version
 from sifman.images.session import Session
 
 
@@ -24,9 +24,7 @@ def cuda_to_solve_for(session: Session, earlier: str) -> str:
         return format_version((*version, 0)[:2]) if version else ""
     if earlier:
         return earlier
-    nodes = [node for node in selected_nodes(NodeSelector(), session).values() if node.driver]
-    versions = [parse_version(node.cuda or "") or tables().cuda_of(node.driver or "") for node in nodes]
-    return format_version(min(versions, default=()))
+    return newest_common_cuda(node for node in selected_nodes(NodeSelector(), session).values() if node.driver)
 
 
 def solve_conda(
