@@ -87,12 +87,14 @@ def submit(
     launch = _job_launch(command, flags)
     session = open_session()
     scheduler = scheduler_for_jobs(scheduler_name, session.environ)
-    sync_first(image, session, locked=locked)
     if scheduler.starts_container and (spec := find_environment(image, session)):
         from sifman.environments.whole import store_environment  # noqa: PLC0415
 
+        whole = store_environment(spec, session, sync_options(locked=locked))
         job = replace(job, name=job.name or open_local(image, session, pull_options()).name_and_version()[0])
-        image = store_environment(spec, session, sync_options(locked=locked)).record.digest
+        image = whole.record.digest
+    else:
+        sync_first(image, session, locked=locked)
     script = prepare_job(image, job, launch, scheduler, session, pull_options())
     if dry_run:
         output.show_line(script.text.rstrip("\n"))

@@ -58,12 +58,12 @@ def pull(
         if fits:
             image, node_platform = newest_fit(image, node, session)
             image_session = session.for_platform(Platform.read(node_platform))
-        sync_first(image, image_session, share=share)
         if copy is not None and (spec := find_environment(image, image_session)):
             from sifman.environments.whole import export_environment  # noqa: PLC0415
 
             output.show_path(export_environment(spec, copy, image_session, sync_options(share=share)))
             continue
+        sync_first(image, image_session, share=share)
         if copy is None:
             stored, _ = pull_image(image, image_session, pull_options(share=share))
         else:

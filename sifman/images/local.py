@@ -24,7 +24,7 @@ from sifman.launch.container_image import ContainerImage
 from sifman.launch.package_layer import PackageLayer
 from sifman.launch.plan import WrapperDefaults
 from sifman.sif.assembly import has_hidden_files
-from sifman.sif.reader import open_image
+from sifman.sif.reader import OpenedImage, open_image
 from sifman.store.store import StoredImage, Use
 
 
@@ -127,7 +127,7 @@ def open_local(
     stored = ensure_pulled(resolved, session, options, use=use)
     name = resolved.name or stored.record.digest
     if not stored.record.base:
-        return _open_stored(stored, name)
+        return _of_stored(stored, open_image(stored.path), name)
 
     base = open_local(stored.record.base, session, options, use=use)
     layered = _with_layer(replace(base, facts=replace(base.facts, name=name)), stored)
@@ -138,7 +138,8 @@ def open_local(
 
 
 def _with_layer(base: LocalImage, stored_layer: StoredImage) -> LocalImage:
-    layer = _open_stored(stored_layer, base.name)
+    opened = open_image(stored_layer.path)
+    layer = _of_stored(stored_layer, opened, base.name)
     contents = base.container.contents
     if contents and layer.container.contents:
         contents = LayeredContents(contents, layer.container.contents)
@@ -146,7 +147,7 @@ def _with_layer(base: LocalImage, stored_layer: StoredImage) -> LocalImage:
         path=stored_layer.path,
         key=layer.container.key,
         config=layer.container.config or ImageConfig(),
-        partition=open_image(stored_layer.path).partition,
+        partition=opened.partition,
     )
     return replace(
         base,
@@ -156,8 +157,8 @@ def _with_layer(base: LocalImage, stored_layer: StoredImage) -> LocalImage:
     )
 
 
-def _open_stored(stored: StoredImage, name: str) -> LocalImage:
-    record, opened = stored.record, open_image(stored.path)
+def _of_stored(stored: StoredImage, opened: OpenedImage, name: str) -> LocalImage:
+    record = stored.record
     return LocalImage(
         container=ContainerImage(
             path=stored.path,
