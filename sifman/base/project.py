@@ -104,6 +104,10 @@ class Project:
             raise SifmanError(f"{self.file} has both an image and an environment '{name}'", code="invalid-project")
         return EnvironmentSpec.read(self.environments[name], name, self.file)
 
+    def base_of(self, environment: EnvironmentSpec) -> str:
+        """Return the name of an environment's base. One of the project's [images] stands for what that line names."""
+        return self.images.get(environment.base, environment.base)
+
     @property
     def lock_file(self) -> Path:
         """The path of the project's lock file, which need not exist."""
@@ -124,7 +128,7 @@ class Project:
             lock = JsonObject.parse(read_text(self.lock_file).encode(), str(self.lock_file))
             lock_format = lock.get("format", int)
             if lock_format == _LOCK_FORMAT:
-                lock.get("images", dict)
+                lock.get("images", dict)  # raises if it is missing: every lock file has this section, even if empty
                 entries = lock.child(section)
                 return {name: read(entries.child(name)) for name in entries.fields}
         except SifmanError as error:

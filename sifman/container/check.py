@@ -9,6 +9,7 @@ from dataclasses import replace
 from sifman.base.errors import NotFoundError, PlatformError, SifmanError
 from sifman.base.log import logger
 from sifman.base.platform import Platform
+from sifman.base.project import read_project
 from sifman.base.reference import Archive, Reference
 from sifman.base.text import excerpt
 from sifman.container.compatibility import requirements_of
@@ -84,7 +85,7 @@ def _facts_of(image: str, session: Session) -> ImageFacts:
         return ImageFacts.of_file(open_image(path), image)
     environment = find_environment(image, session)
     if environment and why_out_of_date(environment, session):  # a check downloads and builds nothing
-        resolved = resolve_base(environment.base, session)
+        resolved = resolve_base(read_project(environment.project_file).base_of(environment), session)
     else:
         resolved = resolve(image, session)
     resolved = expand_tag_pattern(resolved, session)

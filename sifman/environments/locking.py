@@ -11,12 +11,10 @@ from pathlib import Path
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
-from sifman.base.environment_spec import EnvironmentSpec
 from sifman.base.errors import SifmanError
 from sifman.base.log import ignoring, logger
 from sifman.base.oci import digest_of
 from sifman.base.platform import Platform
-from sifman.base.project import Project
 from sifman.base.text import excerpt
 from sifman.environments.conda_solving import cuda_to_solve_for, solve_conda
 from sifman.environments.installers.choice import choose_installer
@@ -31,11 +29,6 @@ from sifman.images.session import Session
 
 _MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
 """The architectures that can be locked from another, with their names in `uname -m`."""
-
-
-def base_name(spec: EnvironmentSpec, project: Project) -> str:
-    """Return the name of an environment's base. One of the project's [images] stands for what that line names."""
-    return project.images.get(spec.base, spec.base)
 
 
 def require_usable_base(image: str, session: Session) -> ResolvedImage:

@@ -142,7 +142,7 @@ def open_locked(
     declaration = read_declaration(spec, files)
 
     # 2. Pin the base.
-    image = locking.base_name(spec, project)
+    image = project.base_of(spec)
     if old_lock and old_lock.base.image == image and not options.update_all:
         base = old_lock.base
     else:

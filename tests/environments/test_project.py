@@ -125,6 +125,13 @@ def test_a_colleague_runs_a_checkout_that_only_its_owner_can_write(project, peop
     assert colleague("run", ".", "sh", "-c", "demo; fabric", cwd=project.folder).stdout == "hello\nlightning 1\n"
 
 
+def test_check_finds_a_base_that_is_one_of_the_projects_images(project, base):
+    project.write("sifman.toml", f'[images]\nvendor = "{base}"\n[environments.default]\nbase = "vendor"\n')
+    node = ["--driver", "470.57.02", "--gpu", "GeForce RTX 3090", "--json"]
+    checked = project("check", ".", *node, status=1)
+    assert checked.stdout == project("check", base, *node, status=1).stdout
+
+
 def test_check_and_info_download_and_build_nothing(project):
     node = ["--driver", "470.57.02", "--gpu", "GeForce RTX 3090", "--json"]
     assert json.loads(project("check", ".", *node, status=1).stdout)["verdict"] == "fail"
