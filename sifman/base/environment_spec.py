@@ -62,7 +62,7 @@ class EnvironmentSpec:
 
     @property
     def root(self) -> Path:
-        """The project's folder."""
+        """The folder that holds the project file, at which the table's relative paths start."""
         return self.project_file.parent
 
     @property

@@ -95,7 +95,7 @@ alias.add_command(history)
 @alias.command()
 @options.as_json
 def ls(as_json: bool) -> None:
-    """List the aliases."""
+    """List the aliases, and the image that each one is pinned to."""
     _show_steps(aliases.list_aliases(open_session()), as_json)
 
 

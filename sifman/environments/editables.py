@@ -1,7 +1,7 @@
 """Installing the project itself and its other folders. They belong to one checkout, so they are no part of a layer.
 
-Each installation is a few small files in a folder of the checkout, which is never changed once it is there: a queued
-job or a module may still name it.
+Each installation is a few small files in a folder of the checkout, which only `sync --reinstall` replaces. Any other
+change makes a new folder beside it, because a queued job or a module may still name the old one.
 """
 
 from __future__ import annotations

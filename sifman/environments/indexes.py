@@ -59,7 +59,7 @@ class Index:
 
 @dataclass
 class IndexSettings:
-    """The merged settings."""
+    """Where packages come from and how they are fetched, merged from the settings of pip, of uv and of the project."""
 
     default: Index | None = None
     """The index that takes the place of PyPI."""
@@ -72,9 +72,9 @@ class IndexSettings:
     cache: str = ""
     """The folder in which the user wants downloads to be kept."""
     pip: dict[str, str] = field(default_factory=dict, repr=False)
-    """pip's other options."""
+    """The further options that are passed on to pip, such as its timeout, keyed by their names."""
     uv: dict[str, Any] = field(default_factory=dict, repr=False)
-    """uv's other options."""
+    """The further options that are passed on to uv, such as its index strategy, keyed as in uv.toml."""
 
     @property
     def indexes(self) -> list[Index]:

@@ -61,7 +61,7 @@ class Steps:
 
     @property
     def python(self) -> str:
-        """The environment's Python."""
+        """The path of the environment's interpreter, as a step sees it inside the container."""
         return f"{self.prefix}/bin/python"
 
     @cached_property

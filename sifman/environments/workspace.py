@@ -40,7 +40,7 @@ class Workspace:
 
     @property
     def session(self) -> Session:
-        """The command's session."""
+        """The settings, stores and platform of the command that is syncing."""
         return self.executor.session
 
     @cached_property
@@ -80,7 +80,7 @@ class Workspace:
 
     @cached_property
     def base_python(self) -> Python:
-        """The base's Python."""
+        """The base's interpreter and its packages, which are found out by starting the base once."""
         self.require_own_platform()
         return self.steps.probe_base()
 

@@ -94,7 +94,7 @@ def uv_version(program: str) -> str:
 
 
 def main(output: str, uv: str = "") -> None:
-    """Write the description."""
+    """Describe this Python and its packages as JSON in the file `output`. `uv` is the path of a uv to try out."""
     del sys.path[0]  # this script's own folder
     search_path = [folder for folder in os.environ.get("PYTHONPATH", "").split(":") if folder.startswith("/")]
     site_folders = {*site.getsitepackages(), *(folder for folder in sys.path if folder.endswith("-packages"))}
