@@ -55,6 +55,16 @@ def test_htcondor_gets_one_sif_with_everything(project, pool):
     assert "into one SIF" in project(*submit, "--dry-run", ".", "true").stderr
 
 
+@pytest.mark.parametrize("scheduler", ["slurm", "htcondor"])
+def test_a_locked_submission_leaves_the_lock_file_alone(project, scheduler):
+    project("lock")
+    project.write("pyproject.toml", project.read("pyproject.toml").replace("[]", '["tiny"]'))
+    before = project.files()
+    submit = ["submit", "--scheduler", scheduler, "--dry-run", "--locked", ".", "true"]
+    project(*submit, status=1, code="lock-out-of-date")
+    assert project.files() == before
+
+
 def test_a_kernel_follows_the_project_and_a_module_stays_until_it_is_refreshed(project, index):
     person, modules = project.person, project.person.home / "modules"
     project.make_package("hello")

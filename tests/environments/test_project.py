@@ -44,6 +44,37 @@ def test_a_project_with_only_a_setup_py_works(project):
     assert old("run", f"{old.folder}/sifman.toml", "python", "-c", code, cwd=old.person.home).stdout == "old\n"
 
 
+def test_reinstall_finds_a_new_top_level_package(project):
+    project.make_package("hello")
+    project.write("pyproject.toml", PACKAGE + '[tool.setuptools.packages.find]\ninclude = ["demo", "later"]\n')
+    project("sync")
+    project.write("later/__init__.py", "VERSION = 'new'")
+    show = ["run", ".", "python", "-I", "-c", "import later; print(later.VERSION)"]
+    assert "No module named 'later'" in project(*show, status=1).stderr
+    project("sync", "--reinstall")
+    assert project(*show).stdout == "new\n"
+
+
+def test_a_further_environment_has_its_own_list(project, base):
+    project.write("tools.txt", "tiny\n")
+    project("init", "--from", base, "--name", "tools", "--packages", "tools.txt")
+    project("add", "--environment", "tools", "metrics")
+    assert "metrics" in project.read("tools.txt")
+    assert "metrics" not in project.read("pyproject.toml")
+    assert project.versions("tiny", "metrics", image="tools") == ["1", "1"]
+    project("remove", "--environment", "tools", "metrics")
+    assert project.read("tools.txt") == "tiny\n"
+
+
+def test_only_the_chosen_extras_and_groups_are_installed(project):
+    lists = '[project.optional-dependencies]\nsmall = ["tiny"]\nbig = ["lightning"]\n'
+    lists += '[dependency-groups]\ndev = ["metrics"]\n'
+    project.write("pyproject.toml", project.read("pyproject.toml") + lists)
+    project.declare('extras = ["small"]', 'groups = ["dev"]')
+    assert project.versions("tiny", "metrics") == ["1", "1"]
+    assert json.loads(project("info", ".", "--json").stdout)["added_packages"] == ["metrics==1", "tiny==1"]
+
+
 def test_the_folder_looks_like_any_environment_and_follows_the_project(project):
     project.make_package("hello")
     project("add", "lightning")
