@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from enum import Enum, auto
-from typing import Any, Generic, TypeVar
+from typing import IO, Any, Generic, NamedTuple, TypeVar
 
 from sifman.base.links import follow_path
 
@@ -15,6 +16,7 @@ Handle = TypeVar("Handle")
 START_BYTES = 128 << 10
 """How much of a file `ImageContents.start_of` returns at most."""
 _MOST_FOLDERS = 1000
+_LONGEST_PATH = 4096
 
 
 class PathKind(Enum):
@@ -24,6 +26,17 @@ class PathKind(Enum):
     EMPTY_FOLDER = auto()
     FOLDER = auto()
     FILE = auto()
+
+
+class WalkedFolder(NamedTuple):
+    """One folder of a walk through an image."""
+
+    path: str
+    """The folder's path, which ends with a slash."""
+    names: list[str]
+    """The names of all that it holds."""
+    subfolders: list[str]
+    """Those of the names that are folders, and not links to one. The walk skips any that the caller removes."""
 
 
 class ImageContents(ABC, Generic[Handle]):
@@ -59,6 +72,36 @@ class ImageContents(ABC, Generic[Handle]):
             entry = self._follow(file)
             return b"" if entry is None else self._start(entry)
 
+    def open(self, file: str) -> IO[bytes] | None:
+        """Return a regular file, opened for reading and seeking, or None if the path leads to no such file."""
+        with self._reading():
+            entry = self._follow(file)
+            return None if entry is None else self._open(entry)
+
+    def read_text(self, file: str, most_bytes: int = START_BYTES) -> str:
+        """Return the text at the start of a file. Anything but a file gives an empty text."""
+        stream = self.open(file)
+        if not stream:
+            return ""
+        with stream:
+            return stream.read(most_bytes).decode("utf-8", "replace")
+
+    def walk(self) -> Iterator[WalkedFolder]:
+        """Yield every folder, each before those that it holds. No link is followed."""
+        with self._reading():
+            root = self._root()
+            pending, seen = [("/", root)], {root}
+            while pending:
+                path, handle = pending.pop()
+                names, subfolders = self._list(handle)
+                folder = WalkedFolder(path=path, names=names, subfolders=sorted(subfolders))
+                yield folder
+                for name in reversed(folder.subfolders):
+                    # The folders of a damaged file system may form a loop.
+                    if subfolders[name] not in seen and len(path) < _LONGEST_PATH:
+                        seen.add(subfolders[name])
+                        pending.append((f"{path}{name}/", subfolders[name]))
+
     def _follow(self, path: str) -> Handle | None:
         return follow_path(self._root(), path, self._child, self._link)
 
@@ -89,6 +132,14 @@ class ImageContents(ABC, Generic[Handle]):
     @abstractmethod
     def _start(self, file: Handle, /) -> bytes:
         """Return the first bytes of a regular file, or no bytes for any other entry."""
+
+    @abstractmethod
+    def _open(self, file: Handle, /) -> IO[bytes] | None:
+        """Return a stream of a regular file, or None for any other entry."""
+
+    @abstractmethod
+    def _list(self, folder: Handle, /) -> tuple[list[str], dict[str, Handle]]:
+        """Return the names in a folder, and those of its entries that are folders themselves, keyed by name."""
 
 
 _OwnedHandle = tuple[ImageContents[Any], Any]
@@ -128,3 +179,11 @@ class LayeredContents(ImageContents[_OwnedHandle]):
 
     def _start(self, file: _OwnedHandle, /) -> bytes:
         return file[0]._start(file[1])
+
+    def _open(self, file: _OwnedHandle, /) -> IO[bytes] | None:
+        return file[0]._open(file[1])
+
+    def _list(self, folder: _OwnedHandle, /) -> tuple[list[str], dict[str, _OwnedHandle]]:
+        owner, handle = folder
+        names, subfolders = owner._list(handle)
+        return names, {name: (owner, subfolder) for name, subfolder in subfolders.items()}

@@ -28,6 +28,8 @@ except ImportError as error:
     _zlib = zlib
 
 SMALL = "libdeflate-6"
+INFLATE_ERROR: type[Exception] = _zlib.error
+"""What inflating a damaged block raises."""
 
 _FAST_LEVEL = 2
 _SMALL_LEVEL = 6
@@ -73,6 +75,11 @@ def deflater(name: str) -> Callable[[bytes | memoryview], bytes]:
 def inflate(block: bytes) -> bytes:
     """Return the bytes that a deflated block holds."""
     return cast(bytes, _zlib.decompress(block))
+
+
+def inflate_start(block: bytes, most: int) -> bytes:
+    """Return at most so many of the bytes that a deflated block holds."""
+    return cast(bytes, _zlib.decompressobj().decompress(block, most))
 
 
 def crc32(data: bytes | memoryview, earlier: int) -> int:
