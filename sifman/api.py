@@ -13,7 +13,7 @@ from sifman.base.errors import SifmanError
 from sifman.base.log import logger
 from sifman.base.oci import Progress, no_progress
 from sifman.container.prepare import ExecOptions
-from sifman.container.pull_warning import warn_if_incompatible
+from sifman.container.pull_warning import pull_with_warnings
 from sifman.container.run import run_and_wait
 from sifman.images.environments import find_environment, why_out_of_date
 from sifman.images.export import pull_and_export
@@ -47,7 +47,7 @@ def pull(
     `share` lets an image that needs a login into a store that others can read.
     """
     session = Session.open(os.environ, platform)
-    options = PullOptions(on_manifest=warn_if_incompatible, progress=progress or no_progress, share=share)
+    options = pull_with_warnings(progress or no_progress, share=share)
     environment = _synced_environment(image, session, options)
     if environment and output is not None:
         from sifman.environments.whole import export_environment  # noqa: PLC0415
@@ -100,7 +100,7 @@ def run(
         require_variable_name(name)
     options = ExecOptions(gpu=gpu, compat=cuda_compat, check=check, stage=stage)
     session = Session.open(os.environ)
-    _synced_environment(image, session, PullOptions(on_manifest=warn_if_incompatible))
+    _synced_environment(image, session, pull_with_warnings())
     return run_and_wait(image, request, options, session, input=input, capture_output=capture_output, text=text)
 
 

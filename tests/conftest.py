@@ -113,7 +113,7 @@ def home(tmp_path, monkeypatch, _short_bundle):
             monkeypatch.delenv(name)
     (tmp_path / "home").mkdir()
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    for name in ("SIFMAN_SITE_CONFIG", "CONTAINERS_REGISTRIES_CONF"):
+    for name in ("SIFMAN_SITE_CONFIG", "CONTAINERS_REGISTRIES_CONF", "SLURM_CONF"):  # Slurm would ask the DNS for it
         monkeypatch.setenv(name, os.devnull)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(faults, "FIRST_WAIT_SECONDS", 0.001)

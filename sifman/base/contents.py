@@ -44,19 +44,19 @@ class ImageContents(ABC, Generic[Handle]):
 
     def find(self, path: str) -> PathKind:
         """Return the kind of thing that a path leads to."""
-        with self._reading():
+        with self.reading():
             entry = self._follow(path)
             return PathKind.NOTHING if entry is None else self._describe(entry)
 
     def names_in(self, folder: str) -> list[str]:
         """Return the names in a folder, or an empty list if there is no such folder."""
-        with self._reading():
+        with self.reading():
             entry = self._follow(folder)
             return [] if entry is None else self._names(entry)
 
     def has_files(self, path: str) -> bool:
         """Return whether there is anything but folders at or below `path`. A very large tree is taken to have some."""
-        with self._reading():
+        with self.reading():
             pending = [self._follow(path)]
             for count, entry in enumerate(pending):  # the list grows as the tree is walked
                 if entry is None:
@@ -68,13 +68,13 @@ class ImageContents(ABC, Generic[Handle]):
 
     def start_of(self, file: str) -> bytes:
         """Return a file's first START_BYTES, or as many as its first block has. Anything but a file gives no bytes."""
-        with self._reading():
+        with self.reading():
             entry = self._follow(file)
             return b"" if entry is None else self._start(entry)
 
     def open(self, file: str) -> IO[bytes] | None:
         """Return a regular file, opened for reading and seeking, or None if the path leads to no such file."""
-        with self._reading():
+        with self.reading():
             entry = self._follow(file)
             return None if entry is None else self._open(entry)
 
@@ -88,7 +88,7 @@ class ImageContents(ABC, Generic[Handle]):
 
     def walk(self) -> Iterator[WalkedFolder]:
         """Yield every folder, each before those that it holds. No link is followed."""
-        with self._reading():
+        with self.reading():
             root = self._root()
             pending, seen = [("/", root)], {root}
             while pending:
@@ -102,12 +102,12 @@ class ImageContents(ABC, Generic[Handle]):
                         seen.add(subfolders[name])
                         pending.append((f"{path}{name}/", subfolders[name]))
 
+    def reading(self) -> AbstractContextManager[None]:
+        """Return the context in which every lookup runs. Many lookups within one such context share the open image."""
+        return nullcontext()
+
     def _follow(self, path: str) -> Handle | None:
         return follow_path(self._root(), path, self._child, self._link)
-
-    def _reading(self) -> AbstractContextManager[None]:
-        """Return the context in which every lookup runs. A subclass may turn its faults into a SifmanError there."""
-        return nullcontext()
 
     @abstractmethod
     def _root(self) -> Handle:
@@ -154,8 +154,9 @@ class LayeredContents(ImageContents[_OwnedHandle]):
         self._layer = layer
         self._base_root = (base, base._root())
 
-    def _reading(self) -> AbstractContextManager[None]:
-        return self._base._reading()
+    def reading(self) -> AbstractContextManager[None]:
+        """Return the base's context."""
+        return self._base.reading()
 
     def _root(self) -> _OwnedHandle:
         return self._base_root

@@ -79,7 +79,7 @@ def build(
     )
     session = open_session(jobs=jobs, compression=compression)
     # A build uses no GPU, so it does not matter whether a base suits this node's.
-    base_pull_options = replace(pull_options(share=share), on_manifest=accept_any_image)
+    base_pull_options = replace(pull_options(share=share), on_manifest=accept_any_image, on_contents=None)
     image = build_image(build_options, session, base_pull_options, echo=lambda line: output.say(line, "  "))
     output.show_path(image.path)
 

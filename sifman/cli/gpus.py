@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,10 +15,16 @@ from sifman.cli.syncing import sync_first
 from sifman.container.check import check_image, overall_verdict
 from sifman.container.device_query import query_host, query_image
 from sifman.container.node_selector import DESCRIBED_NODE, THIS_NODE, NodeSelector
+from sifman.environments.check import facts_of_image_or_environment
+from sifman.gpu.reasons import Basis, CheckResult
 from sifman.gpu.report import DeviceReport, Framework, QueriedGpu
-from sifman.gpu.verdict import CheckResult
 
 _MIB = 1 << 20
+_BASES: Mapping[Basis, str] = {
+    "description": "the image's variables and tag",
+    "lock": "the lock file, until sifman sync installs it",
+    "contents": "the image's contents",
+}
 
 
 @click.command()
@@ -70,7 +77,7 @@ def _describe_gpu(gpu: QueriedGpu) -> list[str]:
     """Return the lines under a GPU's name: its size, its identity, and how the kernel did."""
     size = [
         f"{gpu.memory // _MIB} MiB" if gpu.memory else None,
-        f"capability {gpu.capability}" if gpu.capability else None,
+        f"capability {gpu.capability}" if gpu.capability and gpu.capability not in (gpu.name or "") else None,
         format_count(gpu.multiprocessors, "multiprocessor") if gpu.multiprocessors else None,
     ]
     identity = [gpu.uuid, f"PCI {gpu.pci_bus_id}" if gpu.pci_bus_id else None]
@@ -101,14 +108,16 @@ def check(
 ) -> int:
     """Say whether an image will run, without downloading it.
 
+    A stored image is judged by the frameworks and the GPU code in it, and any other by its variables and its tag.
     The verdict is ok, warn, fail or unknown. The exit status is 1 for fail.
 
     \b
       sifman check nvcr.io/nvidia/pytorch:24.10-py3
       sifman check pytorch:24.10-py3 --driver 535.104.05 --gpu A100
+      sifman check --gpu MI250X ./image.sif
     """
     selector = NodeSelector(driver=driver, gpu=gpu, cpu=cpu, partition=partition, platform=platform)
-    verdicts = check_image(image, selector, open_session(platform))
+    verdicts = check_image(functools.partial(facts_of_image_or_environment, image), selector, open_session(platform))
     overall = overall_verdict(verdicts)
     if as_json:
         _show_verdicts_as_json(overall, verdicts)
@@ -116,6 +125,7 @@ def check(
         for label, verdict in verdicts.items():
             output.show_table([(f"{verdict.level}: {image} on {label}",)])
             output.show_table((f"  {reason.text}",) for reason in verdict.reasons)
+        output.show_table([(f"This rests on {_BASES[overall.basis]}.",)])
         if overall.has_reason("driver-unknown") and not selector.describes_node:
             output.say("sifman survey; or --driver and --gpu, to describe a GPU node", "try: ")
     return 1 if overall.level == "fail" else 0
@@ -123,7 +133,7 @@ def check(
 
 def verdict_fields(verdict: CheckResult) -> dict[str, object]:
     """Return the fields with which `check` and `tags` print a verdict as JSON."""
-    return {"verdict": verdict.level, "reasons": [reason.text for reason in verdict.reasons]}
+    return {"verdict": verdict.level, "reasons": [reason.text for reason in verdict.reasons], "basis": verdict.basis}
 
 
 def _show_verdicts_as_json(overall: CheckResult, verdicts: Mapping[str, CheckResult]) -> None:

@@ -154,6 +154,8 @@ def survey(
         _announce_jobs(plan, timeout, dry_run=dry_run)
         partitions = [] if dry_run else survey_with_jobs(plan, scheduler, session)
         is_complete = dry_run or len(partitions) == len(plan.jobs)
+        if any(partition.machine.has_gpu_driver for partition in partitions) and scheduler.lacks_gpu_resource():
+            output.say(f"{scheduler.title} has no GPU resource, so a job gets all the GPUs of its nodes without --gpus")
     _show_partitions(partitions, as_json=as_json)
     return 0 if is_complete else 1
 

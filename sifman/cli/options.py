@@ -63,8 +63,8 @@ packing = together(
     ),
 )
 node = together(
-    click.option("--driver", metavar="VERSION", help="Judge for this NVIDIA driver, such as 535.104.05."),
-    click.option("--gpu", metavar="MODEL", help="Judge for this GPU: a model such as A100, or a capability (8.0)."),
+    click.option("--driver", metavar="VERSION", help="Judge for this driver, such as 535.104.05."),
+    click.option("--gpu", metavar="MODEL", help="Judge for this GPU, such as A100, 8.0, MI250X or gfx90a."),
     click.option("--cpu", type=click.Choice(["intel", "amd"], case_sensitive=False), help="Judge for this CPU."),
     click.option("--for-partition", "partition", metavar="NAME", help="Judge for a partition from sifman survey."),
 )

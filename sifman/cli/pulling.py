@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from sifman.cli import output
-from sifman.container.pull_warning import warn_if_incompatible
+from sifman.container.pull_warning import pull_with_warnings
 from sifman.images.pull import PullOptions
 
 
 def pull_options(*, share: bool = False) -> PullOptions:
     """Return how a command pulls: with a progress bar, and with a warning about an image that will not run here."""
-    return PullOptions(on_manifest=warn_if_incompatible, progress=output.progress, share=share)
+    return pull_with_warnings(output.progress, share=share)

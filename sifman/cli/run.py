@@ -79,7 +79,8 @@ def _start(image: str, *, dry_run: bool, locked: bool, **flags: Any) -> None:
 def _explain(launch: Launch) -> None:
     """Show the reasons for a launch on standard error, and the command that carries it out on standard output."""
     plan = launch.plan
-    gpus = "--nv" if launch.gpus.wanted else "none"
+    switches = " ".join(f"--{option}" for option in launch.setup.gpus.switched_on)
+    gpus = (switches or "the devices") if launch.gpus.wanted else "none"
     summary = [
         ("runtime", str(plan.runtime), plan.runtime.program),
         ("image", "shared mount" if launch.mount.shared else "no shared mount", launch.mount.reason),

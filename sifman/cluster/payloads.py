@@ -15,9 +15,9 @@ from sifman.base.text import format_list
 from sifman.cluster.interpreter import find_interpreter
 from sifman.container.prepare import ExecOptions
 from sifman.container.user_packages import FROZEN_VARIABLE
+from sifman.gpu.nvidia.check import capability_range
 from sifman.gpu.requirements import Requirements
 from sifman.gpu.tables import format_version, tables
-from sifman.gpu.verdict import capability_range
 from sifman.images.local import LocalImage
 from sifman.images.session import Session
 from sifman.launch.container_image import ContainerImage
@@ -170,8 +170,8 @@ def _gpu_limits(requirements: Requirements) -> GpuLimits:
     """Return which GPUs will do. No sifman on the node switches on forward compatibility, so the driver must serve."""
     oldest, too_new = capability_range(requirements)
     min_cuda = None
-    if requirements.cuda and not requirements.cuda_inferred_from:
-        major, minor = requirements.cuda
+    if requirements.certain_cuda:
+        major, minor = requirements.certain_cuda
         # With minor-version compatibility, any driver of the same major version runs the image.
         has_minor_compatibility = major >= min(tables().minor)
         min_cuda = (major, 0 if has_minor_compatibility else minor)

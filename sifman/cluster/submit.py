@@ -18,8 +18,9 @@ from sifman.container.compatibility import requirements_of
 from sifman.container.partitions import Partition, surveyed
 from sifman.gpu.node_info import NodeInfo, parse_capability
 from sifman.gpu.requirements import Requirements
+from sifman.gpu.software import TOOLKIT_OF
 from sifman.gpu.tables import Version, parse_version
-from sifman.gpu.verdict import check_compatibility
+from sifman.gpu.verdict import check_compatibility, find_refusal
 from sifman.images.facts import ImageFacts
 from sifman.images.holds import release_all
 from sifman.images.job_holds import hold_for_job, release_ended_jobs, release_job
@@ -59,6 +60,8 @@ class _JobCheck:
     nodes: Mapping[str, Sequence[NodeInfo]]
     """The surveyed kinds of node, keyed by what a message calls their place, such as "the partition gpu"."""
     wants_gpus: bool
+    has_whole_nodes: bool
+    """Whether the scheduler has no GPU resource, so that the job gets its nodes' GPUs without asking."""
     min_capability: Version
     allows_compat: bool
     """Whether the image's forward-compatibility libraries can be switched on."""
@@ -70,21 +73,33 @@ class _JobCheck:
         requirements = replace(requirements, min_capability=max(requirements.min_capability, self.min_capability))
         return requirements if self.allows_compat else replace(requirements, has_compat=False)
 
-    def require_compatible(self, facts: ImageFacts, session: Session) -> None:
-        """Refuse the image if the job may go to a place where it fails on every kind of node."""
+    def require_compatible(self, facts: ImageFacts, session: Session) -> list[str]:
+        """Refuse the image if the job may go to a place where it fails on every kind of node.
+
+        Return a warning for each place where it fails in a way that is no ground for a refusal.
+        """
         if not self.is_enabled:
-            return
+            return []
         requirements = self.requirements(facts, session)
+        described = self.requirements(replace(facts, software=None), session)
         if not self.wants_gpus:
-            requirements = replace(requirements, cuda=(), min_capability=())
+            requirements, described = requirements.without_gpus(), described.without_gpus()
+        warnings = []
         for place, nodes in self.nodes.items():
             results = [check_compatibility(requirements, node) for node in nodes]
             logger.debug("the verdicts on %s in %s: %s", facts.name, place, [result.level for result in results])
-            if all(result.level == "fail" for result in results):
+            if not all(result.level == "fail" for result in results):
+                continue
+            refusals = [
+                find_refusal(result, check_compatibility(described, node)) for result, node in zip(results, nodes)
+            ]
+            if refusals[0] and all(refusals):
                 raise IncompatibleError(
-                    f"{facts.name} cannot run in {place}: {results[0].reasons[0].text}",
+                    f"{facts.name} cannot run in {place}: {refusals[0].text}",
                     f"sifman check {facts.name}, for all partitions; --no-check submits it all the same",
                 )
+            warnings.append(f"{facts.name} may not run in {place}: {results[0].reasons[0].text}")
+        return warnings
 
 
 def prepare_job(
@@ -96,11 +111,20 @@ def prepare_job(
     session = _for_platform_of(check.nodes, session)
     logger.debug("preparing a job for %s on %s; wants GPUs: %s", scheduler.title, session.platform, check.wants_gpus)
 
-    image = _open_image(image_name, scheduler, session, replace(options, on_manifest=check.require_compatible))
-    check.require_compatible(image.facts, session)
-    requirements = check.requirements(image.facts, session)
-    if requirements.cuda and not check.wants_gpus:
-        logger.warning("%s is built for CUDA, and this job asks for no GPU; --gpus 1 asks for one", image.name)
+    pull_options = replace(options, on_manifest=check.require_compatible, on_contents=None)
+    image = _open_image(image_name, scheduler, session, pull_options)
+    facts = image.facts.with_software(session)
+    for warning in check.require_compatible(facts, session):
+        logger.warning("%s", warning)
+    requirements = check.requirements(facts, session)
+    if requirements.vendors and not check.wants_gpus:
+        toolkit = TOOLKIT_OF[requirements.vendors[0]]
+        logger.warning("%s is built for %s, and this job asks for no GPU; --gpus 1 asks for one", image.name, toolkit)
+    if check.has_whole_nodes and job.gpu_count:
+        logger.info(
+            "%s has no GPU resource, so --gpus is left out: the job has all those of its nodes", scheduler.title
+        )
+        job = replace(job, gpus=None)
     if job.min_capability and not scheduler.chooses_by_capability and not check.nodes:
         logger.warning("%s cannot choose by capability, and no survey says what the partition has", scheduler.title)
 
@@ -157,16 +181,23 @@ def wait_for_job(script: JobScript, submitted: Submitted) -> int:
 
 def _check_for(job: Job, launch: JobLaunch, scheduler: Scheduler, session: Session) -> _JobCheck:
     min_capability = _min_capability(job)
-    wants_gpus = scheduler.wants_gpus(job)
     placement = scheduler.placement(job)
+    places = [
+        (place, partition)
+        for partition in surveyed(session)
+        if partition.scheduler == scheduler.name and (place := _place_of(partition, placement))
+    ]
+    has_untyped_gpus = any(partition.machine.has_gpu_driver and not partition.gpu_type for _, partition in places)
+    has_whole_nodes = has_untyped_gpus and bool(scheduler.lacks_gpu_resource())
+    wants_gpus = has_whole_nodes or scheduler.wants_gpus(job)
     nodes: dict[str, list[NodeInfo]] = {}
-    for partition in surveyed(session):
-        is_eligible = partition.scheduler == scheduler.name and (partition.machine.driver or not wants_gpus)
-        if is_eligible and (place := _place_of(partition, placement)):
+    for place, partition in places:
+        if partition.machine.has_gpu_driver or not wants_gpus:
             nodes.setdefault(place, []).append(partition.machine)
     return _JobCheck(
         nodes=nodes,
         wants_gpus=wants_gpus,
+        has_whole_nodes=has_whole_nodes,
         min_capability=min_capability,
         # Only `sifman run` switches forward compatibility on.
         allows_compat=not scheduler.starts_container and launch.options.compat is not False,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 from threading import Event
 
@@ -12,9 +13,12 @@ from sifman.base.log import logger
 from sifman.base.platform import Platform
 from sifman.base.threads import Pool
 from sifman.container.partitions import Partition, record_partition, record_pool
-from sifman.gpu import smi
-from sifman.gpu.local import parse_cpuinfo, parse_kernel_version
+from sifman.gpu.amd import topology
+from sifman.gpu.local import parse_cpuinfo
 from sifman.gpu.node_info import CPU_VENDORS, GpuDevice, NodeInfo
+from sifman.gpu.nvidia import smi
+from sifman.gpu.nvidia.driver import parse_kernel_version
+from sifman.gpu.software import AMD
 from sifman.gpu.tables import parse_version, tables
 from sifman.images.session import Session
 from sifman.scheduler.protocol import Scheduler
@@ -28,10 +32,12 @@ echo @sifman; cat /proc/driver/nvidia/version
 echo @sifman; timeout 20 nvidia-smi --query-gpu=compute_cap,{smi.FIELDS} {smi.FORMAT} ||
     timeout 20 nvidia-smi --query-gpu={smi.FIELDS} {smi.FORMAT}
 echo @sifman; timeout 10 nvidia-smi
+echo @sifman; cat {topology.DRIVER_VERSION}
+echo @sifman; for node in {topology.NODES}/*; do cat "$node/properties"; echo; done
 echo @sifman
 """
 _SEPARATOR = "@sifman\n"
-_SECTION_COUNT = 5
+_SECTION_COUNT = 7
 
 
 def survey_with_jobs(survey: JobSurvey, scheduler: Scheduler, session: Session) -> list[Partition]:
@@ -86,15 +92,22 @@ def _node_from_report(report: str, job: SurveyJob) -> NodeInfo | None:
     sections = report.split(_SEPARATOR)[1:-1]
     if len(sections) < _SECTION_COUNT:
         return None
-    architecture, cpuinfo, kernel_module, gpu_query, banner = sections[:_SECTION_COUNT]
+    architecture, cpuinfo, kernel_module, gpu_query, banner, amd_module, amd_nodes = sections[:_SECTION_COUNT]
+    node = parse_cpuinfo(Platform.of(architecture.strip()).architecture, cpuinfo)
     inventory = smi.parse(gpu_query, banner=banner)
     driver = inventory.driver or parse_kernel_version(kernel_module) or None
+    amd_gpus = list(filter(None, map(topology.parse_properties, amd_nodes.split("\n\n"))))
+    if amd_gpus and not driver:
+        return replace(node, driver=amd_module.strip() or None, cards=_models(gpu.device for gpu in amd_gpus))
     # A job that got no GPU is shown none, so only the scheduler's word makes this a node without a driver.
     if driver is None and job.gpu_type is None:
         driver = ""
-    models = (GpuDevice(name=gpu.name, capability=gpu.capability, memory=gpu.memory) for gpu in inventory.cards)
-    node = parse_cpuinfo(Platform.of(architecture.strip()).architecture, cpuinfo)
-    return replace(node, driver=driver, cards=tuple(dict.fromkeys(models)), cuda=inventory.cuda)
+    return replace(node, driver=driver, cards=_models(inventory.cards), cuda=inventory.cuda)
+
+
+def _models(gpus: Iterable[GpuDevice]) -> tuple[GpuDevice, ...]:
+    """Return each kind of GPU once, without what differs from card to card."""
+    return tuple(dict.fromkeys(GpuDevice(name=gpu.name, capability=gpu.capability, memory=gpu.memory) for gpu in gpus))
 
 
 def _node_from_ad(advertised: AdvertisedNode) -> NodeInfo:
@@ -106,6 +119,8 @@ def _node_from_ad(advertised: AdvertisedNode) -> NodeInfo:
     gpu = advertised.gpu
     if not gpu:
         return node
+    if GpuDevice(name=gpu.name).vendor == AMD:  # its capability and its versions are HIP's imitation of CUDA's
+        return replace(node, driver=None, cards=(GpuDevice(name=gpu.name),))
     return replace(
         node,
         driver=gpu.driver or _driver_branch_for(gpu.cuda),
@@ -123,5 +138,5 @@ def _driver_branch_for(cuda: str) -> str | None:
 def _name_after_gpu(node: NodeInfo) -> str:
     if not node.cards:
         return "cpu"
-    model = re.sub(r"(?i)^(nvidia|tesla) ", "", node.cards[0].name or "gpu")
+    model = re.sub(r"(?i)^(nvidia|tesla|amd instinct|amd) ", "", node.cards[0].name or "gpu")
     return re.sub(r"[^a-z0-9.]+", "-", model.lower()).strip("-")

@@ -9,15 +9,14 @@ from dataclasses import replace
 from sifman.base.errors import NotFoundError, PlatformError, SifmanError
 from sifman.base.log import logger
 from sifman.base.platform import Platform
-from sifman.base.project import read_project
 from sifman.base.reference import Archive, Reference
 from sifman.base.text import excerpt
 from sifman.container.compatibility import requirements_of
 from sifman.container.node_selector import NodeSelector, gpu_nodes, selected_nodes
 from sifman.gpu.node_info import NodeInfo
-from sifman.gpu.verdict import CheckResult, Reason, check_compatibility
+from sifman.gpu.reasons import CheckResult, Reason
+from sifman.gpu.verdict import check_compatibility
 from sifman.images.download import matching_references
-from sifman.images.environments import find_environment, why_out_of_date
 from sifman.images.facts import ImageFacts
 from sifman.images.local import open_local
 from sifman.images.pull import PullOptions, accept_any_image, expand_tag_pattern
@@ -27,7 +26,6 @@ from sifman.images.resolve import (
     not_stored,
     reference_for,
     resolve,
-    resolve_base,
     resolve_reference,
     source_of,
 )
@@ -40,7 +38,6 @@ from sifman.registry.auth_session import RefusedError
 from sifman.registry.client import Repository
 from sifman.registry.faults import RetryableError
 from sifman.registry.manifests import ImageSource, resolve_platform
-from sifman.sif.reader import open_image
 from sifman.store.workspaces import workspace
 
 RECENT_TAGS = 10
@@ -50,16 +47,18 @@ RECENT_TAGS = 10
 # One image.
 
 
-def check_image(image: str, selector: NodeSelector, session: Session) -> Mapping[str, CheckResult]:
-    """Return the verdict on IMAGE for each selected node, keyed by the node's label.
+def check_image(
+    find_facts: Callable[[Session], ImageFacts], selector: NodeSelector, session: Session
+) -> Mapping[str, CheckResult]:
+    """Return the verdict on an image for each selected node, keyed by the node's label.
 
-    No layer is downloaded, and for a stored image no request is made.
+    `find_facts` returns the image's facts for the platform of the session that it is given.
     """
     nodes = selected_nodes(selector, session)
     facts_by_architecture: dict[str, ImageFacts | PlatformError] = {}
     for architecture in {node.architecture for node in nodes.values()}:
         try:
-            facts_by_architecture[architecture] = _facts_of(image, _for_architecture(session, architecture))
+            facts_by_architecture[architecture] = find_facts(_for_architecture(session, architecture))
         except PlatformError as error:
             facts_by_architecture[architecture] = error
     return {label: _verdict(facts_by_architecture[node.architecture], [node], session) for label, node in nodes.items()}
@@ -76,18 +75,19 @@ def overall_verdict(verdicts: Mapping[str, CheckResult]) -> CheckResult:
     ]
     if any(verdict.level != "fail" for verdict in verdicts.values()):
         reasons = [reason.softened() for reason in reasons]
-    return CheckResult.of(reasons)
+    bases = {verdict.basis for verdict in verdicts.values()}
+    return CheckResult.of(reasons, bases.pop() if len(bases) == 1 else "description")
 
 
-def _facts_of(image: str, session: Session) -> ImageFacts:
-    """Return the facts of IMAGE from its file if it has one here, and otherwise from its manifest."""
-    if path := local_path(image):
-        return ImageFacts.of_file(open_image(path), image)
-    environment = find_environment(image, session)
-    if environment and why_out_of_date(environment, session):  # a check downloads and builds nothing
-        resolved = resolve_base(read_project(environment.project_file).base_of(environment), session)
-    else:
-        resolved = resolve(image, session)
+def facts_of(image: str, session: Session) -> ImageFacts:
+    """Return the facts of IMAGE. No layer is downloaded, and for a stored image no request is made."""
+    if local_path(image):
+        return open_local(image, session, PullOptions(accept_any_image)).facts.with_software(session)
+    return facts_of_resolved(resolve(image, session), session)
+
+
+def facts_of_resolved(resolved: ResolvedImage, session: Session) -> ImageFacts:
+    """Return the facts of an image from its contents if it is stored, and otherwise from its manifest."""
     resolved = expand_tag_pattern(resolved, session)
     if facts := _stored_facts(resolved, session):
         return facts
@@ -110,9 +110,13 @@ def _facts_of(image: str, session: Session) -> ImageFacts:
 
 def _stored_facts(resolved: ResolvedImage, session: Session) -> ImageFacts | None:
     stored = session.stores.image(resolved.digest) if resolved.digest else None
-    if stored and stored.record.base:
-        return open_local(resolved.name or stored.record.digest, session, PullOptions(accept_any_image)).facts
-    return ImageFacts.of_stored(stored, resolved.name) if stored else None
+    if not stored:
+        return None
+    if stored.record.base:
+        facts = open_local(resolved.name or stored.record.digest, session, PullOptions(accept_any_image)).facts
+    else:
+        facts = ImageFacts.of_stored(stored, resolved.name)
+    return facts.with_software(session)
 
 
 def _manifest_facts(source: ImageSource, name: str, tag_or_digest: str, session: Session) -> ImageFacts:
@@ -125,7 +129,8 @@ def _verdict(facts: ImageFacts | PlatformError, nodes: Sequence[NodeInfo], sessi
         logger.debug("the verdict is fail: %s", facts)
         return CheckResult([Reason("fail", str(facts), doubt="other", code="wrong-platform")])
     requirements = requirements_of(facts, session.settings)
-    return CheckResult.of(reason for node in nodes for reason in check_compatibility(requirements, node).reasons)
+    reasons = (reason for node in nodes for reason in check_compatibility(requirements, node).reasons)
+    return CheckResult.of(reasons, requirements.basis)
 
 
 def _for_architecture(session: Session, architecture: str) -> Session:

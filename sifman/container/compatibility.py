@@ -14,9 +14,10 @@ from sifman.base.reference import Reference
 from sifman.base.settings import Settings
 from sifman.gpu.local import this_cpu, this_node
 from sifman.gpu.node_info import NodeInfo
-from sifman.gpu.requirements import Requirements, ngc_release, read_requirements
+from sifman.gpu.reasons import CheckResult
+from sifman.gpu.requirements import Requirements, ngc_release, read_requirements, with_software
 from sifman.gpu.tables import major_and_minor, parse_version
-from sifman.gpu.verdict import CheckResult, check_compatibility
+from sifman.gpu.verdict import check_compatibility, find_refusal
 from sifman.images.facts import ImageFacts
 from sifman.images.resolve import resolve_reference, stored_tags
 from sifman.images.session import Session
@@ -28,11 +29,11 @@ from sifman.registry.tags import newest_first
 
 
 def requirements_of(facts: ImageFacts, settings: Settings) -> Requirements:
-    """Return what an image requires of a node: what it shows itself, and what the catalogue adds."""
+    """Return what an image requires of a node: by its description, by the catalogue, and by its contents if known."""
     config = facts.config or ImageConfig()
     repository = facts.reference.repository if facts.reference else ""
     tag = (facts.reference.tag or "") if facts.reference else ""
-    requirements = read_requirements(config, facts.architecture, tag, facts.contents)
+    requirements = read_requirements(config, facts.architecture, facts.reference, facts.contents)
 
     releases = _releases_of(facts)
     entries = _catalogue_entries(settings, releases) if releases else []
@@ -42,6 +43,8 @@ def requirements_of(facts: ImageFacts, settings: Settings) -> Requirements:
         for limit in entry.limits:
             if parse_version(releases[entry.repository]) >= parse_version(limit.since or ""):
                 requirements = _with_limit(requirements, limit)
+    if facts.software:
+        requirements = with_software(requirements, facts.software)
     logger.debug("%s has %s", facts.name, requirements)
     return requirements
 
@@ -103,33 +106,40 @@ class LaunchCheck:
 
     def require_compatible(self, facts: ImageFacts, session: Session) -> CheckResult:
         """Return the verdict on the image for this node, or raise IncompatibleError if the image is refused."""
-        requirements = requirements_of(facts, session.settings)
-        # The launch checks the architecture itself, because it knows whether an emulator can run another one.
-        relevant = replace(requirements, architecture=None)
-        if self.compat is False:
-            relevant = replace(relevant, has_compat=False)
-        if not self.gpus:
-            relevant = replace(relevant, cuda=())
-
-        verdict, node = check_this_node(relevant, session.environ)
-        if self.check and verdict.level == "fail":
+        requirements = self._requirements(facts, session)
+        verdict, node = check_this_node(requirements, session.environ)
+        by_description = verdict
+        if requirements.basis != "description":
+            by_description = check_compatibility(self._requirements(replace(facts, software=None), session), node)
+        if self.check and (refusal := find_refusal(verdict, by_description)):
             raise IncompatibleError(
-                f"{facts.name} cannot run on this node: {verdict.reasons[0].text}",
+                f"{facts.name} cannot run on this node: {refusal.text}",
                 f"{_alternative(facts, requirements, node, session)}; --no-check starts it all the same",
             )
-        return verdict
+        if verdict.needs_compat:
+            return verdict
+        # The base's own CUDA may need its libraries although no framework does.
+        compat_reasons = [reason for reason in by_description.reasons if reason.compat]
+        return CheckResult.of([*verdict.reasons, *compat_reasons], verdict.basis)
+
+    def _requirements(self, facts: ImageFacts, session: Session) -> Requirements:
+        # The launch checks the architecture itself, because it knows whether an emulator can run another one.
+        requirements = replace(requirements_of(facts, session.settings), architecture=None)
+        if self.compat is False:
+            requirements = replace(requirements, has_compat=False)
+        return requirements if self.gpus else requirements.without_gpus()
 
 
 def check_this_node(requirements: Requirements, environ: Mapping[str, str]) -> tuple[CheckResult, NodeInfo]:
     """Return the verdict, and the node. Every start waits for this, so it looks only at what the image requires."""
-    if requirements.cuda:
+    if requirements.vendors:
         node = this_node(environ, quick=True)
     elif requirements.cpu_vendors or requirements.cpu_flags:
         node = this_cpu()
     else:
         node = NodeInfo(host_platform().architecture)
     verdict = check_compatibility(requirements, node)
-    if requirements.cuda and verdict.level == "fail":
+    if requirements.vendors and verdict.level == "fail":
         logger.debug("looking at the node again, because a failure must not rest on a cached answer")
         node = this_node(environ, quick=False)
         verdict = check_compatibility(requirements, node)
@@ -140,7 +150,7 @@ def check_this_node(requirements: Requirements, environ: Mapping[str, str]) -> t
 
 
 def _alternative(facts: ImageFacts, requirements: Requirements, node: NodeInfo, session: Session) -> str:
-    if not requirements.cuda:
+    if not requirements.vendors:
         return "another node"
     if not facts.reference:
         return "another image"
@@ -175,5 +185,5 @@ def _known_tags(reference: Reference, session: Session) -> dict[str, ImageFacts]
     for tag in stored_tags(reference, session):
         resolved = resolve_reference(reference.tagged(tag), session)
         if resolved.digest and (stored := session.stores.image(resolved.digest)):
-            facts_by_tag[tag] = ImageFacts.of_stored(stored, resolved.name)
+            facts_by_tag[tag] = ImageFacts.of_stored(stored, resolved.name).with_recorded_software(session)
     return facts_by_tag

@@ -13,9 +13,14 @@ from sifman.base.oci import Progress
 from sifman.base.programs import CommandResult, find_program, run_command
 from sifman.base.text import excerpt, format_count
 from sifman.container.prepare import ExecOptions, prepare
-from sifman.gpu import local, probe, smi
-from sifman.gpu.grant import VISIBLE_DEVICES, has_driver, is_granted, scheduler_of
+from sifman.container.whole_nodes import job_has_whole_node
+from sifman.gpu import probe
+from sifman.gpu.amd import query as amd
+from sifman.gpu.grant import VISIBLE_DEVICES, is_granted, scheduler_of
+from sifman.gpu.local import local_vendor
 from sifman.gpu.node_info import parse_visible_devices, visible_devices
+from sifman.gpu.nvidia import driver, smi
+from sifman.gpu.reasons import CheckResult
 from sifman.gpu.report import (
     FRAMEWORKS,
     DeviceReport,
@@ -26,7 +31,7 @@ from sifman.gpu.report import (
     installed_frameworks,
     read_messages,
 )
-from sifman.gpu.verdict import CheckResult
+from sifman.gpu.software import AMD, GpuSoftware
 from sifman.images.session import Session
 from sifman.launch.plan import ExecRequest
 from sifman.launch.trial import run_in_container
@@ -49,8 +54,11 @@ def query_host(session: Session) -> DeviceReport:
         return run_command(argv, seconds, env=session.environ, input=script)
 
     _require_grant(session)
+    vendor = local_vendor(session.environ)
+    if vendor and vendor.name == AMD:
+        return amd.query_devices(session.environ, {}, lambda argv: run_on_host(argv, QUERY_SECONDS, b""))
     result = _run_probe(run_on_host, [sys.executable, "-I"], "devices")
-    if not has_driver(session.environ) and not read_messages(result, "device"):
+    if not vendor and not read_messages(result, "device"):
         raise _no_gpu(session.environ)
     report = DeviceReport()
     add_devices(report, result)
@@ -67,7 +75,8 @@ def query_image(
     progress: Progress,
 ) -> DeviceReport:
     """Return a report on the GPUs as IMAGE and its frameworks see them, when it is started as `run` would start it."""
-    if not has_driver(session.environ):
+    vendor = local_vendor(session.environ)
+    if not vendor:
         raise _no_gpu(session.environ)
     if not options.gpu:
         _require_grant(session)
@@ -87,14 +96,17 @@ def query_image(
     # An entrypoint may change PATH, and so may the start-up scripts of an image that sifman has not converted.
     is_path_known = launch.image.converted and not request.entrypoint
     pythons = [name for name in _PYTHONS if not is_path_known or launch.image.which(name)]
-    visible = request.env.get(VISIBLE_DEVICES, session.environ.get(VISIBLE_DEVICES))
-    report = DeviceReport()
-    if not _query_with_python(report, run_in_image, pythons):
-        logger.debug("none of the Pythons %s could run the query, so nvidia-smi is asked", pythons)
-        _query_with_smi(report, run_in_image, visible)
+    software = launch.source.facts.with_recorded_software(session).software or GpuSoftware()
+    if vendor.name == AMD:
+        requested = launch.source.defaults.under(request).env
+        report = amd.query_devices(session.environ, requested, lambda argv: run_in_image(argv, QUERY_SECONDS, b""))
+        _query_frameworks(report, run_in_image, pythons, software)
+    else:
+        visible = request.env.get(VISIBLE_DEVICES, session.environ.get(VISIBLE_DEVICES))
+        report = _query_nvidia(run_in_image, pythons, visible, software)
+        _add_driver_version(report, session.environ)
+        _compare_with_grant(report, visible)
     _add_verdict(report, launch.verdict)
-    _add_driver_version(report, session.environ)
-    _compare_with_grant(report, visible)
     return report
 
 
@@ -105,30 +117,46 @@ def _run_probe(run: _RunProgram, python: Sequence[str], task: str) -> CommandRes
     return result
 
 
-def _query_with_python(report: DeviceReport, run: _RunProgram, pythons: Sequence[str]) -> bool:
-    """Query the devices and the frameworks, and return whether any of the Pythons could do so.
+def _query_nvidia(run: _RunProgram, pythons: Sequence[str], visible: str | None, software: GpuSoftware) -> DeviceReport:
+    """Query the devices with the first of the Pythons that can, or else with nvidia-smi, and then the frameworks."""
+    report = DeviceReport()
+    for position, python in enumerate(pythons):
+        result = _run_probe(run, [python], "devices")
+        has_hung = result.status is None
+        if has_hung or read_messages(result, "started"):
+            add_devices(report, result)
+            _query_frameworks(report, run, pythons[position:], software, first_answer=result)
+            return report
+    logger.debug("none of the Pythons %s could run the query, so nvidia-smi is asked", pythons)
+    _query_with_smi(report, run, visible)
+    return report
+
+
+def _query_frameworks(
+    report: DeviceReport,
+    run: _RunProgram,
+    pythons: Sequence[str],
+    software: GpuSoftware,
+    first_answer: CommandResult | None = None,
+) -> None:
+    """Ask each framework for its GPUs. `first_answer` is what the first Python has said of its frameworks already.
 
     An old image may have a Python 2 for its system, and its framework under another name. So the Pythons are tried
     until one has a framework.
     """
-    has_queried_devices = False
-    for python in pythons:
-        result = _run_probe(run, [python], "frameworks" if has_queried_devices else "devices")
-        has_hung = result.status is None
-        if not has_queried_devices and (has_hung or read_messages(result, "started")):
-            add_devices(report, result)
-            has_queried_devices = True
-
-        modules = installed_frameworks(result)
+    for position, python in enumerate(pythons):
+        answer = first_answer if first_answer and position == 0 else _run_probe(run, [python], "frameworks")
+        modules = installed_frameworks(answer)
         if report.problems:
             report.unchecked += [FRAMEWORKS[module] for module in modules]
-            break
+            return
         for module in modules:
             logger.info("asking %s", FRAMEWORKS[module])
-            add_framework(report, module, _run_probe(run, [python], module))
-        if report.frameworks:
-            break
-    return has_queried_devices
+            builds = [framework for framework in software.frameworks if framework.name == FRAMEWORKS[module]]
+            is_for_cpu = bool(builds) and not any(build.vendor for build in builds)
+            add_framework(report, module, _run_probe(run, [python], module), is_for_cpu=is_for_cpu)
+        if modules:
+            return
 
 
 def _query_with_smi(report: DeviceReport, run: _RunProgram, visible: str | None) -> None:
@@ -161,10 +189,10 @@ def _add_verdict(report: DeviceReport, verdict: CheckResult) -> None:
 
 def _add_driver_version(report: DeviceReport, environ: Mapping[str, str]) -> None:
     """Take the driver's version from the host, because libcuda tells only which CUDA it supports."""
-    report.driver = report.driver or local.kernel_inventory().driver
+    report.driver = report.driver or driver.kernel_inventory().driver
     if not report.driver and (program := find_program("nvidia-smi", environ)):
         try:
-            report.driver = local.smi_inventory(program, environ).driver
+            report.driver = driver.smi_inventory(program, environ).driver
         except SifmanError as error:
             report.unchecked.append(f"the driver's version, because {error}")
 
@@ -185,8 +213,8 @@ def _compare_with_grant(report: DeviceReport, visible: str | None) -> None:
 
 def _require_grant(session: Session) -> None:
     """Raise an error inside a job that was granted no GPU, because those of the node are other jobs'."""
-    scheduler = scheduler_of(session.environ)
-    if scheduler and not is_granted(session.environ) and session.settings.gpu != "always":
+    environ, scheduler = session.environ, scheduler_of(session.environ)
+    if scheduler and not (is_granted(environ) or session.settings.gpu == "always" or job_has_whole_node(environ)):
         raise SifmanError(
             f"this {scheduler} job was granted no GPU",
             _how_to_get_a_gpu(session.environ),
@@ -196,7 +224,7 @@ def _require_grant(session: Session) -> None:
 
 def _no_gpu(environ: Mapping[str, str]) -> SifmanError:
     return SifmanError(
-        "there is no NVIDIA GPU on this node: it has no driver",
+        "there is no GPU on this node: it has no driver of NVIDIA's or AMD's",
         _how_to_get_a_gpu(environ),
         code="no-gpu",
     )

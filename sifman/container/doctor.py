@@ -18,10 +18,12 @@ from sifman.base.log import ignoring, logger
 from sifman.base.programs import find_program
 from sifman.base.settings import read_assignments, settings_from
 from sifman.base.text import excerpt, format_count, format_list, format_size
+from sifman.container.gpu_access import GpuAccess
 from sifman.container.prepare import ExecOptions, Launch, prepare
-from sifman.gpu.grant import choose_gpus, has_driver, scheduler_of
-from sifman.gpu.local import find_shortfall, this_node
-from sifman.images.local import key_of
+from sifman.gpu.grant import NO_DRIVER, scheduler_of
+from sifman.gpu.local import this_node
+from sifman.gpu.vendor import Vendor
+from sifman.images.resolve import key_of
 from sifman.images.session import Session
 from sifman.launch import sandbox, trial
 from sifman.launch.discovery import find_runtime, is_own_helper_faulty, module_command
@@ -30,6 +32,7 @@ from sifman.launch.mount_method import MountMethod, find_mount_method, require_n
 from sifman.launch.plan import ExecRequest
 from sifman.launch.shared_mount import RunningKeeper
 from sifman.launch.signal_shim import UNPROTECTED_HELPER_WARNING
+from sifman.scheduler.slurm import Slurm
 from sifman.sif.probe import write_probe_image
 from sifman.store.store import Store
 
@@ -227,28 +230,31 @@ def _check_site_store(root: Path) -> Finding:
 
 
 def _check_driver(session: Session) -> Finding:
-    environ = session.environ
-    is_present = has_driver(environ)
-    choice = choose_gpus(flag=None, setting=session.settings.gpu, driver=is_present, environ=environ)
-    detail = _describe_driver(environ) if is_present else "no NVIDIA driver on this node, so containers get no GPU"
-    if choice.wanted and (error := find_shortfall(environ)):
+    access, environ = GpuAccess.choose(None, session), session.environ
+    vendor, choice = access.vendor, access.choice
+    if vendor and choice.wanted and (error := vendor.find_shortfall(environ)):
         return Finding("driver", "warn", error.cause, remedy=error.hint)
     if choice.note:
-        remedy = "ask the scheduler for GPUs, as in srun --gres=gpu:1" if is_present else "tell your administrator"
+        remedy = "ask the scheduler for GPUs, as in srun --gres=gpu:1" if vendor else "tell your administrator"
         return Finding("driver", "warn", choice.note, remedy=remedy)
-    return Finding("driver", "ok", detail)
+    if not vendor:
+        return Finding("driver", "ok", f"{NO_DRIVER} on this node, so containers get no GPU")
+    return Finding("driver", "ok", _describe_driver(vendor, environ))
 
 
-def _describe_driver(environ: Mapping[str, str]) -> str:
+def _describe_driver(vendor: Vendor, environ: Mapping[str, str]) -> str:
     node = this_node(environ, quick=False)
-    if not node.driver:
-        return "an NVIDIA driver"
     models = dict.fromkeys(gpu.name for gpu in node.cards)
-    return ", ".join([f"NVIDIA driver {node.driver}", *models])
+    return ", ".join([f"{vendor.name} driver {node.driver}" if node.driver else f"an {vendor.name} driver", *models])
 
 
 def _check_scheduler(environ: Mapping[str, str]) -> Finding:
     if scheduler := scheduler_of(environ):
-        return Finding("scheduler", "ok", f"inside a job of {scheduler}")
-    installed = [name for program, name in _SCHEDULER_BY_PROGRAM.items() if find_program(program, environ)]
-    return Finding("scheduler", "ok", format_list(installed) or "none found")
+        detail = f"inside a job of {scheduler}"
+    else:
+        detail = format_list(
+            [name for program, name in _SCHEDULER_BY_PROGRAM.items() if find_program(program, environ)]
+        )
+    if Slurm(environ).lacks_gpu_resource():
+        detail += "; Slurm has no GPU resource, so a job gets all the GPUs of its nodes"
+    return Finding("scheduler", "ok", detail or "none found")

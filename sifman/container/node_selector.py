@@ -13,6 +13,7 @@ from sifman.base.text import excerpt, format_age, format_list
 from sifman.container.partitions import labelled, surveyed
 from sifman.gpu.local import this_node
 from sifman.gpu.node_info import CPU_VENDORS, NodeInfo, parse_driver, parse_gpu
+from sifman.gpu.software import AMD, NVIDIA
 from sifman.gpu.tables import format_version, parse_version, tables
 from sifman.images.session import Session
 
@@ -52,10 +53,10 @@ def selected_nodes(selector: NodeSelector, session: Session) -> Mapping[str, Nod
         return _surveyed_nodes(selector.partition, session)
 
     described = _described_node(selector)
-    if described.driver and described.cards:
+    if described.cards and (described.driver or described.vendor == AMD):  # AMD's driver seldom matters
         return {DESCRIBED_NODE: described}
     local = this_node(session.environ, quick=False)
-    if not local.driver and selector == NodeSelector():
+    if not local.has_gpu_driver and selector == NodeSelector():
         partitions = _surveyed_nodes(None, session)
         if partitions:
             logger.debug("this node has no driver, so the surveyed partitions stand in for it")
@@ -65,11 +66,11 @@ def selected_nodes(selector: NodeSelector, session: Session) -> Mapping[str, Nod
 
 def gpu_nodes(selector: NodeSelector, session: Session) -> list[NodeInfo]:
     """Return the kinds of GPU node on all of which an image must run. They have one architecture."""
-    nodes = {label: node for label, node in selected_nodes(selector, session).items() if node.driver}
+    nodes = {label: node for label, node in selected_nodes(selector, session).items() if node.has_gpu_driver}
     if not nodes:
         place = f"the partition {selector.partition}" if selector.partition else THIS_NODE
         raise SifmanError(
-            f"this needs to know the NVIDIA driver, and {place} has none",
+            f"this needs to know the GPU and its driver, and {place} has none",
             "--driver 535.104.05 --gpu A100; or sifman survey, and --for-partition",
             code="driver-unknown",
         )
@@ -84,25 +85,27 @@ def gpu_nodes(selector: NodeSelector, session: Session) -> list[NodeInfo]:
 
 
 def newest_common_cuda(nodes: Iterable[NodeInfo]) -> str:
-    """Return the newest CUDA version that the drivers of all these nodes can run, or "" if that is not known."""
-    versions = (parse_version(node.cuda or "") or tables().cuda_of(node.driver or "") for node in nodes)
+    """Return the newest CUDA version that all the NVIDIA drivers of these nodes can run, or "" if that is not known."""
+    with_cuda = (node for node in nodes if node.driver and node.vendor == NVIDIA)
+    versions = (parse_version(node.cuda or "") or tables().cuda_of(node.driver or "") for node in with_cuda)
     return format_version(min(versions, default=()))
 
 
 def _described_node(selector: NodeSelector) -> NodeInfo:
     """Return a node of which only the flags are known."""
+    gpu = None if selector.gpu is None else parse_gpu(selector.gpu)
     return NodeInfo(
         architecture=parse_platform(selector.platform).architecture,
-        driver=None if selector.driver is None else parse_driver(selector.driver),
-        cards=() if selector.gpu is None else (parse_gpu(selector.gpu),),
+        driver=None if selector.driver is None else parse_driver(selector.driver, gpu.vendor if gpu else NVIDIA),
+        cards=(gpu,) if gpu else (),
         cpu_vendor=CPU_VENDORS[selector.cpu] if selector.cpu else None,
     )
 
 
 def _complete_description(described: NodeInfo, local: NodeInfo) -> NodeInfo:
     """Return the described node, with what the flags leave open taken from this node if that can be the one meant."""
-    means_a_gpu_node = bool(described.driver or described.cards)
-    if described.architecture != local.architecture or (means_a_gpu_node and not local.driver):
+    means_other_gpus = described.vendor is not None and not (local.has_gpu_driver and described.vendor == local.vendor)
+    if described.architecture != local.architecture or means_other_gpus:
         return described
 
     # A login node without GPUs says nothing about those of the other nodes, so "no driver" becomes "not known".

@@ -11,26 +11,18 @@ from pathlib import Path
 from sifman.base.cpus import usable_cpus
 from sifman.base.errors import SifmanError
 from sifman.base.folders import current_folder
+from sifman.base.gpu_setup import GpuSetup
 from sifman.base.log import logger
 from sifman.base.oci import Progress, no_progress
 from sifman.base.platform import host_platform
 from sifman.base.settings import Settings
 from sifman.container.compatibility import LaunchCheck
+from sifman.container.gpu_access import GpuAccess
 from sifman.container.sharing import MountChoice, choose_mount
 from sifman.container.user_packages import notes_on_other_checkouts, prepare_user_packages
-from sifman.gpu.grant import (
-    VISIBLE_DEVICES,
-    GpuChoice,
-    choose_gpus,
-    has_driver,
-    is_granted,
-    require_within_grant,
-    scheduler_of,
-)
-from sifman.gpu.local import find_shortfall
-from sifman.gpu.node_info import parse_visible_devices
+from sifman.gpu.grant import GpuChoice
+from sifman.gpu.reasons import CheckResult
 from sifman.gpu.requirements import COMPAT_FOLDERS, compat_folder
-from sifman.gpu.verdict import CheckResult
 from sifman.images.facts import ImageFacts
 from sifman.images.local import LocalImage, open_local
 from sifman.images.pull import PullOptions
@@ -46,8 +38,6 @@ from sifman.launch.runtime import Runtime
 from sifman.launch.runtime_options import RuntimeOptions, read_runtime_options
 from sifman.launch.signal_shim import fuse_signal_shim
 from sifman.store.store import Use
-
-_NV_VARIABLES = ("APPTAINER_NV", "SINGULARITY_NV")
 
 
 @dataclass(frozen=True)
@@ -106,7 +96,8 @@ def prepare(
     runtime = find_runtime(session.settings, session.environ, options.spare_runtime)
     runtime_options = _runtime_options(runtime, request, session.environ)
     mount_method = _usable_mount_method(runtime, runtime_options)
-    gpus = _choose_gpus(request, options, session)
+    gpus = GpuAccess.choose(options.gpu, session).checked_against_grant(session.environ, must_succeed=bool(options.gpu))
+    gpus.require_within_grant(request.env, session.environ)
 
     # 2. Get the image, and check it against the node: once before its layers are downloaded, and once on disk.
     launch_check = _launch_check(gpus, request, options, session)
@@ -114,9 +105,12 @@ def prepare(
         image, session, PullOptions(on_manifest=launch_check.require_compatible, progress=progress), use=use
     )
     _require_runnable_architecture(local_image, os.fspath(image))
-    request = _with_environment(request, local_image, runtime_options, session.environ)
-    verdict = launch_check.require_compatible(local_image.facts, session)
-    compat_libraries = _compat_libraries(local_image.facts, verdict, options.compat)
+    request = _with_environment(request, local_image, runtime_options)
+    gpus.require_within_grant(request.env, session.environ)
+    facts = local_image.facts.with_recorded_software(session) if gpus.choice.wanted else local_image.facts
+    verdict = launch_check.require_compatible(facts, session)
+    compat_libraries = _compat_libraries(facts, verdict, options.compat)
+    gpu_setup = gpus.setup(facts.software, runtime_options, session.environ)
 
     # 3. Prepare the node: a sandbox or a shared mount, the signal shims, and the folder for the user's packages.
     host = Host()
@@ -127,10 +121,10 @@ def prepare(
     setup = HostSetup(
         runtime=runtime,
         host=host,
-        flags=_runtime_flags(runtime, runtime_options, mount_method, gpus, session.environ),
+        flags=_runtime_flags(runtime, runtime_options, mount_method),
         caller_environ=session.environ,
-        runtime_variables=_runtime_variables(runtime, mount_method, gpus, session.environ),
-        uses_gpus=gpus.wanted,
+        runtime_variables=_runtime_variables(runtime, mount_method, gpu_setup, session.environ),
+        gpus=gpu_setup,
         user_packages=prepare_user_packages(container_image, session, host),
         compat_libraries=compat_libraries,
         shared_mount=mount.shared,
@@ -141,11 +135,11 @@ def prepare(
     plan = plan_launch(request, runtime_options, container_image, setup, session.settings)
     log_plan(plan)
     doubt = _first_doubt(verdict) if launch_check.check else None
-    for note in filter(None, (gpus.note, doubt, *notes_on_other_checkouts(setup.user_packages), *plan.notes)):
+    for note in filter(None, (gpus.choice.note, doubt, *notes_on_other_checkouts(setup.user_packages), *plan.notes)):
         logger.warning("%s", note)
     return Launch(
         plan=plan,
-        gpus=gpus,
+        gpus=gpus.choice,
         verdict=verdict,
         image=container_image,
         source=local_image,
@@ -172,40 +166,18 @@ def _usable_mount_method(runtime: Runtime, runtime_options: RuntimeOptions) -> M
     return mount_method
 
 
-def _choose_gpus(request: ExecRequest, options: ExecOptions, session: Session) -> GpuChoice:
-    """Return whether the container gets the GPUs. If it will get fewer than the job has, only `--gpu` fails."""
-    environ = session.environ
-    if VISIBLE_DEVICES in request.env:
-        require_within_grant(request.env[VISIBLE_DEVICES], environ)
-    gpus = choose_gpus(options.gpu, session.settings.gpu, has_driver(environ), environ)
-    logger.debug("the container gets %s, because %s", "the GPUs" if gpus.wanted else "no GPU", gpus.reason)
-    if not (gpus.wanted and scheduler_of(environ) and is_granted(environ)):
-        return gpus
-
-    error = find_shortfall(environ)
-    if not error:
-        return gpus
-    if options.gpu:
-        raise error
-    return replace(gpus, note=f"{error}; try: {error.hint}")
-
-
 # 2. Get the image, and check it.
 
 
-def _launch_check(gpus: GpuChoice, request: ExecRequest, options: ExecOptions, session: Session) -> LaunchCheck:
-    # With the variable empty, the job uses the CPU on purpose.
-    visible_devices = {**session.environ, **request.env}.get(VISIBLE_DEVICES, "0")
+def _launch_check(gpus: GpuAccess, request: ExecRequest, options: ExecOptions, session: Session) -> LaunchCheck:
     return LaunchCheck(
-        gpus=gpus.wanted and has_driver(session.environ) and bool(parse_visible_devices(visible_devices)),
+        gpus=gpus.will_use_gpus(request.env, session.environ),
         check=session.settings.check if options.check is None else options.check,
         compat=options.compat,
     )
 
 
-def _with_environment(
-    request: ExecRequest, image: LocalImage, runtime_options: RuntimeOptions, environ: Mapping[str, str]
-) -> ExecRequest:
+def _with_environment(request: ExecRequest, image: LocalImage, runtime_options: RuntimeOptions) -> ExecRequest:
     """Return the request with the binds and variables of the project's environment, if IMAGE is one."""
     if image.layer and not runtime_options.allows_binds:
         raise SifmanError(
@@ -213,10 +185,7 @@ def _with_environment(
             "sifman pull -o project.sif . and run that file",
             code="unusable-path",
         )
-    request = image.defaults.under(request)
-    if VISIBLE_DEVICES in image.defaults.env:
-        require_within_grant(request.env[VISIBLE_DEVICES], environ)
-    return request
+    return image.defaults.under(request)
 
 
 def _require_runnable_architecture(image: LocalImage, name: str) -> None:
@@ -260,7 +229,7 @@ def _compat_libraries(facts: ImageFacts, verdict: CheckResult, flag: bool | None
 def _first_doubt(verdict: CheckResult) -> str | None:
     """Return the first reason why the image may not run. Forward compatibility has had a warning of its own."""
     for reason in verdict.reasons:
-        if reason.level == "warn" and reason.doubt and not reason.compat:
+        if reason.level in ("warn", "fail") and reason.doubt and not reason.compat:
             return reason.text
     return None
 
@@ -340,17 +309,9 @@ def ensure_sandbox(
     )
 
 
-def _runtime_flags(
-    runtime: Runtime,
-    runtime_options: RuntimeOptions,
-    mount_method: MountMethod,
-    gpus: GpuChoice,
-    environ: Mapping[str, str],
-) -> list[str]:
+def _runtime_flags(runtime: Runtime, runtime_options: RuntimeOptions, mount_method: MountMethod) -> list[str]:
     """Return the flags that the runtime needs on this node, whatever the request."""
     flags = list(mount_method.flags)
-    if _must_withhold_gpus(gpus, environ):
-        flags.append("--no-nv")
     if runtime.has_oci_mode and not runtime_options.wants_oci_mode:
         flags.append("--no-oci")
     return flags
@@ -359,21 +320,14 @@ def _runtime_flags(
 def _runtime_variables(
     runtime: Runtime,
     mount_method: MountMethod,
-    gpus: GpuChoice,
+    gpus: GpuSetup,
     environ: Mapping[str, str],
 ) -> dict[str, str]:
     """Return the variables that the runtime itself needs, after writing the signal shims to which they lead."""
     variables = dict(runtime.environment)
     if mount_method.fuse_helper:
         variables |= fuse_signal_shim(runtime, mount_method.fuse_helper, {**environ, **variables}) or {}
-    if _must_withhold_gpus(gpus, environ):
-        variables |= {name: "0" for name in _NV_VARIABLES if name in environ or name in variables}
-    return variables
-
-
-def _must_withhold_gpus(gpus: GpuChoice, environ: Mapping[str, str]) -> bool:
-    """Return whether the runtime could add unwanted GPUs, because of a site's "always use nv" or its variable."""
-    return not gpus.wanted and has_driver(environ)
+    return variables | gpus.runtime_variables({**environ, **variables})
 
 
 def _warn_of_faulty_helper(mount_method: MountMethod, image: ContainerImage, environ: Mapping[str, str]) -> None:

@@ -24,7 +24,7 @@ def cuda_to_solve_for(session: Session, earlier: str) -> str:
         return format_version((*version, 0)[:2]) if version else ""
     if earlier:
         return earlier
-    return newest_common_cuda(node for node in selected_nodes(NodeSelector(), session).values() if node.driver)
+    return newest_common_cuda(selected_nodes(NodeSelector(), session).values())
 
 
 def solve_conda(

@@ -12,11 +12,16 @@ from dataclasses import dataclass
 from sifman.base.errors import SifmanError
 from sifman.base.json_object import JsonObject
 from sifman.base.text import excerpt
+from sifman.gpu.software import AMD, NVIDIA
 from sifman.gpu.tables import Version, format_version, parse_version, tables
 
 CPU_VENDORS = {"intel": "GenuineIntel", "amd": "AuthenticAMD"}
 """The vendor_id of /proc/cpuinfo for each value of --cpu."""
 _LONGEST_MODEL_NAME = 60
+_GFX_TARGET = re.compile(r"gfx[0-9a-f]{3,4}(?::(?:sramecc|xnack)[+-])*")
+_AMD_NAME = re.compile(r"(?i)\b(?:AMD|Instinct|Radeon|MI ?[0-9]{2,3}[AX]?)\b")
+_LETTERS_AFTER_AN = tuple("AEFHILMNORSX")
+"""The letters whose names start with a vowel, as in "an H100"."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,7 @@ class GpuDevice:
     name: str
     """The model, or an empty text for a GPU that is described by its capability alone."""
     capability: str | None = None
-    """The compute capability, such as 8.0, if the driver or the user has stated it."""
+    """The compute capability, such as 8.0, or AMD's target, such as gfx90a, if the driver or the user has stated it."""
     uuid: str | None = None
     memory: int | None = None
     """The size of the GPU's memory, in bytes."""
@@ -47,8 +52,27 @@ class GpuDevice:
         )
 
     @property
+    def vendor(self) -> str:
+        """Who made the GPU. A name that the tables lack is taken for NVIDIA's, unless it sounds like AMD's."""
+        return AMD if (self.capability or "").startswith("gfx") or _AMD_NAME.search(self.name) else NVIDIA
+
+    @property
+    def gfx_target(self) -> str | None:
+        """The stated target of an AMD GPU, or else the model's according to the tables."""
+        return (self.capability or tables().gfx_target(self.name)) if self.vendor == AMD else None
+
+    @property
+    def subject(self) -> str:
+        """The GPU as the subject of a sentence about its capability, such as "a V100"."""
+        if not self.name or self.name == f"AMD {self.capability}":
+            return "the GPU"
+        return f"an {self.name}" if self.name.upper().startswith(_LETTERS_AFTER_AN) else f"a {self.name}"
+
+    @property
     def compute_capability(self) -> Version:
         """The stated capability, or else the model's according to the tables. It is empty if neither is known."""
+        if self.vendor == AMD:
+            return ()
         return parse_version(self.capability or tables().model(self.name).capability or "")
 
     @property
@@ -60,6 +84,8 @@ class GpuDevice:
         return by_name
 
     def __str__(self) -> str:
+        if target := self.gfx_target:
+            return self.name if target in self.name else f"{self.name or 'an AMD GPU'} ({target})"
         capability = format_version(self.compute_capability)
         if self.name and capability:
             return f"{self.name} (capability {capability})"
@@ -70,7 +96,7 @@ class GpuDevice:
 
 @dataclass(frozen=True)
 class NodeInfo:
-    """A node's CPU, NVIDIA driver and GPUs. What is not known is None."""
+    """A node's CPU, driver and GPUs. What is not known is None."""
 
     architecture: str
     driver: str | None = None
@@ -94,6 +120,18 @@ class NodeInfo:
         )
 
     @property
+    def vendor(self) -> str | None:
+        """Who made the node's GPUs. It is None if the node has none, or if nothing is known of them."""
+        if self.cards:
+            return self.cards[0].vendor
+        return NVIDIA if self.driver else None
+
+    @property
+    def has_gpu_driver(self) -> bool:
+        """Whether the node is known to have a driver. AMD's often has no version, and then only its GPUs show it."""
+        return bool(self.driver) or self.vendor == AMD
+
+    @property
     def summary(self) -> str:
         """One line for the debug log. It leaves out the CPU's flags, of which there are hundreds."""
         gpus = [f"{gpu.name!r} of capability {gpu.capability}" for gpu in self.cards]
@@ -103,8 +141,17 @@ class NodeInfo:
         )
 
 
-def parse_driver(text: str) -> str:
-    """Return the driver version that the user has typed, such as 535.104.05, 535 or R535."""
+def parse_driver(text: str, vendor: str = NVIDIA) -> str:
+    """Return the driver version that the user has typed, such as 535.104.05, 535 or R535, or for AMD 6.1."""
+    if vendor == AMD:
+        release = re.fullmatch(r"v?([0-9]{1,2}\.[0-9]{1,2})(?:\.[0-9]{1,4})*", text.strip())
+        if not release:
+            raise SifmanError(
+                f"'{excerpt(text)}' is not a release of AMD's driver",
+                "--driver 6.1, for the driver that came with ROCm 6.1; or leave it out",
+                code="invalid-argument",
+            )
+        return release[1]
     match = re.fullmatch(r"[rRvV]?([0-9]{3,4}(?:\.[0-9]{1,4}){0,2})", text.strip())
     if not match:
         raise SifmanError(
@@ -126,7 +173,7 @@ def parse_capability(text: str) -> str | None:
 
 
 def parse_gpu(text: str) -> GpuDevice:
-    """Return the GPU that the user has named by its model or by its capability.
+    """Return the GPU that the user has named by its model, its capability or its gfx target.
 
     A model that the tables lack is no error, because it may be newer than they are.
     """
@@ -138,6 +185,8 @@ def parse_gpu(text: str) -> GpuDevice:
         )
     if capability := parse_capability(text):
         return GpuDevice(name="", capability=capability)
+    if target := _GFX_TARGET.fullmatch(text.strip().lower()):
+        return GpuDevice(name="", capability=target[0])
     return GpuDevice(name=excerpt(text.strip(), _LONGEST_MODEL_NAME))
 
 

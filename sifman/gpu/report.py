@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -107,16 +108,31 @@ _PROBLEM_BY_CUDA_STATUS = {
         "nvidia-modprobe -u -c=0, or sifman gpus without an image, on this node",
     ),
 }
-_CUDA_STATUS_BY_PHRASE = {
-    "no kernel image": 209,
-    "no_binary_for_gpu": 209,
-    "driver version is insufficient": 35,
-    "driver on your system is too old": 35,
-    "unsupported toolchain": 222,
-    "out of memory": 2,
-    "stub library": _STUB_LIBRARY,
+_BUILT_FOR_CPU = Problem("it is built for the CPU", "a GPU build of it")
+_PROBLEM_BY_COMPLAINT = {
+    "no kernel image|no_binary_for_gpu": _PROBLEM_BY_CUDA_STATUS[209],
+    "driver version is insufficient|driver on your system is too old": _PROBLEM_BY_CUDA_STATUS[35],
+    "unsupported toolchain": _PROBLEM_BY_CUDA_STATUS[222],
+    "out of memory": _PROBLEM_BY_CUDA_STATUS[2],
+    "stub library": _PROBLEM_BY_CUDA_STATUS[_STUB_LIBRARY],
+    "hiperrornobinaryforgpu|invalid device function|tensilelibrary": Problem(
+        "it has no code for this GPU", "sifman info IMAGE, for the GPUs that it has code for"
+    ),
+    r"no ptx compilation provider|(find|invoke|launch)\b.{0,40}\bptxas|ptxas\b.{0,40}\bnot found": Problem(
+        "it compiles its kernels with CUDA's ptxas, which the image lacks",
+        "add the package nvidia-cuda-nvcc (for CUDA 12, nvidia-cuda-nvcc-cu12), or conda's cuda-nvcc-tools",
+    ),
+    r"libdevice\b.{0,40}\bnot found|find libdevice": Problem(
+        "it compiles its kernels with CUDA's libdevice, which it does not find",
+        "--env XLA_FLAGS=--xla_gpu_cuda_data_dir=FOLDER, with the folder that has nvvm/libdevice",
+    ),
+    r"\.so\S*: cannot open shared object|cannot dlopen some gpu libraries|unable to load cu": Problem(
+        "a library that it needs is not in the image, or not on its LD_LIBRARY_PATH",
+        "install the framework with its libraries, as in pip install 'tensorflow[and-cuda]' or 'jax[cuda12]'",
+    ),
+    "cuda-enabled jaxlib is not installed|not compiled with cuda": _BUILT_FOR_CPU,
 }
-"""The frameworks report CUDA's errors in words, and not by their numbers."""
+"""The frameworks report errors in words, and not by their numbers. The keys are patterns for those, in lower case."""
 
 
 def read_messages(result: CommandResult, kind: str) -> list[dict[str, Any]]:
@@ -160,14 +176,22 @@ def add_devices(report: DeviceReport, result: CommandResult) -> None:
         report.problems.append(Problem(f"the device query {_describe_early_end(result)}", ANOTHER_NODE))
 
 
-def add_framework(report: DeviceReport, module: str, result: CommandResult) -> None:
-    """Add to the report what the probe has printed about one framework. The report must have its GPUs already."""
+def add_framework(report: DeviceReport, module: str, result: CommandResult, *, is_for_cpu: bool = False) -> None:
+    """Add to the report what the probe has printed about one framework. The report must have its GPUs already.
+
+    `is_for_cpu` says that the image's contents show a build without GPU support.
+    """
     name = FRAMEWORKS[module]
     facts = next(iter(read_messages(result, "framework")), {})
     framework = Framework(name=name, version=facts.get("version") or None, gpus=facts.get("gpus"))
     report.frameworks.append(framework)
     if failure := _describe_framework_failure(result, gpus_seen=framework.gpus or 0, gpus_present=len(report.gpus)):
-        report.problems.append(_framework_problem(f"{name} {failure}", result))
+        known = _BUILT_FOR_CPU if is_for_cpu and framework.gpus == 0 else _known_cause(result)
+        if known:
+            report.problems.append(Problem(f"{name} {failure}: {known.cause}", known.remedy))
+        else:
+            remedy = f"sifman check IMAGE; and sifman run IMAGE python -c 'import {module}', for its own messages"
+            report.problems.append(Problem(f"{name} {failure}", remedy))
     elif read_messages(result, "sums")[0]["right"] is None:
         report.unchecked.append(f"whether {name} can compute on the GPUs")
 
@@ -220,15 +244,14 @@ def _describe_framework_failure(result: CommandResult, *, gpus_seen: int, gpus_p
     return None
 
 
-def _framework_problem(failure: str, result: CommandResult) -> Problem:
-    """Return the failure with a remedy, and with its cause if the framework has named one of CUDA's errors."""
+def _known_cause(result: CommandResult) -> Problem | None:
+    """Return the fault that a framework has named. Its exception counts first, for it also warns of harmless ones."""
     exceptions = [message["text"] for message in read_messages(result, "exception")]
-    complaints = "\n".join([*exceptions, result.err]).lower()
-    for phrase, status in _CUDA_STATUS_BY_PHRASE.items():
-        if phrase in complaints:
-            known = _PROBLEM_BY_CUDA_STATUS[status]
-            return Problem(f"{failure}: {known.cause}", known.remedy)
-    return Problem(failure, "a GPU build of it that fits this node; sifman check IMAGE compares them")
+    for complaint in (*exceptions, result.err):
+        for pattern, problem in _PROBLEM_BY_COMPLAINT.items():
+            if re.search(pattern, complaint.lower()):
+                return problem
+    return None
 
 
 def _describe_early_end(result: CommandResult) -> str:

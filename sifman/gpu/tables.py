@@ -1,4 +1,4 @@
-"""NVIDIA's tables of drivers, CUDA versions and GPUs. The figures and their sources are in tables.json."""
+"""Versions, and the tables about drivers, toolkits and GPUs. The figures and their sources are in tables.json."""
 
 from __future__ import annotations
 
@@ -71,12 +71,43 @@ class Tables:
     """The models, keyed by a pattern for the words of their names. The first that matches counts."""
     data_centre_capabilities: Sequence[str]
     """The compute capabilities that only data-centre GPUs have."""
+    own_cubins_only: Mapping[Version, Version]
+    """The GPUs that run no cubins of a lower minor version, each with the CUDA version, if any, that lifts this."""
+    ptx: Mapping[Version, Version]
+    """The first CUDA version that knows a version of PTX. The versions between the rows go in step."""
+    torch_builds: Sequence[tuple[Version, ...]]
+    """Each row has a release of PyTorch, a CUDA version, and the oldest capability of the builds from those on."""
+    amd_models: Mapping[str, str]
+    """The gfx targets, keyed as `models` is."""
+    rocm_windows: Mapping[str, tuple[Version, ...]]
+    """The first and the last ROCm that each release of AMD's driver supports."""
 
     def model(self, name: str) -> GpuModel:
-        """Return what is known of the GPU that has this name, which may be nothing."""
-        words = " ".join(re.findall(r"[A-Z0-9]+", name.upper()))
-        matches = (model for pattern, model in self.models.items() if re.search(rf"\b(?:{pattern})\b", words))
-        return next(matches, GpuModel())
+        """Return what is known of the NVIDIA GPU that has this name, which may be nothing."""
+        return next((model for pattern, model in self.models.items() if _has_words(name, pattern)), GpuModel())
+
+    def gfx_target(self, name: str) -> str | None:
+        """Return the target of the AMD GPU that has this name, if it is known."""
+        return next((target for pattern, target in self.amd_models.items() if _has_words(name, pattern)), None)
+
+    def runs_older_cubins(self, capability: Version, cuda: Version) -> bool:
+        """Return whether a GPU runs what this CUDA version has compiled for a lower minor version of its family."""
+        lifted_by = self.own_cubins_only.get(capability)
+        return lifted_by is None or (bool(lifted_by) and cuda >= lifted_by)
+
+    def cuda_of_ptx(self, ptx: Version) -> Version:
+        """Return the CUDA version that a driver must support to compile this version of PTX, or an empty one."""
+        row = max((row for row in self.ptx if row <= ptx and row[0] == ptx[0]), default=None)
+        if not row or len(ptx) < 2:
+            return ()
+        major, minor = self.ptx[row]
+        return major, minor + ptx[1] - row[1]
+
+    def oldest_gpu_of_torch(self, release: Version, cuda: Version) -> Version:
+        """Return the oldest capability in PyTorch's own build for a CUDA version, or an empty one if it has all."""
+        return next(
+            (oldest for since, toolkit, oldest in self.torch_builds if release >= since and cuda >= toolkit), ()
+        )
 
     def cuda_of(self, driver: str) -> Version:
         """Return the newest known CUDA version that this driver runs without limits."""
@@ -101,4 +132,16 @@ def tables() -> Tables:
             for capability, forward, pattern in rows["models"]
         },
         data_centre_capabilities=rows["data_centre_capabilities"],
+        own_cubins_only={
+            parse_version(gpu): parse_version(cuda or "") for gpu, cuda in rows["own_cubins_only"].items()
+        },
+        ptx={parse_version(ptx): parse_version(cuda) for ptx, cuda in rows["ptx"].items()},
+        torch_builds=[tuple(map(parse_version, row)) for row in rows["torch_builds"]],
+        amd_models={pattern: target for target, pattern in rows["amd_models"]},
+        rocm_windows={driver: tuple(map(parse_version, window)) for driver, window in rows["rocm_windows"].items()},
     )
+
+
+def _has_words(name: str, pattern: str) -> bool:
+    words = " ".join(re.findall(r"[A-Z0-9]+", name.upper()))
+    return bool(re.search(rf"\b(?:{pattern})\b", words))

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from sifman.base.contents import ImageContents
 from sifman.base.oci import ImageConfig, OciImage, SifArtifact
 from sifman.base.reference import Reference
+from sifman.gpu.software import GpuSoftware
+from sifman.images.contents import ImageFile, read_software, recorded_software
 from sifman.images.resolve import reference_in
+from sifman.images.session import Session
 from sifman.sif.reader import OpenedImage, open_image
 from sifman.store.store import StoredImage
 
@@ -23,6 +26,9 @@ class ImageFacts:
     config: ImageConfig | None = None
     architecture: str | None = None
     contents: ImageContents[Any] | None = None
+    files: Sequence[ImageFile] = ()
+    software: GpuSoftware | None = None
+    """The GPU software in those files, once one of the last two methods has added it."""
 
     @classmethod
     def of_manifest(cls, manifest: OciImage | SifArtifact, name: str) -> ImageFacts:
@@ -35,24 +41,34 @@ class ImageFacts:
         )
 
     @classmethod
-    def of_file(cls, opened: OpenedImage, name: str, origin: str = "") -> ImageFacts:
-        """Return the facts of an image on disk. `origin` is where a store's record says that it came from."""
+    def of_file(cls, opened: OpenedImage, name: str, file: ImageFile) -> ImageFacts:
+        """Return the facts of an image on disk."""
         return cls(
             name=name,
-            reference=_best_reference(name, origin),
+            reference=_best_reference(name, file.stored.record.origin if file.stored else ""),
             config=opened.config,
             architecture=opened.architecture,
             contents=opened.contents,
+            files=[file],
         )
 
     @classmethod
     def of_stored(cls, image: StoredImage, name: str | None) -> ImageFacts:
         """Return the facts of a stored image."""
-        return cls.of_file(open_image(image.path), name or image.record.origin, image.record.origin)
+        return cls.of_file(open_image(image.path), name or image.record.origin, ImageFile.of(image))
 
-    def with_variables(self, variables: Mapping[str, str]) -> ImageFacts:
-        """Return the facts of the image with more variables set, such as the CUDA_VERSION of a conda environment."""
-        return replace(self, config=(self.config or ImageConfig()).changed(env=variables)) if variables else self
+    def with_layer(self, layer: ImageFile, variables: Mapping[str, str]) -> ImageFacts:
+        """Return the facts of the image with a package layer, whose variables may include a CUDA_VERSION."""
+        config = (self.config or ImageConfig()).changed(env=variables) if variables else self.config
+        return replace(self, config=config, files=[*self.files, layer])
+
+    def with_recorded_software(self, session: Session) -> ImageFacts:
+        """Return the facts with the image's GPU software, if a store has a record of that."""
+        return replace(self, software=recorded_software(self.files, session))
+
+    def with_software(self, session: Session) -> ImageFacts:
+        """Return the facts with the image's GPU software, after reading that from its files if need be."""
+        return replace(self, software=read_software(self.files, session))
 
 
 def _best_reference(name: str, origin: str) -> Reference | None:

@@ -69,6 +69,7 @@ def collect_garbage(
         )
     if not dry_run:
         remove_orphans(store)
+        _remove_stale_contents(session)
 
     removed = [decision for decision in decisions if not decision.reason]
     if not dry_run:
@@ -130,3 +131,10 @@ def _remove_unless_taken(store: Store, image: GcCandidate) -> str | None:
                     store.remove_name(record)
         store.remove_image(image.digest)
     return None
+
+
+def _remove_stale_contents(session: Session) -> None:
+    """Remove the records of what images held, once those images are gone. Some were in a site's store, or in none."""
+    stores = session.stores
+    for store in stores.own:
+        store.contents.remove_stale(lambda digest: any(it.has_folder(digest) for it in stores.all), store.config.grace)

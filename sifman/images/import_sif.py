@@ -45,7 +45,7 @@ def import_file(file: str, session: Session, progress: Progress, *, name: str | 
                 code="name-taken",
             )
         image = next(filter(None, (store.use(digest, "found") for store in stores.common)), None)
-        image = image or add_file(stores.writable, path, session.platform, progress)
+        image = image or add_file(stores.writable, path, session, progress)
         if image.record.digest != digest:
             raise SifmanError(
                 f"{file} changed while it was copied",

@@ -18,6 +18,7 @@ from sifman.base.log import logger
 from sifman.base.oci import ImageConfig, OciImage, Progress, SifArtifact, digest_of
 from sifman.base.platform import Platform
 from sifman.base.text import format_count, format_size
+from sifman.images.contents import record_new_image
 from sifman.images.reuse import stored_segments
 from sifman.images.session import Session
 from sifman.sif.assembly import Checksums
@@ -83,7 +84,7 @@ def add_converted(
             private=private,
             layers=[layer.digest for layer in image.unique_layers],
         )
-        stored = store.add(draft, record)
+        stored = record_new_image(store.add(draft, record), session)
     logger.info("stored a SIF of %s in %.1f s", format_size(record.size), time.monotonic() - began)
     return stored
 
@@ -94,9 +95,7 @@ def add_built(session: Session, image: OciImage, changes: Changes, *, converted:
     def write(sif: BinaryIO, scratch: Path) -> Checksums:
         return derive(sif, image, changes, scratch, packing_for(session), write_metadata=converted)
 
-    return _add_written(
-        session.stores.privacy.destination_for(private=private), image, write, converted=converted, private=private
-    )
+    return _add_written(session, image, write, converted=converted, private=private)
 
 
 def add_package_layer(
@@ -107,13 +106,12 @@ def add_package_layer(
     def write(sif: BinaryIO, scratch: Path) -> Checksums:
         return write_package_layer(sif, image, files, scratch, replace(packing_for(session), reused=borrowed))
 
-    store = session.stores.privacy.destination_for(private=private)
     layers = [*borrowed, *files.packages]
-    return _add_written(store, image, write, converted=False, private=private, layers=layers, base=base)
+    return _add_written(session, image, write, converted=False, private=private, layers=layers, base=base)
 
 
 def _add_written(
-    store: Store,
+    session: Session,
     image: OciImage,
     write: Callable[[BinaryIO, Path], Checksums],
     *,
@@ -123,6 +121,7 @@ def _add_written(
     base: str = "",
 ) -> StoredImage:
     """Commit the SIF that `write` makes. The hash of its checksums identifies it, which spares reading it again."""
+    store = session.stores.privacy.destination_for(private=private)
     with workspace(store.disk, private=private) as folder:
         draft = folder / "draft.sif"
         with open(draft, "x+b") as sif:
@@ -143,7 +142,7 @@ def _add_written(
             layers=layers,
             base=base,
         )
-        return store.add(draft, record)
+        return record_new_image(store.add(draft, record), session)
 
 
 def add_artifact(
@@ -168,16 +167,17 @@ def add_artifact(
                 f"--platform {record.platform}",
                 code="wrong-platform",
             )
-        return store.add(draft, replace(record, digest=artifact.digest, private=private))
+        return record_new_image(store.add(draft, replace(record, digest=artifact.digest, private=private)), session)
 
 
-def add_file(store: Store, file: Path, platform: Platform, progress: Progress) -> StoredImage:
-    """Commit a copy of an image file, under its own hash. `platform` counts only if the file does not name one."""
+def add_file(store: Store, file: Path, session: Session, progress: Progress) -> StoredImage:
+    """Commit a copy of an image file, under its own hash. The session's platform counts if the file names none."""
     with wrap_os_error(f"read {file}"):
         size = os.path.getsize(file)
     with workspace(store.disk) as folder:
         draft = folder / "draft.sif"
-        return store.add(draft, _copy_to_draft(store, draft, _read_chunks(file), size, str(file), platform, progress))
+        record = _copy_to_draft(store, draft, _read_chunks(file), size, str(file), session.platform, progress)
+        return record_new_image(store.add(draft, record), session)
 
 
 def _copy_to_draft(

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from pathlib import Path
 
 from sifman.base.oci import ImageConfig, short_digest
+from sifman.gpu.software import AMD, NVIDIA
+from sifman.images.contents import ImageFile, files_of, read_software
 from sifman.images.environments import refuse_package_layer
 from sifman.images.job_holds import release_ended_jobs
-from sifman.images.resolve import local_path, not_stored, resolve
+from sifman.images.resolve import key_of, local_path, not_stored, resolve
 from sifman.images.session import Session
 from sifman.images.user_packages import installed_by_pip
 from sifman.launch.container_image import ContainerImage
@@ -41,6 +43,20 @@ class Image:
 
 
 @dataclass(frozen=True)
+class FrameworkInfo:
+    """A machine-learning framework in an image. `info --json` prints these fields."""
+
+    name: str
+    version: str | None
+    cuda: str | None
+    """The CUDA version that it was built for. It is empty if that is not known, and None if it does not use CUDA."""
+    rocm: str | None
+    targets: tuple[str, ...]
+    """The GPUs that most of its code is for: sm_90 for a cubin, compute_90 for PTX, or an AMD target such as gfx90a."""
+    location: str
+
+
+@dataclass(frozen=True)
 class ImageInfo(Image):
     """A stored image, with all its names and with what its configuration says."""
 
@@ -55,6 +71,25 @@ class ImageInfo(Image):
     """The packages on top of the image, as NAME==VERSION: an environment's, or those that this user has installed."""
     base: str | None = None
     """For an environment: the image that its packages are mounted over. Its path and size are those of the packages."""
+    frameworks: tuple[FrameworkInfo, ...] = ()
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    """An image file or an unpacked folder outside the stores, with those fields of `ImageInfo` that it can have."""
+
+    name: str
+    platform: str | None
+    path: Path
+    size: int | None
+    cuda: str | None
+    entrypoint: tuple[str, ...]
+    cmd: tuple[str, ...]
+    working_dir: str
+    env: Mapping[str, str]
+    labels: Mapping[str, str]
+    added_packages: tuple[str, ...]
+    frameworks: tuple[FrameworkInfo, ...]
 
 
 def list_images(session: Session) -> list[Image]:
@@ -109,6 +144,42 @@ def image_info(image: str, session: Session) -> ImageInfo:
         labels=config.labels,
         added_packages=tuple(added),
         base=stored.record.base or None,
+        frameworks=_frameworks_in(files_of(stored, session), session),
+    )
+
+
+def file_info(path: Path, name: str, session: Session) -> FileInfo:
+    """Return what an image file or an unpacked folder tells of itself."""
+    key, opened = key_of(path), open_image(path)
+    config = opened.config or ImageConfig()
+    return FileInfo(
+        name=name,
+        platform=f"linux/{opened.architecture}" if opened.architecture else None,
+        path=path,
+        size=None if path.is_dir() else path.stat().st_size,
+        cuda=config.cuda or None,
+        entrypoint=config.entrypoint,
+        cmd=config.cmd,
+        working_dir=config.working_dir,
+        env=config.env,
+        labels=config.labels,
+        added_packages=tuple(installed_by_pip(key, session.environ)),
+        frameworks=_frameworks_in([ImageFile(path)], session),
+    )
+
+
+def _frameworks_in(files: Sequence[ImageFile], session: Session) -> tuple[FrameworkInfo, ...]:
+    software = read_software(files, session)
+    return tuple(
+        FrameworkInfo(
+            name=framework.name,
+            version=framework.version or None,
+            cuda=framework.toolkit if framework.vendor == NVIDIA else None,
+            rocm=framework.toolkit if framework.vendor == AMD else None,
+            targets=tuple(dict.fromkeys(target.partition("/")[0] for target in framework.main_targets)),
+            location=framework.location,
+        )
+        for framework in (software.frameworks if software else ())
     )
 
 

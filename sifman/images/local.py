@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import os
 import re
-import stat
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from sifman.base.contents import LayeredContents
 from sifman.base.environment_spec import EnvironmentSpec
-from sifman.base.errors import NotFoundError, SifmanError
-from sifman.base.files import sha256_hex
 from sifman.base.oci import ImageConfig, short_digest
 from sifman.base.project import DEFAULT_ENVIRONMENT
+from sifman.images.contents import ImageFile
 from sifman.images.environments import defaults_of, refuse_package_layer
 from sifman.images.facts import ImageFacts
 from sifman.images.holds import pull_and_hold
 from sifman.images.pull import PullOptions, ensure_pulled, expand_tag_pattern
-from sifman.images.resolve import ByEnvironment, local_path, reference_in, resolve
+from sifman.images.resolve import ByEnvironment, key_of, local_path, reference_in, resolve
 from sifman.images.session import Session
 from sifman.launch.container_image import ContainerImage
 from sifman.launch.package_layer import PackageLayer
@@ -120,7 +118,7 @@ def open_local(
         key, opened = key_of(path), open_image(path)
         return LocalImage(
             container=ContainerImage(path=path, key=key, contents=opened.contents, config=opened.config),
-            facts=ImageFacts.of_file(opened, os.fspath(image)),
+            facts=ImageFacts.of_file(opened, os.fspath(image), ImageFile(path)),
             squashfs_offset=opened.squashfs_offset,
         )
     resolved = expand_tag_pattern(resolve(os.fspath(image), session), session)
@@ -152,7 +150,7 @@ def _with_layer(base: LocalImage, stored_layer: StoredImage) -> LocalImage:
     return replace(
         base,
         container=replace(base.container, contents=contents, layer=package_layer),
-        facts=base.facts.with_variables(package_layer.variables),
+        facts=base.facts.with_layer(ImageFile.of(stored_layer), package_layer.variables),
         layer=layer,
     )
 
@@ -167,7 +165,7 @@ def _of_stored(stored: StoredImage, opened: OpenedImage, name: str) -> LocalImag
             config=opened.config,
             converted=record.converted,
         ),
-        facts=ImageFacts.of_file(opened, name, record.origin),
+        facts=ImageFacts.of_file(opened, name, ImageFile.of(stored)),
         squashfs_offset=opened.squashfs_offset,
         stored=stored,
     )
@@ -177,21 +175,6 @@ def open_pinned(image: str, session: Session, options: PullOptions) -> LocalImag
     """Return what `open_local` does, for a module, a kernel or a job: a file goes by its absolute path."""
     path = local_path(image)
     return open_local(Path(os.path.abspath(path)) if path else image, session, options)
-
-
-def key_of(path: Path) -> str:
-    """Return the key of an image outside the stores. A file that is rebuilt under its old name gets another.
-
-    Users' pip packages lie in a folder of this name, so it must stay the same in later releases.
-    """
-    try:
-        status = path.stat()
-    except OSError as error:
-        raise NotFoundError(f"cannot open the image {path}: {error.strerror}", code="no-such-file") from error
-    if not stat.S_ISREG(status.st_mode) and not stat.S_ISDIR(status.st_mode):
-        raise SifmanError(f"the image {path} is neither a file nor a folder", code="not-an-image")
-    version = "" if path.is_dir() else f" {status.st_size} {status.st_mtime_ns}"
-    return sha256_hex(os.path.realpath(path) + version)[:12]
 
 
 def _file_name_from(text: str) -> str:

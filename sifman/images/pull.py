@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from sifman.base.errors import CorruptBlobError, StoreError
+from sifman.base.errors import CorruptBlobError, SifmanError, StoreError
 from sifman.base.leases import LONG_WORK_SECONDS
 from sifman.base.log import ignoring, logger
 from sifman.base.oci import Progress, SifArtifact, no_progress
@@ -56,6 +56,8 @@ class PullOptions:
     progress: Progress = no_progress
     share: bool = False
     """Whether an image that needs a login may go into a store that others can read."""
+    on_contents: Callable[[ImageFacts, ImageFacts, Session], object] | None = None
+    """Is shown the image as `on_manifest` was, and as it is now that it is stored and its contents are read."""
 
 
 @dataclass(frozen=True)
@@ -246,9 +248,10 @@ class _Fetch:
                     store, manifest, chunks, session, progress, name=self._name, origin=download.origin, private=private
                 )
 
-            self._options.on_manifest(ImageFacts.of_manifest(manifest, self._name), session)
+            described = ImageFacts.of_manifest(manifest, self._name)
+            self._options.on_manifest(described, session)
             # Each layer streams from the network into the SIF, and one rename then commits that to the store.
-            return ingest.add_converted(
+            image = ingest.add_converted(
                 store,
                 manifest,
                 lambda layer: download.read_blob(layer.digest, layer.size),
@@ -258,6 +261,11 @@ class _Fetch:
                 origin=download.origin,
                 private=private,
             )
+        if self._options.on_contents:
+            with ignoring(SifmanError):  # a clean-up may have taken the image already
+                stored = ImageFacts.of_stored(image, self._name).with_recorded_software(session)
+                self._options.on_contents(described, stored, session)
+        return image
 
 
 # 5. Record the name.

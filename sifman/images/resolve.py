@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import stat
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Union
 from sifman.base import project
 from sifman.base.environment_spec import EnvironmentSpec
 from sifman.base.errors import NotFoundError, SifmanError
+from sifman.base.files import sha256_hex
 from sifman.base.log import ignoring, logger
 from sifman.base.oci import digest_of
 from sifman.base.pasted import strip_pasted
@@ -269,6 +271,21 @@ def local_path(image: str | os.PathLike[str]) -> Path | None:
     has_scheme = "://" in text or parse_archive(text)
     is_path = text.startswith(("/", "./", "../")) or (text.endswith((".sif", ".simg")) and not has_scheme)
     return Path(text).absolute() if is_path and not project.split_qualified_name(text) else None
+
+
+def key_of(path: Path) -> str:
+    """Return the key of an image outside the stores. A file that is rebuilt under its old name gets another.
+
+    Users' pip packages lie in a folder of this name, so it must stay the same in later releases.
+    """
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise NotFoundError(f"cannot open the image {path}: {error.strerror}", code="no-such-file") from error
+    if not stat.S_ISREG(status.st_mode) and not stat.S_ISDIR(status.st_mode):
+        raise SifmanError(f"the image {path} is neither a file nor a folder", code="not-an-image")
+    version = "" if path.is_dir() else f" {status.st_size} {status.st_mtime_ns}"
+    return sha256_hex(os.path.realpath(path) + version)[:12]
 
 
 def alias_name(text: str) -> str | None:

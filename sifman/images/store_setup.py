@@ -14,7 +14,7 @@ from sifman.base.log import logger
 from sifman.base.text import excerpt, format_count
 from sifman.images.session import Session
 from sifman.store.disk import Disk
-from sifman.store.layout import FOLDERS, FORMAT, IMAGES, MARKER, SIF, SURVEY, TMP, digest_in
+from sifman.store.layout import CONTENTS, FOLDERS, FORMAT, IMAGES, MARKER, SIF, SURVEY, TMP, digest_in
 from sifman.store.records import StoreConfig
 from sifman.store.store import Store
 
@@ -145,13 +145,14 @@ def _paths_to_open(store: Store) -> list[Path]:
     root = store.root
     paths = [root / name for name in (*FOLDERS, SURVEY)]
     for name in FOLDERS:
-        if name not in (TMP, IMAGES):
+        if name not in (TMP, IMAGES, CONTENTS):
             paths.extend((root / name).iterdir())
     for folder in (root / IMAGES).iterdir():
         image = store.recorded_image(digest_in(folder.name) or "")
         if image and not image.record.private:
             paths.append(folder)
             paths.extend(folder.iterdir())
+            paths.extend((root / CONTENTS).glob(f"{folder.name}.*"))
     return paths
 
 

@@ -133,7 +133,7 @@ def _repair(store: Store, digest: str, names: Sequence[NameLookup], session: Ses
                 source = source.at(digest) if isinstance(source, Reference) else source
                 repaired = fetch(source, origin, session, replace(options, share=not private), repair_in=store).image
             elif os.path.isabs(origin) and os.path.isfile(origin):
-                repaired = add_file(store, Path(origin), session.platform, options.progress)
+                repaired = add_file(store, Path(origin), session, options.progress)
             else:
                 continue
             if repaired.record.digest == digest:

@@ -12,6 +12,7 @@ from typing import TypeVar
 from sifman._launcher.attach import layer_mount_point
 from sifman.base.contents import PathKind
 from sifman.base.errors import SifmanError
+from sifman.base.gpu_setup import GpuSetup
 from sifman.base.json_object import JsonObject
 from sifman.base.log import logger
 from sifman.base.settings import Settings
@@ -112,7 +113,7 @@ class HostSetup:
     caller_environ: Mapping[str, str] = field(repr=False)
     runtime_variables: Mapping[str, str] = field(repr=False)
     """The variables that the runtime itself needs, over the caller's."""
-    uses_gpus: bool
+    gpus: GpuSetup
     user_packages: Path
     """The folder in which `pip install --user` puts this image's packages."""
     compat_libraries: str | None = None
@@ -278,6 +279,7 @@ def _plan_variables(
         image,
         settings,
         requested={name: value for name, value in request.env.items() if name != "HOME"},
+        gpu_lists=setup.gpus.variables,
         defaults=_default_variables(request, image, setup),
         certificates=mount_plan.certificates,
         clean=clean,
@@ -300,7 +302,7 @@ def _plan_variables(
 def _default_variables(request: ExecRequest, image: ContainerImage, setup: HostSetup) -> dict[str, VariableValue]:
     """Return the variables that sifman sets unless the user or the image does."""
     defaults = pip_defaults(image, setup.user_packages, request.env)
-    if setup.uses_gpus:
+    if "nv" in setup.gpus.switched_on:
         defaults["TRITON_LIBCUDA_PATH"] = VariableValue(literal.GPU_LIBRARY_FOLDER, "Triton looks for libcuda.so there")
     return defaults
 
@@ -401,10 +403,8 @@ def _options_before_image(
 
 def _general_flags(request: ExecRequest, setup: HostSetup) -> list[str]:
     """Return the runtime's flags that have nothing to do with binds."""
-    flags = list(setup.flags)
     joins_instance = request.instance is not None and request.instance.joins
-    if setup.uses_gpus and not joins_instance:  # an instance got its GPUs when it was started
-        flags.append("--nv")
+    flags = [*setup.flags, *setup.gpus.flags(joins_instance=joins_instance)]
     if request.clean_env:
         flags.append("--cleanenv")
     if setup.runtime.has_no_eval:

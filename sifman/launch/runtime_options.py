@@ -34,6 +34,8 @@ class RuntimeOptions:
     """Whether the runtime would mount home under its own name, so that sifman may say which folder that is."""
     mounts_tmp: bool
     """Whether the runtime mounts the node's /tmp and /var/tmp."""
+    mounts_dev: bool
+    """Whether the container gets all of the node's /dev."""
     is_contained: bool
     """Whether the node's folders are to be kept out."""
     cleans_environment: bool
@@ -60,12 +62,14 @@ def read_runtime_options(runtime: Runtime, runtime_args: Sequence[str], environ:
     def mounts(name: str) -> bool:
         return runtime.directive(f"mount {name}") != "no" and name not in flags.get("no-mount", "").split(",")
 
+    is_contained = is_any_on("contain", "containall", "compat")
     return RuntimeOptions(
         words=words,
         workdir=runtime.variable("PWD", environ) or runtime.variable("CWD", environ),
         mounts_usual_home=mounts("home") and not is_any_on("home", "no-home", "fakeroot"),
         mounts_tmp=mounts("tmp"),
-        is_contained=is_any_on("contain", "containall", "compat"),
+        mounts_dev=mounts("dev") and runtime.directive("mount dev") != "minimal" and not is_contained,
+        is_contained=is_contained,
         cleans_environment=is_any_on("cleanenv", "containall", "compat"),
         allows_binds=runtime.directive("user bind control") != "no",
         wants_user_namespace=is_any_on("userns"),

@@ -17,6 +17,8 @@ INJECTORS = ("APPTAINERENV_", "SINGULARITYENV_")
 SEARCH_PATHS = ("PYTHONPATH", "PERL5LIB", "R_LIBS", "NODE_PATH", "CLASSPATH")
 """Their absolute entries are the host's software, and their relative ones the project's own code."""
 _VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
+_GPU_LISTS = (_VISIBLE_DEVICES, "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+"""The variables that say which GPUs a program uses. An image's own value must never stand in for the job's."""
 _WILDCARD = re.compile(r"[*?[]")
 
 _REGISTRY_LOGINS = (
@@ -83,15 +85,16 @@ def choose_variables(
     settings: Settings,
     *,
     requested: Mapping[str, str],
+    gpu_lists: Mapping[str, str],
     defaults: Mapping[str, VariableValue],
     certificates: Mapping[str, str | None],
     clean: bool,
 ) -> Variables:
     """Return which variables to drop and which to set.
 
-    `requested` are the user's `--env`, which outrank all others. `defaults` apply unless the user or the image says
-    otherwise. `certificates` is that field of the mount plan. `clean` says that the runtime passes on no variable by
-    itself.
+    `requested` are the user's `--env`, which outrank all others, and `gpu_lists` come next. `defaults` apply unless
+    the user or the image says otherwise. `certificates` is that field of the mount plan. `clean` says that the runtime
+    passes on no variable by itself.
     """
     variables = _sort_callers_variables(environ, image, settings, certificates, clean=clean)
     injected = variables.injected
@@ -99,11 +102,12 @@ def choose_variables(
         comes_from_host = name in environ and name not in variables.dropped and not clean
         if not (comes_from_host or name in injected or name in image.env or _has_injector(name, environ)):
             injected[name] = default
+    injected |= {name: VariableValue(value, "the job's GPUs") for name, value in gpu_lists.items()}
     injected |= {name: VariableValue(value, "asked for") for name, value in requested.items()}
 
-    job_lists_gpus = _VISIBLE_DEVICES in injected or _has_injector(_VISIBLE_DEVICES, environ)
-    if _VISIBLE_DEVICES in image.env and not job_lists_gpus:
-        variables.unset.append(_VISIBLE_DEVICES)
+    for name in _GPU_LISTS:
+        if name in image.env and name not in injected and not _has_injector(name, environ):
+            variables.unset.append(name)
     for name in injected:
         variables.dropped |= {prefix + name: "overridden" for prefix in INJECTORS if prefix + name in environ}
     return variables

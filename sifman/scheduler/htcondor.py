@@ -81,6 +81,10 @@ class HTCondor(Scheduler):
         """Return whether the job's submit file will request a GPU."""
         return requests_gpus(job)
 
+    def lacks_gpu_resource(self) -> bool | None:
+        """Return False, because HTCondor shares its nodes and always assigns their GPUs."""
+        return False
+
     def placement(self, job: Job) -> Placement:
         """Return the whole pool, because HTCondor has no partitions."""
         return Placement(is_whole_pool=True)

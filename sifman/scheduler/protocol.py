@@ -49,6 +49,9 @@ class Scheduler(Protocol):
     def wants_gpus(self, job: Job) -> bool:
         """Return whether the job asks for a GPU, with `--gpus` or with a directive."""
 
+    def lacks_gpu_resource(self) -> bool | None:
+        """Return whether jobs cannot ask for GPUs here, and have those of their nodes. None if that is not known."""
+
     def placement(self, job: Job) -> Placement:
         """Return the nodes to which the job may be sent."""
 

@@ -95,6 +95,17 @@ class Slurm(Scheduler):
         """Return whether the job asks for a GPU, with `--gpus` or with one of sbatch's own options."""
         return job.gpu_count > 0 or any(re.match(r"--(gres=\"?gpu|gpus)|-G", option) for option in sbatch_options(job))
 
+    def lacks_gpu_resource(self) -> bool | None:
+        """Return whether no node has a generic resource for GPUs, or None if sinfo does not tell."""
+        # Variables such as SINFO_PARTITION would hide nodes.
+        environ = {name: value for name, value in self._environ.items() if not name.startswith("SINFO_")}
+        with ignoring(SifmanError):
+            if resources := call(
+                ["sinfo", "--all", "--noheader", "--format=%G"], environ, seconds=BRIEF_SECONDS
+            ).split():
+                return not any(re.search(r"\b(gpu|mps|shard)\b", resource) for resource in resources)
+        return None
+
     def placement(self, job: Job) -> Placement:
         """Return the partitions that the job's options name, or else those in SBATCH_PARTITION."""
         names = _last_value("--partition", sbatch_options(job), default=self._environ.get("SBATCH_PARTITION", ""))

@@ -107,7 +107,7 @@ class _SquashfsContents(ImageContents[_Inode]):
         self._descriptor: int | None = None
 
     @contextmanager
-    def _reading(self) -> Iterator[None]:
+    def reading(self) -> Iterator[None]:
         try:
             with wrap_os_error(f"read the image {self._path}"), self._opened():
                 yield
@@ -166,7 +166,7 @@ class _SquashfsContents(ImageContents[_Inode]):
         read_piece = self._piece_reader(file.data, most_blocks=_LARGEST_TABLE_READ // layout.SIZE_WORD.size)
 
         def read_whole_piece(number: int) -> bytes:
-            with self._reading():
+            with self.reading():
                 wanted = min(block_size, size - number * block_size)
                 piece = read_piece(number)[:wanted]
                 if len(piece) < wanted:

@@ -119,11 +119,14 @@ class Disk:
         set_mode(path, self.folder_mode if mode is None else mode)
         return path
 
-    def write(self, name: str, fields: Mapping[str, Any]) -> None:
-        """Write or replace a JSON file in one step, after making the store if need be."""
+    def write(self, name: str, fields: Mapping[str, Any], *, private: bool = False) -> None:
+        """Write or replace a JSON file in one step, after making the store if need be.
+
+        Only its owner can read a `private` one.
+        """
         with self.writing():
             self.create()
-            write_json(self.root / name, fields, via=self.tmp, mode=self.file_mode)
+            write_json(self.root / name, fields, via=self.tmp, mode=0o600 if private else self.file_mode)
         logger.debug("wrote %s/%s", self.root, name)
 
     def remove(self, name: str) -> None:

@@ -7,6 +7,7 @@ images/sha256-HEX/record.json
 names/NAME.HASH.json             one for each name and platform
 aliases/NAME.HASH.json
 indexes/HASH.json                which image an index has for a platform
+contents/KEY.PART.json           the packages and the GPU software that an image holds
 holds/sha256-HEX.HASH.json
 used/sha256-HEX.USE              a use marker: it is empty, and its modification time counts
 claims/KEY/OWNER                 a lease: who is at work; the modification time is a heartbeat
@@ -31,10 +32,11 @@ IMAGES = "images"
 NAMES = "names"
 ALIASES = "aliases"
 INDEXES = "indexes"
+CONTENTS = "contents"
 HOLDS = "holds"
 USED = "used"
 LEASES = "claims"
-FOLDERS = (TMP, IMAGES, NAMES, ALIASES, INDEXES, HOLDS, USED, LEASES)
+FOLDERS = (TMP, IMAGES, NAMES, ALIASES, INDEXES, CONTENTS, HOLDS, USED, LEASES)
 
 _LONGEST_READABLE_NAME = 120
 _HASH_LENGTH = 32

@@ -25,6 +25,7 @@ from sifman.base.log import ignoring, logger
 from sifman.base.oci import short_digest
 from sifman.base.process_id import owner_token
 from sifman.base.text import format_size
+from sifman.store.contents import ContentsRecords
 from sifman.store.disk import REMEDY_FOR_NO_ROOM, Disk
 from sifman.store.holds import Holds, alias_holder
 from sifman.store.layout import (
@@ -108,6 +109,7 @@ class Store:
         config = self._read_config() if is_reachable else StoreConfig()
         self.config = replace(config, site=config.site or site)
         self.holds = Holds(self.disk)
+        self.contents = ContentsRecords(self.disk)
         self.names = Names(self.disk, NAMES, on_unname=self._mark_unnamed)
         self.aliases = Names(self.disk, ALIASES, on_unname=self._mark_unnamed)
         if logger.isEnabledFor(logging.DEBUG):  # or every start would pay for the stat
@@ -306,6 +308,7 @@ class Store:
         record = replace(image.record, private=False)
         with self.disk.writing():
             self._write_record_and_modes(image.path.parent, record)
+        self.contents.remove(folder_of(record.digest))  # they are private too, and the next reader makes them anew
         return replace(image, record=record)
 
     # Removing images.
@@ -332,7 +335,7 @@ class Store:
         return leases.is_leased(self.disk.lease_folder(_sparing_key(digest)))
 
     def remove_image(self, digest: str) -> None:
-        """Remove an image's folder and its use markers, but not its names. The caller holds `removing`."""
+        """Remove an image's folder, contents and use markers, but not its names. The caller holds `removing`."""
         # It takes one rename and no new folder, so that it works on a full disk.
         trash = self.disk.tmp / owner_token()
         with self.disk.writing():
@@ -341,6 +344,7 @@ class Store:
                 self.path(digest).parent.rename(trash)
                 logger.debug("removed the image %s from %s", digest, self.root)
             discard_tree(trash)
+        self.contents.remove(folder_of(digest))
         # The markers go now, because once the lease is released they may be those of a new copy.
         for use in Uses._fields:
             with ignoring(OSError):

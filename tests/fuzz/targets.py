@@ -27,11 +27,12 @@ from sifman.environments.files import ProjectFiles
 from sifman.environments.indexes import read_index_settings
 from sifman.environments.lists.table import kind_of, read_declaration
 from sifman.environments.lock import read_locks
-from sifman.gpu import smi
+from sifman.gpu.nvidia import smi
 from sifman.gpu.node_info import GpuDevice, NodeInfo, visible_devices
 from sifman.gpu.requirements import Requirements
 from sifman.gpu.verdict import check_compatibility
 from sifman.images import aliases
+from sifman.images.contents import ImageFile
 from sifman.images.facts import ImageFacts
 from sifman.images.gc import collect_garbage
 from sifman.images.listing import image_info
@@ -108,7 +109,7 @@ def sif(data):
         opened.contents.find(path)
         opened.contents.start_of(path)
         opened.contents.has_files(os.path.dirname(path))
-    check_compatibility(requirements_of(ImageFacts.of_file(opened, "x"), default_settings()), _NODE)
+    check_compatibility(requirements_of(ImageFacts.of_file(opened, "x", ImageFile(Path("x.sif"))), default_settings()), _NODE)
 
 
 def records(data):

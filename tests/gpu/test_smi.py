@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sifman.base.programs import CommandResult
-from sifman.gpu import local, smi
+from sifman.gpu.nvidia import driver as nvidia_driver
+from sifman.gpu.nvidia import smi
 from sifman.gpu.node_info import visible_devices
 from tests.lab.errors import fails
 
@@ -59,7 +60,7 @@ def test_each_form_of_the_banner(banner, driver, cuda):
     ],
 )
 def test_each_form_of_the_kernels_version(line, driver):
-    assert local.parse_kernel_version(f"{line}\nGCC version:  gcc version 12.2.0\n") == driver
+    assert nvidia_driver.parse_kernel_version(f"{line}\nGCC version:  gcc version 12.2.0\n") == driver
 
 
 @pytest.mark.parametrize(
@@ -81,7 +82,7 @@ def test_the_visible_devices(visible, endings):
 
 
 def test_an_old_nvidia_smi_is_asked_again_without_the_capability(node):
-    inventory = local.smi_inventory(str(node("470.57.02") / "nvidia-smi"), os.environ)
+    inventory = nvidia_driver.smi_inventory(str(node("470.57.02") / "nvidia-smi"), os.environ)
     assert (inventory.driver, inventory.cuda, len(inventory.cards)) == ("470.57.02", "11.4", 2)
     assert (inventory.cards[0].capability, inventory.cards[0].compute_capability) == (None, (8, 0))
 
@@ -91,7 +92,7 @@ def test_a_hung_nvidia_smi_is_given_up(tmp_path, monkeypatch):
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\ntrap '' TERM\nsleep 3 &\nexec sleep 1000\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     with fails("nvidia-smi-failed", "hangs"):
-        local.smi_inventory(str(tmp_path / "nvidia-smi"), os.environ)
+        nvidia_driver.smi_inventory(str(tmp_path / "nvidia-smi"), os.environ)
 
 
 def test_a_failure_is_put_in_words():

@@ -1,0 +1,75 @@
+"""Reading which GPUs a shared library has code for."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterable
+from typing import IO, Any
+
+from elftools.common.exceptions import ELFError
+from elftools.common.utils import struct_parse
+from elftools.construct.core import ConstructError
+from elftools.elf.elffile import ELFFile
+from elftools.elf.sections import StringTableSection
+
+from sifman.base.contents import ImageContents
+from sifman.base.log import logger
+from sifman.gpu.amd import bundles
+from sifman.gpu.nvidia import fatbin
+from sifman.gpu.sections import Section, UnexpectedCodeError
+from sifman.gpu.software import AMD, NVIDIA, CodeGroup
+
+_PARSERS = {NVIDIA: (fatbin.SECTION, fatbin.read_targets), AMD: (bundles.SECTION, bundles.read_targets)}
+_MOST_SECTIONS = 1000
+"""A linked library has a few dozen."""
+_SIGNS_OF_BAD_ELF = (ELFError, ConstructError, ValueError, OverflowError, OSError)
+"""All that pyelftools raises for wrong bytes. It hands any offset to `seek`."""
+
+
+def read_code(contents: ImageContents[Any], libraries: Iterable[str], vendor: str) -> tuple[CodeGroup, ...]:
+    """Return the GPU code of those libraries that exist. It is empty if any of them holds something unexpected."""
+    parts: Counter[tuple[str, ...]] = Counter()
+    for path in libraries:
+        if library := contents.open(path):
+            try:
+                with library:
+                    parts += count_parts(library, vendor)
+            except UnexpectedCodeError as error:
+                logger.debug("the GPU code of %s is unknown: %s", path, error)
+                return ()
+    return tuple(CodeGroup(targets, count) for targets, count in parts.most_common())
+
+
+def count_parts(library: IO[bytes], vendor: str) -> Counter[tuple[str, ...]]:
+    """Return how many parts of a library have each set of targets. One without that vendor's section has none."""
+    name, read_targets = _PARSERS[vendor]
+    section = _find_section(library, name)
+    if not section:
+        return Counter()
+    if section.start + section.size > library.seek(0, os.SEEK_END):
+        raise UnexpectedCodeError("it is cut short")
+    return Counter(tuple(sorted(set(targets), key=_by_number)) for targets in read_targets(section) if targets)
+
+
+def _find_section(library: IO[bytes], name: str) -> Section | None:
+    try:
+        elf = ELFFile(library)
+        if elf.num_sections() > _MOST_SECTIONS or elf.get_shstrndx() >= elf.num_sections():
+            raise UnexpectedCodeError(f"it has {elf.num_sections()} sections")
+        # `iter_sections` would also parse the symbol hash tables, which take a large library a tenth of a second.
+        offsets = (elf["e_shoff"] + index * elf["e_shentsize"] for index in range(elf.num_sections()))
+        headers = [struct_parse(elf.structs.Elf_Shdr, library, offset) for offset in offsets]
+        names = StringTableSection(headers[elf.get_shstrndx()], ".shstrtab", elf)
+        for header in headers:
+            if header["sh_type"] == "SHT_PROGBITS" and names.get_string(header["sh_name"]) == name:
+                return Section(library, start=header["sh_offset"], size=header["sh_size"])
+    except _SIGNS_OF_BAD_ELF as error:
+        raise UnexpectedCodeError(f"it is no sound ELF file: {error}") from error
+    return None
+
+
+def _by_number(target: str) -> tuple[bool, int, str]:
+    """Sorts machine code before PTX, and sm_90 before sm_100."""
+    name = target.partition("/")[0].partition(":")[0]
+    return name.startswith("compute"), len(name.rstrip("af") if "_" in name else name), target
