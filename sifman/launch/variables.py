@@ -108,6 +108,8 @@ def choose_variables(
     for name in _GPU_LISTS:
         if name in image.env and name not in injected and not _has_injector(name, environ):
             variables.unset.append(name)
+        if name in injected and environ.get(name, injected[name].value) != injected[name].value:
+            variables.dropped[name] = "overridden"  # or Apptainer 1.1 warns of the two values
     for name in injected:
         variables.dropped |= {prefix + name: "overridden" for prefix in INJECTORS if prefix + name in environ}
     return variables

@@ -7,6 +7,7 @@ import pytest
 from sifman.container import device_query
 from tests.lab import software
 from tests.lab.driver import GEFORCE, libcuda, ngc_pytorch, stand_in_driver, uuid
+from tests.lab.gpu_code import installed, torch
 from tests.lab.images import Image, file, layer
 from tests.lab.sessions import new_session
 
@@ -32,7 +33,10 @@ class config:
 class Device:
     platform = "gpu"
 devices = lambda: [Device()] * SEES
-device_put = lambda value, device: value
+def device_put(value, device):
+    if "COMPLAINT" in os.environ:
+        raise RuntimeError(os.environ["COMPLAINT"])
+    return value
 """,
 }
 
@@ -96,6 +100,30 @@ def test_each_framework_must_see_every_gpu(sifman, node, with_python):
     assert gpus_seen == {"TensorFlow": 2, "PyTorch": 2, "JAX": 2}
     assert sifman("gpus", "--env", "SEES=1", image, status=1).stderr.count("sees 1 of the 2 GPUs") == 3
     assert "no kernel image for this GPU" in sifman("gpus", "--env", "BROKEN=1", image, status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("complaint", "cause", "remedy"),
+    [
+        ("something new", "something new", "import jax"),
+        ("libcudnn.so.9: cannot open shared object file", "library that it needs", "jax[cuda12]"),
+        ("INTERNAL: CustomCall failed:\nCouldn't find a suitable version of ptxas.", "ptxas", "nvidia-cuda-nvcc"),
+        ("UNAVAILABLE: No PTX compilation provider is available.", "ptxas", "nvidia-cuda-nvcc"),
+    ],
+)
+def test_a_framework_that_fails_is_told_the_cause(sifman, node, with_python, complaint, cause, remedy):
+    node()
+    image = with_python(framework("jax"), Env=["PYTHONPATH=/opt/packages"])
+    (problem,) = query(sifman, "--env", f"COMPLAINT={complaint}", image, status=1)["problems"]
+    assert (cause in problem["cause"], remedy in problem["remedy"]) == (True, True), problem
+
+
+@pytest.mark.huge
+def test_a_build_for_the_cpu_is_named_as_the_cause(sifman, node, with_python):
+    node()
+    contents = installed(torch("2.14.1+cpu", None), "opt/packages")
+    image = with_python(framework("torch"), *contents, Env=["PYTHONPATH=/opt/packages"])
+    assert "0 of the 2 GPUs: it is built for the CPU" in sifman("gpus", "--env", "SEES=0", image, status=1).stderr
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,12 @@
 import json
 import os
 import shutil
+import sqlite3
+import struct
 import tarfile
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
+from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -13,6 +16,7 @@ from typing import NamedTuple
 import sifman
 from sifman.base import limits, project
 from sifman.base.environment_spec import EnvironmentSpec
+from sifman.base.json_object import JsonObject
 from sifman.base.oci import digest_of
 from sifman.base.platform import Platform
 from sifman.base.reference import Reference
@@ -27,14 +31,18 @@ from sifman.environments.files import ProjectFiles
 from sifman.environments.indexes import read_index_settings
 from sifman.environments.lists.table import kind_of, read_declaration
 from sifman.environments.lock import read_locks
-from sifman.gpu.nvidia import smi
+from sifman.gpu.amd import topology
 from sifman.gpu.node_info import GpuDevice, NodeInfo, visible_devices
+from sifman.gpu.nvidia import smi
+from sifman.gpu.nvidia.check import capability_range
 from sifman.gpu.requirements import Requirements
+from sifman.gpu.software import CodeGroup, Component, GpuSoftware
 from sifman.gpu.verdict import check_compatibility
 from sifman.images import aliases
 from sifman.images.contents import ImageFile
 from sifman.images.facts import ImageFacts
 from sifman.images.gc import collect_garbage
+from sifman.images.inspect import inspect_image
 from sifman.images.listing import image_info
 from sifman.images.resolve import resolve
 from sifman.images.verify import verify_images
@@ -47,17 +55,24 @@ from sifman.registry.mirrors import endpoints
 from sifman.sif.reader import open_image
 from sifman.sif.singularity_metadata import SingularityMetadata
 from sifman.sif.tree import Tree
+from sifman.software.package import Package
+from sifman.software.query import PackageQuery
+from sifman.software.rpm import parse_header
+from sifman.software.sbom import cyclonedx
 from tests.build.test_conda import ENVIRONMENT
 from tests.build.test_dockerfile import read as read_dockerfile
 from tests.build.test_recipes import DEFINITION, PASTED
 from tests.container.test_services import PROFILE
 from tests.fuzz.mutation import overwritten, spliced, with_other_values
+from tests.gpu.test_contents_verdict import BUILD_INFO, LISTING_TENSORFLOW
 from tests.gpu.test_smi import LISTING, QUERY
 from tests.lab.driver import ngc_pytorch
+from tests.lab.gpu_code import bundle, cuda_library, elf, torch
 from tests.lab.images import Image, Layer, file, folder, hard_link, layer, symlink, tar
 from tests.lab.sessions import PULL, default_settings, new_session
 from tests.lab.tools import CHECKOUT
 from tests.lab.trees import make_sif
+from tests.software.test_packages import APK_INSTALLED, DPKG_STATUS, RPM_DATABASE, rpm_database
 
 _STORE = CHECKOUT / "tests/store/format-1"
 _RECORDS = sorted(path.relative_to(_STORE) for path in _STORE.rglob("*.json"))
@@ -66,6 +81,13 @@ _SPARSE = {"GNU.sparse.major": "1", "GNU.sparse.realsize": "99"}
 _IMAGE = Image([layer()], {**ngc_pytorch("25.01", "12.8.0", "570.86.10"), "Entrypoint": ["/e"], "Cmd": ["c"]})
 _DIGEST = "sha256:" + "a" * 64
 _NODE = NodeInfo("amd64", "535.104.05", (GpuDevice("A100"),))
+_SOFTWARE = GpuSoftware(
+    frameworks=[
+        Component("PyTorch", "2", "/", "NVIDIA", "12.8", [CodeGroup(("sm_75", "compute_80/8.7"), 2)]),
+        Component("JAX", "1", "/", "AMD", "6.4", [CodeGroup(("gfx90a:xnack+",))]),
+    ],
+    cuda_runtimes=["12.8"],
+)
 
 
 class Target(NamedTuple):
@@ -109,7 +131,63 @@ def sif(data):
         opened.contents.find(path)
         opened.contents.start_of(path)
         opened.contents.has_files(os.path.dirname(path))
-    check_compatibility(requirements_of(ImageFacts.of_file(opened, "x", ImageFile(Path("x.sif"))), default_settings()), _NODE)
+        opened.contents.read_text(path)
+    inspect_image(Path("x.sif"))
+    check_compatibility(
+        requirements_of(ImageFacts.of_file(opened, "x", ImageFile(Path("x.sif"))), default_settings()), _NODE
+    )
+
+
+def in_image(path):
+    """The file lies in a folder that is otherwise an image with PyTorch."""
+
+    def inspect(data):
+        shutil.rmtree("root", ignore_errors=True)
+        for name, content in {**torch(), path: data}.items():
+            Path("root", name).parent.mkdir(parents=True, exist_ok=True)
+            Path("root", name).write_bytes(os.fsencode(content))
+        inspection = inspect_image(Path("root"))
+        _judge(inspection.software)
+        cyclonedx("x", None, inspection.packages)
+        for package in inspection.packages.packages:
+            PackageQuery.parse("*<3.0.7").matches(package)
+
+    return inspect
+
+
+def _judge(software):
+    requirements = requirements_of(ImageFacts("x", software=software), default_settings())
+    for node in (_NODE, NodeInfo("amd64", "6.1", (GpuDevice("MI250X"),))):
+        check_compatibility(requirements, node)
+    capability_range(requirements)
+
+
+def _rpm_header():
+    with closing(sqlite3.connect(saved("rpm.db", rpm_database()))) as connection:
+        return connection.execute("SELECT blob FROM Packages").fetchone()[0]
+
+
+def rpm_header(data):
+    with suppress(ValueError, struct.error):  # which its caller takes for a damaged database
+        parse_header(data, "x")
+
+
+def package_query(data):
+    query = PackageQuery.parse(os.fsdecode(data))
+    for kind in ("dpkg", "apk", "python"):
+        query.matches(Package(kind, "open-ssl", "3.0.7", "/"))
+
+
+def contents_record(data):
+    _judge(GpuSoftware.read(JsonObject.parse(data, "x")))
+
+
+def amd_topology(data):
+    text = os.fsdecode(data)
+    gpus = list(filter(None, [topology.parse_properties(text)]))
+    lists = dict.fromkeys(("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), text.partition("\n")[0])
+    cards = tuple(gpu.device for gpu in topology.visible_gpus(gpus, topology.without_double_filter(lists)))
+    check_compatibility(Requirements(software=_SOFTWARE), NodeInfo("amd64", None, cards))
 
 
 def records(data):
@@ -244,6 +322,27 @@ TARGETS = {
         lambda sample, rng: b"%02d" % sample[0] + with_other_values((_STORE / sample[1]).read_bytes(), rng),
     ),
     "nvidia-smi": Target(nvidia_smi, [(QUERY + LISTING + "Driver Version: 570.1   CUDA Version: 12.8").encode()]),
+    "cuda-library": Target(
+        in_image("torch/lib/libtorch_cuda.so"), [cuda_library("sm_75 sm_90a", "compute_100f/9.0")], overwritten
+    ),
+    "hip-library": Target(
+        in_image("librocrand.so.1"),
+        [elf(".hip_fatbin", bundle("gfx90a:xnack+ gfx942", compressed=version)) for version in (0, 2, 3)],
+        overwritten,
+    ),
+    "torch-version": Target(in_image("torch/version.py"), [torch()["torch/version.py"].encode()]),
+    "tensorflow-build": Target(in_image(BUILD_INFO), [LISTING_TENSORFLOW[BUILD_INFO].encode()]),
+    "python-metadata": Target(in_image("a-1.dist-info/METADATA"), [b"Name: a\nVersion: 1.0+b\n"]),
+    "conda-record": Target(in_image("conda-meta/a.json"), [json.dumps(_PACKAGE).encode()], with_other_values),
+    "dpkg": Target(in_image("var/lib/dpkg/status"), [DPKG_STATUS.encode()]),
+    "apk": Target(in_image("lib/apk/db/installed"), [APK_INSTALLED.encode()]),
+    "rpm": Target(in_image(RPM_DATABASE), [rpm_database], lambda sample, rng: overwritten(sample(), rng)),
+    "rpm-header": Target(rpm_header, [_rpm_header], lambda sample, rng: overwritten(sample(), rng)),
+    "package-query": Target(package_query, [b"open-ssl* >=1:3.0.7~rc1-2,!=3.1.*"]),
+    "contents-record": Target(contents_record, [json.dumps(asdict(_SOFTWARE)).encode()], with_other_values),
+    "amd-topology": Target(
+        amd_topology, [b"0,GPU-a0\nsimd_count 4\ngfx_target_version 90010\nlocation_id 256\nunique_id 160\n"]
+    ),
     "manifest": Target(_resolved, [_IMAGE.manifest, json.dumps(_INDEX).encode()], with_other_values),
     "configuration": Target(configuration, [_IMAGE.config_blob], with_other_values),
     "settings": Target(

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sifman.base.programs import CommandResult
+from sifman.gpu.node_info import visible_devices
 from sifman.gpu.nvidia import driver as nvidia_driver
 from sifman.gpu.nvidia import smi
-from sifman.gpu.node_info import visible_devices
 from tests.lab.errors import fails
 
 QUERY = """\

@@ -10,7 +10,7 @@ fi
 
 if command -v apt-get >/dev/null; then
     wanted=
-    for package in python3-venv util-linux procps fuse3 bindfs locales git gcc libc6-dev skopeo tcl lmod munge slurmctld slurmd slurm-client; do
+    for package in python3-venv util-linux procps fuse3 bindfs locales git gcc g++ libc6-dev rpm skopeo tcl lmod munge slurmctld slurmd slurm-client; do
         dpkg -s "$package" >/dev/null 2>&1 || wanted="$wanted $package"
     done
     if [ -n "$wanted" ]; then

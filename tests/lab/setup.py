@@ -24,13 +24,16 @@ from tests.lab.tools import (
     CHANNEL,
     CHECKOUT,
     CONDOR,
+    CUDA_TOOLS,
     CUDA_WHEEL,
     DEBIAN,
     HANGING_HELPER,
     MPI,
     PYTHON_2,
     PYTHON_CHANNEL,
+    ROCM,
     RUNTIMES,
+    SYFT,
     SYSTEM_PYTHON,
     TOOLS,
     WHEELS,
@@ -38,6 +41,8 @@ from tests.lab.tools import (
 
 DEBIAN_PACKAGES = ["busybox-static", "docker-registry", "environment-modules", "umoci"]
 CONDOR_PACKAGES = ["condor", "bash", "dash", "coreutils", "grep", "sed", "util-linux", "fuse3"]
+ROCM_PACKAGES = ["librocrand1", "libhsa-runtime64-1", "rocminfo"]
+ROCM_PACKAGES += ["clang-tools-19", "libclang-cpp19", "libllvm19", "libz3-4", "libedit2"]  # for the bundler
 _KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 
 
@@ -62,6 +67,8 @@ def fetch_from_conda():
         step(TOOLS / name, [spec, *CONSTRAINTS], install_runtime)
     step(PYTHON_2, ["python=2.7"], install_packages)
     step(MPI, ["mpich=4.2"], install_packages)
+    step(CUDA_TOOLS, ["cuda-nvcc-impl=13.2", "cuda-cuobjdump"], install_packages)
+    step(SYFT, ["syft=1.44"], install_packages)
     step(HANGING_HELPER, ["squashfuse=0.6.1", "libfuse3=3.18.2"], install_packages)
     step(CHANNEL, [RUNTIMES[APPTAINER], *CONSTRAINTS], mirror_runtime)
     step(PYTHON_CHANNEL, ["python=3.11", "pip"], mirror_channel)
@@ -71,6 +78,10 @@ def fetch_from_debian_and_pypi():
     if shutil.which("apt-get"):
         step(DEBIAN, DEBIAN_PACKAGES, unpack_debian)
         step(CONDOR, CONDOR_PACKAGES, unpack_debian_13)
+        try:
+            step(ROCM, ROCM_PACKAGES, unpack_debian)
+        except subprocess.CalledProcessError:
+            print("This system has no ROCm packages, so the tests with them skip")
     else:
         print(f"No apt-get here, so tests take these from PATH or skip: {' '.join(DEBIAN_PACKAGES)}")
     if os.path.exists(SYSTEM_PYTHON):

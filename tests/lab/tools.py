@@ -15,6 +15,9 @@ CUDA_WHEEL = TOOLS / "cuda-wheel"
 CONDOR = TOOLS / "htcondor"
 HANGING_HELPER = TOOLS / "hanging-squashfuse"
 MPI = TOOLS / "mpich"
+CUDA_TOOLS = TOOLS / "cuda-tools"
+SYFT = TOOLS / "syft"
+ROCM = TOOLS / "rocm"
 PYTHON_2 = TOOLS / "python-2.7"
 SYSTEM_PYTHON = "/usr/bin/python3"
 
@@ -28,7 +31,7 @@ APPTAINER = "apptainer-1.4"
 
 
 def find(program):
-    folders = [DEBIAN / "usr/bin", DEBIAN / "bin", TOOLS / APPTAINER / "bin"]
+    folders = [DEBIAN / "usr/bin", DEBIAN / "bin", TOOLS / APPTAINER / "bin", CUDA_TOOLS / "bin", SYFT / "bin"]
     return shutil.which(program, path=os.pathsep.join([*map(str, folders), os.environ["PATH"], "/usr/sbin"]))
 
 

@@ -12,6 +12,7 @@ from sifman.scheduler.slurm import Slurm
 from tests.container.test_check import RELEASES, release
 from tests.lab.driver import uuid
 from tests.lab.errors import fails
+from tests.lab.gpu_code import installed, torch
 from tests.lab.images import file
 from tests.lab.mpi import push_mpi_image
 from tests.lab.people import wait_for
@@ -152,6 +153,18 @@ def test_after_a_survey_the_login_node_judges_for_each_partition(user, front):
     assert "not run in the partition old" in user("pull", newest).stderr
     user("submit", "--gpus", "1", "--min-capability", "9.0", newest, "true", status=1, code="incompatible")
     assert finished(user, "--gpus", "1", newest, "cat", "/release") == "25.09"
+
+
+@pytest.mark.huge
+def test_a_failure_that_rests_on_the_contents_is_only_a_warning(user, publish):
+    user("survey")
+    image = publish(*installed(torch()))
+    assert "in the partition old from unknown to fail" in user("pull", image).stderr
+    assert "PyTorch 2.14.1" in user("check", "--for-partition", "old", image, status=1).stdout
+    assert (
+        "may not run in the partition old" in user("submit", "--wait", "-p", "old", "--gpus", "1", image, "true").stderr
+    )
+    assert "granted no GPU" in finished(user, image, "true")
 
 
 @pytest.mark.huge

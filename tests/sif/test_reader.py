@@ -2,6 +2,8 @@
 
 import errno
 import os
+import random
+import subprocess
 
 import pytest
 
@@ -10,7 +12,8 @@ from sifman.sif.reader import open_image
 from sifman.sif.squashfs_format import SUPERBLOCK, Superblock
 from tests.lab.errors import fails
 from tests.lab.images import Image, file, layer
-from tests.lab.trees import make_sif, partition_offset
+from tests.lab.tools import need
+from tests.lab.trees import make_sif, partition_offset, unsquash
 
 
 @pytest.fixture
@@ -55,3 +58,26 @@ def test_a_bug_is_not_taken_for_damage(sif, monkeypatch):
 
 def test_a_name_that_cannot_be_encoded_leads_to_nothing(sif):
     assert open_image(sif).contents.find("/\ud800") is PathKind.NOTHING
+
+
+@pytest.mark.parametrize(
+    "packer", ["sifman", "-comp gzip -b 4096", "-comp zstd -always-use-fragments", "-no-fragments -noD"]
+)
+def test_a_file_reads_the_same_from_any_position(packer, tmp_path):
+    rng = random.Random(1)
+    files = {"empty": b"", "small": b"text", "whole": rng.randbytes(1 << 17)}
+    files["large"] = rng.randbytes(200_000) + bytes(300_000) + b"text" * 9999
+    image = make_sif(Image([layer(*(file(f"a/{name}", data) for name, data in files.items()))]), tmp_path / "x.sif")
+    if packer != "sifman":
+        subprocess.run(
+            [need("mksquashfs"), unsquash(image), image := tmp_path / "x.sqfs", "-quiet", *packer.split()], check=True
+        )
+    contents = open_image(image).contents
+    assert {folder.path: sorted(folder.names) for folder in contents.walk()}["/a/"] == sorted(files)
+    assert contents.open("/a") is contents.open("/none") is None
+    for name, data in files.items():
+        with contents.open(f"/a/{name}") as stream:
+            assert stream.read() == data
+            for offset in rng.choices(range(len(data) + 9), k=9):
+                stream.seek(offset)
+                assert stream.read(140_000) == data[offset : offset + 140_000]
