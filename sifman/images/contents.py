@@ -6,6 +6,7 @@ A start needs only the records. So `inspect`, which brings the parsers, is impor
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -86,8 +87,10 @@ def read_packages(files: Sequence[ImageFile], session: Session) -> PackageList:
 
 def record_new_image(image: StoredImage, session: Session) -> StoredImage:
     """Read an image that has just been stored, while it is still in memory, and return it. A failure is put off."""
+    began = time.monotonic()
     with ignoring(SifmanError):
         _inspect(ImageFile.of(image), session)
+    logger.debug("recording its contents took %.3f s", time.monotonic() - began)
     return image
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,7 +24,6 @@ class Inspection:
 
 def inspect_image(path: Path) -> Inspection:
     """Return what an image holds. This walks its whole tree, and reads the headers in its frameworks' libraries."""
-    began = time.monotonic()
     contents = open_image(path).contents
     if not contents:
         raise SifmanError(
@@ -37,6 +35,5 @@ def inspect_image(path: Path) -> Inspection:
         landmarks = find_landmarks(contents, LANDMARKS)
         inspection = Inspection(read_packages(contents, landmarks), read_gpu_software(contents, landmarks))
     frameworks = [f"{framework.title} for {framework.built_for}" for framework in inspection.software.frameworks]
-    seconds, count = time.monotonic() - began, len(inspection.packages.packages)
-    logger.debug("read %s in %.2f s: %d packages, and the frameworks %s", path, seconds, count, frameworks)
+    logger.debug("%s has %d packages, and the frameworks %s", path, len(inspection.packages.packages), frameworks)
     return inspection
