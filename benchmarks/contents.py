@@ -17,17 +17,23 @@ from tests.lab.setup import scratch, step
 from tests.lab.tools import SYSTEM_PYTHON, TOOLS
 
 ROUNDS = 5
-TORCH = TOOLS / "torch-layer"
+TORCH = TOOLS / "torch-layers"
 
 
-def make_torch_layer(folder, packages):
-    """PyTorch's default wheel, without the 2 GB of NVIDIA's libraries that would make the pull longer."""
+def make_torch_layers(folder, packages):
+    """PyTorch's default wheel in one layer, and all that it depends on, NVIDIA's libraries above all, in another."""
     with scratch() as work:
-        pip = [sys.executable, "-m", "pip", "--python", SYSTEM_PYTHON, "install", "-qq", "--no-deps"]
-        subprocess.run([*pip, "-t", work / "site", *packages], check=True)
-        with tarfile.open(work / "layer.tar", "w") as archive:
-            archive.add(work / "site", "opt/python/site-packages")
-        (folder / "layer.json").write_text(json.dumps(reference_image.keep(work / "layer.tar", folder)))
+        pip = [sys.executable, "-m", "pip", "--python", SYSTEM_PYTHON, "install", "-qq", "--no-cache-dir"]
+        subprocess.run([*pip, "-t", work / "rest", *packages], check=True)
+        (work / "torch").mkdir()
+        for path in work.glob("rest/torch*"):
+            path.rename(work / "torch" / path.name)
+        layers = []
+        for name in ("torch", "rest"):
+            with tarfile.open(work / "layer.tar", "w") as archive:
+                archive.add(work / name, "opt/python/site-packages")
+            layers.append(reference_image.keep(work / "layer.tar", folder))
+        (folder / "layers.json").write_text(json.dumps(layers))
 
 
 def pull(sifman, name):
@@ -43,12 +49,14 @@ def pull(sifman, name):
 
 def main():
     os.umask(0o022)
-    step(TORCH, ["torch==2.14.1"], make_torch_layer)
+    step(TORCH, ["torch==2.14.1"], make_torch_layers)
     debian = reference_image.layers("debian")
+    torch, dependencies = json.loads((TORCH / "layers.json").read_text())
     images = {
         "debian": debian,
         "reference": reference_image.layers(),
-        "torch": [*debian, json.loads((TORCH / "layer.json").read_text())],
+        "torch": [*debian, torch, dependencies],
+        "torch-alone": [*debian, torch],
     }
     with installed_sifman() as sifman, empty_home() as folder, distribution(folder) as registry:
         for tag, layers in images.items():

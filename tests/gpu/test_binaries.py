@@ -85,10 +85,11 @@ def test_clangs_own_bundles_plain_and_compressed(tmp_path):
     libraries = ":".join(map(str, [*ROCM.glob("usr/lib/*-gnu"), *ROCM.glob("usr/lib/llvm-*/lib")]))
     (tmp_path / "code").write_bytes(b"".join(b"%d," % number for number in range(100_000)))
     ids = "host-x86_64-unknown-linux-gnu,hipv4-amdgcn-amd-amdhsa--gfx90a:xnack+,hipv4-amdgcn-amd-amdhsa--gfx1100"
-    section = b""
+    (tmp_path / "llvm-objcopy").symlink_to("/bin/false")  # it looks for that, but needs it only for object files
+    section, env = b"", {"LD_LIBRARY_PATH": libraries, "PATH": tmp_path}
     for flags in ([], ["-compress"], []):
         command = [bundler, "-type=bc", f"-targets={ids}", "-input=/dev/null", *["-input=code"] * 2, "-output=out"]
-        subprocess.run([*command, "-bundle-align=4096", *flags], env={"LD_LIBRARY_PATH": libraries}, check=True)
+        subprocess.run([*command, "-bundle-align=4096", *flags], env=env, check=True)
         section += (tmp_path / "out").read_bytes()
         section += bytes(-len(section) % 4096)
     assert b"CCOB" in section
