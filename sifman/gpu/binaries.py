@@ -18,7 +18,7 @@ from sifman.base.log import logger
 from sifman.gpu.amd import bundles
 from sifman.gpu.nvidia import fatbin
 from sifman.gpu.sections import Section, UnexpectedCodeError
-from sifman.gpu.software import AMD, NVIDIA, CodeGroup
+from sifman.gpu.software import AMD, NVIDIA, CodeGroup, sorted_targets
 
 _PARSERS = {NVIDIA: (fatbin.SECTION, fatbin.read_targets), AMD: (bundles.SECTION, bundles.read_targets)}
 _MOST_SECTIONS = 1000
@@ -49,7 +49,7 @@ def count_parts(library: IO[bytes], vendor: str) -> Counter[tuple[str, ...]]:
         return Counter()
     if section.start + section.size > library.seek(0, os.SEEK_END):
         raise UnexpectedCodeError("it is cut short")
-    return Counter(tuple(sorted(set(targets), key=_by_number)) for targets in read_targets(section) if targets)
+    return Counter(sorted_targets(targets) for targets in read_targets(section) if targets)
 
 
 def _find_section(library: IO[bytes], name: str) -> Section | None:
@@ -67,9 +67,3 @@ def _find_section(library: IO[bytes], name: str) -> Section | None:
     except _SIGNS_OF_BAD_ELF as error:
         raise UnexpectedCodeError(f"it is no sound ELF file: {error}") from error
     return None
-
-
-def _by_number(target: str) -> tuple[bool, int, str]:
-    """Sorts machine code before PTX, and sm_90 before sm_100."""
-    name = target.partition("/")[0].partition(":")[0]
-    return name.startswith("compute"), len(name.rstrip("af") if "_" in name else name), target

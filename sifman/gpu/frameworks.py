@@ -80,9 +80,10 @@ def _pytorch(site: SiteFolder) -> Component | None:
         build = replace(build, vendor=AMD, toolkit=rocm)
     else:
         return build
-    # conda-forge keeps the libraries in the environment's own lib.
-    folder = "torch/lib" if site.contents.names_in(f"{site.path}/torch/lib") else "../.."
-    return replace(build, code=site.code([f"{folder}/{name}" for name in _TORCH_LIBRARIES[build.vendor]], build.vendor))
+    for folder in ("torch/lib", "../.."):  # conda-forge keeps the libraries in the environment's own lib
+        if code := site.code([f"{folder}/{name}" for name in _TORCH_LIBRARIES[build.vendor]], build.vendor):
+            return replace(build, code=code)
+    return build
 
 
 def _tensorflow(site: SiteFolder) -> Component | None:

@@ -78,6 +78,13 @@ class CheckResult:
         return any(reason.code == code for reason in self.reasons)
 
 
+def about_code_of(component: Component, reason: Reason) -> Reason:
+    """Return a reason about the code that a component brings. It is no failure if the component can do without."""
+    if reason.level != "fail" or not component.compiles_at_run_time:
+        return reason
+    return replace(reason.softened(), text=f"{reason.text}, so only what it compiles at run time can work")
+
+
 def while_one_serves(alternatives: Iterable[Iterable[Reason]]) -> list[Reason]:
     """Return the reasons about all the alternatives. While one of them serves, the others' failures are warnings."""
     reasons_by_alternative = [list(reasons) for reasons in alternatives]

@@ -11,7 +11,7 @@ from typing import Any
 from sifman.base.contents import ImageContents
 from sifman.gpu.binaries import read_code
 from sifman.gpu.frameworks import SiteFolder, find_frameworks
-from sifman.gpu.software import AMD, NVIDIA, CodeGroup, Component, GpuSoftware
+from sifman.gpu.software import AMD, NVIDIA, CodeGroup, Component, GpuSoftware, sorted_targets
 from sifman.gpu.tables import format_version, parse_version
 
 LANDMARKS = re.compile(
@@ -76,7 +76,7 @@ def _rocblas(landmarks: Sequence[str]) -> Iterator[Component]:
     for match in filter(None, map(_TENSILE_FILE.fullmatch, landmarks)):
         targets_by_folder.setdefault(match[1], set()).add(match[2])
     for folder, targets in targets_by_folder.items():
-        code = (CodeGroup(tuple(sorted(targets, key=lambda target: (len(target), target)))),)
+        code = (CodeGroup(sorted_targets(targets)),)
         yield Component("rocBLAS", version="", location=folder, vendor=AMD, code=code)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from sifman.base.json_object import JsonObject
@@ -14,6 +14,16 @@ TOOLKIT_OF = {NVIDIA: "CUDA", AMD: "ROCm"}
 
 NEARLY_ALL = 0.9
 """The share of a library's parts that must have code for a GPU. A few kernels are meant for one kind of GPU only."""
+
+
+def sorted_targets(targets: Iterable[str]) -> tuple[str, ...]:
+    """Return each target once, with machine code before PTX, and with sm_90 before sm_100."""
+
+    def place(target: str) -> tuple[bool, int, str]:
+        name = target.partition("/")[0].partition(":")[0]
+        return name.startswith("compute"), len(name if name.startswith("gfx") else name.rstrip("af")), target
+
+    return tuple(sorted(set(targets), key=place))
 
 
 @dataclass(frozen=True)
@@ -71,10 +81,15 @@ class Component:
         return f"{TOOLKIT_OF[self.vendor]} {self.toolkit}".strip() if self.vendor else "the CPU"
 
     @property
-    def main_targets(self) -> list[str]:
+    def compiles_at_run_time(self) -> bool:
+        """Whether it makes most of its kernels on the node, so that only a part of it needs the code that it brings."""
+        return self.name == "CuPy"
+
+    @property
+    def main_targets(self) -> Sequence[str]:
         """The targets that most of its parts have, or all targets if the parts have little in common."""
         total = sum(group.count for group in self.code)
-        targets = list(dict.fromkeys(target for group in self.code for target in group.targets))
+        targets = sorted_targets(target for group in self.code for target in group.targets)
         common = [
             target
             for target in targets

@@ -92,6 +92,17 @@ IMAGES = {
     "xnack": (installed(rocm_torch("gfx90a:xnack+")), []),
     "generic": (installed(rocm_torch("gfx90a gfx11-generic")), []),
     "kpack": (installed(torch(code=hip_library(), hip="7.14.0")), []),
+    "cupy-rocm": (
+        installed({"cupy/random/_generator_api.so": hip_library(bundle("gfx908"))} | dist_info("cupy-rocm-5-0", "13")),
+        [],
+    ),
+    "conda": (
+        [
+            *installed({"torch/version.py": torch()["torch/version.py"]}, "env/lib/python3.12/site-packages"),
+            file("env/lib/libtorch_cuda.so", cuda_library("sm_90")),
+        ],
+        [],
+    ),
     "rocblas": ([file("opt/rocm-6.2.0/lib/rocblas/library/TensileLibrary_lazy_gfx90a.dat")], []),
     "jax-rocm": (
         installed(
@@ -137,6 +148,7 @@ def verdict(requirements, driver, gpu):
         ("older", "560.35.03", "A100", "ok", "driver-ok", "CUDA 12.6"),
         ("two", "580.95.05", "V100", "warn", "code-missing", "7.5 to 12.0"),
         ("two", "580.95.05", "K80", "fail", "code-missing", "5.0 to 9.0"),
+        ("conda", "580.95.05", "H100", "ok", "code-ok", "PyTorch 2.14.1"),
         ("cached", "580.95.05", "V100", "unknown", "cuda-unknown", "no framework"),
         ("cpu", "470.57.02", "K80", "ok", "cpu-only", "2.14.1+cpu"),
         ("unreadable", "580.95.05", "H100", "unknown", "gpu-code-unknown", "PyTorch"),
@@ -186,6 +198,7 @@ def verdict(requirements, driver, gpu):
         ("xnack", None, "gfx90a:xnack-", "fail", "code-missing", "xnack+"),
         ("generic", None, "gfx1100", "unknown", "gpu-code-unknown", "gfx11-generic"),
         ("kpack", None, "gfx942", "unknown", "gpu-code-unknown", "PyTorch"),
+        ("cupy-rocm", None, "MI250X", "warn", "code-missing", "at run time"),
         ("rocblas", None, "MI300X", "fail", "code-missing", "rocBLAS"),
         ("jax-rocm", None, "MI300X", "ok", "code-ok", "JAX 0.5"),
     ],

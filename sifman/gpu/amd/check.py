@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from sifman.base.text import format_list
 from sifman.gpu.node_info import GpuDevice, NodeInfo
-from sifman.gpu.reasons import Reason, for_each_component, for_each_gpu
+from sifman.gpu.reasons import Reason, about_code_of, for_each_component, for_each_gpu
 from sifman.gpu.requirements import Requirements
 from sifman.gpu.software import AMD, NEARLY_ALL, Component
 from sifman.gpu.tables import format_version, parse_version, tables
@@ -66,7 +66,8 @@ def _check_code(component: Component, gpu: GpuDevice) -> Reason:
         return Reason("warn", text, doubt="other", code="code-partly-missing")
     if not stated_features and any(name.startswith(f"{processor}:") for name in targets):
         return Reason("warn", f"{text}, so it runs on {gpu} only with HSA_XNACK=1", doubt="other", code="code-xnack")
-    return Reason("fail", f"{text}; {gpu.subject} is {gpu.gfx_target}", doubt="other", code="code-missing")
+    text += f"; {gpu.subject} is {gpu.gfx_target}"
+    return about_code_of(component, Reason("fail", text, doubt="other", code="code-missing"))
 
 
 def _runs_on(target: str, processor: str, features: list[str]) -> bool:

@@ -8,13 +8,10 @@ from dataclasses import replace
 from sifman.gpu.node_info import GpuDevice, NodeInfo
 from sifman.gpu.nvidia.code import Coverage, Target, describe_code
 from sifman.gpu.nvidia.driver_check import check_driver, check_forward_compatibility
-from sifman.gpu.reasons import CheckResult, Doubt, Reason, for_each_component, for_each_gpu
+from sifman.gpu.reasons import CheckResult, Doubt, Reason, about_code_of, for_each_component, for_each_gpu
 from sifman.gpu.requirements import Requirements, TorchTargets
 from sifman.gpu.software import NVIDIA, Component, LockedFramework
 from sifman.gpu.tables import Version, format_version, parse_version, tables
-
-_COMPILE_AT_RUN_TIME = ("CuPy",)
-"""The frameworks that make most of their kernels on the node, so that only a part of them needs the code they bring."""
 
 
 def check(requirements: Requirements, node: NodeInfo) -> list[Reason]:
@@ -180,9 +177,7 @@ def _check_code(framework: Component, requirements: Requirements, gpu: GpuDevice
         reason = Reason("warn", text, doubt="other", code="code-partly-missing")
     else:
         reason = _check_ptx(framework, requirements, coverage, gpu, node)
-    if reason.level == "fail" and framework.name in _COMPILE_AT_RUN_TIME:
-        reason = replace(reason.softened(), text=f"{reason.text}, so only what it compiles at run time can work")
-    yield reason
+    yield about_code_of(framework, reason)
 
     # CUDA's own libraries, which the framework calls, may fail although its PTX runs.
     toolkit = _check_toolkit(requirements, gpu) if requirements.cuda else None
