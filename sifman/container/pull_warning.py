@@ -65,7 +65,7 @@ def _warn_of_partitions(name: str, requirements: Requirements, session: Session)
 
 def _report_changed_verdicts(described: ImageFacts, stored: ImageFacts, session: Session) -> None:
     """Tell the user of each place where the image's contents give another verdict than its description did."""
-    if not _is_checked(described, session):
+    if not _is_checked(stored, session):
         return
     before, after = requirements_of(described, session.settings), requirements_of(stored, session.settings)
     if after.basis == "description" or not (after.vendors or after.built_for("")):

@@ -57,7 +57,7 @@ class PullOptions:
     share: bool = False
     """Whether an image that needs a login may go into a store that others can read."""
     on_contents: Callable[[ImageFacts, ImageFacts, Session], object] | None = None
-    """Is shown the image as `on_manifest` was, and as it is now that it is stored and its contents are read."""
+    """Is shown the image as its manifest describes it, and as it is now that it is stored and its contents are read."""
 
 
 @dataclass(frozen=True)
@@ -242,25 +242,25 @@ class _Fetch:
                 return image
             if private and store is not session.stores.writable:
                 logger.info("%s needs a login, so it goes to your own store; --share would share it", self._name)
+            described = ImageFacts.of_manifest(manifest, self._name)
             if isinstance(manifest, SifArtifact):
                 chunks = download.read_blob(manifest.blob, manifest.size)
-                return ingest.add_artifact(
+                image = ingest.add_artifact(
                     store, manifest, chunks, session, progress, name=self._name, origin=download.origin, private=private
                 )
-
-            described = ImageFacts.of_manifest(manifest, self._name)
-            self._options.on_manifest(described, session)
-            # Each layer streams from the network into the SIF, and one rename then commits that to the store.
-            image = ingest.add_converted(
-                store,
-                manifest,
-                lambda layer: download.read_blob(layer.digest, layer.size),
-                session,
-                progress,
-                name=self._name,
-                origin=download.origin,
-                private=private,
-            )
+            else:
+                self._options.on_manifest(described, session)
+                # Each layer streams from the network into the SIF, and one rename then commits that to the store.
+                image = ingest.add_converted(
+                    store,
+                    manifest,
+                    lambda layer: download.read_blob(layer.digest, layer.size),
+                    session,
+                    progress,
+                    name=self._name,
+                    origin=download.origin,
+                    private=private,
+                )
         if self._options.on_contents:
             with ignoring(SifmanError):  # a clean-up may have taken the image already
                 stored = ImageFacts.of_stored(image, self._name).with_recorded_software(session)

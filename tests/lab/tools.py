@@ -32,7 +32,7 @@ APPTAINER = "apptainer-1.4"
 
 def find(program):
     folders = [DEBIAN / "usr/bin", DEBIAN / "bin", TOOLS / APPTAINER / "bin", CUDA_TOOLS / "bin", SYFT / "bin"]
-    return shutil.which(program, path=os.pathsep.join([*map(str, folders), os.environ["PATH"], "/usr/sbin"]))
+    return shutil.which(program, path=os.pathsep.join([*map(str, folders), *os.get_exec_path(), "/usr/sbin"]))
 
 
 def missing(reason):
