@@ -18,6 +18,7 @@ from sifman.container.user_packages import FROZEN_VARIABLE
 from sifman.gpu.nvidia.check import capability_range
 from sifman.gpu.requirements import Requirements
 from sifman.gpu.tables import format_version, tables
+from sifman.images.export import must_be_rewritten
 from sifman.images.local import LocalImage
 from sifman.images.session import Session
 from sifman.launch.container_image import ContainerImage
@@ -180,7 +181,7 @@ def _gpu_limits(requirements: Requirements) -> GpuLimits:
 
 def _without_hidden_files(image: LocalImage) -> Path:
     """Return a SIF that may leave the store. If the stored one holds deleted files, that is a copy in the workdir."""
-    if not image.has_hidden_files:
+    if not must_be_rewritten(image):
         return image.container.path
     copy = Path(f"sifman-{image.container.key}.sif").absolute()
     if not copy.exists():

@@ -8,9 +8,10 @@ from pathlib import Path
 from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.files import replacing
 from sifman.images.environments import refuse_package_layer
+from sifman.images.local import LocalImage
 from sifman.images.pull import PullOptions, pull_image
 from sifman.images.session import Session
-from sifman.sif.assembly import export
+from sifman.sif.assembly import export, has_hidden_files
 from sifman.store.layout import IMAGES
 from sifman.store.store import StoredImage
 
@@ -25,6 +26,14 @@ def pull_and_export(
     with wrap_os_error(f"write {target}"), replacing(target, mode=0o700 if stored.record.private else 0o777) as copy:
         export(stored.path, copy, converted=stored.record.is_written_by_sifman)
     return stored, name
+
+
+def must_be_rewritten(image: LocalImage) -> bool:
+    """Return whether the SIF still holds files that an upper layer deleted.
+
+    They may be secrets, so such an image leaves the store only as a rewritten copy.
+    """
+    return bool(image.stored and image.stored.record.is_written_by_sifman and has_hidden_files(image.container.path))
 
 
 def writable_path(output: str | os.PathLike[str], session: Session) -> Path:

@@ -21,7 +21,6 @@ from sifman.images.session import Session
 from sifman.launch.container_image import ContainerImage
 from sifman.launch.package_layer import PackageLayer
 from sifman.launch.plan import WrapperDefaults
-from sifman.sif.assembly import has_hidden_files
 from sifman.sif.reader import OpenedImage, open_image
 from sifman.store.store import StoredImage, Use
 
@@ -70,14 +69,6 @@ class LocalImage:
     def digests(self) -> frozenset[str]:
         """The digests of those images. These are the holds that the image's user must keep."""
         return frozenset(stored.record.digest for stored in self.stored_files)
-
-    @property
-    def has_hidden_files(self) -> bool:
-        """Whether the SIF still holds files that an upper layer deleted.
-
-        They may be secrets, so such an image leaves the store only as a rewritten copy.
-        """
-        return bool(self.stored and self.stored.record.is_written_by_sifman and has_hidden_files(self.container.path))
 
     def require_one_file(self, name: str) -> None:
         """Raise an error if the image has a package layer, for a use that mounts none. The error calls it `name`."""

@@ -1,7 +1,7 @@
 """A pull, from top to bottom: resolve, look in the stores, take the lease, download, convert, commit, name.
 
-Most calls find the image in a store. So `download`, which brings the slow-loading HTTP libraries, is imported only
-where a registry must be asked.
+Most calls find the image in a store. So `download`, which brings the slow-loading HTTP libraries, and `ingest`, which
+brings the converter, are imported only where they are needed.
 """
 
 from __future__ import annotations
@@ -16,7 +16,6 @@ from sifman.base.log import ignoring, logger
 from sifman.base.oci import Progress, SifArtifact, no_progress
 from sifman.base.pasted import strip_pasted
 from sifman.base.reference import Archive, Reference
-from sifman.images import ingest
 from sifman.images.facts import ImageFacts
 from sifman.images.resolve import (
     ByAlias,
@@ -235,6 +234,8 @@ class _Fetch:
                 logger.warning("%s; fetching it once more", error)
 
     def _download(self) -> StoredImage:
+        from sifman.images import ingest  # noqa: PLC0415
+
         session, store, private, progress = self._session, self._store, self._private, self._options.progress
         with self._remote.open(store) as download:
             manifest = download.manifest

@@ -14,6 +14,7 @@ from sifman.base.oci import Progress
 from sifman.base.reference import Reference, parse_reference
 from sifman.base.text import format_size
 from sifman.gpu.requirements import requirement_variables
+from sifman.images.export import must_be_rewritten
 from sifman.images.local import LocalImage, open_pinned
 from sifman.images.pull import PullOptions, accept_any_image
 from sifman.images.session import Session
@@ -68,7 +69,7 @@ def _upload(local: LocalImage, image: str, reference: Reference, session: Sessio
 def _without_hidden_files(image: LocalImage, name: str, session: Session) -> Iterator[Path]:
     """Yield the image's own file, or a temporary copy without the files that its upper layers deleted."""
     path = image.container.path
-    if not image.has_hidden_files:
+    if not must_be_rewritten(image):
         yield path
         return
     store = session.stores.privacy.destination_for(private=True)
