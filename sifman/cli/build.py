@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import click
 
-from sifman.build.build import build_image
-from sifman.build.planning import BuildOptions
+from sifman.builder.build import build_image
+from sifman.builder.planning import BuildOptions
 from sifman.cli import options, output
 from sifman.cli.pulling import pull_options
 from sifman.cli.session import open_session

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from sifman.base import rattler
-from sifman.build.conda_prefix import glibc_of
+from sifman.builder.conda_prefix import glibc_of
 from sifman.container.node_selector import NodeSelector, newest_common_cuda, selected_nodes
 from sifman.environments.resolving import keeping_pins
 from sifman.environments.workspace import Workspace

@@ -15,7 +15,7 @@ from packaging.utils import canonicalize_name
 
 from sifman.base.errors import SifmanError
 from sifman.base.text import excerpt
-from sifman.build.conda_file import CondaEnvironment
+from sifman.builder.conda_file import CondaEnvironment
 from sifman.environments.addresses import without_secrets
 
 _ADDRESS = re.compile(r"[a-z][a-z0-9+]*://|file:", re.IGNORECASE)

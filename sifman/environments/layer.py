@@ -25,7 +25,7 @@ from sifman.base.leases import LONG_WORK_SECONDS
 from sifman.base.log import logger
 from sifman.base.oci import ImageConfig, OciImage, digest_of
 from sifman.base.text import format_count, format_list, format_size
-from sifman.build.conda_file import conda_name
+from sifman.builder.conda_file import conda_name
 from sifman.environments import venv
 from sifman.environments.addresses import with_secrets
 from sifman.environments.installers.choice import choose_installer

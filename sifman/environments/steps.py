@@ -20,7 +20,7 @@ from sifman.base.json_object import JsonObject
 from sifman.base.programs import find_program
 from sifman.base.text import excerpt
 from sifman.base.version import VERSION
-from sifman.build.executor import BuildExecutor, StepError, build_bind
+from sifman.builder.executor import BuildExecutor, StepError, build_bind
 from sifman.environments import inside
 from sifman.environments.addresses import without_secrets
 from sifman.environments.indexes import MERGED_VARIABLES, IndexSettings

@@ -17,7 +17,7 @@ from sifman.base.leases import LONG_WORK_SECONDS, changing
 from sifman.base.log import logger
 from sifman.base.platform import host_platform
 from sifman.base.project import Project, read_project
-from sifman.build.executor import BuildExecutor
+from sifman.builder.executor import BuildExecutor
 from sifman.environments import locking
 from sifman.environments.editables import ensure_editables
 from sifman.environments.files import ProjectFiles

@@ -20,7 +20,7 @@ from sifman.base.log import logger
 from sifman.base.oci import OciImage, Progress, digest_of
 from sifman.base.reference import Reference
 from sifman.base.text import format_list
-from sifman.build.executor import BuildResult
+from sifman.builder.executor import BuildResult
 from sifman.environments import venv
 from sifman.environments.editables import install_folders, local_folders
 from sifman.environments.sync import SyncOptions, open_locked, sync_if_out_of_date

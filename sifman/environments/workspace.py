@@ -13,9 +13,9 @@ from sifman.base.errors import SifmanError
 from sifman.base.log import logger
 from sifman.base.platform import host_platform
 from sifman.base.text import format_count
-from sifman.build.build import with_apt_packages
-from sifman.build.conda_prefix import SCRATCH_PER_PACKAGE_BYTE, CondaPrefix
-from sifman.build.executor import BuildExecutor
+from sifman.builder.build import with_apt_packages
+from sifman.builder.conda_prefix import SCRATCH_PER_PACKAGE_BYTE, CondaPrefix
+from sifman.builder.executor import BuildExecutor
 from sifman.environments import venv
 from sifman.environments.addresses import has_login
 from sifman.environments.dependencies import Declaration

@@ -22,9 +22,9 @@ from sifman.base.platform import Platform
 from sifman.base.reference import Reference
 from sifman.base.settings import parse_settings
 from sifman.base.textfile import read_text
-from sifman.build.conda import read_environment
-from sifman.build.definition import plan_definition
-from sifman.build.recipes import find_recipe
+from sifman.builder.conda import read_environment
+from sifman.builder.definition import plan_definition
+from sifman.builder.recipes import find_recipe
 from sifman.container.compatibility import requirements_of
 from sifman.container.service.profiles import read_profile
 from sifman.environments.files import ProjectFiles
@@ -59,9 +59,9 @@ from sifman.software.package import Package
 from sifman.software.query import PackageQuery
 from sifman.software.rpm import parse_header
 from sifman.software.sbom import cyclonedx
-from tests.build.test_conda import ENVIRONMENT
-from tests.build.test_dockerfile import read as read_dockerfile
-from tests.build.test_recipes import DEFINITION, PASTED
+from tests.builder.test_conda import ENVIRONMENT
+from tests.builder.test_dockerfile import read as read_dockerfile
+from tests.builder.test_recipes import DEFINITION, PASTED
 from tests.container.test_services import PROFILE
 from tests.fuzz.mutation import overwritten, spliced, with_other_values
 from tests.gpu.test_contents_verdict import BUILD_INFO, LISTING_TENSORFLOW

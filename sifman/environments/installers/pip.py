@@ -15,8 +15,8 @@ from packaging.utils import canonicalize_name, canonicalize_version
 
 from sifman.base.errors import SifmanError, UnsolvableError
 from sifman.base.json_object import JsonObject
-from sifman.build.executor import StepError
-from sifman.build.pip import PIP_ENV
+from sifman.builder.executor import StepError
+from sifman.builder.pip import PIP_ENV
 from sifman.environments.indexes import IndexSettings
 from sifman.environments.installers.protocol import Candidate, Installation, Problem, repository_address, write_lines
 from sifman.environments.interpreter import InstalledPackage, Python

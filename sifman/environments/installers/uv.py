@@ -22,7 +22,7 @@ from packaging.specifiers import SpecifierSet
 from sifman.base.errors import UnsolvableError
 from sifman.base.json_object import JsonObject
 from sifman.base.toml import parse_toml
-from sifman.build.executor import StepError
+from sifman.builder.executor import StepError
 from sifman.environments.dependencies import Dependency
 from sifman.environments.indexes import Index, IndexSettings
 from sifman.environments.installers.protocol import Candidate, Installation, Problem, repository_address, write_lines

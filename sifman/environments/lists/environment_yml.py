@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from sifman.base.environment_spec import EnvironmentSpec
-from sifman.build.conda_file import conda_name, parse_environment
+from sifman.builder.conda_file import conda_name, parse_environment
 from sifman.environments.dependencies import Declaration
 from sifman.environments.files import ProjectFiles
 from sifman.environments.lists import requirements_txt

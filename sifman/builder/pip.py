@@ -12,10 +12,10 @@ from pathlib import Path
 
 from sifman.base.errors import SifmanError
 from sifman.base.textfile import read_text
-from sifman.build import pip_driver
-from sifman.build.context import fingerprint_of
-from sifman.build.executor import BuildExecutor, BuildResult, StepError, build_bind
-from sifman.build.planning import BuildPlan, PlanInputs, Recipe
+from sifman.builder import pip_driver
+from sifman.builder.context import fingerprint_of
+from sifman.builder.executor import BuildExecutor, BuildResult, StepError, build_bind
+from sifman.builder.planning import BuildPlan, PlanInputs, Recipe
 from sifman.images.local import LocalImage
 from sifman.launch.plan import ExecRequest
 from sifman.sif.derive import Changes

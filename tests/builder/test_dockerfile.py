@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from sifman import SifmanError
 from sifman.base.oci import ImageConfig
-from sifman.build.context import BuildContext
-from sifman.build.dockerfile import parse_instructions
-from sifman.build.stages import StageReader
+from sifman.builder.context import BuildContext
+from sifman.builder.dockerfile import parse_instructions
+from sifman.builder.stages import StageReader
 from tests.lab.errors import fails
 
 BASE = ImageConfig().changed(env={"PATH": "/bin", "OLD": "old"}, Cmd=["bash"])

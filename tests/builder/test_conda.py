@@ -2,8 +2,8 @@
 
 import pytest
 
-from sifman.build.conda import read_environment
-from sifman.build.recipes import find_recipe
+from sifman.builder.conda import read_environment
+from sifman.builder.recipes import find_recipe
 from tests.lab import software
 from tests.lab.errors import fails
 from tests.lab.images import Image

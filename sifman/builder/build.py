@@ -17,11 +17,11 @@ from sifman.base.leases import LONG_WORK_SECONDS
 from sifman.base.log import logger
 from sifman.base.oci import OciImage
 from sifman.base.text import format_list
-from sifman.build import apt
-from sifman.build.executor import BuildExecutor
-from sifman.build.keys import build_key, first_release_key
-from sifman.build.planning import BuildOptions, BuildPlan, PlanInputs, Recipe
-from sifman.build.recipes import default_name, find_recipe, plan_build, shipped
+from sifman.builder import apt
+from sifman.builder.executor import BuildExecutor
+from sifman.builder.keys import build_key, first_release_key
+from sifman.builder.planning import BuildOptions, BuildPlan, PlanInputs, Recipe
+from sifman.builder.recipes import default_name, find_recipe, plan_build, shipped
 from sifman.images.aliases import point_alias, require_alias_name
 from sifman.images.ingest import add_built
 from sifman.images.listing import Image, describe

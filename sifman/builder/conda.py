@@ -12,11 +12,11 @@ from sifman.base.contents import PathKind
 from sifman.base.errors import SifmanError
 from sifman.base.log import logger
 from sifman.base.text import format_count
-from sifman.build.conda_file import CondaEnvironment, parse_environment
-from sifman.build.conda_prefix import SCRATCH_PER_PACKAGE_BYTE, CondaPrefix, glibc_of
-from sifman.build.executor import BuildExecutor, BuildResult
-from sifman.build.pip import BUILD_FOLDER, requirement_lines, requirements_fingerprint
-from sifman.build.planning import BuildPlan, PlanInputs, Recipe
+from sifman.builder.conda_file import CondaEnvironment, parse_environment
+from sifman.builder.conda_prefix import SCRATCH_PER_PACKAGE_BYTE, CondaPrefix, glibc_of
+from sifman.builder.executor import BuildExecutor, BuildResult
+from sifman.builder.pip import BUILD_FOLDER, requirement_lines, requirements_fingerprint
+from sifman.builder.planning import BuildPlan, PlanInputs, Recipe
 from sifman.container.node_selector import NodeSelector, gpu_nodes, newest_common_cuda, selected_nodes
 from sifman.images.local import LocalImage
 from sifman.images.session import Session

@@ -9,8 +9,8 @@ from tempfile import NamedTemporaryFile
 import pytest
 
 from sifman.base.folders import RECIPES
-from sifman.build.conda import read_environment
-from sifman.build.recipes import find_recipe, shipped
+from sifman.builder.conda import read_environment
+from sifman.builder.recipes import find_recipe, shipped
 from sifman.cli.build import build
 from sifman.container.service.profiles import read_profile
 from tests.lab import software

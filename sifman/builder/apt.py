@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sifman.base.errors import SifmanError
-from sifman.build import docker
-from sifman.build.context import BuildContext
-from sifman.build.planning import BuildPlan, PlanInputs
+from sifman.builder import docker
+from sifman.builder.context import BuildContext
+from sifman.builder.planning import BuildPlan, PlanInputs
 
 _APT_GET = "apt-get -q -o APT::Sandbox::User=root"
 """Without a range of user ids, apt cannot change to the account under which it usually downloads."""

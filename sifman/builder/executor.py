@@ -18,7 +18,7 @@ from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.log import logger
 from sifman.base.oci import ImageConfig
 from sifman.base.text import excerpt, format_size
-from sifman.build.fakeroot import Fakeroot
+from sifman.builder.fakeroot import Fakeroot
 from sifman.container.prepare import ExecOptions, ensure_sandbox, prepare
 from sifman.images.local import LocalImage
 from sifman.images.pull import PullOptions

@@ -14,8 +14,8 @@ from sifman.base.folders import RECIPES
 from sifman.base.log import logger
 from sifman.base.text import excerpt, format_list
 from sifman.base.textfile import read_text
-from sifman.build import conda, definition, docker, pip
-from sifman.build.planning import BuildPlan, PlanInputs, Recipe, RecipeKind
+from sifman.builder import conda, definition, docker, pip
+from sifman.builder.planning import BuildPlan, PlanInputs, Recipe, RecipeKind
 
 
 def _name_after_file(recipe: Recipe) -> str:

@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sifman.build.executor import BuildExecutor, BuildResult
-from sifman.build.keys import Fingerprint
+from sifman.builder.executor import BuildExecutor, BuildResult
+from sifman.builder.keys import Fingerprint
 from sifman.container.node_selector import NodeSelector
 from sifman.images.local import LocalImage
 from sifman.images.session import Session

@@ -15,11 +15,11 @@ from pathlib import Path
 from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.log import logger
 from sifman.base.oci import ImageConfig
-from sifman.build.context import BuildContext, make_folder, resolve_in
-from sifman.build.dockerfile import parse_instructions
-from sifman.build.executor import BuildExecutor, BuildResult
-from sifman.build.planning import BuildPlan, PlanInputs, Recipe
-from sifman.build.stages import CopyStep, RunStep, Stage, StageReader, Step, source_paths
+from sifman.builder.context import BuildContext, make_folder, resolve_in
+from sifman.builder.dockerfile import parse_instructions
+from sifman.builder.executor import BuildExecutor, BuildResult
+from sifman.builder.planning import BuildPlan, PlanInputs, Recipe
+from sifman.builder.stages import CopyStep, RunStep, Stage, StageReader, Step, source_paths
 from sifman.images.local import LocalImage
 from sifman.launch.plan import ExecRequest
 from sifman.launch.variables import VARIABLE_NAME

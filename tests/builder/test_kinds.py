@@ -2,11 +2,11 @@
 
 import pytest
 
-from sifman.build import conda, definition, docker, pip
-from sifman.build.build import build_image
-from sifman.build.keys import first_release_key
-from sifman.build.planning import BuildOptions
-from sifman.build.recipes import default_name, find_recipe
+from sifman.builder import conda, definition, docker, pip
+from sifman.builder.build import build_image
+from sifman.builder.keys import first_release_key
+from sifman.builder.planning import BuildOptions
+from sifman.builder.recipes import default_name, find_recipe
 from tests.lab.errors import fails
 from tests.lab.sessions import PULL, new_session
 

@@ -15,8 +15,8 @@ from sifman.base.log import logger
 from sifman.base.oci import ImageConfig
 from sifman.base.platform import Platform, host_platform
 from sifman.base.text import excerpt
-from sifman.build.context import BuildContext
-from sifman.build.dockerfile import Instruction, split_words
+from sifman.builder.context import BuildContext
+from sifman.builder.dockerfile import Instruction, split_words
 from sifman.images.local import LocalImage
 
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"

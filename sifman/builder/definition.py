@@ -19,9 +19,9 @@ from sifman.base.expansion import expand_variables
 from sifman.base.log import logger
 from sifman.base.oci import ImageConfig
 from sifman.base.text import excerpt
-from sifman.build.context import fingerprint_of
-from sifman.build.executor import BuildExecutor, BuildResult, StepError, build_bind
-from sifman.build.planning import BuildPlan, OpenBase, PlanInputs, Recipe
+from sifman.builder.context import fingerprint_of
+from sifman.builder.executor import BuildExecutor, BuildResult, StepError, build_bind
+from sifman.builder.planning import BuildPlan, OpenBase, PlanInputs, Recipe
 from sifman.images.local import LocalImage, open_pinned
 from sifman.launch.binds import bind_flags
 from sifman.launch.plan import ExecRequest
