@@ -23,7 +23,7 @@ from sifman.images.remove import Removal, remove_each
 from sifman.images.session import Session
 from sifman.launch.binds import parse_bind
 from sifman.launch.envfile import require_variable_name
-from sifman.launch.plan import ExecRequest
+from sifman.launch.request import ExecRequest
 
 if TYPE_CHECKING:
     from sifman.environments.sync import SyncOptions

@@ -1,4 +1,4 @@
-"""Where an image comes from: a name in Docker's grammar, `[host[:port]/]path[:tag][@digest]`, or an archive."""
+"""Where an image comes from: a name in Docker's grammar, `[host[:port]/]path[:tag][@digest]`, an archive or a file."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Union
 
 from sifman.base import pasted
 from sifman.base.errors import SifmanError
@@ -25,6 +26,7 @@ _HOST = re.compile(rf"(?:{_LABEL}(?:\.{_LABEL})*|\[[0-9a-f:]+\])(?::(?P<port>[0-
 _COMPONENT = re.compile(r"[a-z0-9]+(?:(?:\.|__?|-+)[a-z0-9]+)*")
 _LONGEST_PATH = 255
 _HIGHEST_PORT = 65535
+_WEB_ADDRESS = re.compile(r"(?i)(?P<scheme>https?)://(?P<host>[^/]+)(?P<path>/[!-~]{1,2000})")
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,30 @@ class Archive:
     def __str__(self) -> str:
         name = f"{self.kind}:{self.path}"
         return f"{name}:{self.selector}" if self.selector else name
+
+
+@dataclass(frozen=True)
+class WebAddress:
+    """The address of a SIF on a plain web server."""
+
+    url: str
+
+    def __str__(self) -> str:
+        return self.url
+
+
+Source = Union[Reference, Archive, WebAddress]
+"""Where an image can be had."""
+
+
+def parse_web_address(text: str) -> WebAddress | None:
+    """Return the text as a file's address, or None if it is no such address, or is one of Docker Hub's or NGC's."""
+    match = _WEB_ADDRESS.fullmatch(text) if "://" in text else None
+    if not match or not is_host(host := match["host"].lower()):
+        return None
+    if canonical_host(host) in (DOCKER_HUB, NGC) or pasted.from_page(host + match["path"]):
+        return None
+    return WebAddress(f"{match['scheme'].lower()}://{host}{match['path']}")
 
 
 def parse_archive(text: str) -> Archive | None:

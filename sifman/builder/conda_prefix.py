@@ -14,7 +14,7 @@ from sifman.builder.pip import BUILD_FOLDER, PIP_ENV
 from sifman.gpu.tables import format_version, parse_version
 from sifman.images.local import LocalImage
 from sifman.launch.binds import Bind
-from sifman.launch.plan import ExecRequest
+from sifman.launch.request import ExecRequest
 
 SCRATCH_PER_PACKAGE_BYTE = 4
 """About how much room a package takes while it is installed, for each byte of its download."""

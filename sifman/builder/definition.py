@@ -24,7 +24,7 @@ from sifman.builder.executor import BuildExecutor, BuildResult, StepError, build
 from sifman.builder.planning import BuildPlan, OpenBase, PlanInputs, Recipe
 from sifman.images.local import LocalImage, open_pinned
 from sifman.launch.binds import bind_flags
-from sifman.launch.plan import ExecRequest
+from sifman.launch.request import ExecRequest
 from sifman.sif.derive import Changes
 
 _SECTION = re.compile(

@@ -21,7 +21,7 @@ from sifman.builder.executor import BuildExecutor, BuildResult
 from sifman.builder.planning import BuildPlan, PlanInputs, Recipe
 from sifman.builder.stages import CopyStep, RunStep, Stage, StageReader, Step, source_paths
 from sifman.images.local import LocalImage
-from sifman.launch.plan import ExecRequest
+from sifman.launch.request import ExecRequest
 from sifman.launch.variables import VARIABLE_NAME
 from sifman.sif.derive import Changes
 from sifman.sif.singularity_metadata import forced_env_script, runscript

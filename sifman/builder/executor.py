@@ -25,7 +25,8 @@ from sifman.images.pull import PullOptions
 from sifman.images.session import Session
 from sifman.launch.binds import Bind
 from sifman.launch.discovery import find_runtime
-from sifman.launch.plan import ExecRequest, Plan
+from sifman.launch.plan import Plan
+from sifman.launch.request import ExecRequest
 from sifman.launch.runtime import Runtime
 from sifman.launch.starting import start_child
 from sifman.launch.trial import run_in_container

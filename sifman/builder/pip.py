@@ -17,7 +17,7 @@ from sifman.builder.context import fingerprint_of
 from sifman.builder.executor import BuildExecutor, BuildResult, StepError, build_bind
 from sifman.builder.planning import BuildPlan, PlanInputs, Recipe
 from sifman.images.local import LocalImage
-from sifman.launch.plan import ExecRequest
+from sifman.launch.request import ExecRequest
 from sifman.sif.derive import Changes
 
 BUILD_FOLDER = "/.sifman/build"

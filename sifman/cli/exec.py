@@ -10,7 +10,8 @@ from sifman.base.log import logger
 from sifman.cli import verbosity
 from sifman.container.prepare import Launch
 from sifman.container.recorder import Recorder
-from sifman.launch.plan import ExecRequest, Plan
+from sifman.launch.plan import Plan
+from sifman.launch.request import ExecRequest
 from sifman.launch.starting import attach_here, mount_ticket
 
 

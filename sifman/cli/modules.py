@@ -13,7 +13,7 @@ from sifman.cli.pulling import pull_options
 from sifman.cli.session import open_session
 from sifman.cli.syncing import open_session_for, sync_first
 from sifman.cluster import kernels, module_records, modules
-from sifman.launch.plan import WrapperDefaults
+from sifman.launch.request import WrapperDefaults
 
 _wrapper_options = options.together(run_options.bind, run_options.env, run_options.entrypoint)
 _modules_dir = click.option("--dir", "folder", metavar="DIR", help="The folder for `module use`.")

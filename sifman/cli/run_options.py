@@ -13,7 +13,7 @@ from sifman.cli.options import together
 from sifman.container.prepare import ExecOptions
 from sifman.launch.binds import parse_bind
 from sifman.launch.envfile import parse_assignment, read_env_file
-from sifman.launch.plan import ExecRequest
+from sifman.launch.request import ExecRequest
 
 bind = click.option("-B", "--bind", "binds", metavar="SRC[:DST[:ro]]", multiple=True, help="Mount one more path.")
 env = click.option("--env", metavar="NAME[=VALUE]", multiple=True, help="Set a variable, or pass on your own.")

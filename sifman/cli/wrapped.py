@@ -17,7 +17,7 @@ from sifman.cli.syncing import sync_first
 from sifman.container.prepare import ExecOptions, prepare
 from sifman.container.recorder import Recorder
 from sifman.images.session import Session
-from sifman.launch.plan import ExecRequest, WrapperDefaults
+from sifman.launch.request import ExecRequest, WrapperDefaults
 
 
 def start_wrapped_command(arguments: list[str], call: Call | None) -> NoReturn:

@@ -32,8 +32,12 @@ class Interpreter:
 
     def calling(self, module: str) -> list[str]:
         """Return the command that calls the function `main` of a module."""
+        return self.running(f"from {module} import main; main()")
+
+    def running(self, code: str) -> list[str]:
+        """Return the command that runs a line of Python."""
         extend_path = f"import sys; sys.path[:0] = {list(self.folders)!a}; " if self.folders else ""
-        return [*self.python, "-c", f"{extend_path}from {module} import main; main()"]
+        return [*self.python, "-c", extend_path + code]
 
 
 def own_files() -> list[Path]:
@@ -44,8 +48,7 @@ def own_files() -> list[Path]:
 def find_interpreter(environ: Mapping[str, str]) -> Interpreter:
     """Return the plainest way to start sifman that works in an empty environment. Each try starts a Python."""
     for interpreter in _candidates(environ):
-        code = f"import sys; sys.path[:0] = {list(interpreter.folders)!a}; {_TRIAL}"
-        result = run_command([*interpreter.python, "-c", code], _TRIAL_SECONDS, env={})
+        result = run_command(interpreter.running(_TRIAL), _TRIAL_SECONDS, env={})
         if result.out.strip() == ascii(sifman.__file__):
             return interpreter
         logger.debug(

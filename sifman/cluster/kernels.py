@@ -23,7 +23,7 @@ from sifman.images.holds import release_all
 from sifman.images.local import LocalImage, open_pinned
 from sifman.images.pull import PullOptions
 from sifman.images.session import Session
-from sifman.launch.plan import ExecRequest, WrapperDefaults
+from sifman.launch.request import ExecRequest, WrapperDefaults
 from sifman.launch.trial import run_in_container
 
 _SPEC = "kernel.json"

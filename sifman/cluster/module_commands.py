@@ -13,7 +13,7 @@ from sifman.base.log import logger
 from sifman.base.text import excerpt, format_list
 from sifman.images.local import LocalImage
 from sifman.images.session import Session
-from sifman.launch.plan import WrapperDefaults
+from sifman.launch.request import WrapperDefaults
 from sifman.registry import catalogue
 
 

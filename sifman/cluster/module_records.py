@@ -22,7 +22,7 @@ from sifman.base.json_object import JsonObject
 from sifman.base.log import ignoring, logger
 from sifman.base.text import excerpt, nearest
 from sifman.images.session import Session
-from sifman.launch.plan import WrapperDefaults
+from sifman.launch.request import WrapperDefaults
 from sifman.store.layout import name_hash
 
 _FORMAT = 1

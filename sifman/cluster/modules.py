@@ -22,7 +22,7 @@ from sifman.images.holds import release_all
 from sifman.images.local import LocalImage, open_pinned
 from sifman.images.pull import PullOptions
 from sifman.images.session import Session
-from sifman.launch.plan import WrapperDefaults
+from sifman.launch.request import WrapperDefaults
 
 _LONGEST_DESCRIPTION = 300
 

@@ -23,7 +23,8 @@ from sifman.images.local import LocalImage
 from sifman.images.session import Session
 from sifman.launch.container_image import ContainerImage
 from sifman.launch.host import Host
-from sifman.launch.plan import ExecRequest, WrapperDefaults, runtime_verb_and_command
+from sifman.launch.plan import runtime_verb_and_command
+from sifman.launch.request import ExecRequest, WrapperDefaults
 from sifman.scheduler.job import Job
 from sifman.scheduler.payload import ContainerPayload, GpuLimits, SifmanPayload
 from sifman.scheduler.protocol import Scheduler

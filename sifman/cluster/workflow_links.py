@@ -15,10 +15,10 @@ from sifman.base.pasted import strip_pasted
 from sifman.base.process_id import owner_token
 from sifman.images.environments import refuse_package_layer
 from sifman.images.holds import pull_and_hold, release_all
-from sifman.images.pull import PullOptions, ensure_pulled, expand_tag_pattern
-from sifman.images.resolve import ById, resolve
+from sifman.images.link_holds import hold_while_linked, linked_digest
+from sifman.images.pull import PullOptions, ensure_pulled, settle_with_server
+from sifman.images.resolve import ById, ResolvedImage, resolve
 from sifman.images.session import Session
-from sifman.store.layout import SIF, digest_in
 
 
 def _nextflow_file_name(image: str) -> str:
@@ -42,11 +42,11 @@ def link_image(image: str, session: Session, options: PullOptions, *, tool: str,
     if tool == "snakemake" and "://" not in image:
         logger.warning("Snakemake goes by the text in the Snakefile, which is probably docker://%s", image)
     link = Path(os.path.abspath(folder), FILE_NAMES[tool](image))
-    resolved = expand_tag_pattern(resolve(image, session), session)
+    resolved = settle_with_server(resolve(image, session), session)
     if isinstance(resolved, ById):
         refuse_package_layer(ensure_pulled(resolved, session, options), image)
     with wrap_os_error(f"write {link}"):
-        if os.path.lexists(link) and not _is_link_into_store(link):
+        if os.path.lexists(link) and not linked_digest(link):
             raise SifmanError(
                 f"{link} is there already, and is not a link into a store",
                 "remove it, if it may go",
@@ -61,6 +61,16 @@ def link_image(image: str, session: Session, options: PullOptions, *, tool: str,
     return link
 
 
+def pull_as_link(image: ResolvedImage, link: Path, session: Session, options: PullOptions) -> None:
+    """Pull an image, and put a link to it where an engine expects the SIF. The engine may rename it in that folder."""
+    image = settle_with_server(image, session)
+    stored = ensure_pulled(image, session, options)
+    with wrap_os_error(f"write {link}"):
+        _replace_link(link, stored.path)  # before the hold, which a clean-up would release if it found no link
+    hold_while_linked(stored, os.fspath(link.parent), session)
+    ensure_pulled(image, session, options, digest=stored.record.digest)  # a clean-up may have come before the hold
+
+
 def _replace_link(link: Path, destination: Path) -> None:
     """Point a link at a file in one step, so that a running workflow never finds it missing."""
     logger.debug("linking %s to %s", link, destination)
@@ -70,10 +80,3 @@ def _replace_link(link: Path, destination: Path) -> None:
         new_link.replace(link)
     finally:
         new_link.unlink(missing_ok=True)
-
-
-def _is_link_into_store(path: Path) -> bool:
-    if not path.is_symlink():
-        return False
-    destination = path.readlink()
-    return destination.name == SIF and bool(digest_in(destination.parent.name))

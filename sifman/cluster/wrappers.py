@@ -15,7 +15,7 @@ from sifman.cluster.interpreter import Interpreter
 from sifman.images.local import LocalImage
 from sifman.images.session import Session
 from sifman.launch.discovery import find_runtime
-from sifman.launch.plan import WrapperDefaults
+from sifman.launch.request import WrapperDefaults
 
 _FORMAT = 1
 _SCRIPT = """\
@@ -28,7 +28,14 @@ case ${{APPTAINER_CONTAINER:-${{SINGULARITY_CONTAINER:-}}}} in *{key}* | {path})
     for sifman_folder in $sifman_folders; do
         case $sifman_folder in */{wrappers}/*@*/bin) ;; *) PATH=${{PATH:+$PATH:}}$sifman_folder ;; esac
     done
-    exec {inside}"$@"
+    exec {inside}"$@" ;;
+?*)
+    if ! {trial} >/dev/null 2>&1; then
+        printf 'sifman: %s belongs to another image, and cannot be started from inside the container %s\\n' \\
+            "${{0##*/}}" "${{APPTAINER_CONTAINER:-$SINGULARITY_CONTAINER}}" >&2
+        echo "try: call it outside the container, or use one image that has both programs" >&2
+        exit 125
+    fi
 esac
 exec {start} \\
     {spec} \\
@@ -66,6 +73,7 @@ class WrapperTemplate:
             path=shlex.quote(str(self.image.container.path)),
             wrappers=WRAPPERS,
             inside=_leading_words(["/bin/sh"] if is_shell else command),
+            trial=shlex.join(self.interpreter.running("import click, sifman")),
             start=shlex.join(self.interpreter.calling("sifman.cli.wrapper")),
             spec=shlex.quote(self._spec(is_shell=is_shell)),
             command=_leading_words(command),

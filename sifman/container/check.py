@@ -9,7 +9,7 @@ from dataclasses import replace
 from sifman.base.errors import NotFoundError, PlatformError, SifmanError
 from sifman.base.log import logger
 from sifman.base.platform import Platform
-from sifman.base.reference import Archive, Reference
+from sifman.base.reference import Archive, Reference, WebAddress
 from sifman.base.text import excerpt
 from sifman.container.compatibility import requirements_of
 from sifman.container.node_selector import NodeSelector, gpu_nodes, selected_nodes
@@ -19,7 +19,7 @@ from sifman.gpu.verdict import check_compatibility
 from sifman.images.download import matching_references
 from sifman.images.facts import ImageFacts
 from sifman.images.local import open_local
-from sifman.images.pull import PullOptions, accept_any_image, expand_tag_pattern
+from sifman.images.pull import PullOptions, accept_any_image, settle_with_server
 from sifman.images.resolve import (
     ResolvedImage,
     local_path,
@@ -88,13 +88,15 @@ def facts_of(image: str, session: Session) -> ImageFacts:
 
 def facts_of_resolved(resolved: ResolvedImage, session: Session) -> ImageFacts:
     """Return the facts of an image from its contents if it is stored, and otherwise from its manifest."""
-    resolved = expand_tag_pattern(resolved, session)
+    resolved = settle_with_server(resolved, session)
     if facts := _stored_facts(resolved, session):
         return facts
 
     source, name = source_of(resolved), resolved.name
     if not source or not name:
         raise not_stored(resolved, session)
+    if isinstance(source, WebAddress):  # a file has no manifest that could describe it
+        return ImageFacts(name)
     if isinstance(source, Archive):
         with workspace(session.stores.writable.disk) as folder, open_archive(source, folder) as archive:
             return _manifest_facts(archive, name, archive.root_digest, session)

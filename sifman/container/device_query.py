@@ -33,7 +33,7 @@ from sifman.gpu.report import (
 )
 from sifman.gpu.software import AMD, GpuSoftware
 from sifman.images.session import Session
-from sifman.launch.plan import ExecRequest
+from sifman.launch.request import ExecRequest
 from sifman.launch.trial import run_in_container
 
 QUERY_SECONDS = 120

@@ -29,7 +29,7 @@ from sifman.launch import sandbox, trial
 from sifman.launch.discovery import find_runtime, is_own_helper_faulty, module_command
 from sifman.launch.host import Host
 from sifman.launch.mount_method import MountMethod, find_mount_method, require_namespaces
-from sifman.launch.plan import ExecRequest
+from sifman.launch.request import ExecRequest
 from sifman.launch.shared_mount import RunningKeeper
 from sifman.launch.signal_shim import UNPROTECTED_HELPER_WARNING
 from sifman.scheduler.slurm import Slurm

@@ -33,7 +33,8 @@ from sifman.launch.discovery import find_runtime, is_own_helper_faulty
 from sifman.launch.explanation import log_plan
 from sifman.launch.host import Host
 from sifman.launch.mount_method import MountMethod, find_helper, find_mount_method, require_namespaces
-from sifman.launch.plan import ExecRequest, HostSetup, Plan, plan_launch
+from sifman.launch.plan import HostSetup, Plan, plan_launch
+from sifman.launch.request import ExecRequest
 from sifman.launch.runtime import Runtime
 from sifman.launch.runtime_options import RuntimeOptions, read_runtime_options
 from sifman.launch.signal_shim import fuse_signal_shim

@@ -33,7 +33,8 @@ from sifman.launch import literal, sandbox
 from sifman.launch.host import Host
 from sifman.launch.mount_method import helper_folders
 from sifman.launch.mount_plan import working_directory
-from sifman.launch.plan import ExecRequest, Plan
+from sifman.launch.plan import Plan
+from sifman.launch.request import ExecRequest
 from sifman.launch.variables import INJECTORS
 from sifman.store.store import StoredImage
 
@@ -60,7 +61,7 @@ class Recorder:
         """
         name = self._call.record_names().get(len(self._call.words) - arguments)
         links = links_in(".", SCANNED_ENTRIES)
-        if not name or len(links) > _MOST_LINKS or not _is_repeatable(launch):
+        if not name or len(links) > _MOST_LINKS or request.workdir or not _is_repeatable(launch):
             return
         with ignoring(OSError, SifmanError):  # without a record, the next start is planned too
             for path in _tested_paths(launch):

@@ -10,7 +10,7 @@ from sifman.base.errors import wrap_os_error
 from sifman.base.log import logger
 from sifman.container.prepare import ExecOptions, prepare
 from sifman.images.session import Session
-from sifman.launch.plan import ExecRequest
+from sifman.launch.request import ExecRequest
 from sifman.launch.starting import start_child
 
 

@@ -26,7 +26,7 @@ from sifman.images.local import LocalImage
 from sifman.images.session import Session
 from sifman.launch.binds import Bind
 from sifman.launch.package_layer import COMMANDS_LABEL
-from sifman.launch.plan import WrapperDefaults
+from sifman.launch.request import WrapperDefaults
 
 _TOP_FOLDER = ".sifman"
 _ACTIVATE = """\

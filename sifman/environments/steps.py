@@ -27,7 +27,7 @@ from sifman.environments.indexes import MERGED_VARIABLES, IndexSettings
 from sifman.environments.interpreter import Python
 from sifman.images.local import LocalImage
 from sifman.launch.binds import Bind
-from sifman.launch.plan import ExecRequest
+from sifman.launch.request import ExecRequest
 
 UV = "/.sifman/uv"
 """Where a step sees the host's uv."""

@@ -31,7 +31,7 @@ from sifman.images.ingest import add_built, packing_for
 from sifman.images.local import LocalImage, open_local
 from sifman.images.push import push_image, require_destination
 from sifman.images.session import Session
-from sifman.launch.plan import ExecRequest
+from sifman.launch.request import ExecRequest
 from sifman.sif.assembly import read_parts
 from sifman.sif.derive import Changes, derive
 from sifman.store.store import StoredImage

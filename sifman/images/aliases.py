@@ -11,7 +11,7 @@ from sifman.base.reference import Reference
 from sifman.base.text import excerpt
 from sifman.images.environments import refuse_package_layer
 from sifman.images.listing import utc_time
-from sifman.images.pull import PullOptions, ensure_pulled, expand_tag_pattern
+from sifman.images.pull import PullOptions, ensure_pulled, settle_with_server
 from sifman.images.resolve import alias_name, lookup_of, not_stored, parse_origin, resolve, source_of
 from sifman.images.session import Session
 from sifman.images.user_packages import warn_of_packages_left_behind
@@ -46,7 +46,7 @@ def require_alias_name(text: str) -> str:
 def set_alias(alias: str, image: str, session: Session, options: PullOptions) -> HistoryStep:
     """Point an alias at the image that IMAGE is now, which is pulled if need be."""
     name = require_alias_name(alias)
-    resolved = expand_tag_pattern(resolve(image, session), session)
+    resolved = settle_with_server(resolve(image, session), session)
     stored = ensure_pulled(resolved, session, options)
     refuse_package_layer(stored, image)
     stored = session.stores.privacy.for_alias(stored, resolved.name or image)

@@ -6,7 +6,7 @@ This module brings the HTTP libraries, which are slow to load. A start of a stor
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -14,16 +14,18 @@ from sifman.base.errors import CorruptBlobError, NotFoundError, OfflineError, Si
 from sifman.base.log import logger
 from sifman.base.oci import OciImage, SifArtifact
 from sifman.base.platform import Platform
-from sifman.base.reference import Archive, Reference
+from sifman.base.reference import Archive, Reference, Source, WebAddress
 from sifman.base.text import format_list
 from sifman.images.resolve import archive_stamp, stored_tags
 from sifman.images.session import Session
+from sifman.images.web_sif import OnWebServer
 from sifman.registry.access import require_online, with_repository
 from sifman.registry.archive import open_archive
 from sifman.registry.client import Repository
 from sifman.registry.faults import RetryableError
 from sifman.registry.manifests import resolve_platform
 from sifman.registry.tags import matching, suggestions
+from sifman.registry.transport import Transport
 from sifman.store.store import Store
 from sifman.store.workspaces import workspace
 
@@ -52,11 +54,14 @@ class Remote(Protocol):
         """Read the manifest for the session's platform. Any temporary file goes into `store`."""
 
 
-def with_remote(source: Reference | Archive, name: str, session: Session, action: Callable[[Remote], T]) -> T:
+def with_remote(source: Source, name: str, session: Session, action: Callable[[Remote | OnWebServer], T]) -> T:
     """Return `action` of what `source` has. For a reference, it is tried at each mirror and then at the registry."""
     if isinstance(source, Archive):
         return action(_InArchive(source, name, session.platform))
     require_online(session.settings, f"{name} is not in the store")
+    if isinstance(source, WebAddress):
+        with closing(Transport(session.settings, session.environ)) as transport:
+            return action(OnWebServer(source, transport))
     return with_repository(
         source,
         session.settings,

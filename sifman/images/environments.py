@@ -25,7 +25,7 @@ from sifman.base.reference import parse_reference
 from sifman.images.session import Session
 from sifman.launch.binds import Bind, parse_bind
 from sifman.launch.envfile import require_variable_name
-from sifman.launch.plan import WrapperDefaults
+from sifman.launch.request import WrapperDefaults
 from sifman.registry import catalogue
 from sifman.store.records import read_index
 from sifman.store.store import StoredImage, index_file

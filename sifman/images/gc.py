@@ -10,6 +10,7 @@ from sifman.base.errors import SifmanError
 from sifman.base.log import logger
 from sifman.base.text import format_list
 from sifman.images.job_holds import release_ended_jobs
+from sifman.images.link_holds import release_unlinked
 from sifman.images.scratch import abandoned_scratch
 from sifman.images.session import Session
 from sifman.images.user_packages import say_where_packages_stay
@@ -54,6 +55,7 @@ def collect_garbage(
     """Remove the least recently used images that nothing holds. The options are those of `sifman gc`."""
     store = session.stores.writable
     release_ended_jobs(session)
+    release_unlinked(session)
     leftovers = _remove_leftovers(session, dry_run=dry_run)  # first, because on a full disk it makes room for the rest
 
     plan = cleanup.plan(

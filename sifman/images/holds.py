@@ -5,7 +5,7 @@ from __future__ import annotations
 from sifman.base.errors import SifmanError
 from sifman.base.process_id import user_name
 from sifman.base.reference import DIGEST
-from sifman.images.pull import PullOptions, ensure_pulled, expand_tag_pattern
+from sifman.images.pull import PullOptions, ensure_pulled, settle_with_server
 from sifman.images.resolve import ResolvedImage, local_path, not_stored, resolve
 from sifman.images.session import Session
 from sifman.store.holds import is_alias_hold
@@ -20,7 +20,7 @@ def pull_and_hold(
 
     An image in a site's store gets no hold: nobody else can write there, so that store goes by names instead.
     """
-    image = expand_tag_pattern(image, session)
+    image = settle_with_server(image, session)
     stored = ensure_pulled(image, session, options)
     if stored.store not in session.stores.sites:
         stored.store.holds.add(stored.record.digest, holder, reason)

@@ -161,12 +161,7 @@ def add_artifact(
     with workspace(store.disk, private=private) as folder:
         draft = folder / "draft.sif"
         record = _copy_to_draft(store, draft, chunks, artifact.size, origin, session.platform, progress)
-        if not Platform.read(record.platform).rank_for(session.platform):
-            raise NotFoundError(
-                f"{origin} is a SIF for {record.platform}, not for {session.platform}",
-                f"--platform {record.platform}",
-                code="wrong-platform",
-            )
+        require_platform(record, session.platform)
         return record_new_image(store.add(draft, replace(record, digest=artifact.digest, private=private)), session)
 
 
@@ -192,18 +187,35 @@ def _copy_to_draft(
             sha256.update(chunk)
             progress(sif.tell(), size)
         flush(sif)
-        written, sample = sif.tell(), sample_of(sif)
+    return record_of_file(draft, sha256.hexdigest(), origin, platform)
+
+
+def record_of_file(draft: Path, sha256: str, origin: str, platform: Platform, *, private: bool = False) -> ImageRecord:
+    """Return the record of an image file that its own hash identifies. `platform` counts if the file names none."""
+    with open(draft, "rb") as sif:
+        size, sample = os.fstat(sif.fileno()).st_size, sample_of(sif)
     opened = open_image(draft, name=origin)
     return ImageRecord(
-        digest=f"sha256:{sha256.hexdigest()}",
+        digest=f"sha256:{sha256}",
         platform=str(Platform(opened.architecture) if opened.architecture else platform),
         origin=origin,
         created=0,
-        checksums=[(written, sha256.hexdigest())],
+        checksums=[(size, sha256)],
         sample=sample,
         converted=False,
         cuda=(opened.config or ImageConfig()).cuda,
+        private=private,
     )
+
+
+def require_platform(record: ImageRecord, platform: Platform) -> None:
+    """Raise an error if a finished SIF that has been downloaded is for another platform."""
+    if not Platform.read(record.platform).rank_for(platform):
+        raise NotFoundError(
+            f"{record.origin} is a SIF for {record.platform}, not for {platform}",
+            f"--platform {record.platform}",
+            code="wrong-platform",
+        )
 
 
 def _read_chunks(file: Path) -> Iterator[bytes]:

@@ -15,12 +15,12 @@ from sifman.images.contents import ImageFile
 from sifman.images.environments import defaults_of, refuse_package_layer
 from sifman.images.facts import ImageFacts
 from sifman.images.holds import pull_and_hold
-from sifman.images.pull import PullOptions, ensure_pulled, expand_tag_pattern
+from sifman.images.pull import PullOptions, ensure_pulled, settle_with_server
 from sifman.images.resolve import ByEnvironment, key_of, local_path, reference_in, resolve
 from sifman.images.session import Session
 from sifman.launch.container_image import ContainerImage
 from sifman.launch.package_layer import PackageLayer
-from sifman.launch.plan import WrapperDefaults
+from sifman.launch.request import WrapperDefaults
 from sifman.sif.reader import OpenedImage, open_image
 from sifman.store.store import StoredImage, Use
 
@@ -112,7 +112,7 @@ def open_local(
             facts=ImageFacts.of_file(opened, os.fspath(image), ImageFile(path)),
             squashfs_offset=opened.squashfs_offset,
         )
-    resolved = expand_tag_pattern(resolve(os.fspath(image), session), session)
+    resolved = settle_with_server(resolve(os.fspath(image), session), session)
     stored = ensure_pulled(resolved, session, options, use=use)
     name = resolved.name or stored.record.digest
     if not stored.record.base:

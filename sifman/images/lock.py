@@ -12,7 +12,7 @@ from sifman.base.project import LockEntry, Project
 from sifman.base.reference import Reference
 from sifman.base.text import format_list
 from sifman.images.holds import pull_and_hold, release_all
-from sifman.images.pull import PullOptions, expand_tag_pattern
+from sifman.images.pull import PullOptions, settle_with_server
 from sifman.images.resolve import lookup_of, resolve_base, resolve_reference, source_of
 from sifman.images.session import Session
 from sifman.registry.access import with_repository
@@ -77,7 +77,7 @@ def _holder(project: Project, session: Session) -> str:
 
 def lock_image(image: str, session: Session, *, renew: bool) -> LockEntry:
     """Return a new entry. Unless `renew`, it pins the stored image, because the project has run with that one."""
-    resolved = expand_tag_pattern(resolve_base(image, session, match_stored=not renew), session)
+    resolved = settle_with_server(resolve_base(image, session, match_stored=not renew), session)
     reference, lookup = source_of(resolved), lookup_of(resolved)
     if not isinstance(reference, Reference):
         raise SifmanError(

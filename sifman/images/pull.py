@@ -15,13 +15,15 @@ from sifman.base.leases import LONG_WORK_SECONDS
 from sifman.base.log import ignoring, logger
 from sifman.base.oci import Progress, SifArtifact, no_progress
 from sifman.base.pasted import strip_pasted
-from sifman.base.reference import Archive, Reference
+from sifman.base.reference import Reference, Source
 from sifman.images.facts import ImageFacts
 from sifman.images.resolve import (
     ByAlias,
     ByDigest,
     ByPattern,
+    ByTag,
     FromArchive,
+    FromWeb,
     ResolvedImage,
     lookup_of,
     not_stored,
@@ -38,6 +40,7 @@ from sifman.store.store import Store, StoredImage, Use
 
 if TYPE_CHECKING:
     from sifman.images.download import Remote
+    from sifman.images.web_sif import OnWebServer
 
 OnManifest = Callable[[ImageFacts, Session], object]
 """Is shown an image before its layers are downloaded, and may refuse it by raising an error."""
@@ -76,14 +79,19 @@ class Fetched:
 
 def pull_image(image: str, session: Session, options: PullOptions) -> tuple[StoredImage, str | None]:
     """Make sure that IMAGE is in a store, and return it with its full name. A pattern asks the registry each time."""
-    resolved = expand_tag_pattern(resolve(image, session, match_stored=False), session)
+    resolved = settle_with_server(resolve(image, session, match_stored=False), session)
     if isinstance(source_of(resolved), Reference) and "/" not in image and resolved.name != strip_pasted(image):
         logger.info("%s is %s", strip_pasted(image), resolved.name)
     return ensure_pulled(resolved, session, options), resolved.name
 
 
-def expand_tag_pattern(image: ResolvedImage, session: Session) -> ResolvedImage:
-    """Return the image with its tag pattern, if it has one, replaced by the newest matching tag."""
+def settle_with_server(image: ResolvedImage, session: Session) -> ResolvedImage:
+    """Return the image after asking its server what is open: a pattern's newest tag, or what an address stands for."""
+    if isinstance(image, ByTag) and image.address:
+        from sifman.images.web_sif import is_web_file  # noqa: PLC0415
+
+        is_file = is_web_file(image.address, image.reference, session)
+        return FromWeb(image.address, lookup=None) if is_file else replace(image, address=None)
     if not isinstance(image, ByPattern):
         return image
     from sifman.images import download  # noqa: PLC0415
@@ -103,7 +111,7 @@ def ensure_pulled(
 
     `digest` is the image that the name must mean, if the caller has found that out since it was resolved.
     """
-    image = expand_tag_pattern(image, session)
+    image = settle_with_server(image, session)
     digest = digest or image.digest
     if digest and (stored := _take_from_stores(image, digest, session, options, use)):
         return stored
@@ -158,7 +166,7 @@ def _fetch_and_name(
 
 
 def fetch(
-    source: Reference | Archive, name: str, session: Session, options: PullOptions, *, repair_in: Store | None = None
+    source: Source, name: str, session: Session, options: PullOptions, *, repair_in: Store | None = None
 ) -> Fetched:
     """Return the image that `source` has now, and store it unless a store has it already. No name changes.
 
@@ -172,10 +180,10 @@ def fetch(
 
 
 class _Fetch:
-    """One try to get an image from one registry, mirror or archive."""
+    """One try to get an image from one registry, mirror, archive or web server."""
 
     def __init__(
-        self, remote: Remote, name: str, session: Session, options: PullOptions, repair_in: Store | None
+        self, remote: Remote | OnWebServer, name: str, session: Session, options: PullOptions, repair_in: Store | None
     ) -> None:
         privacy = session.stores.privacy
         self._remote = remote
@@ -234,9 +242,11 @@ class _Fetch:
                 logger.warning("%s; fetching it once more", error)
 
     def _download(self) -> StoredImage:
-        from sifman.images import ingest  # noqa: PLC0415
+        from sifman.images import ingest, web_sif  # noqa: PLC0415
 
         session, store, private, progress = self._session, self._store, self._private, self._options.progress
+        if isinstance(self._remote, web_sif.OnWebServer):
+            return self._shown(ImageFacts(self._name), self._remote.download(store, session, progress, private=private))
         with self._remote.open(store) as download:
             manifest = download.manifest
             if image := self._stored(manifest.digest):
@@ -262,10 +272,14 @@ class _Fetch:
                     origin=download.origin,
                     private=private,
                 )
+        return self._shown(described, image)
+
+    def _shown(self, described: ImageFacts, image: StoredImage) -> StoredImage:
+        """Return a new image, after showing it to the caller's `on_contents`."""
         if self._options.on_contents:
             with ignoring(SifmanError):  # a clean-up may have taken the image already
-                stored = ImageFacts.of_stored(image, self._name).with_recorded_software(session)
-                self._options.on_contents(described, stored, session)
+                stored = ImageFacts.of_stored(image, self._name).with_recorded_software(self._session)
+                self._options.on_contents(described, stored, self._session)
         return image
 
 

@@ -11,6 +11,7 @@ from functools import cached_property
 from sifman.base.errors import SifmanError
 from sifman.base.log import logger
 from sifman.images.job_holds import release_ended_jobs
+from sifman.images.link_holds import release_unlinked
 from sifman.images.resolve import ByAlias, ByDigest, ById, ByPattern, ResolvedImage, not_stored, resolve
 from sifman.images.session import Session
 from sifman.images.user_packages import say_where_packages_stay
@@ -37,6 +38,7 @@ def remove_each(
 ) -> Iterator[tuple[str, Removal]]:
     """Remove the images in turn, and yield each with its result. A store's names are read only once."""
     release_ended_jobs(session)
+    release_unlinked(session)
     inventories = [_Inventory(store) for store in session.stores.all]
     try:
         for image in images:

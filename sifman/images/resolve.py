@@ -6,7 +6,7 @@ import os
 import re
 import stat
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Union
 
@@ -18,7 +18,15 @@ from sifman.base.log import ignoring, logger
 from sifman.base.oci import digest_of
 from sifman.base.pasted import strip_pasted
 from sifman.base.platform import Platform
-from sifman.base.reference import Archive, Reference, parse_archive, parse_reference
+from sifman.base.reference import (
+    Archive,
+    Reference,
+    Source,
+    WebAddress,
+    parse_archive,
+    parse_reference,
+    parse_web_address,
+)
 from sifman.base.settings import Settings
 from sifman.base.text import excerpt, format_list, nearest
 from sifman.images.environments import SyncRecord, find_environment, require_synced
@@ -39,6 +47,8 @@ class ByTag:
 
     reference: Reference
     lookup: NameLookup | None
+    address: WebAddress | None = None
+    """The address that the user has typed, while only its server can tell whether that is a file's instead."""
 
     @property
     def name(self) -> str:
@@ -139,20 +149,40 @@ class FromArchive:
         return str(self.archive)
 
 
-ResolvedImage = Union[ByTag, ByPattern, ByDigest, ByAlias, ById, FromArchive]
+@dataclass(frozen=True)
+class FromWeb:
+    """A SIF on a web server. `lookup` is a store's record of its address, if it has been pulled."""
+
+    address: WebAddress
+    lookup: NameLookup | None
+
+    @property
+    def name(self) -> str:
+        """The address, with its scheme."""
+        return str(self.address)
+
+    @property
+    def digest(self) -> str | None:
+        """The image that the address points at in the stores."""
+        return self.lookup.digest if self.lookup else None
+
+
+ResolvedImage = Union[ByTag, ByPattern, ByDigest, ByAlias, ById, FromArchive, FromWeb]
 """What an IMAGE stands for. Its `digest` is what the stores' records say, whether or not the file is still there."""
 
 
 def resolve(image: str, session: Session, *, match_stored: bool = True) -> ResolvedImage:
     """Return what IMAGE stands for.
 
-    That is an archive, an ID, a project's environment or image, an alias or a reference, in this order.
+    That is an archive, a web address, an ID, a project's environment or image, an alias or a reference, in this order.
     With `match_stored`, a pattern stands for the newest stored tag that fits it, if there is one.
     """
     text = strip_pasted(image)
     resolved: ResolvedImage
     if archive := parse_archive(text):
         resolved = _resolve_archive(archive, session)
+    elif address := parse_web_address(text):
+        resolved = _resolve_address(address, session, match_stored=match_stored)
     elif local_path(text):
         raise SifmanError(
             f"{text} is a file, not an image in a registry or the store",
@@ -231,10 +261,12 @@ def resolve_alias(text: str, session: Session) -> ByAlias | None:
     return None
 
 
-def source_of(image: ResolvedImage) -> Reference | Archive | None:
+def source_of(image: ResolvedImage) -> Source | None:
     """Return where the image can be had, if anywhere."""
     if isinstance(image, ById):
         return None
+    if isinstance(image, FromWeb):
+        return image.address
     return image.archive if isinstance(image, FromArchive) else image.reference
 
 
@@ -246,6 +278,8 @@ def lookup_of(image: ResolvedImage) -> NameLookup | None:
 def not_stored(image: ResolvedImage, session: Session) -> NotFoundError:
     """Return the error for an image that no store has. It says so if another platform's image is there."""
     name = image.name or f"the image {image.digest}"
+    if isinstance(image, ByTag) and image.address:
+        name = str(image.address)
     records = (lookup.record for lookup in session.stores.names(name))
     platforms = [record.platform for record in records if record.name == name]
     if others := [platform for platform in platforms if platform != str(session.platform)]:
@@ -304,10 +338,12 @@ def reference_for(text: str, settings: Settings) -> Reference:
     return parse_reference(text, patterns=True)
 
 
-def parse_origin(text: str) -> Reference | Archive | None:
-    """Return the reference or archive that a record names, or None if it names a file or a build."""
+def parse_origin(text: str) -> Source | None:
+    """Return the reference, archive or address that a record names, or None if it names a file or a build."""
     with suppress(SifmanError):
-        return parse_archive(text) or (None if text.startswith("/") else parse_reference(text))
+        return (
+            parse_archive(text) or parse_web_address(text) or (None if text.startswith("/") else parse_reference(text))
+        )
     return None
 
 
@@ -344,6 +380,19 @@ def _resolve_archive(archive: Archive, session: Session) -> FromArchive:
     stamp = archive_stamp(archive)
     has_changed = stamp is not None and stored_digest(stamp, session) != digest
     return FromArchive(archive, None if has_changed else digest, lookup)
+
+
+def _resolve_address(address: WebAddress, session: Session, *, match_stored: bool) -> ResolvedImage:
+    """An address may be a pasted reference or a file's. What is stored under either name settles that."""
+    as_file = FromWeb(address, session.stores.name(str(address), str(session.platform)))
+    try:
+        reference = parse_reference(address.url, patterns=True)
+    except SifmanError:
+        return as_file
+    as_reference = resolve_reference(reference, session, match_stored=match_stored)
+    if not isinstance(as_reference, ByTag) or as_reference.lookup:
+        return as_reference
+    return as_file if as_file.lookup else replace(as_reference, address=address)
 
 
 def _digest_of_id(text: str, stores: Stores) -> str | None:

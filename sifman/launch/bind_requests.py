@@ -46,7 +46,7 @@ def requests_from_arguments(arguments: Sequence[str], workdir: str, host: Host) 
         yield BindRequest(path, "named in the command", may_be_new=True)
 
 
-def requests_from_links(workdir: str) -> Iterator[BindRequest]:
-    """Yield a request for each link among the first entries of the working directory."""
-    for name in links_in(".", SCANNED_ENTRIES):
+def requests_from_links(workdir: str, listed_as: str) -> Iterator[BindRequest]:
+    """Yield a request for each link among the first entries of the working directory, which may be listed as "."."""
+    for name in links_in(listed_as, SCANNED_ENTRIES):
         yield BindRequest(os.path.join(workdir, name), f"the link {name} in the working directory")

@@ -16,6 +16,8 @@ from sifman.base.settings import Settings
 from sifman.launch.runtime import Runtime, identify_runtime
 
 _PROGRAMS = ("apptainer", "singularity")
+SHIM_START = "#!/bin/sh\n# The shim of sifman.\n"
+"""How a shim's text starts. Shims of every release must know each other by it, so it must never change."""
 _LOAD_SCRIPT = 'eval "$("$0" sh load "$1")" >&2 && exec env -0'
 _LOAD_SECONDS = 60
 _SHELL_STATE = ("_", "PWD", "OLDPWD", "SHLVL")
@@ -59,6 +61,13 @@ def module_command(environ: Mapping[str, str]) -> str | None:
     return None
 
 
+def is_shim(program: str) -> bool:
+    """Return whether a program is one of those that `sifman shim` writes, which only pose as a runtime."""
+    with suppress(OSError), open(program, "rb") as file:  # a runtime may be executable without being readable
+        return file.read(len(SHIM_START)) == SHIM_START.encode()
+    return False
+
+
 def _search_everywhere(settings: Settings, environ: Mapping[str, str], spare: str | None) -> tuple[Runtime, str]:
     """Return the first runtime in the order of preference, and the reason for taking it."""
     names = (settings.runtime,) if settings.runtime else _PROGRAMS
@@ -87,6 +96,12 @@ def _search_everywhere(settings: Settings, environ: Mapping[str, str], spare: st
         return runtime, "the site has none, and sifman runtime install has brought it"
     if spare and (runtime := _search([spare], {}, environ)):
         return runtime, "there is no other, and the author of the wrapper had it"
+    if container := environ.get("APPTAINER_CONTAINER") or environ.get("SINGULARITY_CONTAINER"):
+        raise SifmanError(
+            f"another image cannot be started from inside the container {container}, which has no runtime",
+            "call it outside the container, or use one image that has both programs",
+            code="no-runtime",
+        )
     raise SifmanError(
         "found no apptainer or singularity on PATH or among the modules",
         "sifman runtime install, which needs no root; or set SIFMAN_RUNTIME",
@@ -97,7 +112,8 @@ def _search_everywhere(settings: Settings, environ: Mapping[str, str], spare: st
 def _search(names: Sequence[str], changes: Mapping[str, str], environ: Mapping[str, str]) -> Runtime | None:
     """Return the first of these programs that is on PATH once `changes` are made to the environment."""
     search_path = changes.get("PATH", environ.get("PATH", os.defpath))
-    program = next(filter(None, (shutil.which(name, path=search_path) for name in names)), None)
+    found = (shutil.which(name, path=folder or ".") for name in names for folder in search_path.split(os.pathsep))
+    program = next((program for program in found if program and not is_shim(program)), None)
     if not program:
         return None
     # A conda build finds squashfuse and unsquashfs, which lie beside it, only through PATH.

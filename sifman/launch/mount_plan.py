@@ -58,6 +58,8 @@ class MountInputs:
     """The setting of that name. None stands for every network file system."""
     user_packages: Path
     """The folder in which `pip install --user` puts this image's packages."""
+    workdir: str | None = None
+    """Where the program starts, if the user has chosen another folder than the working directory."""
 
 
 @dataclass
@@ -112,15 +114,18 @@ class _MountPlanBuilder:
             BindRequest(workdir, "the working directory"),
             BindRequest(os.getcwd(), "the working directory"),
         ]
+        if self._inputs.workdir:
+            requests.append(BindRequest(self._inputs.workdir, "the folder in which the program starts"))
         if not self._options.is_contained:
             self._add_temporary_folders()
             requests += self._add_home()
-            requests += self._requests_of_program(workdir)
+            requests += self._requests_of_program(self._inputs.workdir or workdir)
         self._planner.grant(requests)
         if self._inputs.site_mounts:
             self._note_refusals(site_requests)
 
-        renamed_binds = [*self._choose_workdir(workdir), *self._bind_certificates()]
+        renamed_binds = [] if self._inputs.workdir else self._choose_workdir(workdir)
+        renamed_binds += self._bind_certificates()
         self._add_flags([*self._planner.inferred, *explicit_binds, *renamed_binds])
         self._record_skipped_paths()
         return self._plan
@@ -204,7 +209,7 @@ class _MountPlanBuilder:
             *requests_from_variables(self._inputs.environ),
             BindRequest(str(self._inputs.user_packages.parent), "pip install --user"),
             *requests_from_arguments(self._inputs.arguments, workdir, self._host),
-            *requests_from_links(workdir),
+            *requests_from_links(workdir, self._inputs.workdir or "."),
         ]
 
     def _note_refusals(self, requests: Sequence[BindRequest]) -> None:

@@ -7,24 +7,25 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeVar
 
 from sifman._launcher.attach import layer_mount_point
+from sifman._launcher.paths import is_within
 from sifman.base.contents import PathKind
 from sifman.base.errors import SifmanError
 from sifman.base.gpu_setup import GpuSetup
-from sifman.base.json_object import JsonObject
 from sifman.base.log import logger
 from sifman.base.settings import Settings
 from sifman.base.text import is_utf8
 from sifman.launch import literal
 from sifman.launch.adapting import adapt_to_image, relative_search_paths
-from sifman.launch.binds import BIND_VARIABLES, Bind, bind_flags, binds_from_variables
+from sifman.launch.binds import BIND_VARIABLES, bind_flags, binds_from_variables
 from sifman.launch.container_image import ContainerImage
 from sifman.launch.host import Host
+from sifman.launch.image_command import with_paths_in_workdir
 from sifman.launch.mount_plan import MountInputs, MountPlan, plan_mounts
 from sifman.launch.package_layer import PackageLayer
 from sifman.launch.python_setup import activate_layer, add_startup_folder, pip_defaults
+from sifman.launch.request import ExecRequest
 from sifman.launch.runtime import Runtime
 from sifman.launch.runtime_options import RuntimeOptions
 from sifman.launch.scripts import with_interpreter
@@ -37,69 +38,6 @@ _STARTED_BY_VERB = {
     "shell": ("/bin/sh", "-c", "if [ -x /bin/bash ]; then exec /bin/bash --norc; fi; exec /bin/sh"),
 }
 """What each of the runtime's verbs puts before the command. With these words, `exec` can stand in for the verb."""
-
-
-@dataclass(frozen=True)
-class Instance:
-    """A named container that keeps running in the background, as a service's does."""
-
-    name: str
-    joins: bool
-    """Whether it runs already. If not, it is started, and the command only says which paths to mount."""
-
-
-@dataclass(frozen=True)
-class ExecRequest:
-    """What the user wants to run in an image, and with which binds and variables."""
-
-    command: Sequence[str] = ()
-    """The program and its arguments. Without them, the image's ENTRYPOINT and CMD run."""
-    shell: bool = False
-    """Whether to open an interactive shell instead."""
-    entrypoint: bool = False
-    """Whether the command goes through the image's ENTRYPOINT."""
-    binds: Sequence[Bind] = ()
-    env: Mapping[str, str] = field(default_factory=dict)
-    clean_env: bool = False
-    """Whether to pass on only the job's variables."""
-    runtime_args: Sequence[str] = ()
-    """Arguments that go to the runtime as they are."""
-    instance: Instance | None = None
-
-
-@dataclass(frozen=True)
-class WrapperDefaults:
-    """What the wrapper of a module or a kernel, or a project's environment, adds to every request."""
-
-    binds: Sequence[Bind] = ()
-    env: Mapping[str, str] = field(default_factory=dict)
-    entrypoint: bool = False
-
-    @classmethod
-    def read(cls, record: JsonObject) -> WrapperDefaults:
-        """Return the defaults that a wrapper's JSON or a module's record holds."""
-        binds = [
-            Bind(
-                source=bind.get("source", str),
-                destination=bind.get("destination", str),
-                reason=bind.get("reason", str),
-                options=bind.texts("options"),
-            )
-            for bind in record.children("binds")
-        ]
-        env = record.child("env")
-        return cls(
-            binds=binds,
-            env={name: env.get(name, str) for name in env.fields},
-            entrypoint=record.get("entrypoint", bool, False),
-        )
-
-    def under(self, request: Overriding) -> Overriding:
-        """Return the request, or other defaults, with these binds and variables too. Its own outrank them."""
-        return replace(request, binds=[*self.binds, *request.binds], env={**self.env, **request.env})
-
-
-Overriding = TypeVar("Overriding", ExecRequest, WrapperDefaults)
 
 
 @dataclass(frozen=True)
@@ -214,25 +152,32 @@ def runtime_verb_and_command(request: ExecRequest, image: ContainerImage, host: 
         return "shell", []
     command = list(request.command)
     if command:
-        command = with_interpreter(command, image, host.resolve(os.path.join(os.getcwd(), command[0])))
+        command = with_interpreter(command, image, host.resolve(os.path.join(_workdir_on_host(request), command[0])))
         if not request.entrypoint:
             return "exec", command
     config = image.config
     if not config or not image.converted:
         return "run", command
-    words = [*config.entrypoint, *(command or config.cmd)]
-    if not words:
+    own_words = [*config.entrypoint, *(() if command else config.cmd)]
+    if not own_words and not command:
         raise SifmanError(
             "the image has no ENTRYPOINT or CMD to run",
             "give a command, or use sifman shell",
             code="no-command",
         )
-    if config.entrypoint or not command:
-        # Docker starts in the image's WORKDIR, and sifman in the user's folder, so a relative path needs completing.
-        in_workdir = os.path.normpath(os.path.join("/", config.working_dir, words[0]))
-        if "/" in words[0] and image.find(in_workdir) is PathKind.FILE:
-            words[0] = in_workdir
-    return "exec", words
+    if not request.workdir:  # as in Docker, a folder that the user has chosen takes the place of the image's WORKDIR
+        own_words = with_paths_in_workdir(own_words, image, config.working_dir)
+    return "exec", [*own_words, *command]
+
+
+def _workdir_on_host(request: ExecRequest) -> str:
+    """Return the host's folder in which the program will start. One of the user's binds may give it another name."""
+    workdir = request.workdir
+    if not workdir:
+        return os.getcwd()
+    above = [bind for bind in reversed(request.binds) if is_within(workdir, bind.destination)]
+    nearest = max(above, key=lambda bind: len(bind.destination), default=None)
+    return os.path.join(nearest.source, os.path.relpath(workdir, nearest.destination)) if nearest else workdir
 
 
 def _mount_inputs(
@@ -258,6 +203,7 @@ def _mount_inputs(
         runtime_options=runtime_options,
         environ=environ,
         arguments=arguments,
+        workdir=request.workdir,
         explicit_binds=[*binds_from_variables(environ), *request.binds],
         site_mounts=settings.site_mounts,
         user_packages=setup.user_packages,
@@ -396,7 +342,8 @@ def _options_before_image(
     elif instance:
         own_words = ["instance", "start", *flags, *mount_plan.flags]
     else:
-        own_words = [verb, *flags, *mount_plan.flags, "--pwd", runtime_options.workdir or mount_plan.workdir]
+        workdir = request.workdir or runtime_options.workdir or mount_plan.workdir
+        own_words = [verb, *flags, *mount_plan.flags, "--pwd", workdir]
     logger.debug("the runtime's flags for %s: %s", image.path, shlex.join(own_words))
     return ["--quiet", *own_words, *users_words]
 

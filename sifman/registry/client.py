@@ -78,6 +78,11 @@ class Repository:
         _, digest = self.manifest(version)  # which also brings the registry's words for a refusal
         return digest
 
+    def require_manifest(self, version: str) -> None:
+        """Raise an error unless the server has a manifest for a version. It may be a web server that answers to all."""
+        if content := self._manifests_by_digest.get(self.digest(version)):  # only a registry names a digest by HEAD
+            JsonObject.parse(content, f"the manifest of {self._full_name(version)}").get("schemaVersion", int)
+
     def manifest(self, version: str) -> tuple[bytes, str]:
         """Return the manifest or index of a version, and its digest."""
         content = self._manifests_by_digest.get(version) or self._retries().call(lambda: self._get_manifest(version))

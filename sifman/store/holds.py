@@ -21,10 +21,10 @@ class Holds:
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
 
-    def add(self, digest: str, holder: str, reason: str, job: str = "") -> None:
-        """Hold an image, or renew this holder's hold on it. With `job`, the hold lasts until that job has ended."""
+    def add(self, digest: str, holder: str, reason: str, job: str = "", *, links_in: str = "") -> None:
+        """Hold an image, or renew this holder's hold on it. `Hold` says how `job` and `links_in` limit its life."""
         logger.debug("holding %s for %s", digest, holder)
-        self._disk.write(_hold_file(digest, holder), asdict(Hold(reason=reason, job=job)))
+        self._disk.write(_hold_file(digest, holder), asdict(Hold(reason=reason, job=job, links_in=links_in)))
 
     def release(self, digest: str, holder: str) -> None:
         """Remove this holder's hold on an image, if it has one."""

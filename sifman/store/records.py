@@ -183,6 +183,8 @@ class Hold:
     time: int = field(default_factory=_now)
     job: str = ""
     """The job as SCHEDULER QUEUE ID, if the hold lasts only until that job has ended."""
+    links_in: str = ""
+    """A folder, if the hold lasts only while a link in it points to the image."""
 
     @classmethod
     def read(cls, stored: JsonObject) -> Hold:
@@ -192,6 +194,7 @@ class Hold:
             owner=stored.get("owner", str),
             time=_read_seconds(stored, "time"),
             job=stored.get("job", str, ""),
+            links_in=stored.get("links_in", str, ""),
         )
 
     def __str__(self) -> str:

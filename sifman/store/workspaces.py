@@ -26,7 +26,8 @@ from sifman.store.layout import LEASES, TMP
 
 _KEPT_PREFIX = "kept-"
 """What a failed writer puts before the name of its workspace, to show that it has stopped."""
-_SEGMENT_FILES = "*.run"
+RESUMABLE_SUFFIX = ".run"
+"""How the names of finished layer segments end, and that of a SIF whose download has begun."""
 _KEPT_SECONDS = 7 * DAY
 """How long finished layer segments wait for a pull to take them up."""
 _FOREIGN_SECONDS = HOUR
@@ -123,7 +124,7 @@ def discard_leftover(leftover: Path) -> None:
 
 
 def _has_recent_segments(entry: Path) -> bool:
-    return time.time() - entry.lstat().st_mtime < _KEPT_SECONDS and any(entry.glob(_SEGMENT_FILES))
+    return time.time() - entry.lstat().st_mtime < _KEPT_SECONDS and any(entry.glob(f"*{RESUMABLE_SUFFIX}"))
 
 
 def _keep_reusable(folder: Path, reusable: Collection[str]) -> None:

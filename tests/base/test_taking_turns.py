@@ -18,7 +18,7 @@ from sifman.base.settings import load_settings, user_file
 from sifman.cluster import kernels, modules, workflow_links
 from sifman.images import import_sif, lock, store_setup
 from sifman.images.verify import verify_images
-from sifman.launch.plan import WrapperDefaults
+from sifman.launch.request import WrapperDefaults
 from sifman.registry.authfile import Credential, own_authfile, store_login
 from sifman.store.store import Store
 from tests.lab.images import marked

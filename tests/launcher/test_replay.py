@@ -18,7 +18,7 @@ from sifman.container.prepare import ExecOptions, prepare
 from sifman.container.recorder import Recorder
 from sifman.images.session import Session
 from sifman.launch.host import Host
-from sifman.launch.plan import ExecRequest
+from sifman.launch.request import ExecRequest
 
 FOLDERS = ("home", "home/work", "home/work/a", "scratch", "scratch/a", "far", "far/a", "far/my set")
 LINKS = ("home/work/b", "home/work/a/b", "home/b", "scratch/b", "far/b", "b")

@@ -32,7 +32,8 @@ from sifman.launch.binds import parse_bind
 from sifman.launch.discovery import find_runtime
 from sifman.launch.host import Host
 from sifman.launch.mount_plan import working_directory
-from sifman.launch.plan import ExecRequest, Instance, Plan, runtime_verb_and_command
+from sifman.launch.plan import Plan, runtime_verb_and_command
+from sifman.launch.request import ExecRequest, Instance
 from sifman.launch.runtime import Runtime
 from sifman.launch.starting import start_child
 from sifman.launch.trial import run_in_container
