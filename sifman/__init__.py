@@ -8,8 +8,14 @@ TYPE_CHECKING = False  # the launcher waits for this file, so it imports nothing
 if TYPE_CHECKING:
     from typing import Any
 
-    from sifman.api import Image, ImageInfo, Removal, info, ls, path, pull, rm, run
+    from sifman.api.building import build
+    from sifman.api.checking import Verdict, check_image
+    from sifman.api.images import info, ls, path, pull, rm
+    from sifman.api.jobs import SubmittedJob, submit
+    from sifman.api.running import run
     from sifman.base.errors import NotFoundError, SifmanError
+    from sifman.images.listing import Image, ImageInfo
+    from sifman.images.remove import Removal
 
     __version__: str
 
@@ -19,14 +25,30 @@ __all__ = [
     "NotFoundError",
     "Removal",
     "SifmanError",
+    "SubmittedJob",
+    "Verdict",
     "__version__",
+    "build",
+    "check_image",
     "info",
     "ls",
     "path",
     "pull",
     "rm",
     "run",
+    "submit",
 ]
+
+_NAMES_BY_MODULE = {
+    "api.building": ("build",),
+    "api.checking": ("Verdict", "check_image"),
+    "api.images": ("info", "ls", "path", "pull", "rm"),
+    "api.jobs": ("SubmittedJob", "submit"),
+    "api.running": ("run",),
+    "base.errors": ("NotFoundError", "SifmanError"),
+    "images.listing": ("Image", "ImageInfo"),
+    "images.remove": ("Removal",),
+}
 
 
 def __getattr__(name: str) -> "Any":
@@ -34,10 +56,9 @@ def __getattr__(name: str) -> "Any":
 
     if name == "__version__":
         return import_module("sifman.base.version").VERSION
-    if name in ("NotFoundError", "SifmanError"):
-        return getattr(import_module("sifman.base.errors"), name)
-    if name in __all__:
-        return getattr(import_module("sifman.api"), name)
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            return getattr(import_module(f"sifman.{module}"), name)
     raise AttributeError(f"module 'sifman' has no attribute '{name}'")
 
 

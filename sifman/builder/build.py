@@ -23,6 +23,7 @@ from sifman.builder.keys import build_key, first_release_key
 from sifman.builder.planning import BuildOptions, BuildPlan, PlanInputs, Recipe
 from sifman.builder.recipes import default_name, find_recipe, plan_build, shipped
 from sifman.images.aliases import point_alias, require_alias_name
+from sifman.images.export import writable_path, write_copy
 from sifman.images.ingest import add_built
 from sifman.images.listing import Image, describe
 from sifman.images.local import LocalImage, open_pinned
@@ -48,10 +49,13 @@ def build_image(
 
     `pull_options` apply to the bases, and `echo` is given each line that a step prints.
     """
+    copy = None if options.output is None else writable_path(options.output, session)  # before the steps
     builder = _Builder(session, pull_options, echo)
     image, name = builder.build(options, depth=0)
     if unused := [argument for argument in options.arguments if argument not in builder.used_arguments]:
         logger.warning("the recipe has no argument %s", format_list(unused))
+    if copy:
+        write_copy(image, copy)
     return describe(image, name)
 
 

@@ -36,6 +36,8 @@ class BuildOptions:
     """The nodes for whose driver a conda environment is solved."""
     channel: str | None = None
     """A mirror of conda-forge. Its address may hold a login."""
+    output: str | None = None
+    """A file that gets a copy of the image."""
     force: bool = False
     """Whether to build even though the store has the result."""
     share: bool = False

@@ -7,9 +7,12 @@ from dataclasses import replace
 
 import click
 
+from sifman.base.reference import parse_archive
 from sifman.builder.build import build_image
 from sifman.builder.planning import BuildOptions
 from sifman.cli import options, output
+from sifman.cli.foreign.lines import TranslatingCommand, translate_build
+from sifman.cli.pull import pull
 from sifman.cli.pulling import pull_options
 from sifman.cli.session import open_session
 from sifman.cli.syncing import sync_options
@@ -21,7 +24,7 @@ from sifman.images.push import push_image
 from sifman.launch.envfile import parse_assignment
 
 
-@click.command()
+@click.command(cls=TranslatingCommand, translate=translate_build)
 @click.argument("recipe", required=False)
 @click.option("--name", metavar="NAME", help="What to call the image; by default after the recipe.")
 @click.option("--from", "base", metavar="IMAGE", help="The image to add packages or a conda environment to.")
@@ -29,10 +32,12 @@ from sifman.launch.envfile import parse_assignment
 @click.option(
     "--build-arg", "arguments", metavar="NAME=VALUE", multiple=True, help="Set one of the recipe's arguments."
 )
+@click.option("--file", metavar="FILE", help="The recipe. A folder after it is the context.")
 @click.option("--context", metavar="DIR", help="Where COPY looks; by default the Dockerfile's folder.")
 @click.option("--driver", metavar="VERSION", help="Solve a conda environment for this NVIDIA driver.")
 @click.option("--for-partition", "partition", metavar="NAME", help="Or for that of a partition from sifman survey.")
 @click.option("--channel", metavar="URL", help="A mirror of conda-forge.")
+@click.option("-o", "--output", "copy", metavar="FILE", help="Also write a copy of the SIF to FILE.")
 @click.option("-f", "--force", is_flag=True, help="Build although nothing has changed.")
 @options.share
 @options.packing
@@ -42,10 +47,12 @@ def build(
     base: str | None,
     packages: tuple[str, ...],
     arguments: tuple[str, ...],
+    file: str | None,
     context: str | None,
     driver: str | None,
     partition: str | None,
     channel: str | None,
+    copy: str | None,
     force: bool,
     share: bool,
     jobs: int | None,
@@ -60,6 +67,14 @@ def build(
       sifman build --from pytorch:24.10-py3 requirements.txt --name mine
       sifman build environment.yml --name tf_gpu --for-partition gpu
     """
+    if file is not None:
+        if recipe is not None and (context is not None or not os.path.isdir(recipe)):
+            raise click.UsageError("--file names the recipe, so only one folder, the context, can go with it")
+        recipe, context = file, context or recipe
+    if copy is not None and recipe and ("://" in recipe or parse_archive(recipe)):  # as in `apptainer build`
+        pull_flags = {"copy": copy, "share": share, "jobs": jobs, "compression": compression}
+        click.get_current_context().invoke(pull, images=(recipe,), **pull_flags)
+        return
     if not recipe and not packages:
         raise click.UsageError("give a RECIPE, or --from IMAGE and --pip PACKAGE")
     argument_values: dict[str, str] = {}
@@ -74,6 +89,7 @@ def build(
         context=context,
         nodes=NodeSelector(driver=driver, partition=partition),
         channel=channel,
+        output=copy,
         force=force,
         share=share,
     )

@@ -1,6 +1,10 @@
-"""The verbs for image files outside the store: `sifman import` and `sifman links`."""
+"""The verbs for image files outside the store: `sifman import`, `sifman links` and `sifman shim`."""
 
 from __future__ import annotations
+
+import os
+import shlex
+from pathlib import Path
 
 import click
 
@@ -10,6 +14,8 @@ from sifman.cli import options, output
 from sifman.cli.pulling import pull_options
 from sifman.cli.session import open_session
 from sifman.cluster import workflow_links
+from sifman.cluster.engine_files import FILE_NAMES
+from sifman.cluster.shim import write_shim
 from sifman.images import import_sif
 
 
@@ -45,7 +51,7 @@ def import_(files: tuple[str, ...], name: str | None, platform: str | None) -> i
 
 
 @click.command()
-@click.option("--for", "tool", required=True, type=click.Choice(list(workflow_links.FILE_NAMES), case_sensitive=False))
+@click.option("--for", "tool", required=True, type=click.Choice(list(FILE_NAMES), case_sensitive=False))
 @click.argument("folder", metavar="DIR")
 @click.argument("images", metavar="IMAGE...", nargs=-1, required=True)
 @options.platform
@@ -61,3 +67,23 @@ def links(tool: str, folder: str, images: tuple[str, ...], platform: str | None)
     session = open_session(platform)
     for image in images:
         output.show_path(workflow_links.link_image(image, session, pull_options(), tool=tool, folder=folder))
+
+
+@click.command()
+@click.argument("folder", metavar="DIR")
+def shim(folder: str) -> None:
+    """Let workflow engines use the store, and print the files written.
+
+    DIR gets an `apptainer` and a `singularity`. With DIR first on PATH, what Nextflow, Snakemake, cwltool or miniwdl
+    pulls comes from the store, and all else reaches the real runtime. Run it again after changing SIFMAN_* variables.
+
+    \b
+      sifman shim ~/shim
+      PATH=~/shim:$PATH snakemake --sdm apptainer --cores 4
+    """
+    folder = os.path.abspath(folder)
+    if os.pathsep in folder:
+        raise SifmanError(f"{folder} cannot be on PATH, because its name has a colon", code="unusable-path")
+    for file in write_shim(Path(folder), open_session()):
+        output.show_path(file)
+    output.say(f"to use it: export PATH={shlex.quote(folder)}:$PATH")

@@ -6,22 +6,22 @@ import os
 import shlex
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any
 
 import click
 
 from sifman.base.text import format_age, format_count, format_duration
 from sifman.cli import options, output, run_options
+from sifman.cli.missing_image import require_image
 from sifman.cli.pulling import pull_options
 from sifman.cli.session import open_session
-from sifman.cli.syncing import sync_first, sync_options
+from sifman.cli.syncing import sync_options
 from sifman.cluster.payloads import JobLaunch
-from sifman.cluster.submit import prepare_job, submit_job, wait_for_job
+from sifman.cluster.submit import submit_job, wait_for_job
 from sifman.cluster.survey import survey_from_ads, survey_with_jobs
 from sifman.container.partitions import Partition, labelled, surveyed
-from sifman.images.environments import find_environment
-from sifman.images.local import open_local
+from sifman.environments.for_jobs import sync_and_prepare_job
 from sifman.scheduler.job import Job
 from sifman.scheduler.survey import AdSurvey, JobSurvey, SurveyOptions
 from sifman.scheduler.table import SCHEDULERS, scheduler_for_jobs, scheduler_for_survey
@@ -86,16 +86,9 @@ def submit(
     image, command = run_options.split_command(image, command)
     launch = _job_launch(command, flags)
     session = open_session()
+    require_image("submit", image, session)
     scheduler = scheduler_for_jobs(scheduler_name, session.environ)
-    if scheduler.starts_container and (spec := find_environment(image, session)):
-        from sifman.environments.whole import store_environment  # noqa: PLC0415
-
-        whole = store_environment(spec, session, sync_options(locked=locked))
-        job = replace(job, name=job.name or open_local(image, session, pull_options()).name_and_version()[0])
-        image = whole.record.digest
-    else:
-        sync_first(image, session, locked=locked)
-    script = prepare_job(image, job, launch, scheduler, session, pull_options())
+    script = sync_and_prepare_job(image, job, launch, scheduler, session, sync_options(locked=locked))
     if dry_run:
         output.show_line(script.text.rstrip("\n"))
         return 0

@@ -6,6 +6,7 @@ import click
 
 from sifman.base.platform import Platform
 from sifman.cli import options, output
+from sifman.cli.foreign.lines import TranslatingCommand, translate_pull
 from sifman.cli.pulling import pull_options
 from sifman.cli.session import open_session
 from sifman.cli.syncing import sync_first, sync_options
@@ -16,7 +17,7 @@ from sifman.images.export import pull_and_export
 from sifman.images.pull import pull_image
 
 
-@click.command()
+@click.command(cls=TranslatingCommand, translate=translate_pull)
 @click.argument("images", metavar="IMAGE...", nargs=-1, required=True)
 @options.platform
 @click.option("-o", "--output", "copy", metavar="FILE", help="Also write a copy of the SIF to FILE.")

@@ -15,6 +15,7 @@ from sifman.base.text import nearest
 from sifman.base.version import VERSION
 from sifman.cli import output, process, verbosity
 from sifman.cli.completion import offer_images, register
+from sifman.cli.foreign import FOREIGN_VERBS
 
 _FAILED = 1
 _MISUSED = 2
@@ -28,6 +29,7 @@ _SECTIONS = {
         "module": "modules",
         "kernel": "modules",
         "service": "service",
+        "shim": "files",
     },
     "Make your own": {"build": "build", "push": "build"},
     "Keep versions": {
@@ -58,8 +60,6 @@ _SECTIONS = {
 }
 """The sections of `--help`, with each verb and the module of `sifman.cli` that has it."""
 _MODULES = {verb: module for verbs in _SECTIONS.values() for verb, module in verbs.items()}
-_FOREIGN_VERBS = {"exec": "run", "inspect": "info", "instance": "service", "images": "ls", "list": "ls", "cache": "gc"}
-"""What Singularity and Docker call our verbs."""
 
 
 class _Verbs(click.Group):
@@ -69,20 +69,25 @@ class _Verbs(click.Group):
         return list(_MODULES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name == "exec":  # Apptainer's spelling of `run`, which the help leaves out
+            return _load("run", "exec_", ctx)
         if cmd_name not in _MODULES:
             if ctx.resilient_parsing:
                 return None
-            similar = [_FOREIGN_VERBS[cmd_name]] if cmd_name in _FOREIGN_VERBS else nearest(cmd_name, _MODULES, 1)
+            similar = [FOREIGN_VERBS[cmd_name]] if cmd_name in FOREIGN_VERBS else nearest(cmd_name, _MODULES, 1)
             ctx.fail(f"there is no command '{cmd_name}'" + (f"; did you mean '{similar[0]}'?" if similar else ""))
-        module = import_module(f"sifman.cli.{_MODULES[cmd_name]}")
-        command: click.Command = getattr(module, f"{cmd_name}_" if iskeyword(cmd_name) else cmd_name)
-        if ctx.resilient_parsing:
-            offer_images(command)
-        return command
+        return _load(_MODULES[cmd_name], f"{cmd_name}_" if iskeyword(cmd_name) else cmd_name, ctx)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands, each with its own --help"):
             formatter.write_dl([(title, "  ".join(verbs)) for title, verbs in _SECTIONS.items()])
+
+
+def _load(module: str, function: str, context: click.Context) -> click.Command:
+    command: click.Command = getattr(import_module(f"sifman.cli.{module}"), function)
+    if context.resilient_parsing:
+        offer_images(command)
+    return command
 
 
 @click.group(cls=_Verbs, invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
@@ -109,7 +114,9 @@ def run_command_line(arguments: list[str], call: Call | None) -> NoReturn:
     """Run the verb that the arguments name, and exit with its status. With a `call`, a start is recorded."""
     verb = next((word for word in arguments if not word.startswith("-")), "")
     before_verb = arguments[: arguments.index(verb)] if verb else arguments
-    if verb in ("run", "shell"):  # their other statuses are the program's
+    if verb in ("help", "version"):
+        arguments = [*before_verb, *arguments[len(before_verb) + 1 :], f"--{verb}"]
+    if verb in ("run", "exec", "shell"):  # their other statuses are the program's
         failed = misused = process.FAILED_TO_START
     else:
         failed, misused = _FAILED, _MISUSED
@@ -122,7 +129,7 @@ def run_command_line(arguments: list[str], call: Call | None) -> NoReturn:
 
 def _dispatch(verb: str, arguments: list[str], call: Call | None, *, misused: int) -> int | None:
     """Run the command line, and return the exit status. After wrong usage, that is `misused`."""
-    if verb not in ("run", "submit", "service"):  # the words of these may be the program's own
+    if verb not in ("run", "exec", "submit", "service"):  # the words of these may be the program's own
         arguments = _without_pasted_command(arguments)
     if os.environ.get("_SIFMAN_COMPLETE"):
         register()

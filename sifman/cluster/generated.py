@@ -40,15 +40,11 @@ def is_ours(path: Path) -> bool:
     return False
 
 
-def require_ours_or_free(*paths: Path) -> None:
+def require_ours_or_free(*paths: Path, remedy: str = "move it away, or use --name") -> None:
     """Refuse to go on if one of the paths is taken by somebody else's file."""
     for path in paths:
         if os.path.lexists(path) and not is_ours(path):
-            raise SifmanError(
-                f"{path} was not written by sifman, or was edited since",
-                "move it away, or use --name",
-                code="foreign-file",
-            )
+            raise SifmanError(f"{path} was not written by sifman, or was edited since", remedy, code="foreign-file")
 
 
 def make_folders(root: Path, folder: Path) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,10 +21,11 @@ from sifman.gpu.tables import format_version, tables
 from sifman.images.export import must_be_rewritten
 from sifman.images.local import LocalImage
 from sifman.images.session import Session
+from sifman.launch.binds import Bind
 from sifman.launch.container_image import ContainerImage
 from sifman.launch.host import Host
 from sifman.launch.plan import runtime_verb_and_command
-from sifman.launch.request import ExecRequest, WrapperDefaults
+from sifman.launch.request import ExecRequest
 from sifman.scheduler.job import Job
 from sifman.scheduler.payload import ContainerPayload, GpuLimits, SifmanPayload
 from sifman.scheduler.protocol import Scheduler
@@ -45,6 +46,17 @@ class JobLaunch:
     passed_variables: Sequence[str]
     """The variables that the user passes on by name. Their values are written nowhere."""
 
+    @classmethod
+    def spelt_out(cls, request: ExecRequest, options: ExecOptions) -> JobLaunch:
+        """Return the launch for a request that was not typed as flags."""
+        flags = _flags_for(request.binds, request.env)
+        flags += [f"--runtime-arg={argument}" for argument in request.runtime_args]
+        switches = {"entrypoint": request.entrypoint, "clean-env": request.clean_env, "stage": options.stage}
+        flags += [f"--{name}" for name, is_on in switches.items() if is_on]
+        choices = {"gpu": options.gpu, "cuda-compat": options.compat, "check": options.check}
+        flags += [f"--{name}" if is_on else f"--no-{name}" for name, is_on in choices.items() if is_on is not None]
+        return cls(request=request, options=options, run_flags=flags, passed_variables=())
+
 
 def sifman_payload(image: LocalImage, launch: JobLaunch, session: Session, *, is_frozen: bool) -> SifmanPayload:
     """Return a call of this copy of sifman that runs the pinned image from the store in which it is now.
@@ -58,17 +70,19 @@ def sifman_payload(image: LocalImage, launch: JobLaunch, session: Session, *, is
     site_stores = [str(stored.store.root) for stored in image.stored_files if stored.store in session.stores.sites]
     if site_stores:
         env["SIFMAN_SITE_STORES"] = ":".join(dict.fromkeys(site_stores))
-    flags = [*_flags_for(image.defaults, launch.request), *launch.run_flags]
+    # An environment's binds and variables are written out, so that the job does not depend on its project file.
+    default_env = {name: value for name, value in image.defaults.env.items() if name not in launch.request.env}
+    flags = [*_flags_for(image.defaults.binds, default_env), *launch.run_flags]
     return SifmanPayload(
         command=[*sifman, "run", *flags, image.pinned_reference, "--", *launch.request.command],
         env=env,
     )
 
 
-def _flags_for(defaults: WrapperDefaults, request: ExecRequest) -> list[str]:
-    """Return an environment's binds and variables as flags, so that the job does not depend on its project file."""
-    flags = [f"--bind={bind.source}:{bind.destination}:{','.join(bind.options) or 'rw'}" for bind in defaults.binds]
-    return flags + [f"--env={name}={value}" for name, value in defaults.env.items() if name not in request.env]
+def _flags_for(binds: Sequence[Bind], env: Mapping[str, str]) -> list[str]:
+    """Return binds and variables as flags of `sifman run`."""
+    flags = [f"--bind={bind.source}:{bind.destination}:{','.join(bind.options) or 'rw'}" for bind in binds]
+    return flags + [f"--env={name}={value}" for name, value in env.items()]
 
 
 def container_payload(

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
-import re
-from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from sifman.base.errors import SifmanError, wrap_os_error
@@ -13,24 +10,13 @@ from sifman.base.leases import LONG_WORK_SECONDS, changing
 from sifman.base.log import logger
 from sifman.base.pasted import strip_pasted
 from sifman.base.process_id import owner_token
+from sifman.cluster.engine_files import FILE_NAMES
 from sifman.images.environments import refuse_package_layer
 from sifman.images.holds import pull_and_hold, release_all
 from sifman.images.link_holds import hold_while_linked, linked_digest
 from sifman.images.pull import PullOptions, ensure_pulled, settle_with_server
 from sifman.images.resolve import ById, ResolvedImage, resolve
 from sifman.images.session import Session
-
-
-def _nextflow_file_name(image: str) -> str:
-    return re.sub("[:/]", "-", image.rpartition("://")[2]) + ".img"
-
-
-def _snakemake_file_name(image: str) -> str:
-    return hashlib.md5(os.fsencode(image), usedforsecurity=False).hexdigest() + ".simg"
-
-
-FILE_NAMES: Mapping[str, Callable[[str], str]] = {"nextflow": _nextflow_file_name, "snakemake": _snakemake_file_name}
-"""For each workflow manager, the function that gives the name of the file in which it looks for an image."""
 
 
 def link_image(image: str, session: Session, options: PullOptions, *, tool: str, folder: str) -> Path:

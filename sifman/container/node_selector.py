@@ -93,12 +93,14 @@ def newest_common_cuda(nodes: Iterable[NodeInfo]) -> str:
 
 def _described_node(selector: NodeSelector) -> NodeInfo:
     """Return a node of which only the flags are known."""
+    if selector.cpu and selector.cpu.lower() not in CPU_VENDORS:
+        raise SifmanError(f"the CPU '{excerpt(selector.cpu)}' is neither intel nor amd", code="invalid-argument")
     gpu = None if selector.gpu is None else parse_gpu(selector.gpu)
     return NodeInfo(
         architecture=parse_platform(selector.platform).architecture,
         driver=None if selector.driver is None else parse_driver(selector.driver, gpu.vendor if gpu else NVIDIA),
         cards=(gpu,) if gpu else (),
-        cpu_vendor=CPU_VENDORS[selector.cpu] if selector.cpu else None,
+        cpu_vendor=CPU_VENDORS[selector.cpu.lower()] if selector.cpu else None,
     )
 
 

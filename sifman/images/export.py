@@ -23,9 +23,14 @@ def pull_and_export(
     target = writable_path(output, session)  # before the download, which may take minutes
     stored, name = pull_image(image, session, options)
     refuse_package_layer(stored, image)
-    with wrap_os_error(f"write {target}"), replacing(target, mode=0o700 if stored.record.private else 0o777) as copy:
-        export(stored.path, copy, converted=stored.record.is_written_by_sifman)
+    write_copy(stored, target)
     return stored, name
+
+
+def write_copy(image: StoredImage, target: Path) -> None:
+    """Write a stored image to a file, without the files that upper layers hide."""
+    with wrap_os_error(f"write {target}"), replacing(target, mode=0o700 if image.record.private else 0o777) as copy:
+        export(image.path, copy, converted=image.record.is_written_by_sifman)
 
 
 def must_be_rewritten(image: LocalImage) -> bool:

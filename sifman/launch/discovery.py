@@ -15,7 +15,7 @@ from sifman.base.programs import find_program, run_command
 from sifman.base.settings import Settings
 from sifman.launch.runtime import Runtime, identify_runtime
 
-_PROGRAMS = ("apptainer", "singularity")
+RUNTIME_NAMES = ("apptainer", "singularity")
 SHIM_START = "#!/bin/sh\n# The shim of sifman.\n"
 """How a shim's text starts. Shims of every release must know each other by it, so it must never change."""
 _LOAD_SCRIPT = 'eval "$("$0" sh load "$1")" >&2 && exec env -0'
@@ -70,7 +70,7 @@ def is_shim(program: str) -> bool:
 
 def _search_everywhere(settings: Settings, environ: Mapping[str, str], spare: str | None) -> tuple[Runtime, str]:
     """Return the first runtime in the order of preference, and the reason for taking it."""
-    names = (settings.runtime,) if settings.runtime else _PROGRAMS
+    names = (settings.runtime,) if settings.runtime else RUNTIME_NAMES
     if runtime := _search(names, {}, environ):
         return runtime, "the setting runtime names it" if settings.runtime else "it is on PATH"
 

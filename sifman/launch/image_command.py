@@ -15,7 +15,8 @@ from sifman.base.contents import PathKind
 from sifman.launch.container_image import ContainerImage
 
 _SHELL = re.compile(r"(ba|da|a|z)?sh")
-_INTERPRETER = re.compile(rf"{_SHELL.pattern}|python[0-9.]*|perl|ruby|node|julia|Rscript")
+INTERPRETER = re.compile(rf"{_SHELL.pattern}|python[0-9.]*|perl|ruby|node|julia|Rscript")
+"""Matches the names of the usual programs that run a script."""
 _WORD_IN_SCRIPT = re.compile(r"(?<![^\s;&|(])(?<!> )[\w./][\w./=+-]*(?![^\s;&|)])")
 """Matches a word without quotes or variables, unless it is the file of a redirection."""
 
@@ -26,7 +27,7 @@ def with_paths_in_workdir(words: Sequence[str], image: ContainerImage, workdir: 
     def completed(word: str, previous: str) -> str:
         option, path = word.split("=", 1) if word.startswith("-") and "=" in word else ("", word)
         # A bare word is a program on PATH or a subcommand, unless an interpreter is given it.
-        is_path = "/" in path or (previous and ("." in path or _INTERPRETER.fullmatch(os.path.basename(previous))))
+        is_path = "/" in path or (previous and ("." in path or INTERPRETER.fullmatch(os.path.basename(previous))))
         in_workdir = os.path.normpath(os.path.join("/", workdir, path))
         if not is_path or path.startswith(("/", "-")) or image.find(in_workdir) is not PathKind.FILE:
             return word

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from sifman.base.errors import SifmanError
 from sifman.base.programs import find_program
+from sifman.base.text import excerpt, format_list
 from sifman.scheduler.htcondor import HTCondor
 from sifman.scheduler.job import Job
 from sifman.scheduler.protocol import Scheduler
@@ -31,6 +32,9 @@ def scheduler_for_jobs(name: str | None, environ: Mapping[str, str]) -> Schedule
     for kind in SCHEDULERS:
         if kind.name == name or (not name and find_program(kind.submit_program, environ)):
             return kind(environ)
+    if name:
+        known = format_list([kind.name for kind in SCHEDULERS])
+        raise SifmanError(f"there is no scheduler '{excerpt(name)}'; sifman knows {known}", code="invalid-argument")
     return SCHEDULERS[0](environ)
 
 

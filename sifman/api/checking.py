@@ -1,0 +1,54 @@
+"""`sifman.check_image`, and its result."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from sifman.api.arguments import AnyImage, image_text
+from sifman.container import check
+from sifman.container.node_selector import DESCRIBED_NODE, THIS_NODE, NodeSelector
+from sifman.environments.check import facts_of_image_or_environment
+from sifman.gpu.reasons import Basis, CheckResult, Level
+from sifman.images.session import Session
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Whether an image will run. The fields are those of `sifman check --json`."""
+
+    verdict: Level
+    reasons: tuple[str, ...]
+    """Sentences for a person, with the most serious one first. Their wording may change in any release."""
+    basis: Basis
+    partitions: Mapping[str, Verdict]
+    """The verdict for each surveyed partition that was looked at, keyed by its label."""
+
+
+def check_image(
+    image: AnyImage,
+    *,
+    driver: str | None = None,
+    gpu: str | None = None,
+    cpu: str | None = None,
+    partition: str | None = None,
+    platform: str | None = None,
+) -> Verdict:
+    """Return whether an image will run on this node, on the one described, or in a partition. No layer is downloaded.
+
+    The options are those of `sifman check`, where `partition` is --for-partition. The verdict "fail" is no error.
+    """
+    selector = NodeSelector(driver=driver, gpu=gpu, cpu=cpu, partition=partition, platform=platform)
+    find_facts = functools.partial(facts_of_image_or_environment, image_text(image))
+    results = check.check_image(find_facts, selector, Session.open(os.environ, platform))
+    partitions = {
+        label: _verdict(result, {}) for label, result in results.items() if label not in (THIS_NODE, DESCRIBED_NODE)
+    }
+    return _verdict(check.overall_verdict(results), partitions)
+
+
+def _verdict(result: CheckResult, partitions: Mapping[str, Verdict]) -> Verdict:
+    reasons = tuple(reason.text for reason in result.reasons)
+    return Verdict(verdict=result.level, reasons=reasons, basis=result.basis, partitions=partitions)
