@@ -29,7 +29,7 @@ demo: $(VENV)/.has-runtime
 
 bench: $(VENV)/.has-test
 	$(BIN)/python -m tests.lab.setup
-	$(if $(filter pull contents network shares imports environments,$(NAME)),$(BIN)/python -m benchmarks.reference_image)
+	$(if $(filter pull contents network shares imports environments workflow,$(NAME)),$(BIN)/python -m benchmarks.reference_image)
 	set -e; for name in $(NAME); do $(BIN)/python -m benchmarks.$$name $(ARGS); done
 
 fuzz: $(VENV)/.has-test

@@ -30,7 +30,8 @@ def is_web_file(address: WebAddress, reference: Reference, session: Session) -> 
     try:
         with_repository(reference, session.settings, session.environ, lambda it: it.require_manifest(reference.version))
     except SifmanError as no_manifest:
-        if isinstance(no_manifest, UnreachableError) and no_manifest.code != "not-tls":
+        # A registry is asked with TLS, which the server of an http:// address need not have.
+        if isinstance(no_manifest, UnreachableError) and address.url.startswith("https:"):
             raise
         logger.debug("%s is in no registry (%s), so it may be a file", address, no_manifest.code)
         with closing(Transport(session.settings, session.environ)) as transport:

@@ -118,6 +118,7 @@ def plan_launch(
     """Return the plan for one start. `runtime_options` must have been read from this request's `runtime_args`."""
     clean = request.clean_env or runtime_options.cleans_environment
     mount_plan = plan_mounts(_mount_inputs(request, runtime_options, image, setup, settings, clean=clean))
+    _require_workdir(request, mount_plan, image, setup.host)
     variables = _plan_variables(request, mount_plan, image, setup, settings, clean=clean)
     encoded = [
         name for name, variable in variables.injected.items() if not literal.survives(variable.value, setup.runtime)
@@ -168,6 +169,23 @@ def runtime_verb_and_command(request: ExecRequest, image: ContainerImage, host: 
     if not request.workdir:  # as in Docker, a folder that the user has chosen takes the place of the image's WORKDIR
         own_words = with_paths_in_workdir(own_words, image, config.working_dir)
     return "exec", [*own_words, *command]
+
+
+def _require_workdir(request: ExecRequest, mount_plan: MountPlan, image: ContainerImage, host: Host) -> None:
+    """Raise an error if the folder that the user has chosen is surely nowhere. A runtime's flag may bring any."""
+    workdir = request.workdir
+    if not workdir or request.runtime_args or image.find(workdir) is not PathKind.NOTHING:
+        return
+    leads_to_bind = any(is_within(bind.destination, workdir) for bind in mount_plan.binds)
+    is_in_bind = any(
+        is_within(workdir, bind.destination) for bind in mount_plan.binds if bind.source != bind.destination
+    )
+    if not (leads_to_bind or is_in_bind or host.exists(workdir)):
+        raise SifmanError(
+            f"the program cannot start in {workdir}: neither the image nor this node has that folder",
+            f"--bind FOLDER:{workdir}, since an image is read-only",
+            code="unusable-path",
+        )
 
 
 def _workdir_on_host(request: ExecRequest) -> str:

@@ -99,6 +99,13 @@ def test_a_wrapper_works_inside_its_own_container(user, image):
     assert loaded(user, "tool/1", line).stdout == "ID=testimage\n" * 2
 
 
+def test_a_wrapper_says_why_it_cannot_work_inside_another_modules_container(user, image, publish):
+    user("module", "add", image, "--name", "tool/1", "--dir", "modules", "--command", "cat")
+    user("module", "add", publish(file("other")), "--name", "other/1", "--dir", "modules", "--command", "ls")
+    line = 'tool-exec "$(type -p ls)"'
+    assert "ls belongs to another image" in loaded(user, "tool/1 other/1", line, status=125).stderr
+
+
 def test_a_modules_nvidia_smi_is_not_taken_for_the_hosts(user, publish):
     image = publish(file("bin/nvidia-smi", "#!/bin/sh\necho inside", 0o755), Env=["CUDA_VERSION=12.2.0"])
     user("module", "add", image, "--name", "tool/1", "--dir", "modules", "--command", "nvidia-smi")

@@ -12,6 +12,9 @@ from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
+from unittest.mock import patch
+
+import click
 
 import sifman
 from sifman.base import limits, project
@@ -25,6 +28,9 @@ from sifman.base.textfile import read_text
 from sifman.builder.conda import read_environment
 from sifman.builder.definition import plan_definition
 from sifman.builder.recipes import find_recipe
+from sifman.cli.build import build
+from sifman.cli.pull import pull
+from sifman.cli.run import exec_, run, shell
 from sifman.container.compatibility import requirements_of
 from sifman.container.service.profiles import read_profile
 from sifman.environments.files import ProjectFiles
@@ -46,13 +52,16 @@ from sifman.images.inspect import inspect_image
 from sifman.images.listing import image_info
 from sifman.images.resolve import resolve
 from sifman.images.verify import verify_images
+from sifman.launch.container_image import ContainerImage
 from sifman.launch.envfile import read_env_file
+from sifman.launch.image_command import with_paths_in_workdir
 from sifman.registry import catalogue
 from sifman.registry.authfile import from_authfile
 from sifman.registry.challenge import parse_challenge
 from sifman.registry.manifests import resolve_platform
 from sifman.registry.mirrors import endpoints
 from sifman.sif.reader import open_image
+from sifman.sif.sandbox_contents import SandboxContents
 from sifman.sif.singularity_metadata import SingularityMetadata
 from sifman.sif.tree import Tree
 from sifman.software.package import Package
@@ -297,13 +306,37 @@ _INDEX = {"manifests": [{"digest": _DIGEST, "platform": {"os": "linux", "archite
 _AUTHS = {"auths": {"https://a.io/v1/": {"auth": "YTpi"}, "a.io/b": {"username": "a", "password": "b"}}}
 _CATALOGUE = {"images": dict(list(json.loads((CHECKOUT / "registry_index.json").read_text())["images"].items())[:2])}
 
+
+def pasted_line(data):
+    words = os.fsdecode(data).replace("\0", "").split(" ")
+    for verb in (run, exec_, shell, pull, build):
+        with suppress(click.UsageError, click.exceptions.Exit), patch("os.makedirs"):  # -v could name any folder
+            verb.make_context(verb.name, list(words))
+
+
+def images_own_command(data):
+    image = ContainerImage(path=Path.cwd(), key="", contents=SandboxContents(saved("a.py", b"").parent))
+    with_paths_in_workdir(os.fsdecode(data).replace("\0", "").split("|"), image, "/")
+
+
 TARGETS = {
+    "pasted-line": Target(
+        pasted_line,
+        [
+            b'-it --gpus "device=0,1" -v ./a:/b:ro -p 1:1 -u 0:0 -e A=1 --platform amd64 --entrypoint /bin/a b:1 c',
+            b'-eH /h --env A=1,"B=2,3" --mount type=bind,src=/,dst=/a,ro --nv=false a.sif b',
+            b"--dir a -F a.sif docker://b:1",
+            b"-t a -f b .",
+        ],
+    ),
+    "image-command": Target(images_own_command, [b"sh|-c|python a.py --b=./a.py > c; cd 'd'", b"./a.py|--b=a.py"]),
     "reference": Target(
         reference,
         [
             b"docker pull nvcr.io:443/nvidia/tensorflow:21.12-tf2-py3@" + _DIGEST.encode(),
             b"https://catalog.ngc.nvidia.com/orgs/nvidia/containers/pytorch/tags?version=1",
             *(b"me@[::1]:5#a/b:*", b"docker-archive:~/a.tar:b:1", b"ml/production:1", b"tensorflow:2?.*"),
+            b"https://a.example.org:8443/singularity/Tool:1.2--0?signature=a",
         ],
     ),
     "challenge": Target(challenge, [b'Bearer realm="https://a.io/t?x=1",service="a\\"b",scope="a:b,c", Basic realm=x']),

@@ -27,6 +27,7 @@ from tests.lab.tools import (
     CUDA_TOOLS,
     CUDA_WHEEL,
     DEBIAN,
+    ENGINES,
     HANGING_HELPER,
     MPI,
     PYTHON_2,
@@ -43,6 +44,7 @@ DEBIAN_PACKAGES = ["busybox-static", "docker-registry", "environment-modules", "
 CONDOR_PACKAGES = ["condor", "bash", "dash", "coreutils", "grep", "sed", "util-linux", "fuse3"]
 ROCM_PACKAGES = ["librocrand1", "libhsa-runtime64-1", "rocminfo"]
 ROCM_PACKAGES += ["clang-tools-19", "libclang-cpp19", "libllvm19", "libz3-4", "libedit2"]  # for the bundler
+ENGINE_PACKAGES = ["snakemake==9.27.2", "cwltool==3.3.*", "miniwdl==1.16.*"]
 _KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 
 
@@ -57,9 +59,10 @@ def main():
     if TOOLS.lstat().st_uid != os.getuid():
         sys.exit(f"{TOOLS} belongs to somebody else: set LAB_TOOLS to another folder")
     with ThreadPoolExecutor() as pool:
-        others = pool.submit(fetch_from_debian_and_pypi)
+        others = [pool.submit(fetch_from_debian_and_pypi), pool.submit(fetch_engines)]
         fetch_from_conda()
-        others.result()
+        for other in others:
+            other.result()
 
 
 def fetch_from_conda():
@@ -87,6 +90,13 @@ def fetch_from_debian_and_pypi():
     if os.path.exists(SYSTEM_PYTHON):
         step(WHEELS, requirements(), download_wheels)
         step(CUDA_WHEEL, ["nvidia-cuda-runtime-cu12==12.4.127"], download_wheels)
+
+
+def fetch_engines():
+    try:
+        step(ENGINES, ENGINE_PACKAGES, install_for_every_account)
+    except (subprocess.CalledProcessError, FileNotFoundError):
+        print(f"The workflow engines need Python 3.11 as {SYSTEM_PYTHON}, so the tests with them skip")
 
 
 def step(folder, wanted, make):
@@ -196,6 +206,12 @@ def download_wheels(folder, wanted):
     """For installing sifman offline, with the one Python that every account can run."""
     command = [sys.executable, "-m", "pip", "--python", SYSTEM_PYTHON, "download", "-qq", "-d", folder]
     subprocess.run([*command, *wanted], check=True)
+
+
+def install_for_every_account(folder, wanted):
+    subprocess.run([SYSTEM_PYTHON, "-m", "venv", "--without-pip", folder], check=True)
+    pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python"]
+    subprocess.run([*pip, "install", "-qq", "--no-compile", *wanted], check=True)
 
 
 if __name__ == "__main__":
