@@ -179,6 +179,15 @@ def read_range(file: BinaryIO, offset: int, size: int) -> Iterator[bytes]:
 # Measuring and removing.
 
 
+def in_subfolders(folder: Path, pattern: str) -> list[Path]:
+    """Return what matches in each folder inside `folder`. `Path.glob` fails if one of those is removed meanwhile."""
+    paths: list[Path] = []
+    for subfolder in folder.glob("*"):
+        with suppress(OSError):
+            paths += subfolder.glob(pattern)
+    return sorted(paths)
+
+
 def size_of_files(paths: Iterable[Path]) -> int:
     """Return the bytes that the files hold together. A file with several names counts once."""
     size_by_inode = {status.st_ino: status.st_size for status in map(os.lstat, paths)}

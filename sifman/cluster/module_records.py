@@ -16,7 +16,7 @@ from pathlib import Path
 
 from sifman.base import client_cache, leases
 from sifman.base.errors import NotFoundError, SifmanError, wrap_os_error
-from sifman.base.files import write_json
+from sifman.base.files import in_subfolders, write_json
 from sifman.base.folders import WRAPPERS, personal_folder
 from sifman.base.json_object import JsonObject
 from sifman.base.log import ignoring, logger
@@ -148,7 +148,7 @@ def save_record(module: Module, session: Session) -> None:
 
 
 def _modules_in(folder: Path) -> Iterator[Module]:
-    for file in sorted((folder / WRAPPERS).glob(f"*/{_RECORD}")):
+    for file in in_subfolders(folder / WRAPPERS, _RECORD):
         try:
             yield _read_record(file, folder)
         except SifmanError as error:

@@ -18,7 +18,7 @@ from sifman.base import leases
 from sifman.base.amounts import DAY, HOUR
 from sifman.base.client_cache import modified_ns
 from sifman.base.errors import StoreError
-from sifman.base.files import discard_tree, private_opener, remove_tree, size_of_files
+from sifman.base.files import discard_tree, in_subfolders, private_opener, remove_tree, size_of_files
 from sifman.base.log import ignoring, logger
 from sifman.base.process_id import is_alive, is_owner_token, owner_token
 from sifman.store.disk import Disk
@@ -68,7 +68,7 @@ def leftovers(disk: Disk, *, kept: bool) -> list[Path]:
     """
     stopped, writers = [], {}
     in_tmp = [disk.tmp / name for name in disk.entries(TMP)]
-    for entry in [*in_tmp, *(disk.root / LEASES).glob("*/*")]:
+    for entry in [*in_tmp, *in_subfolders(disk.root / LEASES, "*")]:
         with ignoring(OSError):
             if not kept and _has_recent_segments(entry):
                 continue

@@ -14,6 +14,7 @@ import pytest
 
 import sifman
 from sifman.base import leases, waiting
+from sifman.base.files import in_subfolders
 from sifman.base.process_id import is_alive, owner_token
 from sifman.images.gc import collect_garbage
 from sifman.store.disk import Disk
@@ -140,3 +141,18 @@ def test_the_debug_log_tells_of_a_wait_a_break_and_a_release(disk, monkeypatch, 
     assert "ada on node7 (process 7)" in broke
     assert "heartbeat" in broke
     assert float(re.search(r"after ([0-9.]+) s", took)[1]) >= 0.05
+
+
+def test_a_lease_that_ends_while_leftovers_are_looked_for_is_no_error(tmp_path, monkeypatch):
+    for name in ("ended", "held"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "held/token").touch()
+    scandir = os.scandir
+
+    def remove_first(folder):
+        if os.fspath(folder).rstrip("/").endswith("ended"):
+            os.rmdir(folder)
+        return scandir(folder)
+
+    monkeypatch.setattr(os, "scandir", remove_first)
+    assert in_subfolders(tmp_path, "*") == [tmp_path / "held/token"]

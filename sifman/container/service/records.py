@@ -13,7 +13,7 @@ from pathlib import Path
 
 from sifman.base import leases
 from sifman.base.errors import NotFoundError, SifmanError, wrap_os_error
-from sifman.base.files import write_json
+from sifman.base.files import in_subfolders, write_json
 from sifman.base.folders import personal_folder
 from sifman.base.json_object import JsonObject
 from sifman.base.log import ignoring
@@ -129,7 +129,7 @@ class ServiceRecords:
 
     def _unknown(self, name: str) -> NotFoundError:
         message = f"there is no service {name} on this node"
-        if nodes := sorted(file.parent.name for file in self._folder.parent.glob(f"*/{name}.json")):
+        if nodes := [file.parent.name for file in in_subfolders(self._folder.parent, f"{name}.json")]:
             message += f"; it was started on {format_list(nodes)}"
         return NotFoundError(message, "sifman service ls", code="no-such-service")
 
