@@ -73,7 +73,7 @@ def test_listings_come_as_text_and_as_json(sifman, publish):
         (["-v", "-q", "ls"], 2, None, "-v and -q"),
         (["rm", "a"], 1, "not-stored", "docker.io/library/a:latest"),
         (["run", "a b:c", "true"], 125, "invalid-reference", "'a b:c'"),
-        (["run", "--gpus", "a"], 125, None, "No such option"),
+        (["run", "--colour", "a"], 125, None, "No such option"),
         (["shell", "./missing.sif"], 125, "no-such-file", "missing.sif: No such file"),
     ],
 )

@@ -149,7 +149,9 @@ def test_a_real_runtime_in_the_folder_is_left_alone(sifman):
 
 @pytest.mark.parametrize("engine", ENGINE_RUNS)
 def test_a_real_engine_runs_from_the_store(user, publish, engine):
-    with_shim(user).setup = "mount --bind /dev/null /etc/subuid"  # or miniwdl's --fakeroot would need newuidmap
+    # For miniwdl's --fakeroot, Apptainer would otherwise need newuidmap on the host, or glibc in the image.
+    with_shim(user).setup = "mount --bind /dev/null /etc/subuid"
+    user.env["APPTAINER_IGNORE_FAKEROOT_COMMAND"] = "1"
     images = [publish(file("mark", f"{engine} {number}\n"), file("bin/bash", BASH, 0o755)) for number in (1, 2)]
     work = user.folder(user.home / "work")
     assert ENGINE_RUNS[engine](user, work, images) == [f"{engine} 1\n", f"{engine} 2\n"]
