@@ -50,7 +50,8 @@ def one_round(sifman, registry, names, seconds):
     """Add the times of one round to `seconds`. The single tasks of the two sides take turns."""
     snakemake = [engines.program("snakemake"), "--sdm", "apptainer", "--cores", "2"]
     with empty_home() as plain, empty_home() as shimmed:
-        sides = {"without": (plain, environment(plain)), "with": (shimmed, environment(shimmed))}
+        homes = {"without": plain, "with": shimmed}
+        sides = {side: (home, {**environment(home), "APPTAINER_NOHTTPS": "1"}) for side, home in homes.items()}
         seconds_of([sifman, "shim", "shim"], *sides["with"])
         sides["with"][1]["PATH"] = f"{shimmed}/shim:{sides['with'][1]['PATH']}"
         for side, (home, env) in sides.items():
