@@ -62,7 +62,7 @@ def one_round(sifman, registry, names, seconds):
             seconds["second run", side].append(seconds_of([*snakemake, "--forceall"], home, env))
         for _ in range(TASKS):
             for side, (home, env) in sides.items():
-                images = {"file": min(home.glob(".snakemake/singularity/*.simg")), "docker://": f"docker://{names[0]}"}
+                images = {"file": min(home.rglob("*.simg")), "docker://": f"docker://{names[0]}"}
                 for kind, image in images.items():
                     task = ["apptainer", "-q", "exec", "--no-home", image, "true"]
                     seconds[f"a task, {kind}", side].append(seconds_of(task, home, env))
