@@ -122,6 +122,7 @@ def test_an_entrypoint_that_may_be_an_image_is_answered_with_the_line_that_works
         ("run --contain --workdir /s x", "scratch files", "--pwd"),
         ("run --entrypoint= x", "nothing to run", "a command"),
         ("exec --env 'PATH=/a:$PATH' x a", "PATH", "sh -c"),
+        ("exec -it web bash", "Docker's", "sifman service exec"),
         ("exec instance://web a", "service", "sifman service exec web"),
         ("pull --docker-login docker://u", "--docker-login", "sifman login"),
         ("build --sandbox x docker://u", "--sandbox", "sifman stage"),

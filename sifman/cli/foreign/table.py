@@ -33,6 +33,7 @@ APPTAINER_EXEC: Flags = {
     **declare(same_as("--workdir"), "--pwd DIR", "--cwd DIR"),
     **declare(meanings.apptainer_variables, "--env LIST"),
     **declare(meanings.mount, "--mount FIELDS"),
+    **declare(refused("this is Apptainer's exec, not Docker's", "sifman service exec NAME COMMAND"), "-t"),
     **declare(
         to_runtime,
         *("-c --contain", "-C --containall", "--compat", "--no-home", "-H --home DIR", "--no-mount LIST"),
