@@ -16,6 +16,7 @@ def test_apptainers_pull_and_exec(anyone, image, outside):
     done = anyone(*line, "sh", "-c", 'cat input; echo " $PWD $A$B$MINE"; exit 3', env={"MINE": "leaks"}, status=3)
     assert done.stdout == "data /data 12\n"
     anyone("exec", "x.sif", status=125)
+    assert anyone("shell", "-e", "--nv", "--pwd", "/bin", "x.sif", input=b"pwd").stdout == "/bin\n"
 
 
 def test_exec_takes_a_bare_name_for_a_file_and_hands_other_flags_to_the_runtime(user, image):

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.images.test_web_sif import ADDRESS, Depot
 from tests.lab.engines import ENGINE_RUNS
 from tests.lab.front import LOGINS
 from tests.lab.images import Artifact, Image, file
 from tests.lab.software import busybox
+from tests.lab.tools import need
 
 BASH = """#!/bin/sh\nexec sh "$@"\n"""
 RECORDER = f"#!{sys.executable}\nimport json, os, sys\nprint(json.dumps([sys.argv, dict(os.environ)]))\nsys.exit(7)\n"
@@ -69,6 +71,21 @@ def test_pull_in_all_its_forms(sifman, image, registry):
     artifact = registry.push("test/shim-artifact:1", Artifact(path.read_bytes()))
     sifman.call("apptainer", "pull", "c.sif", f"oras://{artifact}")
     assert (sifman.home / "c.sif").readlink().read_bytes() == path.read_bytes()
+
+
+def test_nextflow_pulls_a_sif_from_a_web_server(sifman, front, image):
+    depot = Depot(front, Path(sifman("pull", image).stdout.strip()).read_bytes())
+    with_shim(sifman).shell(f'env - PATH="$PATH" singularity pull --name tool.img.pulling.1 {ADDRESS}')
+    assert (sifman.home / "tool.img.pulling.1").readlink().read_bytes() == depot.content
+
+
+@pytest.mark.parametrize("shell", [["busybox", "sh"], ["bash", "--posix"]])
+def test_the_script_works_where_sh_is_another_shell(sifman, apptainer, image, shell):
+    script = [need(shell[0]), *shell[1:], with_shim(sifman).home / "shim/singularity"]
+    done = sifman.call(*script, "--version")
+    assert (done.stdout, done.stderr) == (apptainer("--version"), "")
+    sifman.call(*script, "-q", "pull", "x.sif", f"docker://{image}")
+    assert (sifman.home / "x.sif").is_symlink()
 
 
 def test_a_failed_pull_loses_nothing_and_has_the_runtimes_status(sifman, image):
