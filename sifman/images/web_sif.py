@@ -38,6 +38,8 @@ def is_web_file(address: WebAddress, reference: Reference, session: Session) -> 
             try:
                 WebFile(address, transport)
             except SifmanError as no_file:
+                if no_file.code == "not-tls" and no_manifest.code == "unreachable":
+                    raise UnreachableError(f"{no_file}; and with TLS: {no_manifest}", no_file.hint) from no_manifest
                 if no_manifest.code == no_file.code or not isinstance(no_file, NotFoundError):
                     raise
                 message = f"{no_file}; and as a registry's reference: {no_manifest}"

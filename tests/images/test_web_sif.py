@@ -118,8 +118,9 @@ def test_plain_http_follows_the_rule_for_registries(sif, monkeypatch):
     with serving(Server) as server:
         assert mark_in(api.pull(f"http://127.0.0.1:{server.server_port}/Tool.sif").path) == "from the web"
         monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{server.server_port}")
-        with fails("not-tls", "depot.example.org"):
+        with fails("unreachable", "depot.example.org", "no TLS") as raised:
             api.pull("http://depot.example.org/Tool.sif")
+        assert "insecure_registries" in raised.value.hint
         monkeypatch.setenv("SIFMAN_INSECURE_REGISTRIES", "depot.example.org")
         assert mark_in(api.pull("http://depot.example.org/Tool.sif").path) == "from the web"
 
