@@ -32,6 +32,7 @@ def test_a_replaced_package_is_named_and_comes_back(project, index):
 
 
 @pytest.mark.parametrize("tool", ["uv", "pip"])
+@pytest.mark.huge
 def test_a_version_that_no_index_has_goes_only_if_replace_says_so(project, index):
     index.add("greedy", "1", ["torch>=2.6"])
     before = project.files()
@@ -72,6 +73,7 @@ BASES = {
 
 
 @pytest.mark.parametrize("kind", BASES)
+@pytest.mark.huge
 def test_any_python_serves_as_a_base(user, equip, registry, index, kind):
     members, env = BASES[kind]
     image = Image(vendor_layers(*members), {"Env": [*software.PYTHON_ENV, *env]})

@@ -65,6 +65,7 @@ def test_a_locked_submission_leaves_the_lock_file_alone(project, scheduler):
     assert project.files() == before
 
 
+@pytest.mark.huge
 def test_a_kernel_follows_the_project_and_a_module_stays_until_it_is_refreshed(project, index):
     person, modules = project.person, project.person.home / "modules"
     project.make_package("hello")

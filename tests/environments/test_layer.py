@@ -77,6 +77,7 @@ def test_damage_in_an_earlier_layer_does_not_spread(project, index):
     assert project.versions("noise") == [noise[:4]]
 
 
+@pytest.mark.huge
 def test_equal_locks_share_one_file_and_each_checkout_runs_its_own_code(project, people, equip, index):
     need_root("a second account")
     colleague, shared = equip(people("sifman2")), project.person.home.parent / "group" / "store"

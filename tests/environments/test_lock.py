@@ -88,6 +88,7 @@ def test_run_syncs_first_unless_it_is_locked(project, index):
     assert "has changed" in project("run", ".", "true").stderr  # although the launcher has a record of this start
 
 
+@pytest.mark.huge
 def test_another_platform_is_locked_from_here_and_checked_there(project, index, registry):
     other, machine = ("arm64", "aarch64") if HOST == "amd64" else ("amd64", "x86_64")
     config = {"Env": software.PYTHON_ENV}

@@ -9,6 +9,7 @@ from tests.lab.projects import PACKAGE, both_tools
 
 
 @both_tools
+@pytest.mark.huge
 def test_the_project_and_other_folders_are_editable(project):
     project.make_package("before")
     library = project.folder.parent / "our library"
@@ -44,6 +45,7 @@ def test_a_project_with_only_a_setup_py_works(project):
     assert old("run", f"{old.folder}/sifman.toml", "python", "-c", code, cwd=old.person.home).stdout == "old\n"
 
 
+@pytest.mark.huge
 def test_reinstall_finds_a_new_top_level_package(project):
     project.make_package("hello")
     project.write("pyproject.toml", PACKAGE + '[tool.setuptools.packages.find]\ninclude = ["demo", "later"]\n')
@@ -75,6 +77,7 @@ def test_only_the_chosen_extras_and_groups_are_installed(project):
     assert json.loads(project("info", ".", "--json").stdout)["added_packages"] == ["metrics==1", "tiny==1"]
 
 
+@pytest.mark.huge
 def test_the_folder_looks_like_any_environment_and_follows_the_project(project):
     project.make_package("hello")
     project("add", "lightning")
@@ -90,6 +93,7 @@ def test_the_folder_looks_like_any_environment_and_follows_the_project(project):
     assert not (folder / "bin/fabric").exists()
 
 
+@pytest.mark.huge
 def test_pip_in_an_environment_points_to_add_and_sees_no_other_packages(project, base, index):
     project.person("run", base, "python", "-m", "pip", "install", "tiny")
     project("add", "metrics")

@@ -39,6 +39,7 @@ def test_packages_are_listed_and_never_left_behind_in_silence(user, registry):
 
 
 @pytest.mark.xdist_group("slurm")
+@pytest.mark.huge
 def test_a_job_has_the_packages_of_the_moment_of_its_submission(user, base, cluster, index):
     user.env |= cluster
 
@@ -61,6 +62,7 @@ def test_a_job_has_the_packages_of_the_moment_of_its_submission(user, base, clus
     assert user("run", base, "python", "-c", SHOW).stdout == "['2']\n"
 
 
+@pytest.mark.huge
 def test_an_editable_install_from_another_checkout_gets_a_warning(user, base):
     first = Checkout(user, user.home / "first")
     first.make_package("first")
