@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from sifman.api.arguments import AnyImage, image_text
 from sifman.container import check
-from sifman.container.node_selector import DESCRIBED_NODE, THIS_NODE, NodeSelector
+from sifman.container.node_selector import NodeSelector
 from sifman.environments.check import facts_of_image_or_environment
 from sifman.gpu.reasons import Basis, CheckResult, Level
 from sifman.images.session import Session
@@ -43,9 +43,7 @@ def check_image(
     selector = NodeSelector(driver=driver, gpu=gpu, cpu=cpu, partition=partition, platform=platform)
     find_facts = functools.partial(facts_of_image_or_environment, image_text(image))
     results = check.check_image(find_facts, selector, Session.open(os.environ, platform))
-    partitions = {
-        label: _verdict(result, {}) for label, result in results.items() if label not in (THIS_NODE, DESCRIBED_NODE)
-    }
+    partitions = {label: _verdict(result, {}) for label, result in check.partition_verdicts(results).items()}
     return _verdict(check.overall_verdict(results), partitions)
 
 

@@ -120,7 +120,7 @@ class BuildExecutor:
         """
         plan = self._launch_plan(image, request)
         plan = plan if shares_mount else replace(plan, shared_mount=None)
-        self._follow(step, plan.runtime.program, partial(start_child, subprocess.Popen, plan))
+        self._follow(step, plan.runtime.program, partial(start_child, plan))
 
     def output_in(self, image: LocalImage, request: ExecRequest) -> str:
         """Return what a short command prints in an image, whether it succeeds or not."""

@@ -12,9 +12,9 @@ from sifman.base.text import format_count
 from sifman.cli import options, output, run_options
 from sifman.cli.session import open_session
 from sifman.cli.syncing import sync_first
-from sifman.container.check import check_image, overall_verdict
+from sifman.container.check import check_image, overall_verdict, partition_verdicts
 from sifman.container.device_query import query_host, query_image
-from sifman.container.node_selector import DESCRIBED_NODE, THIS_NODE, NodeSelector
+from sifman.container.node_selector import NodeSelector
 from sifman.environments.check import facts_of_image_or_environment
 from sifman.gpu.reasons import Basis, CheckResult
 from sifman.gpu.report import DeviceReport, Framework, QueriedGpu
@@ -138,11 +138,7 @@ def verdict_fields(verdict: CheckResult) -> dict[str, object]:
 
 def _show_verdicts_as_json(overall: CheckResult, verdicts: Mapping[str, CheckResult]) -> None:
     fields = verdict_fields(overall)
-    partitions = {
-        label: verdict_fields(verdict)
-        for label, verdict in verdicts.items()
-        if label not in (THIS_NODE, DESCRIBED_NODE)
-    }
+    partitions = {label: verdict_fields(verdict) for label, verdict in partition_verdicts(verdicts).items()}
     if partitions:
         fields["partitions"] = partitions
     output.show_json(fields)

@@ -21,7 +21,7 @@ from sifman.base.settings import load_settings
 from sifman.cli import output, process, verbosity
 from sifman.cli.foreign import table
 from sifman.cli.foreign.flags import Line, as_typed, declare, read_line
-from sifman.cluster.engine_files import apptainer_file_name
+from sifman.cli.foreign.pulled_file import pulled_file
 from sifman.cluster.workflow_links import pull_as_link
 from sifman.images.pull import PullOptions, accept_any_image, ensure_pulled
 from sifman.images.resolve import resolve
@@ -83,9 +83,8 @@ def _is_pull_for_the_store(line: Line) -> bool:
 
 def _pull(line: Line) -> None:
     *files, image = line.operands
-    name = [apptainer_file_name(image), *files, *line.values("--name")][-1]
-    folder = [_runtime_variable("PULLDIR") or _runtime_variable("PULLFOLDER"), *line.values("--dir")][-1]
-    link = Path(os.path.abspath(os.path.join(folder, name)))
+    folder = _runtime_variable("PULLDIR") or _runtime_variable("PULLFOLDER")
+    link = Path(os.path.abspath(pulled_file(line, files[0] if files else None, default_folder=folder)))
     if link.exists() and not line.values("--force"):  # a link whose image is gone does not count
         raise SifmanError(f"{link} exists already", "--force, to replace it", code="unusable-output")
     if link.is_dir() or not link.parent.is_dir():

@@ -12,7 +12,7 @@ from sifman.base.platform import Platform
 from sifman.base.reference import Archive, Reference, WebAddress
 from sifman.base.text import excerpt
 from sifman.container.compatibility import requirements_of
-from sifman.container.node_selector import NodeSelector, gpu_nodes, selected_nodes
+from sifman.container.node_selector import DESCRIBED_NODE, THIS_NODE, NodeSelector, gpu_nodes, selected_nodes
 from sifman.gpu.node_info import NodeInfo
 from sifman.gpu.reasons import CheckResult, Reason
 from sifman.gpu.verdict import check_compatibility
@@ -77,6 +77,11 @@ def overall_verdict(verdicts: Mapping[str, CheckResult]) -> CheckResult:
         reasons = [reason.softened() for reason in reasons]
     bases = {verdict.basis for verdict in verdicts.values()}
     return CheckResult.of(reasons, bases.pop() if len(bases) == 1 else "description")
+
+
+def partition_verdicts(verdicts: Mapping[str, CheckResult]) -> dict[str, CheckResult]:
+    """Return those of the verdicts that are about surveyed partitions, keyed by their labels."""
+    return {label: verdict for label, verdict in verdicts.items() if label not in (THIS_NODE, DESCRIBED_NODE)}
 
 
 def facts_of(image: str, session: Session) -> ImageFacts:

@@ -39,7 +39,6 @@ def run_and_wait(
     logger.debug("starting %s as a child process", plan.runtime.program)
     with wrap_os_error(f"start {plan.runtime.program}"):
         runtime: subprocess.Popen[Any] = start_child(
-            subprocess.Popen,
             plan,
             stdin=None if streams.input is None else subprocess.PIPE,
             stdout=streams.stdout,

@@ -33,7 +33,7 @@ from sifman.sif.resume import resume_file_names
 from sifman.sif.segments import PackOptions, Segment
 from sifman.store.records import BUILT_PREFIX, ImageRecord
 from sifman.store.store import Store, StoredImage, sample_of
-from sifman.store.workspaces import workspace
+from sifman.store.workspaces import RESUMABLE_SUFFIX, workspace
 
 _CHUNK_BYTES = 1 << 20
 
@@ -57,7 +57,7 @@ def add_converted(
         while True:
             digests = [layer.digest for layer in image.layers]
             reused = stored_segments(digests, session.stores, packing.deflate, private=private, skip=damaged_files)
-            resumed = list(folder.glob("*.run"))
+            resumed = list(folder.glob(f"*{RESUMABLE_SUFFIX}"))
             final, peak = space_needed(image, reused)
             store.require_space(f"pulling {name}", peak=max(peak - size_of_files(resumed), final), final=final)
             logger.info("pulling %s for %s: %s", name, image.platform, _describe_layers(image, reused, len(resumed)))

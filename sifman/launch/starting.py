@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 from sifman._launcher.attach import MountTicket
 from sifman.base.log import ignoring, logger
 from sifman.launch.plan import Plan
-
-Result = TypeVar("Result")
 
 
 @contextmanager
@@ -40,17 +39,14 @@ def attach_here(plan: Plan, ticket: MountTicket | None) -> Plan:
     return plan
 
 
-def start_child(start: Callable[..., Result], plan: Plan, **options: Any) -> Result:
-    """Carry out a plan in a child process. `start` is `subprocess.Popen` or `subprocess.run`, and takes `options`."""
+def start_child(plan: Plan, **options: Any) -> subprocess.Popen[Any]:
+    """Carry out a plan in a child process, and return that. `options` are those of `subprocess.Popen`."""
     with mount_ticket(plan) as ticket:
         if ticket and plan.shared_mount:
             shared, mount_point = plan.on_shared_mount(), plan.shared_mount.order.mount_point
             try:
-                return start(
-                    shared.argv, env=shared.environment, preexec_fn=lambda: ticket.attach(mount_point), **options
-                )
-            except subprocess.SubprocessError as error:
-                if type(error) is not subprocess.SubprocessError:  # its subclasses tell of a program that has run
-                    raise
+                attach = partial(ticket.attach, mount_point)
+                return subprocess.Popen(shared.argv, env=shared.environment, preexec_fn=attach, **options)
+            except subprocess.SubprocessError:
                 logger.debug("the runtime mounts the image itself, because attaching the shared mount has failed")
-    return start(plan.argv, env=plan.environment, **options)
+    return subprocess.Popen(plan.argv, env=plan.environment, **options)

@@ -48,7 +48,7 @@ def try_plan(plan: Plan, *, on_shared_mount: bool = False) -> Trial:
     pipe = subprocess.PIPE
     if not on_shared_mount:
         plan = replace(plan, shared_mount=None)
-    process: subprocess.Popen[bytes] = start_child(subprocess.Popen, plan, stdin=pipe, stdout=pipe, stderr=pipe)
+    process: subprocess.Popen[bytes] = start_child(plan, stdin=pipe, stdout=pipe, stderr=pipe)
     with process:
         trial = _watch(process)
     logger.debug("the test container ended with status %s: %s", process.returncode, trial)

@@ -51,7 +51,7 @@ class PackageList:
     distribution: str = ""
     """The ID in the image's os-release, such as debian."""
     release: str = ""
-    """The VERSION_ID there."""
+    """The version of the distribution, such as 12, which os-release calls VERSION_ID."""
     unread: Sequence[str] = ()
     """The package databases that sifman cannot read, whose packages are therefore missing."""
 

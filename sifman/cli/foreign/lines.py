@@ -22,7 +22,7 @@ from sifman.base.text import excerpt
 from sifman.cli.foreign import meanings, table
 from sifman.cli.foreign.entrypoint import with_docker_entrypoint
 from sifman.cli.foreign.flags import Flag, Flags, Line, as_typed, read_line
-from sifman.cluster.engine_files import apptainer_file_name
+from sifman.cli.foreign.pulled_file import pulled_file
 from sifman.launch.envfile import read_env_file
 
 Translate = Callable[[Sequence[str], Flags], list[str]]
@@ -139,8 +139,7 @@ def translate_pull(words: Sequence[str], own: Flags) -> list[str]:
     own_words = line.in_own_words()
     file, line = _take_file(line)
     if line.operands and (file or line.values("--name", "--dir")):
-        name = [file or apptainer_file_name(line.operands[-1]), *line.values("--name")][-1]
-        file = os.path.join(*line.values("--dir")[-1:], name)
+        file = pulled_file(line, file)
         _refuse_to_overwrite(file, line)
         own_words += ["--output", file]
     return [*own_words, "--", *line.operands]
@@ -150,8 +149,9 @@ def translate_build(words: Sequence[str], own: Flags) -> list[str]:
     """Return the words for a line of `apptainer build FILE RECIPE`, or of `docker build -f FILE DIR`."""
     line = read_line(words, {**table.APPTAINER_BUILD, **table.DOCKER_BUILD, **own}, has_command=False)
     own_words = line.in_own_words()
-    for given in [given for given in line.flags if given.flag.name == "--tag"][1:]:
-        raise given.refusal("a build gets one name", "sifman alias set afterwards")
+    tags = [given for given in line.flags if given.flag.name == "--tag"]
+    if len(tags) > 1:
+        raise tags[1].refusal("a build gets one name", "sifman alias set afterwards")
     file, line = _take_file(line)
     if file:
         _refuse_to_overwrite(file, line)

@@ -187,7 +187,6 @@ def _start_processes(
 def _spawn(plan: Plan, output: BinaryIO) -> subprocess.Popen[bytes]:
     """Start a process that outlives sifman and its terminal."""
     return start_child(
-        subprocess.Popen,
         plan,
         start_new_session=True,
         stdin=subprocess.DEVNULL,
