@@ -11,6 +11,7 @@ from sifman._launcher.call import Call
 from sifman.base.pasted import PASTED_PROGRAMS
 from sifman.cli import options, output, run_options
 from sifman.cli.exec import record_and_exec
+from sifman.cli.foreign.expansion import LITERAL_FLAGS, read_env_file_of_exec
 from sifman.cli.foreign.lines import TranslatingCommand, translate_exec, translate_run, translate_shell
 from sifman.cli.missing_image import require_image
 from sifman.cli.syncing import open_session_for
@@ -69,6 +70,8 @@ def exec_(image: str, command: tuple[str, ...], **flags: Any) -> None:
     \b
       sifman exec --nv -B /data --cleanenv --pwd /data x.sif python train.py
     """
+    if not any(argument.partition("=")[0] in LITERAL_FLAGS for argument in flags["runtime_args"]):
+        flags["read_file"] = read_env_file_of_exec
     image, command = run_options.split_command(image, command)
     _start(image, command=command, **flags)
 

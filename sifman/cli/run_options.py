@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,7 @@ def read(
     binds: tuple[str, ...],
     env: tuple[str, ...],
     env_files: tuple[str, ...] = (),
+    read_file: Callable[[Path, Mapping[str, str]], dict[str, str]] = read_env_file,
     gpu: bool | None = None,
     compat: bool | None = None,
     stage: bool = False,
@@ -57,11 +59,11 @@ def read(
 ) -> tuple[ExecRequest, ExecOptions]:
     """Return the request and the options that a verb's flags stand for. Other keywords are fields of the request.
 
-    `--env` outranks `--env-file`.
+    `--env` outranks `--env-file`, whose variables `read_file` returns.
     """
     values: dict[str, str] = {}
     for file in env_files:
-        values |= read_env_file(Path(file), os.environ)
+        values |= read_file(Path(file), os.environ)
     for assignment in env:
         values |= parse_assignment(assignment, os.environ)
     parsed_binds = [parsed for text in binds for parsed in parse_bind(text)]

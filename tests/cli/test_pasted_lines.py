@@ -27,6 +27,13 @@ def test_exec_takes_a_bare_name_for_a_file_and_hands_other_flags_to_the_runtime(
     assert user("exec", "--containall", "tool", "ls", "-A", user.home, cwd=work).stdout == "work\n"
 
 
+def test_exec_reads_an_env_file_once_and_refuses_what_apptainer_would_expand(sifman, image):
+    show = [image, "sh", "-c", "echo $A"]
+    assert sifman("exec", "--env-file", "/dev/stdin", *show, input=b"A=piped").stdout == "piped\n"
+    sifman("exec", "--env-file", "/dev/stdin", *show, input=b"A=$HOME", status=125, code="foreign-flag")
+    assert sifman("exec", "--no-eval", "--env-file", "/dev/stdin", *show, input=b"A=$HOME").stdout == "$HOME\n"
+
+
 def test_dockers_run_goes_through_the_entrypoint(user, publish):
     image = publish(file("enter", SHOW + 'exec "$@"', 0o755), Entrypoint=["/enter"], Cmd=["true"])
     user.write(user.home / "train.sh", "echo $SEED > /results/seed")

@@ -6,10 +6,8 @@ A verb's own flags always keep their meaning, except in `exec`, which is Apptain
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import click
@@ -21,14 +19,12 @@ from sifman.base.reference import parse_archive
 from sifman.base.text import excerpt
 from sifman.cli.foreign import meanings, table
 from sifman.cli.foreign.entrypoint import with_docker_entrypoint
+from sifman.cli.foreign.expansion import LITERAL_FLAGS, refuse_expansion
 from sifman.cli.foreign.flags import Flag, Flags, Line, as_typed, read_line
 from sifman.cli.foreign.pulled_file import pulled_file
-from sifman.launch.envfile import read_env_file
 
 Translate = Callable[[Sequence[str], Flags], list[str]]
 """Is given the words after a verb and the verb's own flags, and returns words that click can parse."""
-
-_SHELL_EXPANSION = re.compile(r"\$[\w{(]|`")
 
 
 class TranslatingCommand(click.Command):
@@ -84,8 +80,8 @@ def translate_exec(words: Sequence[str], own: Flags) -> list[str]:
     """Return the words for a line of `apptainer exec`. A flag that is in no table goes to the runtime."""
     line = read_line(words, {**own, **table.APPTAINER_EXEC}, has_command=True, unknown=meanings.to_runtime)
     own_words = line.in_own_words()
-    if not line.values("--no-eval", "--compat"):
-        _refuse_expansion(line)
+    if not line.values(*LITERAL_FLAGS):
+        refuse_expansion(line.values("--env"))
     image, command = [_as_apptainer_reads(image) for image in line.operands[:1]], line.operands[1:]
     return [*own_words, "--", *image, *command]
 
@@ -106,19 +102,6 @@ def _make_missing_folder(source: str) -> None:
         with wrap_os_error(f"make the folder {source} for -v"):
             os.makedirs(source, exist_ok=True)
         logger.info("made the folder %s, which -v names", source)
-
-
-def _refuse_expansion(line: Line) -> None:
-    """Refuse a variable whose value Apptainer would expand in the container. sifman takes a value as it stands."""
-    assignments = line.values("--env")
-    for file in line.values("--env-file"):
-        assignments += map("=".join, read_env_file(Path(file), {}).items())
-    for assignment in filter(_SHELL_EXPANSION.search, assignments):
-        raise SifmanError(
-            f"Apptainer would expand the value of {excerpt(assignment.partition('=')[0])}, and sifman expands nothing",
-            "set the variable in the command, with sh -c; or --no-eval, to keep the value as it stands",
-            code="foreign-flag",
-        )
 
 
 def _as_apptainer_reads(image: str) -> str:
