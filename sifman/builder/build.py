@@ -117,6 +117,7 @@ class _Builder:
                 arguments=options.arguments,
                 nodes=options.nodes,
                 channel=options.channel,
+                runs_tests=options.runs_tests,
                 share=options.share,
             )
             _, base = self.build(base_options, depth=depth + 1)

@@ -36,6 +36,8 @@ class BuildOptions:
     """The nodes for whose driver a conda environment is solved."""
     channel: str | None = None
     """A mirror of conda-forge. Its address may hold a login."""
+    runs_tests: bool = True
+    """Whether the %test section of a definition file runs."""
     output: str | None = None
     """A file that gets a copy of the image."""
     force: bool = False

@@ -37,6 +37,7 @@ from sifman.launch.envfile import parse_assignment
 @click.option("--driver", metavar="VERSION", help="Solve a conda environment for this NVIDIA driver.")
 @click.option("--for-partition", "partition", metavar="NAME", help="Or for that of a partition from sifman survey.")
 @click.option("--channel", metavar="URL", help="A mirror of conda-forge.")
+@click.option("--no-test", is_flag=True, help="Skip the %test section of a definition file.")
 @click.option("-o", "--output", "copy", metavar="FILE", help="Also write a copy of the SIF to FILE.")
 @click.option("-f", "--force", is_flag=True, help="Build although nothing has changed.")
 @options.share
@@ -52,6 +53,7 @@ def build(
     driver: str | None,
     partition: str | None,
     channel: str | None,
+    no_test: bool,
     copy: str | None,
     force: bool,
     share: bool,
@@ -89,6 +91,7 @@ def build(
         context=context,
         nodes=NodeSelector(driver=driver, partition=partition),
         channel=channel,
+        runs_tests=not no_test,
         output=copy,
         force=force,
         share=share,

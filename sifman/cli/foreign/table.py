@@ -100,7 +100,7 @@ APPTAINER_BUILD: Flags = {
     **declare(nothing, "--fakeroot", "--userns", "--fix-perms", "--no-cleanup", "--warn-unused-build-args"),
     **declare(_NO_SANDBOX, "-s --sandbox", "-u --update"),
     **declare(refused("sifman builds on this machine, and needs no root for that", "leave it out"), "-r --remote"),
-    **declare(refused("a build always runs %test", "leave it out, or take the section out"), "-T --notest"),
+    **declare(same_as("--no-test"), "-T --notest"),
 }
 
 DOCKER_BUILD: Flags = {
