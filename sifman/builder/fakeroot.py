@@ -1,9 +1,10 @@
-"""Running the steps of a build as root in their container, for a user who is not root on the node."""
+"""Running the steps of a build as root in their container, whatever the user may do on the node."""
 
 from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from pathlib import Path
 from sifman.base.log import ignoring, logger
 from sifman.base.process_id import user_name
 from sifman.base.programs import find_program, run_command
+from sifman.builder import root_namespace
 from sifman.launch.binds import BIND_VARIABLES
 from sifman.launch.mount_method import find_mount_method
 from sifman.launch.runtime import Runtime
@@ -39,19 +41,17 @@ class Fakeroot:
         self._runtime = runtime
         self._environ = environ
         self._scratch = scratch
-        self._way_by_image: dict[Path | None, _WayToRoot] = {}
+        self._ways: dict[tuple[str, Path | None], _WayToRoot] = {}
 
     def command(self, verb: str, *, trial_image: Path | None) -> list[str]:
         """Return the start of a command line in which the user counts as root.
 
         `verb` is the runtime's `exec` or `build`. Where there are several ways, they are tried on `trial_image`.
         """
-        if trial_image not in self._way_by_image:
-            self._way_by_image[trial_image] = self._choose_way(trial_image)
-        way = self._way_by_image[trial_image]
-        # The real root's flags only say how to mount an image, which `build` does not take.
-        flags = way.flags if verb == "exec" or os.geteuid() != 0 else ()
-        return [*way.wrapper, self._runtime.program, "--quiet", verb, *flags, *self._native_mode(verb)]
+        if (verb, trial_image) not in self._ways:
+            self._ways[verb, trial_image] = self._choose_way(verb, trial_image)
+        way = self._ways[verb, trial_image]
+        return [*way.wrapper, self._runtime.program, "--quiet", verb, *way.flags, *self._native_mode(verb)]
 
     def environment(self) -> dict[str, str]:
         """Return the runtime's environment. The user's binds, injected variables and logins are no part of a recipe."""
@@ -76,18 +76,27 @@ class Fakeroot:
         result = run_command(argv, _COMMAND_SECONDS, env=self.environment())
         logger.debug("taking back the files of other ids in %s ended with status %s", sandbox, result.status)
 
-    def _choose_way(self, trial_image: Path | None) -> _WayToRoot:
+    def _choose_way(self, verb: str, trial_image: Path | None) -> _WayToRoot:
         """Return the first way that works. If none does, the first is taken, and the step will show its fault."""
-        ways = self._possible_ways()
+        ways = [self._way_for_root(verb)] if os.geteuid() == 0 else self._ways_for_user()
         chosen = ways[0]
         if trial_image and len(ways) > 1:
             chosen = next((way for way in ways if self._works(way, trial_image)), chosen)
         logger.debug("the way to root for user %d with %s: %s", os.geteuid(), self._runtime, chosen)
         return chosen
 
-    def _possible_ways(self) -> list[_WayToRoot]:
-        if os.geteuid() == 0:
-            return [_WayToRoot(flags=tuple(find_mount_method(self._runtime).flags))]
+    def _way_for_root(self, verb: str) -> _WayToRoot:
+        """Return the way for the real root, who lacks some capabilities inside another container.
+
+        The runtime then gives up, unless flags tell it which to do without. `build` has no such flags, and without
+        CAP_SYS_ADMIN the runtime's own namespace would have only one id.
+        """
+        method = find_mount_method(self._runtime)
+        if method.needs_namespace or (method.flags and verb == "build"):
+            return _WayToRoot(wrapper=(sys.executable, "-I", root_namespace.__file__))
+        return _WayToRoot(flags=method.flags)
+
+    def _ways_for_user(self) -> list[_WayToRoot]:
         has_id_range = self._has_id_range()
         if self._runtime.product != "apptainer":
             if has_id_range:
