@@ -43,6 +43,15 @@ def call_libc(function: str, *arguments: int | bytes | None) -> int:
     return result
 
 
+def enter_user_namespace(uid: int, gid: int) -> None:
+    """Move to a new mount namespace, and to a new user namespace in which the user and the group have these ids."""
+    maps = {"setgroups": "deny", "uid_map": f"{uid} {os.geteuid()} 1", "gid_map": f"{gid} {os.getegid()} 1"}
+    call_libc("unshare", CLONE_NEWUSER | CLONE_NEWNS)
+    for name, text in maps.items():
+        with open(f"/proc/self/{name}", "w", encoding="ascii") as file:
+            file.write(text)
+
+
 def peer_of(connection: _socket.socket) -> tuple[int, int]:
     """Return the process ID and the user ID at the other end of a connection."""
     credentials = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, _CREDENTIALS.size)

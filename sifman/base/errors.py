@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from sifman.base.ulimits import EXHAUSTED, remedy_for_limits
@@ -74,6 +74,15 @@ class UnsolvableError(SifmanError):
     def __init__(self, message: str, hint: str | None = None, *, explanation: str, code: str | None = None) -> None:
         super().__init__(message, hint, code=code)
         self.explanation = explanation
+
+
+class RecipeError(SifmanError):
+    """A recipe has several faults. `faults` has an error for each, which names its line."""
+
+    def __init__(self, faults: Sequence[SifmanError]) -> None:
+        is_only_unsupported = all(fault.code == "unsupported-recipe" for fault in faults)
+        super().__init__("; ".join(map(str, faults)), code=faults[0].code if is_only_unsupported else "invalid-recipe")
+        self.faults = faults
 
 
 class StoreError(SifmanError):

@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from threading import Event
+from types import ModuleType
 from typing import BinaryIO, NamedTuple
 
 from sifman.base.errors import wrap_os_error
@@ -41,6 +44,12 @@ def find_program(name: str, environ: Mapping[str, str]) -> str | None:
     return shutil.which(name, path=environ.get("PATH", os.defpath))
 
 
+def own_program(module: ModuleType) -> list[str]:
+    """Return the command that calls `main` in a module of sifman's, which needs only the standard library."""
+    code = f"import sys; sys.path.append(sys.argv.pop(1)); from {module.__name__} import main; main()"
+    return [sys.executable, "-I", "-S", "-c", code, str(Path(__file__).parents[2])]
+
+
 def run_command(
     argv: Sequence[str],
     seconds: float,
@@ -48,6 +57,7 @@ def run_command(
     env: Mapping[str, str],
     input: bytes = b"",
     stop: Event | None = None,
+    umask: int = -1,
 ) -> CommandResult:
     """Run a command for `seconds` at most, or until `stop` is set, and return its status and output.
 
@@ -58,7 +68,7 @@ def run_command(
         stdin.write(input)
         stdin.seek(0)
         logger.debug("running %s, for %g s at most", argv[0], seconds)  # its arguments may hold a secret
-        process = subprocess.Popen(argv, env=env, stdin=stdin, stdout=stdout, stderr=stderr)
+        process = subprocess.Popen(argv, env=env, stdin=stdin, stdout=stdout, stderr=stderr, umask=umask)
         began = time.monotonic()
         try:
             status = _wait_for(process, began + seconds, stop)

@@ -83,12 +83,12 @@ class Archive:
 
 @dataclass(frozen=True)
 class WebAddress:
-    """The address of a SIF on a plain web server."""
+    """The address of a file on a plain web server: a SIF, or a source of a Dockerfile's ADD."""
 
     url: str
 
     def __str__(self) -> str:
-        return self.url
+        return re.sub(r"^(\w+://)[^/]*@", r"\1", self.url)  # without any login
 
 
 Source = Union[Reference, Archive, WebAddress]

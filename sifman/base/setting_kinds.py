@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from sifman.base.amounts import parse_size
 from sifman.base.errors import SifmanError
 from sifman.base.expansion import expand_variables, variables_in
 from sifman.base.reference import is_host, parse_host
@@ -99,6 +100,17 @@ class Count(SettingKind):
         if not isinstance(count, int) or not count:
             raise ValueError(f"should be a whole number of {self._unit}, not '{excerpt(str(value))}'")
         return count
+
+
+class Size(SettingKind):
+    """A number of bytes, which may have a unit, as in 50GB."""
+
+    def check(self, value: object, file: SettingsFile | None) -> object:
+        """Return the bytes as an int."""
+        try:
+            return parse_size(str(value))
+        except ValueError:
+            raise ValueError(f"should be a size such as 50GB, not '{excerpt(str(value))}'") from None
 
 
 class Folder(SettingKind):

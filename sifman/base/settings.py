@@ -26,6 +26,7 @@ from sifman.base.setting_kinds import (
     Program,
     SettingKind,
     SettingsFile,
+    Size,
     Text,
 )
 from sifman.base.text import excerpt, nearest
@@ -55,6 +56,7 @@ class Settings:
     runtime: str | None = _setting(Program(), "the apptainer or singularity program", default=None)
     runtime_module: str | None = _setting(Text(), "the module that brings the runtime", default=None)
     conda_channel: str | None = _setting(Text(), "the address of a mirror of conda-forge", default=None)
+    build_cache: int = _setting(Size(), "the most that your cached build steps may take", default=20 * 10**9)
     gpu: str = _setting(Choice("auto", "always", "never"), "when containers get the node's GPUs", default="auto")
     check: bool = _setting(Flag(), "whether an image that is certain to fail is refused", default=True)
     site_mounts: tuple[Path, ...] | None = _setting(

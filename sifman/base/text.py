@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
@@ -20,6 +21,11 @@ def printable(text: str | bytes) -> str:
 def excerpt(text: str | bytes, length: int = 120) -> str:
     """Return the start of a text in printable form, for quoting in a message. "..." shows that it was cut."""
     return printable(text[:length]) + ("..." if len(text) > length else "")
+
+
+def without_login(text: str) -> str:
+    """Return the text without the USER:PASSWORD@ of any address in it, and without a conda channel's /t/TOKEN."""
+    return re.sub(r"(?<=://)[^/@\s]*@|/t/[^/\s]+", "", text)
 
 
 def is_utf8(text: str) -> bool:

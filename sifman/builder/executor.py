@@ -9,7 +9,8 @@ import subprocess
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,7 @@ from sifman.launch.runtime import Runtime
 from sifman.launch.starting import start_child
 from sifman.launch.trial import run_in_container
 from sifman.launch.variables import SEARCH_PATHS
-from sifman.sif.assembly import read_parts
+from sifman.sif.assembly import SifParts, read_parts
 from sifman.sif.derive import Changes
 from sifman.sif.singularity_metadata import forced_env_script
 
@@ -51,6 +52,8 @@ class BuildResult:
     config: ImageConfig
     converted: bool
     """Whether `config` says all about how the image starts. If not, the image has start-up scripts of its own."""
+    is_as_planned: bool = True
+    """False if the recipe's files have changed while it was built, so that its key does not stand for the image."""
 
 
 class StepError(SifmanError):
@@ -72,6 +75,14 @@ def build_bind(folder: Path, destination: str) -> Bind:
     return Bind(source=str(folder), destination=destination, reason="the build")
 
 
+def parts_of(base: LocalImage) -> SifParts | None:
+    """Return the parts of a base's SIF if sifman wrote it, so that its layer segments can serve as they are."""
+    is_written_by_sifman = base.stored and base.stored.record.is_written_by_sifman
+    parts = read_parts(base.container.path) if is_written_by_sifman else None
+    logger.debug("the base is %s", "reused by its layer segments" if parts else "unpacked and packed again")
+    return parts
+
+
 @dataclass
 class BuildExecutor:
     """Runs the steps of one build, in a scratch folder that its caller makes and removes."""
@@ -81,6 +92,8 @@ class BuildExecutor:
     scratch: Path
     echo: Callable[[str], None]
     """Is given each line that a step prints."""
+    until_committed: ExitStack = field(default_factory=ExitStack)
+    """Holds what a `BuildResult` refers to outside the scratch folder. The caller closes it with that folder."""
 
     @cached_property
     def runtime(self) -> Runtime:
@@ -155,15 +168,11 @@ class BuildExecutor:
 
     def layer_on(self, base: LocalImage, changes: Changes, *, env: Mapping[str, str]) -> BuildResult:
         """Return the base with more files and variables. If sifman wrote it, its layer segments serve as they are."""
-        segments = None
-        if base.stored and base.stored.record.is_written_by_sifman:
-            segments = read_parts(base.container.path)
-        logger.debug("the base is %s", "reused by its layer segments" if segments else "unpacked and packed again")
         scripts = dict(changes.scripts)
         if env and not base.container.converted:
             scripts.update(forced_env_script(env))
         return BuildResult(
-            changes=replace(changes, base=segments or self.new_sandbox(base, "base"), scripts=scripts),
+            changes=replace(changes, base=parts_of(base) or self.new_sandbox(base, "base"), scripts=scripts),
             config=(base.container.config or ImageConfig()).changed(env=env),
             converted=base.container.converted,
         )

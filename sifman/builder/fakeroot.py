@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,7 @@ from sifman.base.log import ignoring, logger
 from sifman.base.process_id import user_name
 from sifman.base.programs import find_program, run_command
 from sifman.builder import root_namespace
-from sifman.launch.binds import BIND_VARIABLES
+from sifman.launch.binds import BIND_VARIABLES, Bind, bind_flags
 from sifman.launch.mount_method import find_mount_method
 from sifman.launch.runtime import Runtime
 from sifman.launch.variables import INJECTORS, is_registry_login
@@ -63,15 +63,16 @@ class Fakeroot:
         }
         return {**kept, f"{self._runtime.prefix}_TMPDIR": str(self._scratch), "USER_PATH": environ.get("PATH", "")}
 
-    def take_back(self, sandbox: Path) -> None:
-        """Give all the files of a sandbox back to the user.
+    def take_back(self, sandbox: Path, binds: Sequence[Bind] = ()) -> None:
+        """Give all the files of a sandbox, and of the folders that were mounted in it, back to the user.
 
         With a range of ids, a step can leave files that the user can neither read nor remove.
         """
-        if os.geteuid() == 0 or not self._has_id_range() or not sandbox.exists():
+        if os.geteuid() == 0 or not self.has_id_range() or not sandbox.exists():
             return
         script = "find / -xdev ! -user 0 -exec chown -h 0:0 {} +"
         argv = self.command("exec", trial_image=sandbox)
+        argv += [flag for bind in binds if not bind.options for flag in bind_flags(bind, self._runtime)]
         argv += ["--writable", "--contain", str(sandbox), "/bin/sh", "-c", script]
         result = run_command(argv, _COMMAND_SECONDS, env=self.environment())
         logger.debug("taking back the files of other ids in %s ended with status %s", sandbox, result.status)
@@ -97,7 +98,7 @@ class Fakeroot:
         return _WayToRoot(flags=method.flags)
 
     def _ways_for_user(self) -> list[_WayToRoot]:
-        has_id_range = self._has_id_range()
+        has_id_range = self.has_id_range()
         if self._runtime.product != "apptainer":
             if has_id_range:
                 return [_WayToRoot(flags=("--fakeroot",))]
@@ -121,7 +122,7 @@ class Fakeroot:
         has_mode = self._runtime.has_oci_mode and (verb != "build" or self._runtime.version >= (4, 1))
         return ["--no-oci"] if has_mode else []
 
-    def _has_id_range(self) -> bool:
+    def has_id_range(self) -> bool:
         """Return whether the site has given the user a range of subordinate ids, and the runtime can map them."""
         owners = []
         with ignoring(OSError), suppress(FileNotFoundError):

@@ -25,7 +25,7 @@ def build_key(fingerprint: Fingerprint, bases: Sequence[str], *, private: bool) 
 
 
 def first_release_key(fingerprint: Fingerprint, bases: Sequence[str], *, private: bool) -> str | None:
-    """Return the key that release 0.1.0 gave the same build, or None for a kind of recipe that it did not have.
+    """Return the key that release 0.1.0 gave the same build, or None for a recipe that it could not build.
 
     That release hashed a repr() of its classes. The functions below spell it out, so their text must never change.
     """
@@ -36,7 +36,8 @@ def first_release_key(fingerprint: Fingerprint, bases: Sequence[str], *, private
         "dockerfile": _dockerfile_repr,
     }
     recipe_repr = notations.get(fingerprint["kind"])
-    if not recipe_repr:
+    steps = (step for stage in fingerprint.get("stages", ()) for step in stage["steps"])
+    if not recipe_repr or any("options" in step for step in steps):
         return None
     return digest_of(f"(1, {recipe_repr(fingerprint)}, {list(bases)!a}, {private})".encode())
 

@@ -14,8 +14,12 @@ from sifman.base.folders import RECIPES
 from sifman.base.log import logger
 from sifman.base.text import excerpt, format_list
 from sifman.base.textfile import read_text
-from sifman.builder import conda, definition, docker, pip
+from sifman.builder import apt, conda, definition, pip
+from sifman.builder.dockerfile import plan as dockerfile
 from sifman.builder.planning import BuildPlan, PlanInputs, Recipe, RecipeKind
+
+_CURLY_QUOTE = re.compile("[\u201c\u201d\u201e]|(?<!\\w)[\u2018\u2019]")
+"""Any double one, and a single one that is not an apostrophe."""
 
 
 def _name_after_file(recipe: Recipe) -> str:
@@ -51,7 +55,8 @@ KINDS = (
         text_pattern=r"(?im)^\s*from\s+\S",
         names_in_folder=("Dockerfile", "Containerfile"),
         default_name=_name_after_file,
-        plan=docker.plan,
+        has_stages=True,
+        plan=dockerfile.plan,
     ),
     RecipeKind(
         title="a requirements.txt",
@@ -79,7 +84,17 @@ def find_recipe(argument: str) -> Recipe:
     logger.debug("reading %s as %s", file, kind.title)
     if "\N{NO-BREAK SPACE}" in text and not kind.is_passed_on:
         logger.warning("%s has non-breaking spaces, as from a web page; they are read as spaces", file)
+    _note_curly_quotes(file, text)
     return Recipe(file=file, kind=kind, text=text.replace("\N{NO-BREAK SPACE}", " "))
+
+
+def _note_curly_quotes(file: Path, text: str) -> None:
+    """Warn of quotes that a word processor has bent. They stay, because a label or a message may really have them."""
+    lines = enumerate(text.split("\n"), 1)
+    numbers = [str(number) for number, line in lines if _CURLY_QUOTE.search(line) and not line.lstrip().startswith("#")]
+    if numbers:
+        place = f"line{'s' if len(numbers) > 1 else ''} {format_list(numbers)}"
+        logger.warning("%s has curly quotes in %s, as from a web page; they do not count as quotes", file, place)
 
 
 def default_name(recipe: Recipe | None) -> str:
@@ -90,9 +105,14 @@ def default_name(recipe: Recipe | None) -> str:
 
 
 def plan_build(recipe: Recipe | None, inputs: PlanInputs) -> BuildPlan:
-    """Return the plan for a recipe, or for the packages of --pip if there is no recipe."""
+    """Return the plan for a recipe, or for the packages of --pip and --apt if there is no recipe."""
+    options = inputs.options
+    if (options.target or options.secrets or not options.has_network) and not (recipe and recipe.kind.has_stages):
+        raise SifmanError("--target, --secret and --network none go with a Dockerfile", code="conflicting-options")
+    if options.apt_packages and recipe and not recipe.kind.takes_base:
+        raise SifmanError(f"{recipe.file} has its own steps, so --apt cannot add any", code="conflicting-options")
     if not recipe:
-        return pip.plan(None, inputs)
+        return pip.plan(None, inputs) if options.packages else apt.plan_alone(inputs)
     if inputs.options.packages and not recipe.kind.takes_packages:
         raise SifmanError("--pip goes with --from IMAGE, not with a recipe of another kind", code="conflicting-options")
     if inputs.options.base and not recipe.kind.takes_base:

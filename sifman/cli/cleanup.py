@@ -58,8 +58,9 @@ def gc(unused_for: int | None, max_size: int | None, dry_run: bool, force: bool,
         output.show_table(rows)
 
     summary = f"{'would free' if dry_run else 'freed'} {format_size(result.freed)}"
-    if result.leftovers:
-        summary += f" ({format_size(result.leftovers)} left by stopped writers)"
+    parts = {"left by stopped writers": result.leftovers, "of cached build steps": result.build_cache}
+    if shown_parts := [f"{format_size(size)} {what}" for what, size in parts.items() if size]:
+        summary += f" ({', '.join(shown_parts)})"
     summary += f"; left: {format_count(len(result.kept), 'image')}, {format_size(size_left)}"
     if is_too_large:
         summary += ", which is over --max-size"
@@ -67,7 +68,7 @@ def gc(unused_for: int | None, max_size: int | None, dry_run: bool, force: bool,
 
 
 def _gc_row(outcome: str, decision: GcDecision) -> tuple[str, ...]:
-    names = ", ".join(decision.names) or "(no name)"
+    names = ", ".join(decision.names) or (f"(built as {decision.built_as})" if decision.built_as else "(no name)")
     return outcome, names, short_digest(decision.digest), format_size(decision.size), decision.reason or ""
 
 

@@ -28,6 +28,7 @@ from sifman.images.resolve import local_path
 from sifman.software.package import Package
 from sifman.software.query import PackageQuery
 from sifman.software.sbom import cyclonedx
+from sifman.store.records import BuildRecord
 
 _MOST_MATCHES_SHOWN = 4
 
@@ -158,6 +159,8 @@ def _show_details(details: ImageInfo | FileInfo) -> None:
     facts: dict[str, Sequence[str]] = {}
     if stored:
         facts |= {"Names": stored.names, "Digest": [stored.digest], "Base": [stored.base or ""]}
+    if stored and stored.build:
+        facts |= _facts_of_build(stored.build)
     facts |= {
         "Platform": [details.platform or ""],
         "Path": [str(details.path)],
@@ -185,6 +188,15 @@ def _show_details(details: ImageInfo | FileInfo) -> None:
         for number, line in enumerate(lines)
         if line
     )
+
+
+def _facts_of_build(build: BuildRecord) -> dict[str, Sequence[str]]:
+    version = f" ({short_digest(build.base_digest)})" if build.base_digest else ""
+    return {
+        "Base": [(build.base or "scratch") + version],
+        "Recipe": [build.recipe or "", shlex.join(build.options)],
+        "Arguments": [f"{name}={value}" for name, value in build.arguments.items()],
+    }
 
 
 def _describe_framework(framework: FrameworkInfo) -> str:

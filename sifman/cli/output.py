@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
-from sifman.base.errors import SifmanError, code_of_os_error
+from sifman.base.errors import RecipeError, SifmanError, code_of_os_error
 from sifman.base.log import logger
 from sifman.base.text import format_size, printable
 from sifman.cli.tables import layout
@@ -112,7 +112,8 @@ def show_error(error: SifmanError, about: str = "") -> None:
         causes.append(type(cause).__name__ + (f" {errno.errorcode.get(number, number)}" if number else ""))
         cause = cause.__cause__
     logger.debug("error code %s (%s)", error.code, " from ".join([type(error).__name__, *causes]))
-    fail(f"{about}: {error}" if about else str(error), error.hint)
+    for fault in error.faults if isinstance(error, RecipeError) else [error]:
+        fail(f"{about}: {fault}" if about else str(fault), fault.hint)
 
 
 def show_path(path: os.PathLike[str]) -> None:

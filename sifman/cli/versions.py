@@ -146,7 +146,7 @@ def _show_steps(steps: Sequence[aliases.HistoryStep], as_json: bool) -> None:
                 step.action,
                 step.user,
                 f"{step.time:%Y-%m-%d %H:%M}",
-                (step.source or "").partition("@")[0],
+                (step.source or "").partition("@")[0] or step.origin or "",
             )
             for step in steps
         ]

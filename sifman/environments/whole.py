@@ -18,6 +18,7 @@ from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.files import hash_of_file, replacing
 from sifman.base.log import logger
 from sifman.base.oci import OciImage, Progress, digest_of
+from sifman.base.project import PROJECT_FILE
 from sifman.base.reference import Reference
 from sifman.base.text import format_list
 from sifman.builder.executor import BuildResult
@@ -34,6 +35,7 @@ from sifman.images.session import Session
 from sifman.launch.request import ExecRequest
 from sifman.sif.assembly import read_parts
 from sifman.sif.derive import Changes, derive
+from sifman.store.records import BuildRecord
 from sifman.store.store import StoredImage
 from sifman.store.workspaces import workspace as store_workspace
 
@@ -74,8 +76,19 @@ def store_environment(spec: EnvironmentSpec, session: Session, options: SyncOpti
         logger.info("writing the environment %s and its base into one SIF", spec.name)
         store.require_space(f"storing {spec.name}", peak=whole.least_size, final=whole.least_size)
         result = whole.result()
+        base = whole.image.stored
+        build = BuildRecord(
+            name=spec.name,
+            base=base.record.origin if base else str(whole.image.container.path),
+            recipe=str(spec.root / PROJECT_FILE),
+        )
         stored = add_built(
-            session, whole.description(result), result.changes, converted=result.converted, private=whole.is_private
+            session,
+            whole.description(result),
+            result.changes,
+            build,
+            converted=result.converted,
+            private=whole.is_private,
         )
         store.record_index(key, platform, stored.record.digest)
         return stored

@@ -30,6 +30,8 @@ class HistoryStep:
     source: str | None
     user: str
     time: datetime
+    origin: str | None = None
+    """For a built image: its recipe and its base."""
 
 
 def require_alias_name(text: str) -> str:
@@ -62,7 +64,8 @@ def point_alias(name: str, image: StoredImage, source: str, session: Session, ac
     if old and old.digest != digest:
         warn_if_others_are_affected(store, name)
         warn_of_packages_left_behind(name, old.digest, session)
-    entry = HistoryEntry(digest=digest, resolved=digest, action=action, source=source)
+    origin = str(image.record.how_built or "")
+    entry = HistoryEntry(digest=digest, resolved=digest, action=action, source=source, origin=origin)
     store.point(name, platform, entry, old.record.history if old else (), alias=True)
     if not session.stores.image(digest, "found") and not source:
         raise SifmanError(
@@ -70,7 +73,7 @@ def point_alias(name: str, image: StoredImage, source: str, session: Session, ac
             "the command again",
             code="removed-meanwhile",
         )
-    return _step(name, platform, entry)
+    return _step(name, platform, entry, session)
 
 
 def remove_alias(alias: str, session: Session, *, all_platforms: bool) -> None:
@@ -91,7 +94,7 @@ def remove_alias(alias: str, session: Session, *, all_platforms: bool) -> None:
 def list_aliases(session: Session) -> list[HistoryStep]:
     """Return the latest step of each alias."""
     records = (lookup.record for lookup in session.stores.aliases())
-    return [_step(record.name, record.platform, record.current) for record in records]
+    return [_step(record.name, record.platform, record.current, session) for record in records]
 
 
 def history_of(image: str, session: Session) -> list[HistoryStep]:
@@ -101,7 +104,7 @@ def history_of(image: str, session: Session) -> list[HistoryStep]:
     if not lookup:
         raise not_stored(resolved, session)
     record = lookup.record
-    return [_step(record.name, record.platform, entry) for entry in reversed(record.history)]
+    return [_step(record.name, record.platform, entry, session) for entry in reversed(record.history)]
 
 
 def warn_if_others_are_affected(store: Store, name: str) -> None:
@@ -110,7 +113,10 @@ def warn_if_others_are_affected(store: Store, name: str) -> None:
         logger.warning("this changes %s for everyone who uses the store %s", name, store.root)
 
 
-def _step(name: str, platform: str, entry: HistoryEntry) -> HistoryStep:
+def _step(name: str, platform: str, entry: HistoryEntry, session: Session) -> HistoryStep:
+    origin = entry.origin
+    if not origin and not entry.source and (image := session.stores.recorded_image(entry.digest)):
+        origin = str(image.record.how_built or "")  # release 0.1.0 wrote none, and neither does a pull
     return HistoryStep(
         name=name,
         platform=platform,
@@ -119,4 +125,5 @@ def _step(name: str, platform: str, entry: HistoryEntry) -> HistoryStep:
         source=entry.source or None,
         user=entry.user,
         time=utc_time(entry.time),
+        origin=origin or None,
     )

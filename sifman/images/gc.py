@@ -1,4 +1,4 @@
-"""The clean-up: removing from the writable store what dead writers left, and the images that nobody needs."""
+"""The clean-up of the writable store: what dead writers left, and the images and build steps that nobody needs."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ class GcDecision:
     size: int
     reason: str | None
     """Why the image stays, or None if it goes."""
+    built_as: str | None = None
+    """For a built image: the name that its build gave it, which may have moved on since."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,9 @@ class GcResult:
     leftovers: int
     """The bytes that dead writers had left."""
     freed: int
-    """The bytes of the leftovers and of the removed images."""
+    """The bytes of the leftovers, of the removed images and of the removed build steps."""
+    build_cache: int = 0
+    """The bytes of the removed build steps."""
 
 
 def collect_garbage(
@@ -61,15 +65,22 @@ def collect_garbage(
     plan = cleanup.plan(
         _candidates(store), store.config, time.time(), unused_for=unused_for, max_size=max_size, force=force
     )
+    aliases, built_names = _aliases_and_built_names(store)
     decisions = []
     for image, reason in plan:
         if not reason and not dry_run:
             reason = _remove_unless_taken(store, image)
         logger.debug("%s %s", image.digest, f"stays: it {reason}" if reason else "goes")
+        names = sorted({*image.names, *aliases.get(image.digest, ())})
+        built_as = built_names.get(image.digest)
         decisions.append(
-            GcDecision(digest=image.digest, names=sorted(set(image.names)), size=image.size, reason=reason)
+            GcDecision(digest=image.digest, names=names, size=image.size, reason=reason, built_as=built_as)
         )
+    kept = [decision for decision in decisions if decision.reason]
+    room = None if max_size is None else max_size - sum(decision.size for decision in kept)
+    steps = store.build_cache.unwanted(store.config.grace if unused_for is None else unused_for, room)
     if not dry_run:
+        store.build_cache.remove(steps)
         remove_orphans(store)
         _remove_stale_contents(session)
 
@@ -78,9 +89,10 @@ def collect_garbage(
         say_where_packages_stay((decision.digest for decision in removed), session)
     return GcResult(
         removed=removed,
-        kept=[decision for decision in decisions if decision.reason],
+        kept=kept,
         leftovers=leftovers,
-        freed=leftovers + sum(decision.size for decision in removed),
+        freed=leftovers + sum(decision.size for decision in removed) + sum(step.size for step in steps),
+        build_cache=sum(step.size for step in steps),
     )
 
 
@@ -92,6 +104,22 @@ def _remove_leftovers(session: Session, *, dry_run: bool) -> int:
         for path in sizes:
             workspaces.discard_leftover(path)
     return sum(sizes.values())
+
+
+def _aliases_and_built_names(store: Store) -> tuple[dict[str, list[str]], dict[str, str]]:
+    """Return the aliases of each image, and the name under which each built one was built. Both are keyed by digest."""
+    aliases: dict[str, list[str]] = {}
+    built_names = {}
+    for digest in store.digests():
+        image = store.recorded_image(digest)
+        if image and image.record.build and image.record.build.name:
+            built_names[digest] = image.record.build.name
+    for record in store.aliases.all():
+        aliases.setdefault(record.current.digest, []).append(record.name)
+        for entry in record.history:
+            if entry.action == "build":  # release 0.1.0 wrote the name nowhere else
+                built_names.setdefault(entry.digest, record.name)
+    return aliases, built_names
 
 
 def _candidates(store: Store) -> list[GcCandidate]:

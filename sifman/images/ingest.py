@@ -14,7 +14,7 @@ from typing import BinaryIO
 from sifman.base.cpus import usable_cpus
 from sifman.base.errors import NotFoundError, wrap_os_error
 from sifman.base.files import flush, size_of_files
-from sifman.base.log import logger
+from sifman.base.log import ignoring, logger
 from sifman.base.oci import ImageConfig, OciImage, Progress, SifArtifact, digest_of
 from sifman.base.platform import Platform
 from sifman.base.text import format_count, format_size
@@ -31,7 +31,7 @@ from sifman.sif.package_layer import LayerFiles, write_package_layer
 from sifman.sif.reader import open_image
 from sifman.sif.resume import resume_file_names
 from sifman.sif.segments import PackOptions, Segment
-from sifman.store.records import BUILT_PREFIX, ImageRecord
+from sifman.store.records import BUILT_PREFIX, BuildRecord, ImageRecord
 from sifman.store.store import Store, StoredImage, sample_of
 from sifman.store.workspaces import RESUMABLE_SUFFIX, workspace
 
@@ -89,13 +89,15 @@ def add_converted(
     return stored
 
 
-def add_built(session: Session, image: OciImage, changes: Changes, *, converted: bool, private: bool) -> StoredImage:
+def add_built(
+    session: Session, image: OciImage, changes: Changes, build: BuildRecord, *, converted: bool, private: bool
+) -> StoredImage:
     """Write and commit a built image."""
 
     def write(sif: BinaryIO, scratch: Path) -> Checksums:
         return derive(sif, image, changes, scratch, packing_for(session), write_metadata=converted)
 
-    return _add_written(session, image, write, converted=converted, private=private)
+    return _add_written(session, image, write, converted=converted, private=private, build=build)
 
 
 def add_package_layer(
@@ -119,6 +121,7 @@ def _add_written(
     private: bool,
     layers: Sequence[str] = (),
     base: str = "",
+    build: BuildRecord | None = None,
 ) -> StoredImage:
     """Commit the SIF that `write` makes. The hash of its checksums identifies it, which spares reading it again."""
     store = session.stores.privacy.destination_for(private=private)
@@ -141,6 +144,7 @@ def _add_written(
             private=private,
             layers=layers,
             base=base,
+            build=build,
         )
         return record_new_image(store.add(draft, record), session)
 
@@ -163,6 +167,25 @@ def add_artifact(
         record = _copy_to_draft(store, draft, chunks, artifact.size, origin, session.platform, progress)
         require_platform(record, session.platform)
         return record_new_image(store.add(draft, replace(record, digest=artifact.digest, private=private)), session)
+
+
+def link_pushed(artifact: OciImage | SifArtifact, session: Session, origin: str, *, private: bool) -> StoredImage | None:
+    """Commit a SIF that was pushed from the writable store as a hard link to its original, if that is possible."""
+    if not isinstance(artifact, SifArtifact):
+        return None
+    store = session.stores.writable
+    original = store.image(store.indexed_digest(artifact.blob, str(session.platform)) or artifact.blob)
+    # Both names of a file have one mode. An original that others may read is no secret, whatever the registry asks.
+    if not original or (original.record.private and not private):
+        return None
+    record = replace(
+        original.record, digest=artifact.digest, origin=origin, stored=int(time.time()), build=original.record.how_built
+    )
+    with workspace(store.disk, private=record.private) as folder, ignoring(OSError):
+        os.link(original.path, folder / "draft.sif")
+        logger.info("%s was pushed from this store, so it shares the file of that image", origin.partition("@")[0])
+        return record_new_image(store.add(folder / "draft.sif", record), session)
+    return None
 
 
 def add_file(store: Store, file: Path, session: Session, progress: Progress) -> StoredImage:

@@ -18,7 +18,7 @@ from sifman.images.user_packages import installed_by_pip
 from sifman.launch.container_image import ContainerImage
 from sifman.launch.package_layer import PACKAGES_LABEL
 from sifman.sif.reader import open_image
-from sifman.store.records import Hold
+from sifman.store.records import BuildRecord, Hold
 from sifman.store.store import StoredImage, Use
 
 
@@ -72,6 +72,8 @@ class ImageInfo(Image):
     base: str | None = None
     """For an environment: the image that its packages are mounted over. Its path and size are those of the packages."""
     frameworks: tuple[FrameworkInfo, ...] = ()
+    build: BuildRecord | None = None
+    """For a built image: its base, its recipe and its arguments."""
 
 
 @dataclass(frozen=True)
@@ -145,6 +147,7 @@ def image_info(image: str, session: Session) -> ImageInfo:
         added_packages=tuple(added),
         base=stored.record.base or None,
         frameworks=_frameworks_in(files_of(stored, session), session),
+        build=None if stored.record.base else stored.record.how_built,
     )
 
 

@@ -61,6 +61,11 @@ class LocalImage:
         return str(origin.at(digest)) if origin else digest
 
     @property
+    def identity(self) -> str:
+        """What stands for the image in a build key: its digest, or the key of a file outside the stores."""
+        return self.stored.record.digest if self.stored else self.container.key
+
+    @property
     def stored_files(self) -> list[StoredImage]:
         """The stored images that a start reads: the image itself if it is stored, and any package layer."""
         return [image.stored for image in (self, self.layer) if image and image.stored]

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from sifman.base.errors import SifmanError, wrap_os_error
+from sifman.base.errors import SifmanError, StoreError, wrap_os_error
 from sifman.base.files import sha256_of
-from sifman.base.log import logger
+from sifman.base.log import ignoring, logger
 from sifman.base.oci import Progress
 from sifman.base.reference import Reference, parse_reference
 from sifman.base.text import format_size
@@ -60,9 +60,11 @@ def _upload(local: LocalImage, image: str, reference: Reference, session: Sessio
             digest = f"sha256:{sha256_of(file, 0, size)}"
         logger.info("pushing %s to %s: %s", local.name, reference, format_size(size))
         with closing(Transport(session.settings, session.environ)) as transport:
-            return reference.at(
-                Upload(reference, transport).sif(path, digest, {FACTS_ANNOTATION: json.dumps(facts)}, progress)
-            )
+            manifest = Upload(reference, transport).sif(path, digest, {FACTS_ANNOTATION: json.dumps(facts)}, progress)
+    if local.stored and local.stored.store is session.stores.writable:
+        with ignoring(StoreError):  # it only spares a later pull the download
+            local.stored.store.record_index(digest, str(session.platform), local.stored.record.digest)
+    return reference.at(manifest)
 
 
 @contextmanager

@@ -26,9 +26,9 @@ from sifman._launcher.attach import (
     AT_FDCWD,
     ATTACH,
     CLONE_NEWNS,
-    CLONE_NEWUSER,
     HOLD,
     call_libc,
+    enter_user_namespace,
     make_mount_points,
     peer_of,
 )
@@ -72,7 +72,7 @@ class _Mount:
     def __init__(self, order: KeeperOrder) -> None:
         self._mount_point = os.fsencode(order.mount_point)
         with open(order.image, "rb") as image:
-            _enter_new_namespaces()
+            enter_user_namespace(os.geteuid(), os.getegid())
             make_mount_points(order.mount_point)
             with open("/dev/fuse", "r+b", buffering=0) as device:
                 self._mount(device.fileno(), os.path.basename(order.helper), order.access)
@@ -224,15 +224,6 @@ class _Keeper:
                 os.utime(self._order.use_marker)
         self._was_used = is_in_use
         self._next_check = time.monotonic() + float(self._order.idle_seconds)
-
-
-def _enter_new_namespaces() -> None:
-    """Move to a new user namespace, in which the user and the group keep their numbers, and a new mount namespace."""
-    uid, gid = os.geteuid(), os.getegid()
-    call_libc("unshare", CLONE_NEWUSER | CLONE_NEWNS)
-    for name, text in {"setgroups": "deny", "uid_map": f"{uid} {uid} 1", "gid_map": f"{gid} {gid} 1"}.items():
-        with open(f"/proc/self/{name}", "w", encoding="ascii") as file:
-            file.write(text)
 
 
 def main() -> None:

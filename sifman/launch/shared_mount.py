@@ -13,7 +13,6 @@ import re
 import resource
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -23,6 +22,7 @@ from pathlib import Path
 from sifman._launcher.attach import MountTicket, ask_keeper
 from sifman.base.files import sha256_hex
 from sifman.base.log import ignoring, logger
+from sifman.base.programs import own_program
 from sifman.base.version import VERSION
 from sifman.launch import mount_keeper
 from sifman.launch.mount_keeper import KeeperOrder
@@ -36,7 +36,6 @@ _JOB_STEP_VARIABLES = (
     "JOB_ID SGE_TASK_ID FLUX_JOB_ID"
 )
 _INHERITED_LIMITS = (resource.RLIMIT_CPU, resource.RLIMIT_AS, resource.RLIMIT_DATA)
-_KEEPER_CODE = "import sys; sys.path.append(sys.argv.pop(1)); from sifman.launch.mount_keeper import main; main()"
 _KEEPER_START_SECONDS = 30
 _MOST_KEEPER_STARTS = 2
 _RETRY_SECONDS = 0.005
@@ -89,9 +88,8 @@ class SharedMount:
                 raise
             listener.listen(socket.SOMAXCONN)
             logger.debug("starting a keeper at %s, with %s", self.address, self.order)
-            above_sifman = Path(mount_keeper.__file__).parents[2]
             subprocess.run(
-                [sys.executable, "-I", "-S", "-c", _KEEPER_CODE, above_sifman, *self.order],
+                [*own_program(mount_keeper), *self.order],
                 stdin=listener.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

@@ -34,8 +34,9 @@ class Piece:
 class WebFile:
     """The file at an address. Making one asks the server for the file's headers, and raises an error if it has none."""
 
-    def __init__(self, address: WebAddress, transport: Transport) -> None:
+    def __init__(self, address: WebAddress, transport: Transport, *, may_be_page: bool = False) -> None:
         self._address = address
+        self._may_be_page = may_be_page
         self._transport = transport
         host = host_of(address.url)
         if not is_confidential(address.url) and host.lower() not in transport.insecure_hosts:
@@ -102,7 +103,7 @@ class WebFile:
     def _require_file(self, response: requests.Response) -> None:
         if response.status_code not in (HTTPStatus.OK, HTTPStatus.PARTIAL_CONTENT, *_MISSING):
             raise response_error(self._transport, response, str(self._address))
-        is_page = "html" in response.headers.get("Content-Type", "")
+        is_page = not self._may_be_page and "html" in response.headers.get("Content-Type", "")
         if response.status_code in _MISSING or is_page:
             response.close()
             problem = "was not found" if response.status_code in _MISSING else "is a web page, not an image"

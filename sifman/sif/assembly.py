@@ -85,24 +85,26 @@ def segments_start(objects: Sequence[SifObject]) -> int:
     return objects_end + padding + SUPERBLOCK.size
 
 
-def assemble(output: BinaryIO, parts: SifParts, pool: Executor, *, drop_hidden: bool) -> Checksums:
-    """Write the SIF, with or without its hidden files, and return its checksums.
+def assemble(output: BinaryIO, parts: SifParts, pool: Executor, *, drop_hidden_from: int | None) -> Checksums:
+    """Write the SIF, and return its checksums.
 
-    Unless hidden files are dropped, segments may lie in their places in `output` already.
+    The segment with the number `drop_hidden_from`, and all later ones, lose their hidden files. If it is None, none
+    does, and segments may lie in their places in `output` already.
     """
-    hidden_bytes = sum(parts.hidden_sizes)
+    first_to_drop = len(parts.segments) if drop_hidden_from is None else drop_hidden_from
+    hidden_bytes = sum(parts.hidden_sizes[:first_to_drop])
     logger.debug(
-        "assembling %s from %d segments; %d bytes of hidden files are %s",
+        "assembling %s from %d segments; of %d bytes of hidden files, %d are kept",
         output.name,
         len(parts.segments),
+        sum(parts.hidden_sizes),
         hidden_bytes,
-        "dropped" if drop_hidden else "kept",
     )
     output.seek(sif_format.DATA_START)
     descriptors = [_write_object(output, sif_object) for sif_object in parts.objects]
 
     data_start = output.seek(segments_start(parts.objects))
-    segments = _write_segments(output, parts, pool, drop_hidden=drop_hidden)
+    segments = _write_segments(output, parts, pool, first_to_drop=first_to_drop)
     data_end = output.tell()
 
     listings = [segment.listing for segment in segments]
@@ -114,7 +116,7 @@ def assemble(output: BinaryIO, parts: SifParts, pool: Executor, *, drop_hidden: 
         Descriptor(type=sif_format.PARTITION, name="", offset=partition_start, size=partition_size, primary=True)
     )
 
-    for sif_object in _index_and_listings(parts, segments, hidden_bytes=0 if drop_hidden else hidden_bytes):
+    for sif_object in _index_and_listings(parts, segments, hidden_bytes=hidden_bytes):
         descriptors.append(_write_object(output, sif_object))
     file_size = output.truncate()
 
@@ -138,16 +140,16 @@ def _write_object(output: BinaryIO, sif_object: SifObject) -> Descriptor:
     return Descriptor(type=sif_object.type, name=sif_object.name, offset=offset, size=len(sif_object.content))
 
 
-def _write_segments(output: BinaryIO, parts: SifParts, pool: Executor, *, drop_hidden: bool) -> list[Segment]:
+def _write_segments(output: BinaryIO, parts: SifParts, pool: Executor, *, first_to_drop: int) -> list[Segment]:
     """Write the segments one after the other, and return them as they lie in `output`."""
     file = Path(output.name)
     placed = []
-    for segment, visible, hidden_bytes in zip(parts.segments, parts.visible_entries, parts.hidden_sizes):
+    for number, segment in enumerate(parts.segments):
         offset = output.tell()
-        if drop_hidden and hidden_bytes:
+        if number >= first_to_drop and parts.hidden_sizes[number]:
             writer = SegmentWriter(output, pool, parts.deflate)
             with open_checked(segment, pool) as source:
-                copy_visible(segment, source, visible, writer)
+                copy_visible(segment, source, parts.visible_entries[number], writer)
             listing, sums = writer.finish()
             segment = replace(segment, listing=listing, sums=sums, is_whole=False)
         elif segment.file != file:
@@ -204,7 +206,7 @@ def export(image: Path, output: BinaryIO, *, converted: bool = True) -> None:
     parts = read_parts(image) if converted and has_hidden_files(image) else None
     if parts:
         with Pool(_EXPORT_THREADS) as pool:
-            assemble(output, parts, pool, drop_hidden=True)
+            assemble(output, parts, pool, drop_hidden_from=0)
         return
     logger.debug("copying %s as it is", image)
     with open(image, "rb") as file:

@@ -76,14 +76,14 @@ def convert(
             deflate=packing.deflate,
         )
         if not parts.is_wasteful:
-            checksums = assemble(output, parts, pool, drop_hidden=False)  # while the reused segments arrive
+            checksums = assemble(output, parts, pool, drop_hidden_from=None)  # while the reused segments arrive
             sif.finish_copies()
             return checksums
 
         sif.finish_copies()
         smaller_file = file.with_suffix(".smaller")
         with _create(smaller_file) as smaller_output:
-            checksums = assemble(smaller_output, parts, pool, drop_hidden=True)
+            checksums = assemble(smaller_output, parts, pool, drop_hidden_from=0)
     smaller_file.replace(file)
     return checksums
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
@@ -14,28 +14,26 @@ from sifman.base.oci import OciImage
 from sifman.base.threads import Pool
 from sifman.sif import compression, sif_format
 from sifman.sif.assembly import Checksums, SifParts, assemble, merged_tree
-from sifman.sif.folders import read_folder
+from sifman.sif.folders import EntriesWithContent, read_folder, whiteouts
 from sifman.sif.listing import Entry, EntryType
 from sifman.sif.segments import PackOptions, Segment, in_blocks, pack_entries
 from sifman.sif.sif_format import SifHeader, SifObject
 from sifman.sif.singularity_metadata import SingularityMetadata
-from sifman.sif.tree import WHITEOUT_PREFIX, Tree
-
-_EntriesWithContent = Iterable[tuple[Entry, Iterable[bytes]]]
+from sifman.sif.tree import Tree
 
 
 @dataclass(frozen=True)
 class Changes:
     """What a build has made, and the base that it goes on top of."""
 
-    folder: Path
-    """The folder that holds the new files."""
+    folder: Path | None = None
+    """The folder that holds the new files, unless they are all in `borrowed`."""
     path_in_image: str = "/"
     """Where that folder lies in the image."""
-    base: SifParts | Path | None = None
-    """The base, if there is one: the parts of its SIF, or a sandbox."""
+    base: SifParts | Segment | Path | None = None
+    """The base, if there is one: the parts of its SIF, one segment with all of its files, or a sandbox."""
     borrowed: Sequence[Segment] = ()
-    """Finished segments of another SIF, which go between the base and the new files."""
+    """Finished segments of another SIF or of the build cache, which go between the base and the folder."""
     removed: Sequence[str] = ()
     """The paths in the base that the build has deleted."""
     scripts: Mapping[str, str] = field(default_factory=dict)
@@ -68,7 +66,10 @@ def derive(
         order += changes.base.order
         if write_metadata:  # the base's last segment is its old metadata
             del segments[-1], order[-1]
+    elif isinstance(changes.base, Segment):
+        segments, order = [changes.base], [0]
     tree = merged_tree(segments, order)
+    base_count = len(segments)
 
     with Pool(packing.threads) as pool:
 
@@ -77,7 +78,7 @@ def derive(
             order.append(len(segments))
             segments.append(segment)
 
-        def add_segment(entries: _EntriesWithContent) -> None:
+        def add_segment(entries: EntriesWithContent) -> None:
             add_finished(pack_entries(entries, scratch / f"built-{len(segments)}.run", pool, packing))
 
         if isinstance(changes.base, Path):
@@ -85,8 +86,9 @@ def derive(
         for segment in changes.borrowed:
             add_finished(segment)
         if changes.removed:
-            add_segment(_whiteouts(changes.removed))
-        add_segment(_new_files(changes, tree))
+            add_segment(whiteouts(map(os.fsencode, changes.removed)))
+        if changes.folder:
+            add_segment(_new_files(changes.folder, changes.path_in_image, tree))
         add_segment(in_blocks(_script_files(changes.scripts, image.created)))
         if write_metadata:
             metadata = SingularityMetadata.of(image)
@@ -103,18 +105,13 @@ def derive(
             tree=tree,
             deflate=packing.deflate,
         )
-        return assemble(output, parts, pool, drop_hidden=leaves_store or parts.is_wasteful)
+        # What one step has written and a later one has deleted may be a key, so it never stays in the image.
+        first_to_drop = 0 if leaves_store or parts.is_wasteful else base_count
+        return assemble(output, parts, pool, drop_hidden_from=first_to_drop)
 
 
-def _whiteouts(paths: Iterable[str]) -> _EntriesWithContent:
-    """Yield the entries by which a layer deletes these paths."""
-    for path in paths:
-        parent, name = os.path.split(os.fsencode(path))
-        yield Entry(path=os.path.join(parent, WHITEOUT_PREFIX + name), kind=EntryType.FILE, mode=0, mtime=0), ()
-
-
-def _new_files(changes: Changes, base: Tree) -> _EntriesWithContent:
-    for entry, content in read_folder(changes.folder, changes.path_in_image):
+def _new_files(folder: Path, path_in_image: str, base: Tree) -> EntriesWithContent:
+    for entry, content in read_folder(folder, path_in_image):
         # A folder that is there already may be a link, such as a virtual environment's lib64, and must stay one.
         if entry.kind is not EntryType.FOLDER or not base.find(entry.path):
             yield entry, content

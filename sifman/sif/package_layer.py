@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import uuid
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
@@ -13,8 +13,7 @@ from sifman.base.oci import OciImage
 from sifman.base.threads import Pool
 from sifman.sif.assembly import Checksums, SifParts, assemble, merged_tree
 from sifman.sif.derive import definition_and_config
-from sifman.sif.folders import read_file, read_folder
-from sifman.sif.listing import Entry
+from sifman.sif.folders import EntriesWithContent, read_file, read_folder
 from sifman.sif.segments import PackOptions, Segment, pack_entries
 from sifman.sif.sif_format import SifHeader
 
@@ -37,7 +36,7 @@ def write_package_layer(
     segments = list(packing.reused.values())
     with Pool(packing.threads) as pool:
 
-        def pack(entries: Iterable[tuple[Entry, Iterable[bytes]]]) -> Segment:
+        def pack(entries: EntriesWithContent) -> Segment:
             return pack_entries(entries, scratch / f"package-{len(segments)}.run", pool, packing)
 
         for name, paths in files.packages.items():
@@ -55,4 +54,4 @@ def write_package_layer(
             tree=merged_tree(segments, order),
             deflate=packing.deflate,
         )
-        return assemble(output, parts, pool, drop_hidden=False)
+        return assemble(output, parts, pool, drop_hidden_from=None)

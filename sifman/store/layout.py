@@ -8,6 +8,7 @@ names/NAME.HASH.json             one for each name and platform
 aliases/NAME.HASH.json
 indexes/HASH.json                which image an index has for a platform
 contents/KEY.PART.json           the packages and the GPU software that an image holds
+steps/HASH                       the build cache: what one step of a Dockerfile has changed
 holds/sha256-HEX.HASH.json
 used/sha256-HEX.USE              a use marker: it is empty, and its modification time counts
 claims/KEY/OWNER                 a lease: who is at work; the modification time is a heartbeat
@@ -33,10 +34,11 @@ NAMES = "names"
 ALIASES = "aliases"
 INDEXES = "indexes"
 CONTENTS = "contents"
+STEPS = "steps"
 HOLDS = "holds"
 USED = "used"
 LEASES = "claims"
-FOLDERS = (TMP, IMAGES, NAMES, ALIASES, INDEXES, CONTENTS, HOLDS, USED, LEASES)
+FOLDERS = (TMP, IMAGES, NAMES, ALIASES, INDEXES, CONTENTS, STEPS, HOLDS, USED, LEASES)
 
 _LONGEST_READABLE_NAME = 120
 _HASH_LENGTH = 32

@@ -6,7 +6,7 @@ The field names are the keys on disk, so a field may be added, but never renamed
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -49,6 +49,40 @@ class StoreConfig:
 
 
 @dataclass(frozen=True)
+class BuildRecord:
+    """What an image was built from. `info --json` prints these fields."""
+
+    name: str | None
+    """The name that the build gave it."""
+    base: str | None
+    """The image that it lies on, as the recipe has named that. None if it starts from nothing."""
+    base_digest: str | None = None
+    recipe: str | None = None
+    """The path of the recipe's file, if there was one."""
+    arguments: Mapping[str, str] = field(default_factory=dict)
+    """The values of --build-arg that the recipe has used. Those that may be secret are replaced by ***."""
+    options: Sequence[str] = ()
+    """The other words of the command that have decided its content, such as --target and a stage."""
+
+    @classmethod
+    def read(cls, stored: JsonObject) -> BuildRecord:
+        """Return the record in the field `build` of a record.json."""
+        arguments = stored.child("arguments")
+        return cls(
+            name=stored.get("name", str, "") or None,
+            base=stored.get("base", str, "") or None,
+            base_digest=stored.get("base_digest", str, "") or None,
+            recipe=stored.get("recipe", str, "") or None,
+            arguments={name: arguments.get(name, str) for name in arguments.fields},
+            options=stored.texts("options"),
+        )
+
+    def __str__(self) -> str:
+        recipe = " ".join(filter(None, (self.recipe, *self.options)))
+        return f"{recipe or 'a build'} on {self.base or 'scratch'}"
+
+
+@dataclass(frozen=True)
 class ImageRecord:
     """What a store knows about one image, as the record.json beside its SIF holds it."""
 
@@ -72,6 +106,8 @@ class ImageRecord:
     layers: Sequence[str] = ()
     base: str = ""
     """For a package layer: the image that it is mounted over, as a reference with a digest, an ID or a path."""
+    build: BuildRecord | None = None
+    """For an image that `sifman build` has made, unless that was release 0.1.0."""
 
     @classmethod
     def read(cls, stored: JsonObject) -> ImageRecord:
@@ -90,12 +126,21 @@ class ImageRecord:
             user=stored.get("user", str),
             layers=stored.texts("layers"),
             base=stored.get("base", str, ""),
+            build=BuildRecord.read(stored.child("build")) if stored.fields.get("build") else None,
         )
 
     @property
     def is_written_by_sifman(self) -> bool:
         """Whether sifman wrote the file, so that what it says about its layer segments can be believed."""
-        return self.converted or self.origin.startswith(BUILT_PREFIX)
+        return self.converted or self.how_built is not None
+
+    @property
+    def how_built(self) -> BuildRecord | None:
+        """What is known of the build that made the image. None if it was pulled or imported."""
+        if self.build or not self.origin.startswith(BUILT_PREFIX):
+            return self.build
+        base = self.origin.removeprefix(BUILT_PREFIX)
+        return BuildRecord(name=None, base=None if base == "scratch" else base)
 
     @property
     def size(self) -> int:
@@ -105,8 +150,9 @@ class ImageRecord:
     def fields(self) -> dict[str, Any]:
         """Return the record as a record.json holds it."""
         fields = {**asdict(self), "checksums": [{"size": size, "sha256": sha256} for size, sha256 in self.checksums]}
-        if not self.base:
-            del fields["base"]
+        for name in ("base", "build"):
+            if not fields[name]:
+                del fields[name]
         return fields
 
 
@@ -125,6 +171,8 @@ class HistoryEntry:
     """Whether the registry asked for a login."""
     time: int = field(default_factory=_now)
     user: str = field(default_factory=user_name)
+    origin: str = ""
+    """For a built image: its recipe and its base, in words. They outlast the image's own record."""
 
     @classmethod
     def read(cls, stored: JsonObject) -> HistoryEntry:
@@ -134,6 +182,7 @@ class HistoryEntry:
             resolved=_read_digest(stored, "resolved"),
             action=stored.get("action", str),
             source=stored.get("source", str, ""),
+            origin=stored.get("origin", str, ""),
             private=stored.get("private", bool, False),
             time=_read_seconds(stored, "time"),
             user=stored.get("user", str),

@@ -25,6 +25,7 @@ from sifman.base.log import ignoring, logger
 from sifman.base.oci import short_digest
 from sifman.base.process_id import owner_token
 from sifman.base.text import format_size
+from sifman.store.build_cache import BuildCache
 from sifman.store.contents import ContentsRecords
 from sifman.store.disk import REMEDY_FOR_NO_ROOM, Disk
 from sifman.store.holds import Holds, alias_holder
@@ -110,6 +111,7 @@ class Store:
         self.config = replace(config, site=config.site or site)
         self.holds = Holds(self.disk)
         self.contents = ContentsRecords(self.disk)
+        self.build_cache = BuildCache(self.disk)
         self.names = Names(self.disk, NAMES, on_unname=self._mark_unnamed)
         self.aliases = Names(self.disk, ALIASES, on_unname=self._mark_unnamed)
         if logger.isEnabledFor(logging.DEBUG):  # or every start would pay for the stat
@@ -160,7 +162,7 @@ class Store:
     def indexed_digest(self, index: str, platform: str) -> str | None:
         """Return the digest of the image that `index` stands for on a platform, if that is recorded.
 
-        `index` is the digest of a registry's index, a build key or an archive's stamp.
+        `index` is the digest of a registry's index, a build key, an archive's stamp, or the hash of a pushed SIF.
         """
         return self.disk.record(index_file(index, platform), read_index)
 
@@ -254,9 +256,9 @@ class Store:
     # Adding images.
 
     def size(self) -> int:
-        """Return the bytes that all images take together, according to their records."""
+        """Return the bytes that all images take together, according to their records. A shared file counts once."""
         images = (self.recorded_image(digest) for digest in self.digests())
-        return sum(image.record.size for image in images if image)
+        return sum({_identity_of_file(image): image.record.size for image in images if image}.values())
 
     def require_space(self, purpose: str, *, peak: int, final: int) -> None:
         """Raise an error unless the quota allows `final` more bytes, and the file system has `peak` bytes free.
@@ -410,6 +412,13 @@ class Store:
 def index_file(index: str, platform: str) -> str:
     """Return the path, within a store, of the record that says which image `index` stands for on a platform."""
     return f"{INDEXES}/{name_hash(index, platform)}.json"
+
+
+def _identity_of_file(image: StoredImage) -> int | Path:
+    """Return what two images have in common if one is a hard link to the other."""
+    with ignoring(OSError):
+        return image.path.stat().st_ino
+    return image.path
 
 
 def _marker_file(digest: str, use: str) -> str:

@@ -2,8 +2,9 @@
 
 import pytest
 
-from sifman.builder import conda, definition, docker, pip
+from sifman.builder import conda, definition, pip
 from sifman.builder.build import build_image
+from sifman.builder.dockerfile import plan as docker
 from sifman.builder.keys import first_release_key
 from sifman.builder.planning import BuildOptions
 from sifman.builder.recipes import default_name, find_recipe

@@ -108,7 +108,6 @@ DOCKER_BUILD: Flags = {
     **declare(same_as("--force"), "--no-cache"),
     **declare(meanings.own_platform, "--platform PLATFORM"),
     **declare(nothing, "--rm", "--force-rm", "--load", "--progress STYLE", "--shm-size SIZE", "--ulimit LIMIT"),
-    **declare(refused("a build uses the node's own network", "leave it out", unless="host|default"), "--network NAME"),
     **declare(refused("a stored base stays as it is", "sifman update BASE first"), "--pull"),
     **declare(refused("a build ends in the store", "sifman push NAME oras://REGISTRY/NAME:TAG afterwards"), "--push"),
 }

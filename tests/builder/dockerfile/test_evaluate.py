@@ -3,12 +3,12 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from sifman.builder.stages import StageReader
 
 from sifman import SifmanError
 from sifman.base.oci import ImageConfig
 from sifman.builder.context import BuildContext
 from sifman.builder.dockerfile import parse_instructions
-from sifman.builder.stages import StageReader
 from tests.lab.errors import fails
 
 BASE = ImageConfig().changed(env={"PATH": "/bin", "OLD": "old"}, Cmd=["bash"])

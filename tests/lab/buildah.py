@@ -1,0 +1,47 @@
+"""buildah, whose images are what sifman's builds of Dockerfiles are compared with."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+from tests.lab.people import need_root
+from tests.lab.tools import BUILDAH, missing
+
+
+class Buildah:
+    """A buildah that keeps all it has in one folder. With the `overlay` driver it leaves mounts there."""
+
+    def __init__(self, folder, driver="vfs"):
+        need_root("buildah without a range of user ids")
+        if not (BUILDAH / "bin/buildah").exists():
+            missing("buildah is not installed: run make test")
+        self._folder = folder
+        (folder / "tmp").mkdir(parents=True, exist_ok=True)
+        (folder / "policy.json").write_text('{"default": [{"type": "insecureAcceptAnything"}]}')
+        storage = [f"--root={folder}/root", f"--runroot={folder}/run", f"--storage-driver={driver}"]
+        self._program = [BUILDAH / "bin/buildah", *storage]
+        self._policy = f"--signature-policy={folder}/policy.json"
+
+    def __call__(self, *arguments, **options):
+        env = {**os.environ, "PATH": f"{BUILDAH}/bin:/usr/sbin:/usr/bin", "TMPDIR": f"{self._folder}/tmp"}
+        done = subprocess.run([*self._program, *arguments], env=env, capture_output=True, text=True, **options)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout.strip()
+
+    def build(self, context, *options):
+        """Build the Dockerfile in a folder, in Docker's own format, and return the image's ID."""
+        own_options = ["--quiet", "--format=docker", "--isolation=chroot", "--tls-verify=false", self._policy]
+        return self("build", *own_options, *options, ".", cwd=context).split()[-1]
+
+    def files_of(self, image):
+        """Return a folder with the image's files."""
+        return Path(self("mount", self("from", self._policy, image)))
+
+    def config_of(self, image):
+        """Return the inner `config` object of the image's configuration."""
+        return json.loads(self("inspect", "--type=image", image))["Docker"]["config"]
+
+    def save(self, image, archive):
+        """Write the image as a Docker archive, whose layers are not compressed."""
+        self("push", "--quiet", self._policy, image, f"docker-archive:{archive}")
