@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from sifman.base.errors import wrap_os_error
+from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.files import sha256_of
 from sifman.base.textfile import read_text
 from sifman.builder.source_tree import IgnoreRule, SourceFile, SourceTree
@@ -31,7 +31,10 @@ class BuildContext(SourceTree):
         ignore_files = (dockerfile.with_name(f"{dockerfile.name}.dockerignore"), root / ".dockerignore")
         text = next((read_text(file) for file in ignore_files if file.is_file()), "")
         lines = (line.strip() for line in text.split("\n") if line.strip() and not line.startswith("#"))
-        return cls(root=root, ignore_rules=[IgnoreRule.parse(line) for line in lines])
+        try:
+            return cls(root=root, ignore_rules=[IgnoreRule.parse(line) for line in lines])
+        except ValueError as error:
+            raise SifmanError(f".dockerignore: {error}", code="invalid-recipe") from error
 
     def look_at(self, real_path: str) -> SourceFile | None:
         """Return what is at a path that passes no symbolic link. The root itself may be reached through one."""

@@ -30,7 +30,7 @@ class IgnoreRule:
 
     @classmethod
     def parse(cls, line: str) -> IgnoreRule:
-        """Return the rule of a line that is neither empty nor a comment."""
+        """Return the rule of a line that is neither empty nor a comment, or raise ValueError."""
         text = line.lstrip("!").strip()
         expression = ""
         for token in re.findall(r"\*\*/?|\[\^?[\w.-]+\]|\\.|.", os.path.normpath(text).lstrip("/")):
@@ -43,9 +43,7 @@ class IgnoreRule:
         try:
             pattern = re.compile(f"{expression}(/.*)?", re.DOTALL)
         except re.error as error:
-            raise SifmanError(
-                f"'{excerpt(text)}' is not a pattern of files to leave out", code="invalid-recipe"
-            ) from error
+            raise ValueError(f"'{excerpt(text)}' is not a pattern") from error
         return cls(pattern=pattern, excludes=not line.startswith("!"))
 
 

@@ -169,7 +169,9 @@ def add_artifact(
         return record_new_image(store.add(draft, replace(record, digest=artifact.digest, private=private)), session)
 
 
-def link_pushed(artifact: OciImage | SifArtifact, session: Session, origin: str, *, private: bool) -> StoredImage | None:
+def link_pushed(
+    artifact: OciImage | SifArtifact, session: Session, origin: str, *, private: bool
+) -> StoredImage | None:
     """Commit a SIF that was pushed from the writable store as a hard link to its original, if that is possible."""
     if not isinstance(artifact, SifArtifact):
         return None

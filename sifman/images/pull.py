@@ -251,7 +251,9 @@ class _Fetch:
             manifest = download.manifest
             if image := self._stored(manifest.digest):
                 return image
-            if not self._is_repair and (image := ingest.link_pushed(manifest, session, download.origin, private=private)):
+            if not self._is_repair and (
+                image := ingest.link_pushed(manifest, session, download.origin, private=private)
+            ):
                 return image
             if private and store is not session.stores.writable:
                 logger.info("%s needs a login, so it goes to your own store; --share would share it", self._name)

@@ -68,8 +68,8 @@ from sifman.software.package import Package
 from sifman.software.query import PackageQuery
 from sifman.software.rpm import parse_header
 from sifman.software.sbom import cyclonedx
+from tests.builder.dockerfile.test_evaluate import read as read_dockerfile
 from tests.builder.test_conda import ENVIRONMENT
-from tests.builder.test_dockerfile import read as read_dockerfile
 from tests.builder.test_recipes import DEFINITION, PASTED
 from tests.container.test_services import PROFILE
 from tests.fuzz.mutation import overwritten, spliced, with_other_values

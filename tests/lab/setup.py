@@ -70,7 +70,7 @@ def fetch_from_conda():
     for name, spec in RUNTIMES.items():
         step(TOOLS / name, [spec, *CONSTRAINTS], install_runtime)
     step(PYTHON_2, ["python=2.7"], install_packages)
-    step(BUILDAH, ["buildah=1.43"], install_packages)
+    step(BUILDAH, ["buildah=1.43", "netavark"], install_packages)
     step(MPI, ["mpich=4.2"], install_packages)
     step(CUDA_TOOLS, ["cuda-nvcc-impl=13.2", "cuda-cuobjdump"], install_packages)
     step(SYFT, ["syft=1.44"], install_packages)

@@ -85,6 +85,14 @@ def source_paths(sources: Sequence[str], tree: SourceTree, *, deep: bool = False
     return paths
 
 
+def exclude_rules(patterns: Sequence[str]) -> list[IgnoreRule]:
+    """Return the rules for the values of --exclude."""
+    try:
+        return [IgnoreRule.parse(pattern) for pattern in patterns]
+    except ValueError as error:
+        raise InstructionError(f"--exclude: {error}") from error
+
+
 def context_with(sources: Sequence[str], scope: Scope) -> Context:
     """Return the build context as the origin of these sources."""
     return _hashed(scope.surroundings.context, sources)
@@ -107,7 +115,7 @@ def _context_of(step: CopyStep, context: BuildContext) -> Context:
 def _hashed(
     context: BuildContext, sources: Sequence[str], excludes: Sequence[str] = (), *, deep: bool = False
 ) -> Context:
-    rules = [IgnoreRule.parse(pattern) for pattern in excludes]
+    rules = exclude_rules(excludes)
     paths = source_paths(sources, context, deep=deep)
     return Context(contents=[f"{path} {context.fingerprint(path, rules)}" for path in paths])
 

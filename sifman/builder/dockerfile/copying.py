@@ -10,11 +10,11 @@ from functools import partial
 from sifman.base.text import excerpt
 from sifman.builder.context import BuildContext
 from sifman.builder.dockerfile.archives import is_archive, read_archive
-from sifman.builder.dockerfile.copy_instruction import source_paths
+from sifman.builder.dockerfile.copy_instruction import exclude_rules, source_paths
 from sifman.builder.dockerfile.faults import InstructionError
 from sifman.builder.dockerfile.modes import changed_mode
 from sifman.builder.dockerfile.steps import CopyStep
-from sifman.builder.source_tree import IgnoreRule, SourceFile, SourceTree
+from sifman.builder.source_tree import SourceFile, SourceTree
 from sifman.sif.folders import EntriesWithContent
 from sifman.sif.listing import Entry, EntryType
 from sifman.sif.stack import SegmentStack, StackReader
@@ -61,7 +61,7 @@ def folder_entries(path: str, stage: StageTree) -> EntriesWithContent:
 
 def copied_entries(step: CopyStep, origin: SourceTree, stage: StageTree) -> EntriesWithContent:
     """Yield what a step puts into a stage: a folder's content without the folder, and a file into a folder."""
-    excludes = [IgnoreRule.parse(pattern) for pattern in step.excludes]
+    excludes = exclude_rules(step.excludes)
     matches = [
         (path, _kept_part(path, source) if step.keeps_parents else "")
         for source in step.sources

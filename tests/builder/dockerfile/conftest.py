@@ -1,6 +1,7 @@
 """A project folder with a Dockerfile, and the web server and git repository that ADD takes from."""
 
 import functools
+import os
 import subprocess
 from http.server import SimpleHTTPRequestHandler
 
@@ -40,10 +41,29 @@ class Dockerfile:
 
 @pytest.fixture
 def app(user, image):
+    """That of an ordinary account, which has no range of ids whatever the machine offers."""
+    user.setup = "mount --bind /dev/null /etc/subuid"
     return Dockerfile(user, image)
 
 
-class _QuietHandler(SimpleHTTPRequestHandler):
+class _Handler(SimpleHTTPRequestHandler):
+    """Serves files. For tool.git it is a real git server, and for any other repository a plain web server."""
+
+    def do_GET(self):
+        if self.path.startswith("/tool.git/"):
+            self.do_POST()
+        else:
+            super().do_GET()
+
+    def do_POST(self):
+        path, _, query = self.path.partition("?")
+        request = {"REQUEST_METHOD": self.command, "PATH_INFO": path, "QUERY_STRING": query}
+        request |= {"CONTENT_TYPE": self.headers["Content-Type"] or "", "GIT_PROTOCOL": "version=2"}
+        request |= {"GIT_PROJECT_ROOT": self.directory, "GIT_HTTP_EXPORT_ALL": "1", "PATH": os.environ["PATH"]}
+        body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        reply = subprocess.check_output(["git", "http-backend"], input=body, env=request)
+        self.wfile.write(b"HTTP/1.0 200 OK\r\n" + reply)
+
     def log_message(self, *arguments):
         pass
 
@@ -53,7 +73,7 @@ def web(tmp_path):
     """A folder, and the address at which it is served."""
     folder = tmp_path / "web"
     folder.mkdir()
-    with serving(functools.partial(_QuietHandler, directory=folder)) as server:
+    with serving(functools.partial(_Handler, directory=folder)) as server:
         yield folder, f"http://127.0.0.1:{server.server_port}"
 
 

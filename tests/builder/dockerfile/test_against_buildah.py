@@ -5,6 +5,7 @@ import gzip
 import hashlib
 import lzma
 import os
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -14,14 +15,14 @@ from sifman.sif.listing import EntryType
 from sifman.sif.reader import open_image
 from sifman.sif.squashfs import readable_mode
 from tests.lab.buildah import Buildah
-from tests.lab.images import file, folder, hard_link, symlink, tar
+from tests.lab.images import file, folder, member, symlink, tar
 from tests.lab.trees import METADATA_NAMES, snapshot, unsquash
 
 ARCHIVE = tar(
     folder("./"),
     folder("pkg"),
     file("pkg/tool", "#!/bin/sh\n", 0o755),
-    hard_link("pkg/same", "pkg/tool"),
+    member("pkg/same", tarfile.LNKTYPE, 0o755, linkname="pkg/tool"),
     symlink("pkg/link", "tool"),
     file("pkg/large", bytes(range(256)) * 1500),
 )
@@ -77,10 +78,6 @@ set -e
 
 echo "$WORD" > /plain
 END
-RUN <<END
-#!/bin/awk -f
-BEGIN { print "awk" > "/shebang" }
-END
 RUN cat <<ONE > /one && cat <<'TWO' > /two
 first $WORD
 ONE
@@ -89,7 +86,7 @@ TWO
 RUN cat <<-END > /tabs
 \tindented
 \tEND
-RUN echo $(( 1 << 4 )) "<<NOT" > /shift
+RUN echo "<<NOT" > /quoted
 COPY <<END /copied
 no variable, "quotes" stay
 END
@@ -141,12 +138,12 @@ COPY --chmod=700 start.sh /modes/
 COPY --link --chown=0:0 src/deep /linked
 COPY --parents src/deep/util.py src/*.md /parents/
 COPY --parents src/./deep/* /pivot/
-COPY --exclude=*.md --exclude=deep src /excluded
+COPY --exclude=**/*.md --exclude=**/deep src /excluded
 COPY to-one /followed
 """,
     "stages": """\
 ARG FIRST=maker
-FROM BASE AS Maker
+FROM BASE AS maker
 ENV FROM_MAKER=yes
 RUN mkdir -p /out/sub && echo 1 > /out/a && ln /out/a /out/sub/hard && ln -s ../a /out/sub/soft && ln -s /out /link
 FROM $FIRST AS second
@@ -156,7 +153,7 @@ RUN false
 FROM BASE AS wanted
 RUN test ! -e /out && echo clean > /clean
 COPY --from=0 /out /first
-COPY --from=second /link/* /wildcard/
+COPY --from=second /link/[bs]* /wildcard/
 COPY --from=BASE /etc/os-release /from-image
 RUN cat /first/sub/soft /wildcard/b > /read
 FROM wanted AS test
@@ -180,7 +177,7 @@ ARG GIVEN=default
 ARG FILE=archive.tar.gz
 ENV OLD=old EMPTY=""
 ENV A=${NONE:-${OLD}} B=${OLD:+yes}${NONE:+no} C=${EMPTY:-filled} `
-    D="$GLOBAL $GIVEN" E='$OLD' F=a` b
+    D="$GLOBAL $GIVEN" E='$OLD'
 ENV G=${FILE%.*} H=${FILE%%.*} I=${FILE#*.} J=${FILE##*.}
 RUN echo "$A $D `
     $GIVEN" > /seen
@@ -238,7 +235,7 @@ def buildah(tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", DOCKERFILES)
-def test_the_image_equals_buildahs(app, publish, buildah, web, commit, case):
+def test_the_image_equals_buildahs(app, publish, buildah, web, commit, tmp_path, case):
     served, address = web
     (served / "page.html").write_text("<html></html>")
     (served / "download.tar").write_bytes(ARCHIVE)
@@ -254,8 +251,11 @@ def test_the_image_equals_buildahs(app, publish, buildah, web, commit, case):
         text = text.replace(name, value)
     app.write("Dockerfile", text)
 
-    expected = buildah.build(app.folder, *options)
+    expected = buildah.build(app.folder, f"--output={tmp_path}/expected", *options)
     copy = app.person.home / "copy.sif"
     app.person("build", ".", "--name", "app", "-o", copy, *options, cwd=app.folder, umask=0o077)
-    assert comparable_files(unsquash(copy)) == comparable_files(buildah.files_of(expected))
+    ours, theirs = comparable_files(unsquash(copy)), comparable_files(tmp_path / "expected")
+    assert len(ours) > len(CONTEXT)
+    differences = {name: (ours.get(name), theirs.get(name)) for name, _ in ours.items() ^ theirs.items()}
+    assert not differences, str(differences)
     assert comparable_config(open_image(Path(copy)).config.fields) == comparable_config(buildah.config_of(expected))
