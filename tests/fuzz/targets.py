@@ -27,6 +27,7 @@ from sifman.base.settings import parse_settings
 from sifman.base.textfile import read_text
 from sifman.builder.conda import read_environment
 from sifman.builder.definition import plan_definition
+from sifman.builder.planning import BuildOptions
 from sifman.builder.recipes import find_recipe
 from sifman.cli.build import build
 from sifman.cli.pull import pull
@@ -280,9 +281,8 @@ def dockerfile(data):
 
 def definition(data):
     base = SimpleNamespace(container=SimpleNamespace(path="/x"))
-    plan_definition(
-        find_recipe(str(saved("x.def", data))), {"BASE": "x", "LAST": "y"}, lambda name: base, set(), os.environ
-    )
+    options = BuildOptions(arguments={"BASE": "x", "LAST": "y"})
+    plan_definition(find_recipe(str(saved("x.def", data))), options, lambda name: base, set(), os.environ)
 
 
 _LOCK = {"format": 1, "images": {"train": {"image": "a.io/b:1", "reference": "a.io/b:1", "digests": {"any": _DIGEST}}}}
