@@ -60,7 +60,8 @@ def _paths_of(source: str, environ: Mapping[str, str]) -> list[str]:
 
 def _without_braces(pattern: str) -> list[str]:
     """Return a pattern for each alternative of one such as `data/{a,b}.txt`, or none if there are too many."""
-    pending, patterns = [pattern], []
+    pending = [pattern]
+    patterns: list[str] = []
     while pending and len(patterns) <= _MOST_ALTERNATIVES:
         pattern = pending.pop()
         if braces := _ALTERNATIVES.search(pattern):

@@ -43,14 +43,20 @@ def enter_namespace() -> None:
     child = os.fork()
     if not child:
         os.close(writing_end)
-        if os.read(reading_end, 1):
-            map_ids(process)
-        sys.exit()
+        status = 0
+        try:
+            if os.read(reading_end, 1):
+                map_ids(process)
+        except OSError as error:
+            status = error.errno or 1
+        os._exit(status)
     if ctypes.CDLL(None, use_errno=True).unshare(_NEW_USER_NAMESPACE):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    os.write(writing_end, b"\n")
-    if os.waitpid(child, 0)[1]:
-        sys.exit(1)
+        error_number = ctypes.get_errno()
+    else:
+        os.write(writing_end, b"\n")
+        error_number = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if error_number:
+        raise OSError(error_number, os.strerror(error_number))
 
 
 def main(command: Sequence[str]) -> None:
@@ -58,7 +64,8 @@ def main(command: Sequence[str]) -> None:
     try:
         enter_namespace()
     except OSError as error:
-        sys.exit(f"root lacks capabilities here, and cannot make a user namespace instead: {error.strerror}")
+        message = f"root lacks capabilities here, and cannot make a user namespace instead: {error.strerror}"
+        raise SystemExit(message) from error
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the command would inherit that
         signal.signal(number, signal.SIG_DFL)
     os.execvp("unshare", ["unshare", "--mount", *command])
