@@ -6,29 +6,36 @@ py-rattler is an optional extra, so it is imported only by the functions that us
 from __future__ import annotations
 
 import asyncio
+import hashlib
 import json
 import os
 import re
+import shutil
 import sys
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import unquote, urlsplit
 
-from sifman.base.errors import SifmanError, UnsolvableError
+from sifman.base.conda_archive import read_index
+from sifman.base.errors import SifmanError, UnsolvableError, wrap_os_error
+from sifman.base.files import read_range
 from sifman.base.log import logger
 from sifman.base.text import excerpt, format_list
 
 if TYPE_CHECKING:
-    from rattler import GenericVirtualPackage, RepoDataRecord
+    from rattler import Client, GenericVirtualPackage, RepoDataRecord
 
 T = TypeVar("T")
 
 _SUBDIRS = {"x86_64": "linux-64", "aarch64": "linux-aarch64", "ppc64le": "linux-ppc64le"}
 _TOOLKITS = ("cuda-version", "cudatoolkit")
+_DOWNLOADS_AT_ONCE = 8
+_NETWORK_HINT = "a machine with internet access, or your site's mirror of conda-forge in --channel or conda_channel"
 
 
 @dataclass(frozen=True)
@@ -46,7 +53,7 @@ class SolverTarget:
 
 @dataclass(frozen=True)
 class Package:
-    """A conda package that the solver has chosen."""
+    """A conda package that is about to be installed."""
 
     name: str
     version: str
@@ -54,6 +61,18 @@ class Package:
     """Where it is downloaded from, without any login."""
     size: int
     """The bytes of its download."""
+    sha256: str
+    md5: str
+    """Either hash is "" if the channel does not give it."""
+
+
+@dataclass(frozen=True)
+class ListedPackage:
+    """A conda package that is known only by its file's address, and perhaps by a hash of that file."""
+
+    address: str
+    sha256: str = ""
+    md5: str = ""
 
 
 @dataclass(frozen=True)
@@ -92,12 +111,49 @@ def install(
 
     async def solve_and_install() -> list[Package]:
         records = await _solve(specs, channels=channels, cache=cache, constraints=constraints, target=target)
-        packages = [_package_of(record) for record in records]
+        packages = _packages_of(records)
         on_solved(packages)
         await _install(records, prefix, cache=cache, relocated_to=target.prefix if target else None)
+        _replace_addresses(prefix, {address: without_login(address) for address in _addresses_of(channels)})
         return packages
 
     return _carry_out(solve_and_install, specs, channels)
+
+
+def install_listed(
+    listed: Sequence[ListedPackage],
+    prefix: Path,
+    *,
+    cache: Path,
+    relocated_to: str,
+    on_downloaded: Callable[[Sequence[Package]], object],
+) -> list[Package]:
+    """Install these files into `prefix`, for use at the path `relocated_to`, and return their packages.
+
+    No channel is asked for its index. `on_downloaded` is shown the packages once their hashes have been checked.
+    """
+
+    async def download_and_install() -> list[Package]:
+        import rattler  # noqa: PLC0415
+
+        client, turns = rattler.Client.default_client(), asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
+
+        async def download(number: int, package: ListedPackage) -> RepoDataRecord:
+            async with turns:
+                return await _download(package, cache / "archives" / str(number), client)
+
+        records = await asyncio.gather(*(download(number, package) for number, package in enumerate(listed)))
+        addresses = {record.url: without_login(package.address) for record, package in zip(records, listed)}
+        by_name = {record.name.normalized: addresses[record.url] for record in records}
+        packages = [replace(package, address=by_name[package.name]) for package in _packages_of(records)]
+        on_downloaded(packages)
+        await _install(records, prefix, cache=cache, relocated_to=relocated_to)
+        _replace_addresses(prefix, addresses)
+        return packages
+
+    places = [package.address.rpartition("/") for package in listed]
+    folders = list(dict.fromkeys(folder for folder, _, _ in places))
+    return _carry_out(download_and_install, [name for _, _, name in places], folders)
 
 
 def pin(
@@ -122,10 +178,15 @@ def install_pinned(
         addresses = _addresses_of(channels)
         records = [_record_of(package, addresses[package.channel]) for package in packages]
         await _install(records, prefix, cache=cache, relocated_to=relocated_to)
-        for listing in prefix.glob("conda-meta/*.json"):  # each names the address that its package came from
-            listing.write_text(_without_logins_of(addresses, listing.read_text("utf-8")), "utf-8")
+        _replace_addresses(prefix, {address: without_login(address) for address in addresses})
 
     _carry_out(download_and_install, [package.name for package in packages], channels)
+
+
+def own_subdir() -> str:
+    """Return conda's name for this machine's platform, such as linux-64."""
+    machine = os.uname().machine
+    return _SUBDIRS.get(machine, f"linux-{machine}")
 
 
 def _carry_out(work: Callable[[], Coroutine[Any, Any, T]], specs: Sequence[str], channels: Sequence[str]) -> T:
@@ -154,6 +215,42 @@ async def _install(records: list[RepoDataRecord], prefix: Path, *, cache: Path, 
     )
 
 
+async def _download(package: ListedPackage, folder: Path, client: Client) -> RepoDataRecord:
+    """Bring a package's file into a new folder, check it, and return the record that installs it from there."""
+    import rattler.package_streaming  # noqa: PLC0415
+
+    address, shown = urlsplit(package.address), without_login(package.address)
+    archive = folder / os.path.basename(unquote(address.path))
+    folder.mkdir(parents=True)
+    if address.scheme in ("", "file"):
+        with wrap_os_error(f"read {shown}"):
+            shutil.copyfile(unquote(address.path), archive)
+    else:
+        try:
+            await rattler.package_streaming.download_to_path(client, package.address, archive)
+        except Exception as error:  # rattler's errors share no base class
+            raise SifmanError(
+                f"cannot download {shown}: {_cause_of(error)}", _NETWORK_HINT, code="conda-failed"
+            ) from error
+
+    size, sha256, md5 = archive.stat().st_size, hashlib.sha256(), hashlib.md5(usedforsecurity=False)
+    with open(archive, "rb") as file:
+        for chunk in read_range(file, 0, size):
+            sha256.update(chunk)
+            md5.update(chunk)
+    for listed, found in ((package.sha256, sha256.hexdigest()), (package.md5, md5.hexdigest())):
+        if listed and listed != found:
+            raise SifmanError(
+                f"{shown} has the hash {found}, but the list of packages says {listed}",
+                "again later; if it stays so, the file or the list has been changed",
+                code="hash-mismatch",
+            )
+
+    (index := folder / "index.json").write_bytes(read_index(archive, shown))  # only it tells how to link the package
+    record = rattler.PackageRecord.from_index_json(index, size=size, sha256=sha256.hexdigest(), md5=md5.hexdigest())
+    return rattler.RepoDataRecord(record, archive.name, archive.as_uri(), shown.rsplit("/", 2)[0])
+
+
 async def _solve(
     specs: Sequence[str],
     *,
@@ -171,12 +268,22 @@ async def _solve(
     solve = partial(
         rattler.solve,
         list(channels),
-        specs,
+        # Given text, rattler would refuse forms that conda allows, such as numpy=2.1.* and numpy=2.1.3=py312_0.
+        [rattler.MatchSpec(spec, strict=False) for spec in specs],
         gateway=gateway,
         platforms=subdirs,
         virtual_packages=_virtual_packages(target),
     )
-    records = await solve(constraints=constraints)
+    try:
+        records = await solve(constraints=constraints)
+    except rattler.exceptions.SolverError:
+        if len(channels) == 1:
+            raise
+        # Like conda and micromamba, take a package from a later channel if no version in an earlier one will do.
+        logger.debug("no solution keeps to the order of the channels")
+        priority = getattr(rattler.ChannelPriority, "Flexible", rattler.ChannelPriority.Disabled)  # it is new
+        solve = partial(solve, channel_priority=priority)
+        records = await solve(constraints=constraints)
     if not target or not target.cuda or not _has_toolkit(records):
         return records
 
@@ -223,10 +330,14 @@ def _addresses_of(channels: Sequence[str]) -> list[str]:
     return [rattler.Channel(channel).base_url for channel in channels]
 
 
-def _without_logins_of(addresses: Sequence[str], text: str) -> str:
-    for address in addresses:
-        text = text.replace(address, without_login(address))
-    return text
+def _replace_addresses(prefix: Path, replacements: Mapping[str, str]) -> None:
+    """Change the addresses in conda's own records of the installed packages, which say where each came from."""
+    changes = {old: new for old, new in replacements.items() if old != new}
+    for listing in prefix.glob("conda-meta/*.json") if changes else ():
+        text = listing.read_text("utf-8")
+        for old, new in changes.items():
+            text = text.replace(old, new)
+        listing.write_text(text, "utf-8")
 
 
 def _pinned(record: RepoDataRecord, addresses: Sequence[str]) -> PinnedPackage:
@@ -269,12 +380,26 @@ def _has_toolkit(records: Sequence[RepoDataRecord]) -> bool:
     return any(record.name.normalized in _TOOLKITS for record in records)
 
 
+def _packages_of(records: Sequence[RepoDataRecord]) -> list[Package]:
+    """Return the packages, each after those that it depends on."""
+    import rattler  # noqa: PLC0415
+
+    by_name = {record.name.normalized: record for record in records}
+    if len(by_name) < len(records):
+        twice = next(record.name.normalized for record in records if record is not by_name[record.name.normalized])
+        raise SifmanError(f"the package {twice} is listed twice", code="invalid-recipe")
+    in_order = rattler.PackageRecord.sort_topologically([by_name[name] for name in sorted(by_name)])
+    return [_package_of(by_name[record.name.normalized]) for record in in_order]
+
+
 def _package_of(record: RepoDataRecord) -> Package:
     return Package(
         name=record.name.normalized,
         version=str(record.version),
         address=without_login(record.url),
         size=record.size or 0,
+        sha256=(record.sha256 or b"").hex(),
+        md5=(record.md5 or b"").hex(),
     )
 
 
@@ -296,14 +421,17 @@ def _in_event_loop() -> bool:
 
 def _failure(error: Exception, specs: Sequence[str], channels: Sequence[str]) -> SifmanError:
     """Return the error to show for one of rattler's. Another network helps only if the specs are not at fault."""
-    cause = without_login(" ".join(str(error).split()))
+    cause = _cause_of(error)
     is_unsolvable = "Solver" in type(error).__name__ or "Spec" in type(error).__name__
     message = f"cannot install {format_list(specs, 4)} from {without_login(format_list(channels))}"
     message += f": {excerpt(cause, 600)}"
     if is_unsolvable:
         return UnsolvableError(message, explanation=cause, code="conda-failed")
-    hint = "a machine with internet access, or your site's mirror of conda-forge in --channel or conda_channel"
-    return SifmanError(message, hint, code="conda-failed")
+    return SifmanError(message, _NETWORK_HINT, code="conda-failed")
+
+
+def _cause_of(error: Exception) -> str:
+    return without_login(" ".join(str(error).split()))
 
 
 def without_login(text: str) -> str:

@@ -11,11 +11,21 @@ from typing import Any
 import yaml
 
 from sifman.base.errors import SifmanError
-from sifman.base.log import logger
+from sifman.base.expansion import expand_variables
+from sifman.base.log import warn_once
 from sifman.base.text import excerpt, nearest
 from sifman.launch.envfile import require_variable_name
 
 _KEYS = ("name", "channels", "dependencies", "variables", "prefix")
+_KEYS_OF_OTHER_TOOLS = ("platforms", "category", "channel_priority", "channel-priority", "pip-repositories")
+_NULLS = ("null", "Null", "NULL", "~")
+_SELECTORS = {"sel(linux)": True, "sel(unix)": True, "sel(osx)": False, "sel(win)": False}
+"""Whether the package after each of micromamba's selectors is wanted in an image."""
+_DEFAULTS = ("defaults", "pkgs/main", "pkgs/r", "pkgs/free")
+"""The names of Anaconda's own channel and of its parts."""
+_SUBDIR_AT_END = re.compile(r"(?<=[^/])/(noarch|linux-(64|aarch64|ppc64le))/?$")
+_PIP_EXTRAS = re.compile(r"\[[\w ,.-]*\]")
+_STRAY_BLANKS = re.compile(r"(?m)(?<=[-:])[ \t]+|(?<=\S)[ \t]+(?=#|$)|^[ \t]+(?=#|$)")
 
 
 @dataclass(frozen=True)
@@ -30,17 +40,39 @@ class CondaEnvironment:
     """The lines of the `pip:` section."""
     variables: Mapping[str, str]
 
-    def channels_with(self, mirror: str | None) -> list[str]:
+    def channels_with(self, mirror: str | None, environ: Mapping[str, str]) -> list[str]:
         """Return the file's channels and those that its packages name, with a mirror in the place of conda-forge."""
-        if "defaults" in self.channels:
-            logger.warning("left out the channel 'defaults', which has licence terms; to use it, write its address")
-        channels = [name for name in self.channels if name not in ("defaults", "nodefaults")] or ["conda-forge"]
-        channels += [spec.partition("::")[0] for spec in self.specs if "::" in spec]
-        return [mirror if mirror and name == "conda-forge" else name for name in dict.fromkeys(channels)]
+        listed = [_SUBDIR_AT_END.sub("", name) for name in self.channels if name != "nodefaults"]
+        of_specs = list(filter(None, map(_channel_of, self.specs)))
+        channels = [name for name in listed if name not in _DEFAULTS] or ["conda-forge"]
+        channels += [name for name in of_specs if name not in _DEFAULTS]
+        if any(name in _DEFAULTS for name in (*listed, *of_specs)):
+            warn_once("conda-forge stands in for 'defaults', which has licence terms; to use it, write its address")
+            if not any(re.search(r"(^|/)conda-forge/?$", name) for name in channels):
+                channels.append("conda-forge")  # it goes last, because a lock file knows each channel by its position
+        return [
+            mirror if mirror and name == "conda-forge" else expand_variables(name, environ)
+            for name in dict.fromkeys(channels)
+        ]
 
-    def specs_with(self, mirror: str | None) -> list[str]:
-        """Return the specs in a form that finds conda-forge's packages in a mirror too."""
-        return [spec.removeprefix("conda-forge::") if mirror else spec for spec in self.specs]
+    def specs_with(self, mirror: str | None, environ: Mapping[str, str]) -> list[str]:
+        """Return the specs for the solver, in a form that finds their packages in the channels of `channels_with`."""
+        replaced_channels = (*_DEFAULTS, "conda-forge") if mirror else _DEFAULTS
+        specs = []
+        for written in self.specs:
+            spec = written.rpartition("::")[2] if _channel_of(written) in replaced_channels else written
+            if extras := _PIP_EXTRAS.search(spec):
+                warn_once(
+                    f"conda packages have no extras, so {excerpt(extras[0])} after {conda_name(spec)} adds nothing"
+                )
+            specs.append(expand_variables(_PIP_EXTRAS.sub("", spec), environ).removesuffix("="))
+        return specs
+
+
+def _channel_of(spec: str) -> str:
+    """Return the channel in a spec such as conda-forge::numpy or numpy[channel=conda-forge], or else ""."""
+    in_brackets = re.search(r"""\[.*\bchannel\s*=\s*["']?([^]"',\s]+)""", spec)
+    return _SUBDIR_AT_END.sub("", in_brackets[1] if in_brackets else spec.rpartition("::")[0])
 
 
 def parse_environment(text: str, file: Path) -> CondaEnvironment:
@@ -49,7 +81,7 @@ def parse_environment(text: str, file: Path) -> CondaEnvironment:
     specs, pip_lines = _dependencies(fields.get("dependencies"), file)
     variables = fields.get("variables") or {}
     if not isinstance(variables, dict) or not all(isinstance(value, str) for value in variables.values()):
-        raise _invalid(f"{file}: 'variables' should hold lines of NAME: VALUE")
+        raise invalid_recipe(f"{file}: 'variables' should hold lines of NAME: VALUE")
     for variable in variables:
         require_variable_name(variable, f"{file}: ")
     name = fields.get("name")
@@ -62,52 +94,69 @@ def parse_environment(text: str, file: Path) -> CondaEnvironment:
     )
 
 
-def _top_level_fields(text: str, file: Path) -> dict[str, Any]:
+def with_plain_blanks(text: str) -> str:
+    """Return YAML with spaces for non-breaking ones, and for the tabs that micromamba allows. No position changes."""
+    return _STRAY_BLANKS.sub(lambda blanks: " " * len(blanks[0]), text.replace("\N{NO-BREAK SPACE}", " "))
+
+
+def load_yaml(text: str, file: Path) -> Any:
+    """Return what a YAML text holds. Every value stays text: a version 3.10 must not become 3.1."""
     try:
-        # Every value stays text: a version 3.10 must not become 3.1.
-        fields = yaml.load(text, yaml.BaseLoader)
+        return yaml.load(with_plain_blanks(text), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         location = f"{file}, line {mark.line + 1}" if mark else file
         problem = getattr(error, "problem", None) or "it is malformed"
-        raise _invalid(f"{location}: this is not YAML: {problem}") from error
+        raise invalid_recipe(f"{location}: this is not YAML: {problem}") from error
+
+
+def _top_level_fields(text: str, file: Path) -> dict[str, Any]:
+    """Return the fields that have a value. An unknown key is an error only where it may be a misspelt dependencies."""
+    fields = load_yaml(text, file)
     if not isinstance(fields, dict):
-        raise _invalid(f"{file} is not a conda environment: it has no 'dependencies:'")
-    fields = {str(key).lower(): value for key, value in fields.items()}
+        raise invalid_recipe(f"{file} is not a conda environment: it has no 'dependencies:'")
+    fields = {str(key).lower(): value for key, value in fields.items() if value not in _NULLS}
     for key in fields:
-        if key not in _KEYS:
+        if key not in (*_KEYS, *_KEYS_OF_OTHER_TOOLS):
             suggestion = nearest(key, _KEYS, 1, cutoff=0)[0]
-            raise _invalid(f"{file} has no key '{excerpt(key)}'; the nearest is '{suggestion}'")
+            if "dependencies" not in fields:
+                raise invalid_recipe(f"{file} has no key '{excerpt(key)}'; the nearest is '{suggestion}'")
+            warn_once(f"{file}: left out the unknown key '{excerpt(key)}'; the nearest is '{suggestion}'")
     return fields
 
 
 def _dependencies(entries: Any, file: Path) -> tuple[list[str], list[str]]:
     """Return the conda packages and the lines for pip, which stand in one list."""
-    sections = []
-    if isinstance(entries, list):
-        sections = [entry for entry in entries if isinstance(entry, dict)]
-        entries = [entry for entry in entries if not isinstance(entry, dict)]
-    if other_keys := [key for section in sections for key in section if key.lower() != "pip"]:
-        raise _invalid(f"{file}: '{excerpt(other_keys[0])}:' is not a package or the pip: section")
-
-    specs = _list_of_texts(entries, "dependencies", file)
-    pip_lines = []
-    for section in sections:
-        for lines in section.values():
-            pip_lines += _list_of_texts(lines, "pip", file)
+    specs, pip_lines = [], []
+    for entry in entries if isinstance(entries, list) else _list_of_texts(entries, "dependencies", file):
+        if not isinstance(entry, dict):
+            specs += _list_of_texts([entry], "dependencies", file)
+            continue
+        for key, value in entry.items():
+            if key.lower() == "pip":
+                pip_lines += _list_of_texts(None if value in _NULLS else value, "pip", file)
+            elif key not in _SELECTORS:
+                raise invalid_recipe(
+                    f"{file}: '{excerpt(key)}:' is not a package, the pip: section or a selector like sel(linux):"
+                )
+            elif not isinstance(value, str):
+                raise invalid_recipe(f"{file}: '{key}:' should have one package after it")
+            elif _SELECTORS[key]:
+                specs += _list_of_texts([value], key, file)
     if not specs and not pip_lines:
-        raise _invalid(f"{file} lists no dependencies")
+        raise invalid_recipe(f"{file} lists no dependencies")
     return specs, pip_lines
 
 
 def _list_of_texts(value: Any, key: str, file: Path) -> list[str]:
     entries = value or []
     if not isinstance(entries, list) or not all(isinstance(entry, str) for entry in entries):
-        raise _invalid(f"{file}: '{key}' should be a list, with '- ' before each item")
+        raise invalid_recipe(f"{file}: '{key}' should be a list, with '- ' before each item")
     return [entry.strip() for entry in entries if entry.strip()]
 
 
-def _invalid(message: str) -> SifmanError:
+def invalid_recipe(message: str) -> SifmanError:
+    """Return the error for a file of conda packages that is malformed."""
     return SifmanError(message, code="invalid-recipe")
 
 

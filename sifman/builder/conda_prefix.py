@@ -49,12 +49,12 @@ class CondaPrefix:
     versions: Mapping[str, str]
     """The version of each package, keyed by its name."""
 
-    def run(self, step: str, script: str, arguments: Sequence[str] = ()) -> None:
+    def run(self, step: str, script: str, arguments: Sequence[str] = (), *, binds: Sequence[Bind] = ()) -> None:
         """Run a shell script in the base, with the environment activated."""
         shell = "bash" if self.base.container.which("bash") else "/bin/sh"
         request = ExecRequest(
             command=[shell, "-c", _ACTIVATE.format(prefix=self.prefix) + script, "sifman", *arguments],
-            binds=self._binds,
+            binds=[*self._binds, *binds],
             env={**PIP_ENV, "TMPDIR": BUILD_FOLDER, "PREFIX": self.prefix},
         )
         self.executor.run_in(self.base, step, request)

@@ -61,12 +61,16 @@ def plan(recipe: Recipe | None, inputs: PlanInputs) -> BuildPlan:
     )
 
 
+def own_requirement_lines(file: Path) -> list[str]:
+    """Return the lines of one requirements file, without comments and extra spaces."""
+    raw_lines = read_text(file).replace("\\\n", "").split("\n")
+    return list(filter(None, (" ".join(re.sub(r"(^|\s)#.*", "", line).split()) for line in raw_lines)))
+
+
 def requirement_lines(file: Path, including_files: tuple[Path, ...] = ()) -> Iterator[str]:
     """Yield the lines of a requirements file and of the files that it includes, without comments and extra spaces."""
-    for raw_line in read_text(file).replace("\\\n", "").split("\n"):
-        line = " ".join(re.sub(r"(^|\s)#.*", "", raw_line).split())
-        if line:
-            yield line
+    for line in own_requirement_lines(file):
+        yield line
         if include := re.fullmatch(r"(?:-r|-c|--requirement|--constraint)[ =]*(.+)", line):
             included = Path(os.path.realpath(file.parent / include[1]))
             if included.is_file() and included not in including_files:

@@ -14,9 +14,10 @@ from sifman.base.folders import RECIPES
 from sifman.base.log import logger
 from sifman.base.text import excerpt, format_list
 from sifman.base.textfile import read_text
-from sifman.builder import apt, conda, definition, pip
+from sifman.builder import apt, conda, conda_lock, definition, pip
 from sifman.builder.dockerfile import plan as dockerfile
 from sifman.builder.planning import BuildPlan, PlanInputs, Recipe, RecipeKind
+from sifman.images.resolve import alias_name
 
 _CURLY_QUOTE = re.compile("[\u201c\u201d\u201e]|(?<!\\w)[\u2018\u2019]")
 """Any double one, and a single one that is not an apostrophe."""
@@ -25,7 +26,7 @@ _CURLY_QUOTE = re.compile("[\u201c\u201d\u201e]|(?<!\\w)[\u2018\u2019]")
 def _name_after_file(recipe: Recipe) -> str:
     """Return a name made of the file's, or of its folder's if the file is called what such files usually are."""
     usual_names = [name.lower() for kind in KINDS for name in kind.names_in_folder]
-    if recipe.file.name.lower() in (*usual_names, "requirements.txt"):
+    if recipe.file.name.lower() in (*usual_names, "requirements.txt", "packages.txt", "conda-lock.yml"):
         name = recipe.file.parent.name
     else:
         name = re.sub(r"(?i)^dockerfile\.|\.\w+$", "", recipe.file.name)
@@ -34,10 +35,18 @@ def _name_after_file(recipe: Recipe) -> str:
 
 KINDS = (
     RecipeKind(
+        title="a lock file of conda",
+        name_pattern=r"conda-lock\.ya?ml$",
+        text_pattern=f"{conda_lock.EXPLICIT_PATTERN}|{conda_lock.CONDA_LOCK_PATTERN}",
+        default_name=_name_after_file,
+        takes_base=True,
+        plan=conda.plan_locked,
+    ),
+    RecipeKind(
         title="an environment.yml",
         name_pattern=r"\.ya?ml$",
         names_in_folder=("environment.yml", "environment.yaml"),
-        default_name=lambda recipe: conda.read_environment(recipe).name or _name_after_file(recipe),
+        default_name=lambda recipe: alias_name(conda.read_environment(recipe).name or "") or _name_after_file(recipe),
         takes_base=True,
         plan=conda.plan,
     ),

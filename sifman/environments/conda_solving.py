@@ -36,12 +36,11 @@ def solve_conda(
     workspace.require_own_platform()
     glibc = glibc_of(workspace.base, workspace.executor)
     target = rattler.SolverTarget(prefix=workspace.prefix, glibc=glibc, cuda=cuda or None, machine=machine)
+    specs = conda.specs_with(mirror, workspace.session.environ)
 
     def solve(constraints: Sequence[str]) -> list[rattler.PinnedPackage]:
         channels, cache = workspace.conda_channels, workspace.conda_cache
-        return rattler.pin(
-            conda.specs_with(mirror), channels=channels, cache=cache, constraints=constraints, target=target
-        )
+        return rattler.pin(specs, channels=channels, cache=cache, constraints=constraints, target=target)
 
     is_updating = any(package.name in updated for package in earlier)
     newest = [_pin(package) for package in solve([]) if package.name in updated] if is_updating else []

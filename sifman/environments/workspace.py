@@ -88,7 +88,7 @@ class Workspace:
     def conda_channels(self) -> list[str]:
         """The channels of an environment.yml, with the user's mirror."""
         conda = self.declaration.conda
-        return conda.channels_with(self.session.settings.conda_channel) if conda else []
+        return conda.channels_with(self.session.settings.conda_channel, self.session.environ) if conda else []
 
     @property
     def conda_cache(self) -> Path:

@@ -50,6 +50,8 @@ def test_an_environment_is_solved_for_the_driver_and_activated(sifman, front, co
         ("dependancies: [python]", ["'dependancies'", "'dependencies'"]),
         ("dependencies: python", ["'dependencies'", "a list"]),
         ("dependencies: [python, {npm: [x]}]", ["'npm:'"]),
+        ("dependencies: [python, {sel(unix): [x]}]", ["'sel(unix):'", "one package"]),
+        ("dependencies: [python, [x]]", ["'dependencies'", "a list"]),
         ("name: empty", ["no dependencies"]),
         ("- python", ["not a conda environment"]),
     ],

@@ -17,6 +17,9 @@ from tests.lab.sessions import PULL, new_session
     [
         ("environment.yml", "dependencies: [python]", conda, "my-app"),
         ("dockerfile.yaml", "name: named\ndependencies: [python]", conda, "named"),
+        ("cpu.yml", "name: null\ndependencies: [python]", conda, "cpu"),
+        ("gpu.yml", "name: /home/me/envs/x\ndependencies: [python]", conda, "gpu"),
+        ("packages.dockerfile", "FROM x\nCOPY <<END /x\n@EXPLICIT\nEND", docker, "packages"),
         ("tool.def", "", definition, "tool"),
         ("Singularity", "Bootstrap: docker\nFrom : x", definition, "my-app"),
         ("Dockerfile.gpu", "", docker, "gpu"),
@@ -28,6 +31,22 @@ def test_a_file_is_recognised_by_its_name_or_its_text(tmp_path, file, text, modu
     (tmp_path / "My App" / file).write_text(text)
     recipe = find_recipe(f"My App/{file}")
     assert (recipe.kind.plan, default_name(recipe)) == (module.plan, name)
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "name"),
+    [
+        ("packages.txt", "@EXPLICIT\n", "my-app"),
+        ("conda-linux-64.lock", "# platform: linux-64\n\n@EXPLICIT\n", "conda-linux-64"),
+        ("conda-lock.yml", "", "my-app"),
+        ("gpu-lock.yaml", "version: 1\nmetadata:\n  platforms: []\npackage:\n", "gpu-lock"),
+    ],
+)
+def test_a_lock_file_of_conda_is_recognised(tmp_path, file, text, name):
+    (tmp_path / "My App").mkdir()
+    (tmp_path / "My App" / file).write_text(text)
+    recipe = find_recipe(f"My App/{file}")
+    assert (recipe.kind.plan, default_name(recipe)) == (conda.plan_locked, name)
 
 
 def test_a_requirements_file_gives_no_name(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sqlite3
 import struct
@@ -25,7 +26,8 @@ from sifman.base.platform import Platform
 from sifman.base.reference import Reference
 from sifman.base.settings import parse_settings
 from sifman.base.textfile import read_text
-from sifman.builder.conda import read_environment
+from sifman.builder.conda import read_environment, read_lock
+from sifman.builder.conda_pip import PipSection
 from sifman.builder.definition import plan_definition
 from sifman.builder.planning import BuildOptions
 from sifman.builder.recipes import find_recipe
@@ -71,6 +73,8 @@ from sifman.software.rpm import parse_header
 from sifman.software.sbom import cyclonedx
 from tests.builder.dockerfile.test_evaluate import read as read_dockerfile
 from tests.builder.test_conda import ENVIRONMENT
+from tests.builder.test_conda_lock import CONDA_LOCK, EXPLICIT
+from tests.builder.test_definition import SOLVER
 from tests.builder.test_recipes import DEFINITION, PASTED
 from tests.container.test_services import PROFILE
 from tests.fuzz.mutation import overwritten, spliced, with_other_values
@@ -319,6 +323,17 @@ def images_own_command(data):
     with_paths_in_workdir(os.fsdecode(data).replace("\0", "").split("|"), image, "/")
 
 
+def conda_lock(data):
+    read_lock(find_recipe(str(saved("conda-lock.yml", data))), {"CATEGORIES": "main"}, set())
+
+
+def conda_pip(data):
+    """Without slashes at the start of a word, or else a path could name any folder of this machine."""
+    Path("project/sub").mkdir(parents=True, exist_ok=True)
+    saved("project/more.txt", re.sub(rb"(?<![a-z.])/+|\.\.|[~%$]", b"", data))
+    PipSection.read(["-r more.txt"], Path("project").absolute(), {}).fingerprint()
+
+
 TARGETS = {
     "pasted-line": Target(
         pasted_line,
@@ -406,4 +421,9 @@ TARGETS = {
     "definition": Target(definition, [DEFINITION.encode()]),
     "conda": Target(lambda data: read_environment(find_recipe(str(saved("x.yml", data)))), [ENVIRONMENT.encode()]),
     "profile": Target(lambda data: read_profile(str(saved("x.toml", data)), os.environ), [PROFILE.encode()]),
+    "definition-arguments": Target(definition, [SOLVER.replace("project", "{a,b}/*").encode()]),
+    "conda-lock": Target(conda_lock, [CONDA_LOCK.encode(), EXPLICIT.encode()]),
+    "conda-pip": Target(
+        conda_pip, [b"-e .[a] --no-deps\n--editable=sub\n-e git+x:a#egg=b&c=d\n-r more.txt\n-f ./sub\n"]
+    ),
 }

@@ -10,6 +10,7 @@ from http.server import SimpleHTTPRequestHandler
 
 import pytest
 
+from sifman.base.files import sha256_hex
 from tests.lab import software
 from tests.lab.images import Image, file, layer, tar
 from tests.lab.servers import serving
@@ -80,7 +81,8 @@ def add_package(channel, package, version, files, depends):
     index |= {"noarch": "generic", "depends": depends}
     placeholder = {"prefix_placeholder": PLACEHOLDER, "file_mode": "text"}
     paths = [
-        {"_path": path, "path_type": "hardlink", **(placeholder if PLACEHOLDER in text else {})}
+        {"_path": path, "path_type": "hardlink", "size_in_bytes": len(text), "sha256": sha256_hex(text)}
+        | (placeholder if PLACEHOLDER in text else {})
         for path, text in files.items()
     ]
     files |= {"info/index.json": json.dumps(index), "info/paths.json": json.dumps({"paths": paths, "paths_version": 1})}

@@ -30,6 +30,7 @@ from tests.lab.tools import (
     DEBIAN,
     ENGINES,
     HANGING_HELPER,
+    MICROMAMBA,
     MPI,
     PYTHON_2,
     PYTHON_CHANNEL,
@@ -74,6 +75,7 @@ def fetch_from_conda():
     step(MPI, ["mpich=4.2"], install_packages)
     step(CUDA_TOOLS, ["cuda-nvcc-impl=13.2", "cuda-cuobjdump"], install_packages)
     step(SYFT, ["syft=1.44"], install_packages)
+    step(MICROMAMBA, ["micromamba=2"], install_packages)
     step(HANGING_HELPER, ["squashfuse=0.6.1", "libfuse3=3.18.2"], install_packages)
     step(CHANNEL, [RUNTIMES[APPTAINER], *CONSTRAINTS], mirror_runtime)
     step(PYTHON_CHANNEL, ["python=3.11", "pip"], mirror_channel)

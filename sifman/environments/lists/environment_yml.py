@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from sifman.base.environment_spec import EnvironmentSpec
-from sifman.builder.conda_file import conda_name, parse_environment
+from sifman.builder.conda_file import conda_name, parse_environment, with_plain_blanks
 from sifman.environments.dependencies import Declaration
 from sifman.environments.files import ProjectFiles
 from sifman.environments.lists import requirements_txt
@@ -22,7 +22,7 @@ _PLAIN_SCALAR = re.compile(r"[\w.][\w.=<>!*/+-]*(::[\w.=<>!*+-]+)?|-e \.[\w./-]*
 
 def read(file: Path, spec: EnvironmentSpec, files: ProjectFiles) -> Declaration:
     """Return the conda packages of the file, and what its `pip:` section says."""
-    environment = parse_environment(files.read(file).replace("\N{NO-BREAK SPACE}", " "), file)
+    environment = parse_environment(files.read(file), file)
     lines = [(f"{file}: ", line) for line in environment.pip]
     return replace(requirements_txt.read_lines(lines, file.parent, files), conda=environment)
 
@@ -55,19 +55,23 @@ def remove(text: str, name: str, file: Path) -> str:
         if pip_section and requirements_txt.means_the_same_package(entry.value, name):
             if len(pip_section.value) > 1:
                 return _without(text, pip_section, entry)
-            section = next(node for node in dependencies.value if isinstance(node, yaml.MappingNode))
+            section = next(node for node in _mappings(dependencies) if node.value[0][1] is pip_section)
             return _without(text, dependencies, section, last=entry)
     return text
 
 
 def _lists_in(text: str, file: Path) -> tuple[yaml.SequenceNode, yaml.SequenceNode | None]:
     """Return the list of dependencies, and the `pip:` section within it if that has any entries."""
-    text = text.replace("\N{NO-BREAK SPACE}", " ")  # no position changes
+    text = with_plain_blanks(text)
     parse_environment(text, file)
     document: Any = yaml.compose(text, yaml.BaseLoader)
     dependencies = next(value for key, value in document.value if key.value.lower() == "dependencies")
-    sections = (node.value[0][1] for node in dependencies.value if isinstance(node, yaml.MappingNode) and node.value)
+    sections = (node.value[0][1] for node in _mappings(dependencies))
     return dependencies, next((node for node in sections if isinstance(node, yaml.SequenceNode) and node.value), None)
+
+
+def _mappings(entries: yaml.SequenceNode) -> list[yaml.MappingNode]:
+    return [node for node in entries.value if isinstance(node, yaml.MappingNode) and node.value]
 
 
 def _scalars(entries: yaml.SequenceNode) -> list[yaml.ScalarNode]:
