@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+import inspect
 import json
 import os
 import re
@@ -22,6 +23,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
 from sifman.base.conda_archive import read_index
+from sifman.base.conda_relocation import relocate
 from sifman.base.errors import SifmanError, UnsolvableError, wrap_os_error
 from sifman.base.files import read_range
 from sifman.base.log import logger
@@ -209,10 +211,13 @@ async def _install(records: list[RepoDataRecord], prefix: Path, *, cache: Path, 
     import rattler  # noqa: PLC0415
 
     logger.debug("installing %d conda packages into %s", len(records), prefix)
-    relocation: dict[str, Any] = {"alternative_target_prefix": relocated_to} if relocated_to else {}
+    can_relocate = "alternative_target_prefix" in inspect.signature(rattler.install).parameters
+    relocation: dict[str, Any] = {"alternative_target_prefix": relocated_to} if relocated_to and can_relocate else {}
     await rattler.install(
         records, prefix, cache_dir=cache / "packages", execute_link_scripts=False, show_progress=False, **relocation
     )
+    if relocated_to and not can_relocate:
+        relocate(prefix, relocated_to)
 
 
 async def _download(package: ListedPackage, folder: Path, client: Client) -> RepoDataRecord:

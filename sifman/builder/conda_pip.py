@@ -79,7 +79,9 @@ class PipSection:
         entries = [{"line": "projects", "content": " ".join(project.fingerprint() for project in self.projects)}]
         for line in lines:
             path = _path_in(line, self.folder, {})
-            entries += [{"line": line}] if path and os.path.isdir(path) else requirements_fingerprint([line], self.folder)
+            entries += (
+                [{"line": line}] if path and os.path.isdir(path) else requirements_fingerprint([line], self.folder)
+            )
         return entries
 
     def install(self, prefix: CondaPrefix) -> list[str]:
