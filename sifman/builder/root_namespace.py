@@ -9,6 +9,7 @@ only through `newuidmap` and a range in /etc/subuid, which a container for CI do
 from __future__ import annotations
 
 import ctypes
+import errno
 import os
 import signal
 import sys
@@ -64,8 +65,8 @@ def main(command: Sequence[str]) -> None:
     try:
         enter_namespace()
     except OSError as error:
-        message = f"root lacks capabilities here, and cannot make a user namespace instead: {error.strerror}"
-        raise SystemExit(message) from error
+        cause = "the sysctl user.max_user_namespaces is too low" if error.errno == errno.ENOSPC else error.strerror
+        raise SystemExit(f"root lacks capabilities here, and cannot make a user namespace instead: {cause}") from error
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the command would inherit that
         signal.signal(number, signal.SIG_DFL)
     os.execvp("unshare", ["unshare", "--mount", *command])

@@ -1,7 +1,10 @@
 """Whole builds of definition files: their tests, their copies, and a root that lacks capabilities."""
 
+import sys
+
 import pytest
 
+from sifman.builder import root_namespace
 from tests.lab.people import need_root
 
 SOLVER = """\
@@ -53,3 +56,9 @@ def test_a_root_that_lacks_capabilities_builds_and_can_change_owners(sifman, run
     sifman.write(home / "two.dockerfile", f"FROM {image}\nRUN {script} && cat /owner\n")
     for recipe in ("one.def", "two.dockerfile"):
         assert "  70000:5\n" in sifman("build", recipe).stderr
+
+
+def test_a_root_that_may_make_no_namespace_is_told_why(sifman):
+    script = 'echo 0 > /proc/sys/user/max_user_namespaces && exec "$@"'  # it holds only within this namespace
+    command = ["unshare", "--map-root-user", "sh", "-c", script, "sh", sys.executable, root_namespace.__file__, "true"]
+    assert "user.max_user_namespaces" in sifman.call(*command, status=1).stderr
