@@ -10,7 +10,6 @@ import hashlib
 import inspect
 import json
 import os
-import re
 import shutil
 import sys
 from collections.abc import Callable, Coroutine, Mapping, Sequence
@@ -27,7 +26,7 @@ from sifman.base.conda_relocation import relocate
 from sifman.base.errors import SifmanError, UnsolvableError, wrap_os_error
 from sifman.base.files import read_range
 from sifman.base.log import logger
-from sifman.base.text import excerpt, format_list
+from sifman.base.text import excerpt, format_list, without_login
 
 if TYPE_CHECKING:
     from rattler import Client, GenericVirtualPackage, RepoDataRecord
@@ -437,8 +436,3 @@ def _failure(error: Exception, specs: Sequence[str], channels: Sequence[str]) ->
 
 def _cause_of(error: Exception) -> str:
     return without_login(" ".join(str(error).split()))
-
-
-def without_login(text: str) -> str:
-    """Return the text without the USER:PASSWORD@ and the /t/TOKEN of any channel's address in it."""
-    return re.sub(r"(?<=://)[^/@\s]*@|/t/[^/\s]+", "", text)

@@ -13,7 +13,7 @@ from sifman.base.contents import PathKind
 from sifman.base.errors import SifmanError
 from sifman.base.expansion import expand_variables
 from sifman.base.log import logger
-from sifman.base.text import format_count
+from sifman.base.text import format_count, without_login
 from sifman.builder import conda_lock
 from sifman.builder.conda_file import CondaEnvironment, parse_environment
 from sifman.builder.conda_pip import PipSection
@@ -118,7 +118,7 @@ def _mirrored(address: str, mirror: str | None) -> str:
     if not mirror or not re.match(r"\w+://|/", mirror):
         return address
     mirror = mirror.rstrip("/")
-    for channel in (_CONDA_FORGE, rattler.without_login(mirror)):
+    for channel in (_CONDA_FORGE, without_login(mirror)):
         path = address.removeprefix(channel)
         if path != address and re.fullmatch(r"/[^/]+/[^/]+", path):  # a longer one belongs to a label
             return mirror + path

@@ -14,8 +14,8 @@ from typing import Any
 
 from sifman.base.errors import PlatformError, SifmanError
 from sifman.base.log import logger
-from sifman.base.rattler import ListedPackage, without_login
-from sifman.base.text import excerpt, format_list
+from sifman.base.rattler import ListedPackage
+from sifman.base.text import excerpt, format_list, without_login
 from sifman.builder.conda_file import invalid_recipe, load_yaml
 from sifman.launch.envfile import require_variable_name
 

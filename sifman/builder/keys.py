@@ -36,10 +36,22 @@ def first_release_key(fingerprint: Fingerprint, bases: Sequence[str], *, private
         "dockerfile": _dockerfile_repr,
     }
     recipe_repr = notations.get(fingerprint["kind"])
-    steps = (step for stage in fingerprint.get("stages", ()) for step in stage["steps"])
-    if not recipe_repr or any("options" in step for step in steps):
+    steps = [step for stage in fingerprint.get("stages", ()) for step in stage["steps"]]
+    if not recipe_repr or not all(_is_as_in_first_release(step, steps) for step in steps):
         return None
     return digest_of(f"(1, {recipe_repr(fingerprint)}, {list(bases)!a}, {private})".encode())
+
+
+def _is_as_in_first_release(step: Mapping[str, Any], all_steps: Sequence[Mapping[str, Any]]) -> bool:
+    """Return whether the old key of a Dockerfile can stand for this step.
+
+    That release handed no ARG on to a later stage. Its image is still right if the command does not name the ARG, and
+    its key still follows the ARG's value if another step has that.
+    """
+    return "options" not in step and all(
+        name not in " ".join(step["run"]) and any(other.get("env", {}).get(name) == value for other in all_steps)
+        for name, value in step.get("inherited", {}).items()
+    )
 
 
 def _pip_repr(fingerprint: Fingerprint) -> str:

@@ -11,6 +11,7 @@ from sifman.base.errors import wrap_os_error
 from sifman.base.files import remove_tree
 from sifman.base.log import logger
 from sifman.base.process_id import owner_token
+from sifman.base.text import without_login
 from sifman.launch.discovery import is_own_helper_faulty, own_runtime_prefix
 from sifman.launch.runtime import Runtime, identify_runtime
 
@@ -28,7 +29,7 @@ def install_runtime(environ: Mapping[str, str], *, channel: str = "conda-forge",
     current = own_runtime_prefix(environ)
     program = current / "bin/apptainer"
     if force or not os.path.exists(program) or is_own_helper_faulty(environ):
-        logger.info("installing Apptainer from %s into %s", rattler.without_login(channel), current.parent)
+        logger.info("installing Apptainer from %s into %s", without_login(channel), current.parent)
         with wrap_os_error(f"install into {current.parent}", when_unusable="set XDG_DATA_HOME to a folder with room"):
             _install_and_link(current, channel, environ)
     else:

@@ -75,4 +75,5 @@ def test_a_segment_file_with_any_byte_changed_or_missing_is_not_used(tmp_path):
         assert read_segment_file(tmp_path / "s") is None
         (tmp_path / "s").write_bytes(sound[:index] + bytes([sound[index] ^ 1]) + sound[index + 1 :])
         damaged = read_segment_file(tmp_path / "s")
-        assert damaged is None or damaged.listing.entries == entries and index > len("content")  # zlib has unused bits
+        if damaged:  # zlib has unused bits
+            assert (damaged.listing.entries, index > len("content")) == (entries, True)

@@ -6,7 +6,7 @@ A stage is evaluated when the target, or a stage that the target needs, names it
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol
@@ -75,7 +75,7 @@ class Evaluator:
             with self._faults.noting(instruction.line):
                 if instruction.verb != "ARG":
                     raise InstructionError(f"{instruction.verb} comes before the first FROM")
-                self._declare(instruction, self._global_arguments, env={})
+                self._declare(instruction, self._global_arguments, lambda: self._global_arguments)
         try:
             self._stage(number)
         except SifmanError:
@@ -136,7 +136,7 @@ class Evaluator:
                 if evaluate := INSTRUCTIONS[instruction.verb].evaluate:
                     evaluate(instruction, scope)
                 else:
-                    self._declare(instruction, stage.arguments, env=stage.config.env)
+                    self._declare(instruction, stage.arguments, lambda: scope.variables)
         self._evaluated[number] = stage
         self._finished.append(stage)
         return stage
@@ -156,7 +156,8 @@ class Evaluator:
         if earlier is None:
             return self._stage_on(words[0], instruction)
         parent = self._stage(earlier)
-        return replace(parent, instruction=instruction, parent=parent, steps=[], arguments=dict(parent.arguments))
+        inherited = {**parent.inherited, **parent.arguments}
+        return replace(parent, instruction=instruction, parent=parent, steps=[], arguments={}, inherited=inherited)
 
     def _stage_on(self, image: str, instruction: Instruction) -> Stage:
         # Once the build is known to fail, nobody should have to wait for a download.
@@ -197,14 +198,19 @@ class Evaluator:
 
     # Arguments.
 
-    def _declare(self, instruction: Instruction, arguments: dict[str, str], *, env: Mapping[str, str]) -> None:
-        """Add the values of an ARG to `arguments`. One that has no default takes that of the global ARG."""
+    def _declare(
+        self, instruction: Instruction, arguments: dict[str, str], visible: Callable[[], Mapping[str, str]]
+    ) -> None:
+        """Add the values of an ARG to `arguments`. One that has no default takes that of the global ARG.
+
+        `visible` returns the variables that a default may use at that moment.
+        """
         for word in instruction.words:
             name, equals, text = word.partition("=")
             self.declared_arguments.add(name)
             value = self._given_arguments.get(name)
             if value is None:
-                value = instruction.expand(text, {**arguments, **env}) if equals else self._global_arguments.get(name)
+                value = instruction.expand(text, visible()) if equals else self._global_arguments.get(name)
             if value is not None:
                 arguments[name] = value
 

@@ -66,8 +66,9 @@ def step_fingerprint(step: Step, identify: Identify) -> dict[str, object]:
     if isinstance(step, FolderStep):
         return {"copy": [], "destination": step.path, "mode": None, "stage": None, "contents": []}
     if isinstance(step, RunStep):
+        inherited = {"inherited": dict(step.inherited)} if step.inherited else {}
         return _with_options(
-            {"run": list(step.command), "env": dict(step.env), "folder": step.workdir},
+            {"run": list(step.command), "env": dict(step.env), "folder": step.workdir, **inherited},
             user=step.user,
             mounts=[_mount_fingerprint(mount, identify) for mount in step.mounts],
             offline=not step.has_network,

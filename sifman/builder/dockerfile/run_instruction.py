@@ -50,7 +50,8 @@ def evaluate_run(instruction: Instruction, scope: Scope) -> None:
     step = RunStep(
         instruction=instruction,
         command=command,
-        env=scope.variables,
+        env=scope.own_variables,
+        inherited={name: it for name, it in scope.stage.inherited.items() if name not in scope.own_variables},
         workdir=scope.stage.config.working_dir or "/",
         user="" if _ROOT.fullmatch(user) else user,
         mounts=[mount for mount in mounts if mount],

@@ -102,7 +102,8 @@ class StepRunner:
 
     def _variables_of(self, step: RunStep, account: Account, mounts: StepMounts) -> dict[str, str]:
         proxies = {name: it for name, it in self._executor.session.environ.items() if PROXY_VARIABLE.fullmatch(name)}
-        return {**proxies, "HOME": account.home, "PIP_ROOT_USER_ACTION": "ignore", **step.env, **mounts.variables}
+        defaults = {**proxies, "HOME": account.home, "PIP_ROOT_USER_ACTION": "ignore"}
+        return {**defaults, **step.inherited, **step.env, **mounts.variables}
 
     def _run_in_namespaces(
         self, step: RunStep, binds: Sequence[Bind], scaffold: _Scaffold, account: Account, order_file: Path

@@ -49,6 +49,11 @@ class Scope:
     @property
     def variables(self) -> dict[str, str]:
         """What an instruction sees at this point. An ENV outranks an ARG of the same name."""
+        return {**self.stage.inherited, **self.own_variables}
+
+    @property
+    def own_variables(self) -> dict[str, str]:
+        """Those variables, without the ARGs of earlier stages."""
         return {**self.stage.arguments, **self.stage.config.env}
 
     @property

@@ -26,7 +26,9 @@ class Stage:
     name: str | None = None
     steps: list[Step] = field(default_factory=list)
     arguments: dict[str, str] = field(default_factory=dict, repr=False)
-    """The values of the ARGs that it has declared or inherited."""
+    """The values of the ARGs that it has declared."""
+    inherited: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Those of the earlier stages that it goes on from."""
 
 
 @dataclass(frozen=True)
@@ -146,6 +148,8 @@ class RunStep:
     command: Sequence[str]
     env: Mapping[str, str] = field(repr=False)
     workdir: str
+    inherited: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """More variables, from the ARGs of earlier stages. They are apart from `env` for the sake of released keys."""
     user: str = ""
     """USER[:GROUP], by names or by numbers. It is "" for root."""
     mounts: Sequence[Mount] = ()

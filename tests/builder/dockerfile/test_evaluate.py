@@ -173,7 +173,7 @@ def test_only_the_stages_that_the_target_needs_are_opened(tmp_path):
     stages = read(STAGES, tmp_path, target="WANTED", opened=opened)
     assert [image for image, _ in opened] == ["a", "d", "c"]
     assert [stage.name for stage in stages] == ["first", "later", "", "wanted"]
-    assert stages[-1].steps[0].env["INHERITED"] == "1"
+    assert stages[-1].steps[0].inherited == {"INHERITED": "1"}
     with fails("no-such-stage", "'dev'", "first, unused, wanted, later, test"):
         read(STAGES, tmp_path, target="dev")
 
@@ -246,6 +246,15 @@ def test_each_option_changes_the_fingerprint_and_none_takes_a_key_of_the_first_r
     assert len(set(map(str, fingerprints.values()))) == len(VARIANTS)
     with_old_key = [lines for lines, it in fingerprints.items() if first_release_key(it, [], private=False)]
     assert with_old_key == ["RUN true", "COPY a /"]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "has_old_key"),
+    [("RUN echo $A", "RUN true", True), ("RUN echo $A", "RUN echo $A", False), ("", "RUN ./reads-it", False)],
+)
+def test_the_first_releases_image_serves_unless_an_inherited_argument_may_matter(tmp_path, first, second, has_old_key):
+    stages = read(f"FROM x AS first\nARG A=1\n{first}\nFROM first\n{second}", tmp_path)
+    assert bool(first_release_key(dockerfile_fingerprint(stages), [], private=False)) == has_old_key
 
 
 def test_dockerignore(tmp_path):

@@ -189,7 +189,8 @@ def test_an_address_is_fetched_again_when_it_has_changed(app, web, commit):
     first = commit({"tool": "1\n"})
     shutil.copytree(folder / "tool.git", folder / "plain.git")
     (folder / "data").write_text("old\n")
-    lines = f"ADD --keep-git-dir {address}/plain.git#{first} /pinned\nADD {address}/tool.git /latest\nADD {address}/data /\n"
+    lines = f"ADD --keep-git-dir {address}/plain.git#{first} /pinned\nADD {address}/tool.git /latest\n"
+    lines += f"ADD {address}/data /\n"
     assert app.steps_run(lines) == [2, 3, 4]
     assert app.read("/pinned/.git/HEAD") == f"{first}\n"
     (folder / "data").write_text("newer\n")
