@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-NAME = pull contents network scaling warm imports environments
+NAME = pull contents network scaling warm imports environments build
 EXTRA = test
 SECONDS = 180
 BIN := $(VENV)/bin
@@ -29,7 +29,7 @@ demo: $(VENV)/.has-runtime
 
 bench: $(VENV)/.has-test
 	$(BIN)/python -m tests.lab.setup
-	$(if $(filter pull contents network shares imports environments workflow,$(NAME)),$(BIN)/python -m benchmarks.reference_image)
+	$(if $(filter pull contents network shares imports environments workflow build,$(NAME)),$(BIN)/python -m benchmarks.reference_image)
 	set -e; for name in $(NAME); do $(BIN)/python -m benchmarks.$$name $(ARGS); done
 
 fuzz: $(VENV)/.has-test

@@ -37,5 +37,5 @@ def plan(base: LocalImage, packages: Sequence[str], inputs: PlanInputs) -> Build
     script = f"{_APT_GET} update && {install} && apt-get clean && rm -rf /var/lib/apt/lists/*"
     dockerfile = f"FROM base\nUSER root\nRUN {json.dumps(['/bin/sh', '-c', script, 'apt', *names])}\n"
     on_base = replace(inputs, open_base=lambda name: base, find_base=lambda name: base)
-    planned = plan_text(dockerfile, "apt", BuildContext(base.container.path.parent), on_base)
+    planned = plan_text(dockerfile, "apt", BuildContext(base.container.path.parent), on_base, runs_triggers=False)
     return replace(planned, fingerprint={"kind": "apt", "packages": names}, steps=None)

@@ -143,7 +143,7 @@ class _Builder:
         """Return the image that has the packages of --apt on top of the base."""
         request = _Request(replace(options, recipe=None, name=None, packages=(), arguments={}))
         image = self._reuse_or_execute(apt.plan(base, options.apt_packages, self._inputs(request)), request)
-        return self._open_built(image, base.name)
+        return self._open_built(image, f"{base.name} with {format_list(options.apt_packages, 3)}")
 
     def warn_of_unused(self, options: BuildOptions) -> None:
         """Warn of each --build-arg that none of the recipes has."""

@@ -194,7 +194,7 @@ def _facts_of_build(build: BuildRecord) -> dict[str, Sequence[str]]:
     version = f" ({short_digest(build.base_digest)})" if build.base_digest else ""
     return {
         "Base": [(build.base or "scratch") + version],
-        "Recipe": [build.recipe or "", shlex.join(build.options)],
+        "Recipe": [" ".join(filter(None, (build.recipe, shlex.join(build.options))))],
         "Arguments": [f"{name}={value}" for name, value in build.arguments.items()],
     }
 

@@ -9,7 +9,7 @@ from tests.lab.tools import BUILDAH, missing
 
 
 class Buildah:
-    """A buildah that keeps all it has in one folder. With the `overlay` driver it leaves mounts there."""
+    """A buildah that keeps all it has in one folder."""
 
     def __init__(self, folder, driver="vfs"):
         need_root("buildah without a range of user ids")
@@ -20,6 +20,7 @@ class Buildah:
         (folder / "policy.json").write_text('{"default": [{"type": "insecureAcceptAnything"}]}')
         (folder / "containers.conf").write_text(f'[engine]\nhelper_binaries_dir = ["{BUILDAH}/lib/podman"]\n')
         storage = [f"--root={folder}/root", f"--runroot={folder}/run", f"--storage-driver={driver}"]
+        storage += ["--storage-opt=overlay.skip_mount_home=true"] if driver == "overlay" else []
         self._program = [BUILDAH / "bin/buildah", *storage]
         self._policy = f"--signature-policy={folder}/policy.json"
 
@@ -40,6 +41,6 @@ class Buildah:
         """Return the inner `config` object of the image's configuration."""
         return json.loads(self("inspect", "--type=image", image))["Docker"]["config"]
 
-    def save(self, image, archive):
-        """Write the image as a Docker archive, whose layers are not compressed."""
-        self("push", "--quiet", self._policy, image, f"docker-archive:{archive}")
+    def save(self, image, folder):
+        """Write the image as an OCI layout whose layers are not compressed."""
+        self("push", "--quiet", "--disable-compression", self._policy, image, f"oci:{folder}")

@@ -171,7 +171,7 @@ class Evaluator:
     def _triggers_of(self, scope: Scope) -> list[Instruction]:
         """Return the instructions that ONBUILD has left for a new stage, and keep them from being handed on."""
         start, triggers = scope.stage.instruction, []
-        if texts := scope.field("OnBuild"):
+        if self._surroundings.runs_triggers and (texts := scope.field("OnBuild")):
             scope.configure(OnBuild=None)
             for text in texts:
                 with self._faults.noting(start.line):

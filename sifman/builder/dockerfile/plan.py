@@ -35,7 +35,9 @@ def plan(recipe: Recipe, inputs: PlanInputs) -> BuildPlan:
     return plan_text(recipe.text, str(recipe.file), BuildContext.of(recipe.file, folder), inputs)
 
 
-def plan_text(text: str, name: str, context: BuildContext, inputs: PlanInputs) -> BuildPlan:
+def plan_text(
+    text: str, name: str, context: BuildContext, inputs: PlanInputs, *, runs_triggers: bool = True
+) -> BuildPlan:
     """Return the plan for a Dockerfile's text, which messages call `name`."""
     options, faults = inputs.options, Faults(name)
     evaluator = Evaluator(
@@ -44,6 +46,7 @@ def plan_text(text: str, name: str, context: BuildContext, inputs: PlanInputs) -
             remote_versions=RemoteSources(inputs.session),
             secrets=options.secrets,
             has_network=options.has_network,
+            runs_triggers=runs_triggers,
         ),
         arguments=options.arguments,
         open_base=partial(_base_and_config, inputs=inputs),

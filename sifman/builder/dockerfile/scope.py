@@ -33,6 +33,8 @@ class Surroundings:
     """The ids of --secret."""
     has_network: bool = True
     """Whether a RUN without --network has the node's network."""
+    runs_triggers: bool = True
+    """Whether a base's ONBUILD instructions run. If not, they are handed on."""
 
 
 @dataclass
