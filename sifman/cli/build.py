@@ -73,8 +73,8 @@ def build(
 ) -> None:
     """Build an image from a recipe, and print its path.
 
-    RECIPE is a requirements.txt, an environment.yml, a definition file, a Dockerfile, or the name of one that
-    ships with sifman: cuda-base, tensorflow, tensorflow-cpu, pytorch, conda-example.
+    RECIPE is a requirements.txt, an environment.yml, a conda lock file, a definition file, a Dockerfile, or the name
+    of one that ships with sifman: cuda-base, tensorflow, tensorflow-cpu, pytorch, conda-example.
 
     \b
       sifman build --from pytorch:24.10-py3 requirements.txt --name mine

@@ -66,6 +66,7 @@ def collect_garbage(
         _candidates(store), store.config, time.time(), unused_for=unused_for, max_size=max_size, force=force
     )
     aliases, built_names = _aliases_and_built_names(store)
+    files = {image.digest: store.file_identity(image.digest) for image, _ in plan}
     decisions = []
     for image, reason in plan:
         if not reason and not dry_run:
@@ -77,7 +78,9 @@ def collect_garbage(
             GcDecision(digest=image.digest, names=names, size=image.size, reason=reason, built_as=built_as)
         )
     kept = [decision for decision in decisions if decision.reason]
-    room = None if max_size is None else max_size - sum(decision.size for decision in kept)
+    kept_sizes = {files[decision.digest]: decision.size for decision in kept}
+    freed_sizes = {files[it.digest]: it.size for it in decisions if files[it.digest] not in kept_sizes}
+    room = None if max_size is None else max_size - sum(kept_sizes.values())
     steps = store.build_cache.unwanted(store.config.grace if unused_for is None else unused_for, room)
     if not dry_run:
         store.build_cache.remove(steps)
@@ -91,7 +94,7 @@ def collect_garbage(
         removed=removed,
         kept=kept,
         leftovers=leftovers,
-        freed=leftovers + sum(decision.size for decision in removed) + sum(step.size for step in steps),
+        freed=leftovers + sum(freed_sizes.values()) + sum(step.size for step in steps),
         build_cache=sum(step.size for step in steps),
     )
 

@@ -181,6 +181,12 @@ class Store:
         """Return the path of an image's SIF, which need not exist."""
         return Path(f"{self.root}/{IMAGES}/{folder_of(digest)}/{SIF}")
 
+    def file_identity(self, digest: str) -> int | str:
+        """Return what two images have in common if the SIF of one is a hard link to that of the other."""
+        with ignoring(OSError):
+            return self.path(digest).stat().st_ino
+        return digest
+
     def has_folder(self, digest: str) -> bool:
         """Return whether the image's folder is there, whatever the state of its files."""
         return client_cache.exists(self.path(digest).parent)
@@ -258,7 +264,7 @@ class Store:
     def size(self) -> int:
         """Return the bytes that all images take together, according to their records. A shared file counts once."""
         images = (self.recorded_image(digest) for digest in self.digests())
-        return sum({_identity_of_file(image): image.record.size for image in images if image}.values())
+        return sum({self.file_identity(image.record.digest): image.record.size for image in images if image}.values())
 
     def require_space(self, purpose: str, *, peak: int, final: int) -> None:
         """Raise an error unless the quota allows `final` more bytes, and the file system has `peak` bytes free.
@@ -412,13 +418,6 @@ class Store:
 def index_file(index: str, platform: str) -> str:
     """Return the path, within a store, of the record that says which image `index` stands for on a platform."""
     return f"{INDEXES}/{name_hash(index, platform)}.json"
-
-
-def _identity_of_file(image: StoredImage) -> int | Path:
-    """Return what two images have in common if one is a hard link to the other."""
-    with ignoring(OSError):
-        return image.path.stat().st_ino
-    return image.path
 
 
 def _marker_file(digest: str, use: str) -> str:

@@ -47,6 +47,9 @@ def test_pulling_what_one_has_pushed_stores_no_second_copy(sifman, publish, regi
     assert json.loads(sifman("info", name, "--json").stdout)["digest"] == pinned.partition("@")[2]
     sifman("pull", name, "-o", "copy.sif")
     assert b'"hidden": 0' in (sifman.home / "copy.sif").read_bytes()
+    assert json.loads(sifman("gc", "--dry-run", "--unused-for", "0", "--json").stdout)["freed"] < 1.5 * os.path.getsize(
+        built
+    )
     sifman("rm", "--force", "mine")
     sifman("verify")
     assert sifman("run", name, "cat", "/replaced").stdout == "new\n"

@@ -71,6 +71,7 @@ from sifman.software.package import Package
 from sifman.software.query import PackageQuery
 from sifman.software.rpm import parse_header
 from sifman.software.sbom import cyclonedx
+from tests.builder.dockerfile.test_against_buildah import DOCKERFILES
 from tests.builder.dockerfile.test_evaluate import read as read_dockerfile
 from tests.builder.test_conda import ENVIRONMENT
 from tests.builder.test_conda_lock import CONDA_LOCK, EXPLICIT
@@ -417,7 +418,7 @@ TARGETS = {
     "mirrors": Target(
         registries_conf, [b'[[registry]]\nprefix = "*.io"\nlocation = "b.io/c"\n[[registry.mirror]]\nlocation = "d:5"']
     ),
-    "dockerfile": Target(dockerfile, [PASTED.encode()]),
+    "dockerfile": Target(dockerfile, [text.encode() for text in (PASTED, *DOCKERFILES.values())]),
     "definition": Target(definition, [DEFINITION.encode()]),
     "conda": Target(lambda data: read_environment(find_recipe(str(saved("x.yml", data)))), [ENVIRONMENT.encode()]),
     "profile": Target(lambda data: read_profile(str(saved("x.toml", data)), os.environ), [PROFILE.encode()]),

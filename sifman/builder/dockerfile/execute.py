@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from sifman.base.errors import wrap_os_error
+from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.files import remove_tree
-from sifman.base.log import ignoring, logger
+from sifman.base.log import logger
 from sifman.builder.context import BuildContext
 from sifman.builder.dockerfile.copy_instruction import is_as_planned
 from sifman.builder.dockerfile.copying import StageTree, copied_entries, folder_entries
@@ -59,9 +59,10 @@ def execute(
     try:
         for stage in stages:
             builder.build(stage)
-    finally:
-        with ignoring(OSError):  # the image matters more, and so does the cause of a failure
-            builder.mounts.keep_caches()
+    except SifmanError:
+        builder.mounts.keep_caches()  # what a failed step has downloaded serves the next try
+        raise
+    builder.mounts.keep_caches()
 
     target = stages[-1]
     image = _image_below(target)

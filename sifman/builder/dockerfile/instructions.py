@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from sifman.base.text import excerpt, nearest
+from sifman.base.text import excerpt, is_utf8, nearest
 from sifman.builder.dockerfile.copy_instruction import evaluate_add, evaluate_copy
 from sifman.builder.dockerfile.faults import InstructionError, UnsupportedError
 from sifman.builder.dockerfile.parse import Instruction, json_words_of, parse_trigger
@@ -51,8 +51,9 @@ def require_well_formed(instruction: Instruction) -> None:
             raise UnsupportedError(f"sifman cannot build {verb} --{excerpt(flag)}")
     if not instruction.text:
         raise InstructionError(f"{verb} has no arguments")
-    if "\0" in instruction.source + "".join(instruction.json_words or ()):
-        raise InstructionError(f"{verb} has a NUL character, which no command or file name can hold")
+    json_text = "".join(instruction.json_words or ())
+    if "\0" in instruction.source + json_text or not is_utf8(json_text):
+        raise InstructionError(f"{verb} has a NUL or a lone surrogate, which no command or file name can hold")
 
 
 def _env(instruction: Instruction, scope: Scope) -> None:

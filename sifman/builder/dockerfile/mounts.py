@@ -6,7 +6,9 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from sifman.base.errors import SifmanError
 from sifman.base.files import private_opener
+from sifman.base.log import ignoring
 from sifman.base.text import excerpt
 from sifman.builder.context import BuildContext
 from sifman.builder.dockerfile.copying import StageTree, copied_entries
@@ -60,9 +62,11 @@ class MountMaker:
         return StepMounts(binds=binds, variables=variables)
 
     def keep_caches(self) -> None:
-        """Put the content of each cache mount that was used into the build cache."""
+        """Put the content of each cache mount that was used into the build cache, as far as there is room."""
         for name, folder in self._cache_folders.items():
-            self._cache.keep(cache_mount_key(name, self._executor.session), self._cache.pack(read_folder(folder, "/")))
+            with ignoring(OSError, SifmanError):
+                segment = self._cache.pack(read_folder(folder, "/"))
+                self._cache.keep(cache_mount_key(name, self._executor.session), segment)
 
     def _copy_of(self, mount: BindMount, step: RunStep, folder: Path) -> Path:
         if isinstance(mount.origin, Stage):

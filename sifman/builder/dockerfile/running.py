@@ -157,7 +157,8 @@ class _Scaffold:
 
     def __init__(self, files: BuildContext) -> None:
         self._files = files
-        self._added: list[tuple[BuildContext, str]] = []
+        self._added: list[tuple[BuildContext, str, int]] = []
+        """The tree and the path of each, with its size if it is a file."""
 
     def add_folder(self, path: str, files: BuildContext | None = None) -> None:
         """Make a folder and its parents, as far as they are missing. It lies in the stage unless `files` is given."""
@@ -167,7 +168,7 @@ class _Scaffold:
             self.add_folder(os.path.dirname(real_path), files)
             (files.root / real_path).mkdir()
             (files.root / real_path).chmod(0o1777 if real_path in ("tmp", "var/tmp") else 0o755)
-            self._added.append((files, real_path))
+            self._added.append((files, real_path, 0))
 
     def add_file(self, path: str, text: str = "", *, mode: int = 0o644, files: BuildContext | None = None) -> None:
         """Make a file, unless there is one. It lies in the stage unless `files` is given."""
@@ -177,7 +178,7 @@ class _Scaffold:
             self.add_folder(os.path.dirname(real_path), files)
             (files.root / real_path).write_text(text)
             (files.root / real_path).chmod(mode)
-            self._added.append((files, real_path))
+            self._added.append((files, real_path, len(text)))
 
     def add_mount_points(self, binds: Sequence[Bind]) -> list[Bind]:
         """Make the mount points, and return the binds in mounting order, with destinations that pass no link."""
@@ -195,8 +196,8 @@ class _Scaffold:
         return resolved
 
     def remove(self) -> None:
-        """Remove all that was added, but no folder that the step has put something into."""
-        for files, real_path in reversed(self._added):
+        """Remove all that was added, except what the step has put something into."""
+        for files, real_path, size in reversed(self._added):
             folder, path = os.path.dirname(real_path), files.root / real_path
             if files.resolve(folder) != folder:  # the step has made it a link, which may lead to the host's files
                 continue
@@ -204,7 +205,7 @@ class _Scaffold:
                 path.parent.chmod(path.parent.stat().st_mode | 0o700)
                 if path.is_dir() and not path.is_symlink():
                     path.rmdir()
-                elif real_path not in ("etc/passwd", "etc/group") or not path.stat().st_size:
+                elif path.lstat().st_size == size:
                     path.unlink()
 
 

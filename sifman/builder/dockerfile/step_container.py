@@ -66,8 +66,11 @@ def main() -> None:
             sys.exit(_run(StepOrder(*json.loads(Path(sys.argv[1]).read_bytes()))))
         _enter_namespaces(0, 0, has_network=True)
         emulate_root()
-    except OSError as error:
-        sys.stderr.write(f"{error.filename}: {error.strerror}\n" if error.filename else f"{error.strerror or error}\n")
+    except (OSError, ValueError) as error:  # the second is for a base's variable that no environment can hold
+        if isinstance(error, OSError) and error.filename:
+            sys.stderr.write(f"{error.filename}: {error.strerror}\n")
+        else:
+            sys.stderr.write(f"{error}\n")
         sys.exit(_CANNOT_START)
 
 
