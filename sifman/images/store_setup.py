@@ -14,7 +14,7 @@ from sifman.base.log import logger
 from sifman.base.text import excerpt, format_count
 from sifman.images.session import Session
 from sifman.store.disk import Disk
-from sifman.store.layout import CONTENTS, FOLDERS, FORMAT, IMAGES, MARKER, SIF, SURVEY, TMP, digest_in
+from sifman.store.layout import CONTENTS, FOLDERS, FORMAT, IMAGES, MARKER, SIF, STEPS, SURVEY, TMP, digest_in
 from sifman.store.records import StoreConfig
 from sifman.store.store import Store
 
@@ -141,11 +141,11 @@ def _spread_permissions(store: Store) -> None:
 
 
 def _paths_to_open(store: Store) -> list[Path]:
-    """Return the store's folders and files, without private or unreadable images, and without writers' own files."""
+    """Return the store's folders and files, without private or unreadable images, steps and writers' own files."""
     root = store.root
     paths = [root / name for name in (*FOLDERS, SURVEY)]
     for name in FOLDERS:
-        if name not in (TMP, IMAGES, CONTENTS):
+        if name not in (TMP, IMAGES, CONTENTS, STEPS):
             paths.extend((root / name).iterdir())
     for folder in (root / IMAGES).iterdir():
         image = store.recorded_image(digest_in(folder.name) or "")

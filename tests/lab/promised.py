@@ -24,7 +24,7 @@ def require_promised(arguments, printed):
     for way, always, at_times in promises().get(f"{first} {second}") or promises()[first]:
         objects = _listed(json.loads(printed))
         for key in way:
-            objects = [inner for item in objects for inner in _listed(item.get(key, []))]
+            objects = [inner for item in objects for inner in _listed(item.get(key) or [])]
         for item in objects:
             assert always <= set(item) <= at_times, f"docs/json.md promises other fields for {first}: {list(item)}"
 

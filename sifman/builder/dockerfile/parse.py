@@ -196,10 +196,10 @@ def _take_here_document(
     raw_lines: list[str] = []
     lines: list[str] = []
     for _, raw_line in reversed(unread):
-        raw_lines.append(raw_line)
         line = raw_line.lstrip("\t") if has_dash else raw_line
-        if line == name:
-            del unread[-len(raw_lines) :]
-            return HereDocument(name=name, text="".join(lines), is_literal=name != written_name), raw_lines
+        if line.rstrip() == name:  # Docker allows no space after it, but nobody can see one
+            del unread[-len(lines) - 1 :]
+            return HereDocument(name=name, text="".join(lines), is_literal=name != written_name), [*raw_lines, name]
+        raw_lines.append(raw_line)
         lines.append(f"{line}\n")
     return None

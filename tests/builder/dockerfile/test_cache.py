@@ -1,7 +1,6 @@
 """The cache of steps: what runs again, what the cache may hold, and who cleans it."""
 
 import json
-import os
 import stat
 import subprocess
 
@@ -120,13 +119,14 @@ def test_the_cache_keeps_to_its_limit_and_gc_empties_it(app):
 def test_in_a_groups_store_a_step_is_its_owners_alone(app, people):
     store, colleague = app.person.home.parents[1] / "store", people("sifman2")
     store.mkdir()
-    os.chown(store, 0, os.stat(colleague.home).st_gid)
+    app.person.own(store)
     subprocess.run(["chgrp", "sifmanlab", store], check=True)
     store.chmod(0o2775)
     for person in (app.person, colleague):
         person.env["SIFMAN_STORE"] = store
     app.build("RUN echo one > /file\n")
     (cached,) = (store / "steps").iterdir()
+    app.person("store", "init", store)
     assert stat.S_IMODE(cached.stat().st_mode) == 0o600
     colleague.write(colleague.home / "Dockerfile", f"FROM {app.base}\nRUN echo one > /file\nLABEL a=b\n")
     assert "(cached)" not in colleague("build", "Dockerfile", "--name", "other").stderr

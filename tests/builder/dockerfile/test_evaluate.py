@@ -112,7 +112,7 @@ def test_entrypoint_and_cmd(tmp_path, lines, entrypoint, cmd):
         ("RUN <<END\na \\\n\n# b\nEND", "a \\\n\n# b\n"),
         ("RUN <<-'END'\n\t\t$A\n\tEND", "$A\n"),
         ("RUN cat << END \\\n > /f\ntext\nEND", "cat << END  > /f\ntext\nEND\n"),
-        ("RUN cat <<END>/f\nEND", "cat <<END>/f\nEND\n"),
+        ("RUN cat <<END>/f \nEND ", "cat <<END>/f\nEND\n"),
         ("RUN echo $(( 1 << bits )) $((1<<4)) '<<A' \"<<B\"", "echo $(( 1 << bits )) $((1<<4)) '<<A' \"<<B\""),
         ("RUN cat <<< word", "cat <<< word"),
     ],
