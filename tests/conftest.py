@@ -16,7 +16,7 @@ from tests.lab.condor import condor
 from tests.lab.driver import stand_in_driver
 from tests.lab.images import Image, layer
 from tests.lab.keepers import end_keepers_below
-from tests.lab.packages import conda_channel, wheel, with_pip  # noqa: F401
+from tests.lab.packages import apt_repository, conda_channel, wheel, with_pip  # noqa: F401
 from tests.lab.people import Person, account, need_root
 from tests.lab.projects import equip, index, tool, uv_folder  # noqa: F401
 from tests.lab.registry import distribution, free_port

@@ -65,14 +65,16 @@ def test_a_wrong_argument_of_run_is_named_before_anything_is_pulled(arguments, e
 
 
 def test_build_returns_an_image_that_runs(user, image):
-    user.write(user.home / "docker/Dockerfile", f"FROM {image}\nARG N\nCOPY a /\nRUN echo $N >> /a; echo said\n")
+    run = "RUN --mount=type=secret,id=a --mount=type=secret,id=b cat /run/secrets/* >> /a; echo $N >> /a; echo said"
+    user.write(user.home / "docker/Dockerfile", f"FROM {image} AS app\nARG N\nCOPY a /\n{run}\nFROM scratch\n")
     user.write(user.home / "a", "copied ")
     code = """
-built = sifman.build(pathlib.Path("docker/Dockerfile"), name="mine", build_args={"N": 3}, context=".", output="m.sif")
+options = {"target": "app", "secrets": {"a": pathlib.Path("a"), "b": b"value "}, "network": False, "output": "m.sif"}
+built = sifman.build(pathlib.Path("docker/Dockerfile"), name="mine", build_args={"N": 3}, context=".", **options)
 runs = [sifman.run(it, ["cat", "/a"], capture_output=True, text=True) for it in (built, "m.sif")]
 result = [built.name, *(done.stdout for done in runs)]
 """
-    assert script(user, image, code) == ["mine", "copied 3\n", "copied 3\n"]
+    assert script(user, image, code) == ["mine", *["copied copied value 3\n"] * 2]
     with fails("missing-option"):
         api.build(base=image)
 

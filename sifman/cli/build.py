@@ -38,7 +38,7 @@ from sifman.launch.envfile import parse_assignment
 @click.option("--context", metavar="DIR", help="Where COPY looks; by default the Dockerfile's folder.")
 @click.option("--target", metavar="STAGE", help="The Dockerfile's stage to build; by default its last.")
 @click.option("--secret", "secrets", metavar="id=NAME,src=FILE", multiple=True, help="A secret for RUN --mount.")
-@click.option("--network", type=click.Choice(NETWORKS), default="default", help="With none, RUN has no network.")
+@click.option("--network", type=click.Choice(NETWORKS), help="With none, RUN has no network.")
 @click.option("--driver", metavar="VERSION", help="Solve a conda environment for this NVIDIA driver.")
 @click.option("--for-partition", "partition", metavar="NAME", help="Or for that of a partition from sifman survey.")
 @click.option("--channel", metavar="URL", help="A mirror of conda-forge.")
@@ -59,7 +59,7 @@ def build(
     context: str | None,
     target: str | None,
     secrets: tuple[str, ...],
-    network: str,
+    network: str | None,
     driver: str | None,
     partition: str | None,
     channel: str | None,

@@ -73,6 +73,9 @@ def test_of_the_recipes_in_a_folder_a_dockerfile_comes_first(tmp_path):
         ("Dockerfile", {"base": "x"}, "conflicting-options", "--from"),
         ("tool.def", {"base": "x"}, "conflicting-options", "--from"),
         ("requirements.txt", {"packages": ["x"]}, "missing-option", "an image"),
+        ("Dockerfile", {"apt_packages": ["x"]}, "conflicting-options", "--apt"),
+        ("tool.def", {"target": "x"}, "conflicting-options", "--target"),
+        ("environment.yml", {"has_network": False}, "conflicting-options", "--network"),
         ("notes.md", {}, "unknown-recipe-kind", "notes.md"),
     ],
 )

@@ -7,7 +7,8 @@ import shutil
 import pytest
 
 from sifman.sif.assembly import read_parts
-from tests.lab.images import file
+from tests.lab import software
+from tests.lab.images import Image, file, layer
 from tests.lab.software import SITE_PACKAGES
 
 pytestmark = pytest.mark.slow
@@ -74,3 +75,24 @@ def test_an_image_without_pip_is_named(sifman, python_image, image):
         failed = sifman("build", "--from", base, "--pip", "x", "--name", "a", status=1, code="missing-in-image")
         assert missing in failed.stderr
         assert base in failed.stderr
+
+
+@pytest.mark.huge
+def test_debian_packages_go_in_alone_or_before_pips(user, registry, apt_repository, wheel):
+    wheel("tool", "1", {"tool.py": "def main(): print('from pip')"}, [], "tool = tool:main")
+    wheels = [file(f"wheels/{path.name}", path.read_bytes()) for path in wheel.folder.glob("*.whl")]
+    layers = [software.apt(), software.busybox(), software.python(), software.packages("pip")]
+    layers.append(layer(file("etc/apt/sources.list", apt_repository), *wheels))
+    config = {"Env": [*software.PYTHON_ENV, "PIP_NO_INDEX=1", "PIP_FIND_LINKS=/wheels"], "OnBuild": ["RUN false"]}
+    command = ("build", "--from", registry.push("test/apt-and-pip:1", Image(layers, config)), "--apt", "greet")
+
+    def actions(*options):
+        return [row.split()[0] for row in user(*command, *options, "--dry-run").stdout.splitlines()[1:]]
+
+    assert actions("--name", "alone") == ["pull", "run"]
+    user(*command, "--name", "alone")
+    assert user("run", "alone", "greet").stdout == "from apt\n"
+    assert actions("--name", "alone") == ["stored", "cached"]
+    assert "apt-get" not in user(*command, "--pip", "tool", "--name", "both").stderr
+    assert user("run", "both", "sh", "-c", "greet; tool").stdout == "from apt\nfrom pip\n"
+    user(*command, "--apt=--purge", "--name", "wrong", status=1, code="invalid-recipe")

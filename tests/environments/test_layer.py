@@ -1,10 +1,7 @@
 """The one file that holds an environment's packages, and the one SIF that can be made of it."""
 
-import functools
 import hashlib
 import json
-import subprocess
-from http.server import SimpleHTTPRequestHandler
 from pathlib import Path
 
 import pytest
@@ -14,7 +11,6 @@ from tests.lab import software
 from tests.lab.images import Image, file
 from tests.lab.people import need_root
 from tests.lab.projects import VENDORS_TORCH, vendor_layers
-from tests.lab.servers import serving
 
 SHOW_BYTECODE = "import os, metrics; print(os.path.exists(metrics.__cached__), os.access(metrics.__file__, os.W_OK))"
 
@@ -143,25 +139,6 @@ def test_a_hold_by_hand_covers_both_files(project):
     assert count_holds() == [2, 2]
     project("hold", "--release", ".")
     assert count_holds() == [0, 0]
-
-
-@pytest.fixture
-def apt_repository(tmp_path):
-    """A repository on loopback with one real Debian package."""
-    tree, folder = tmp_path / "deb", tmp_path / "repository"
-    control = "Package: greet\nVersion: 1\nArchitecture: all\nMaintainer: none\nDescription: greets\n"
-    for name, text in {"DEBIAN/control": control, "usr/bin/greet": "#!/bin/sh\necho from apt\n"}.items():
-        (tree / name).parent.mkdir(parents=True)
-        (tree / name).write_text(text)
-        (tree / name).chmod(0o755)
-    folder.mkdir()
-    subprocess.run(["dpkg-deb", "--root-owner-group", "-Zgzip", "-b", tree, folder / "greet.deb"], check=True)
-    data = (folder / "greet.deb").read_bytes()
-    (folder / "Packages").write_text(
-        f"{control}Filename: ./greet.deb\nSize: {len(data)}\nSHA256: {hashlib.sha256(data).hexdigest()}\n"
-    )
-    with serving(functools.partial(SimpleHTTPRequestHandler, directory=folder)) as server:
-        yield f"deb [trusted=yes] http://127.0.0.1:{server.server_port} ./\n"
 
 
 def test_apt_makes_a_derived_base_once(project, registry, apt_repository):

@@ -66,6 +66,7 @@ def test_a_push_outlasts_faults_and_leaves_deleted_files_behind(sifman, registry
     with serving(Flaky) as server:
         said = sifman("push", image, f"oras://127.0.0.1:{server.server_port}/test/flaky:1").stderr
     assert (faults, said.count("trying again")) == ([], 2)
+    sifman("rm", image)  # or the pull would share its file
     back = sifman("pull", f"oras://{registry.host}/test/flaky:1").stdout.strip()
     with open(back, "rb") as data:
         assert b'"hidden": 0' in data.read()

@@ -20,8 +20,8 @@ class Buildah:
         (folder / "policy.json").write_text('{"default": [{"type": "insecureAcceptAnything"}]}')
         (folder / "containers.conf").write_text(f'[engine]\nhelper_binaries_dir = ["{BUILDAH}/lib/podman"]\n')
         storage = [f"--root={folder}/root", f"--runroot={folder}/run", f"--storage-driver={driver}"]
-        storage += ["--storage-opt=overlay.skip_mount_home=true"] if driver == "overlay" else []
-        self._program = [BUILDAH / "bin/buildah", *storage]
+        # Its mounts must not show in the machine's table, whose changes the launcher's tests would notice.
+        self._program = ["unshare", "--mount", BUILDAH / "bin/buildah", *storage]
         self._policy = f"--signature-policy={folder}/policy.json"
 
     def __call__(self, *arguments, **options):

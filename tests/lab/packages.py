@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import shutil
+import subprocess
 import zipfile
 from http.server import SimpleHTTPRequestHandler
 
@@ -61,6 +62,25 @@ def with_pip(registry):
         return registry.push(f"test/pip:{image.digest[-12:]}", image)
 
     return push
+
+
+@pytest.fixture
+def apt_repository(tmp_path):
+    """A repository on loopback with one real Debian package."""
+    tree, folder = tmp_path / "deb", tmp_path / "repository"
+    control = "Package: greet\nVersion: 1\nArchitecture: all\nMaintainer: none\nDescription: greets\n"
+    for name, text in {"DEBIAN/control": control, "usr/bin/greet": "#!/bin/sh\necho from apt\n"}.items():
+        (tree / name).parent.mkdir(parents=True)
+        (tree / name).write_text(text)
+        (tree / name).chmod(0o755)
+    folder.mkdir()
+    subprocess.run(["dpkg-deb", "--root-owner-group", "-Zgzip", "-b", tree, folder / "greet.deb"], check=True)
+    data = (folder / "greet.deb").read_bytes()
+    (folder / "Packages").write_text(
+        f"{control}Filename: ./greet.deb\nSize: {len(data)}\nSHA256: {hashlib.sha256(data).hexdigest()}\n"
+    )
+    with serving(functools.partial(SimpleHTTPRequestHandler, directory=folder)) as server:
+        yield f"deb [trusted=yes] http://127.0.0.1:{server.server_port} ./\n"
 
 
 PLACEHOLDER = "/placeholder" * 10

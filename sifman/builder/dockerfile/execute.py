@@ -165,8 +165,8 @@ class _StageBuilder:
                 if is_as_planned(step, self._context):
                     stack.segments[-1] = self._cache.keep(key, result)
                 else:
-                    logger.debug(
-                        "%s is not cached, because its files have changed meanwhile", step.instruction.location
+                    logger.info(
+                        "%s is not cached, because its files changed during the build", step.instruction.location
                     )
                     self.is_as_planned = False
         except InstructionError as error:

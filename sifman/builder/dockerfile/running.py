@@ -11,7 +11,7 @@ import os
 import shlex
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +23,7 @@ from sifman.builder.context import BuildContext
 from sifman.builder.dockerfile import step_container
 from sifman.builder.dockerfile.accounts import Account, account_of
 from sifman.builder.dockerfile.evaluate import PROXY_VARIABLE
+from sifman.builder.dockerfile.scaffold import Scaffold, scaffolding
 from sifman.builder.dockerfile.step_container import StepOrder
 from sifman.builder.dockerfile.steps import RunStep
 from sifman.builder.executor import BuildExecutor
@@ -81,7 +82,7 @@ class StepRunner:
         if uses_runtime or step.script:
             binds.append(step_bind(scripts, _SCRIPTS, is_writable=False))
 
-        with _scaffolding(self._files) as scaffold:
+        with scaffolding(self._files) as scaffold:
             for path in (*_SYSTEM_FOLDERS, step.workdir):
                 scaffold.add_folder(path)
             binds = scaffold.add_mount_points(binds)
@@ -106,7 +107,7 @@ class StepRunner:
         return {**defaults, **step.inherited, **step.env, **mounts.variables}
 
     def _run_in_namespaces(
-        self, step: RunStep, binds: Sequence[Bind], scaffold: _Scaffold, account: Account, order_file: Path
+        self, step: RunStep, binds: Sequence[Bind], scaffold: Scaffold, account: Account, order_file: Path
     ) -> None:
         logger.debug("the way to root, or to user %d, is a user namespace with root's calls faked", account.uid)
         if self._files.find("/etc/apt/apt.conf.d"):
@@ -128,7 +129,7 @@ class StepRunner:
         argv = [*own_program(step_container), str(order_file)]
         self._executor.run_step(str(step.instruction), argv, env=self._executor.session.environ)
 
-    def _run_with_runtime(self, step: RunStep, binds: Sequence[Bind], scaffold: _Scaffold, scripts: Path) -> None:
+    def _run_with_runtime(self, step: RunStep, binds: Sequence[Bind], scaffold: Scaffold, scripts: Path) -> None:
         executor, fakeroot = self._executor, self._executor.fakeroot
         # The runtime cannot make its mount points in a writable folder.
         for path in _RUNTIME_FOLDERS:
@@ -150,72 +151,6 @@ class StepRunner:
             executor.run_step(str(step.instruction), argv, env=fakeroot.environment(), workdir=executor.scratch)
         finally:
             fakeroot.take_back(self._root, binds)
-
-
-class _Scaffold:
-    """The files and folders that a step needs, and that must not stay in the image."""
-
-    def __init__(self, files: BuildContext) -> None:
-        self._files = files
-        self._added: list[tuple[BuildContext, str, int]] = []
-        """The tree and the path of each, with its size if it is a file."""
-
-    def add_folder(self, path: str, files: BuildContext | None = None) -> None:
-        """Make a folder and its parents, as far as they are missing. It lies in the stage unless `files` is given."""
-        files = files or self._files
-        real_path = files.resolve(path)
-        if not files.look_at(real_path):
-            self.add_folder(os.path.dirname(real_path), files)
-            (files.root / real_path).mkdir()
-            (files.root / real_path).chmod(0o1777 if real_path in ("tmp", "var/tmp") else 0o755)
-            self._added.append((files, real_path, 0))
-
-    def add_file(self, path: str, text: str = "", *, mode: int = 0o644, files: BuildContext | None = None) -> None:
-        """Make a file, unless there is one. It lies in the stage unless `files` is given."""
-        files = files or self._files
-        real_path = files.resolve(path)
-        if not files.look_at(real_path):
-            self.add_folder(os.path.dirname(real_path), files)
-            (files.root / real_path).write_text(text)
-            (files.root / real_path).chmod(mode)
-            self._added.append((files, real_path, len(text)))
-
-    def add_mount_points(self, binds: Sequence[Bind]) -> list[Bind]:
-        """Make the mount points, and return the binds in mounting order, with destinations that pass no link."""
-        resolved = [replace(bind, destination="/" + self._files.resolve(bind.destination)) for bind in binds]
-        resolved.sort(key=lambda bind: bind.destination.count("/"))
-        for number, bind in enumerate(resolved):
-            files, path = self._files, bind.destination
-            for outer in resolved[:number]:
-                if bind.destination.startswith(outer.destination + "/"):
-                    files, path = BuildContext(Path(outer.source)), bind.destination.removeprefix(outer.destination)
-            if os.path.isdir(bind.source):
-                self.add_folder(path, files)
-            else:
-                self.add_file(path, files=files)
-        return resolved
-
-    def remove(self) -> None:
-        """Remove all that was added, except what the step has put something into."""
-        for files, real_path, size in reversed(self._added):
-            folder, path = os.path.dirname(real_path), files.root / real_path
-            if files.resolve(folder) != folder:  # the step has made it a link, which may lead to the host's files
-                continue
-            with suppress(OSError):
-                path.parent.chmod(path.parent.stat().st_mode | 0o700)
-                if path.is_dir() and not path.is_symlink():
-                    path.rmdir()
-                elif path.lstat().st_size == size:
-                    path.unlink()
-
-
-@contextmanager
-def _scaffolding(files: BuildContext) -> Iterator[_Scaffold]:
-    scaffold = _Scaffold(files)
-    try:
-        yield scaffold
-    finally:
-        scaffold.remove()
 
 
 def _network_files(folder: Path) -> Iterator[Bind]:
