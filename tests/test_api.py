@@ -37,6 +37,7 @@ result = [done.returncode, done.stdout]
     assert (user.home / "log").read_text() == "bound in cwd piped 1 o 0.5\n"
 
 
+@pytest.mark.huge
 def test_a_timeout_ends_all_that_the_program_has_started(user, image):
     code = """
 sifman.run(image, ["true"])

@@ -75,6 +75,7 @@ def tensorflow(layers, cuda):
 
 
 @slurm
+@pytest.mark.huge
 def test_your_own_project(user, front, cluster, equip, index):
     front.push("nvcr.io/nvidia/pytorch:24.10-py3", Image(vendor_layers(), {"Env": software.PYTHON_ENV}))
     index.add("ipykernel", "6.29", files={"ipykernel.py": "__version__ = '6.29'"})

@@ -97,6 +97,7 @@ def test_tags_shows_a_verdict_for_each_recent_tag(sifman, front):
     assert {tag["tag"][:5]: tag["verdict"] for tag in tags} == expected
 
 
+@pytest.mark.huge
 def test_pull_takes_the_newest_tag_that_runs_with_few_requests(sifman, front, node):
     for month in (f"{year}.{month:02}" for year in range(21, 27) for month in range(1, 13)):
         facts = RELEASES[max((name for name in RELEASES if name <= month), default="21.12")]

@@ -92,6 +92,7 @@ def test_without_python_nvidia_smi_answers_and_the_gap_is_named(sifman, node, im
     assert "no Python" in report["unchecked"][0]
 
 
+@pytest.mark.huge
 def test_each_framework_must_see_every_gpu(sifman, node, with_python):
     node()
     image = with_python(*map(framework, FRAMEWORKS), Env=["PYTHONPATH=/opt/packages"])

@@ -60,6 +60,7 @@ def test_a_server_from_a_profile_answers_and_stops_with_every_runtime(anyone, im
     assert json.loads(anyone("ls", "--json").stdout)[0]["holds"] == []
 
 
+@pytest.mark.huge
 def test_a_service_that_fails_shows_its_log_and_is_gone(user, image):
     for flags, script, cause in [
         (["--port", "0"], "echo it broke; exit 4", "status 4"),

@@ -20,6 +20,7 @@ def test_the_bases_packages_stay_also_when_needed_only_indirectly(project):
 
 
 @both_tools
+@pytest.mark.huge
 def test_a_replaced_package_is_named_and_comes_back(project, index):
     index.add("modern", "1", ["numpy>=2"])
     said = project("add", "modern").stderr

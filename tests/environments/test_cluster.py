@@ -17,6 +17,7 @@ def holds(project):
 
 
 @pytest.mark.xdist_group("slurm")
+@pytest.mark.huge
 def test_a_queued_job_keeps_its_packages_and_holds_them(project, cluster, index):
     person = project.person
     person.env |= cluster

@@ -44,6 +44,7 @@ def test_the_kernel_mounts_the_packages_for_root(sifman, equip, base, runtime):
     assert sifman("run", ".", "fabric").stdout == "lightning 1\n"
 
 
+@pytest.mark.huge
 def test_the_store_gets_a_few_files_and_an_add_installs_only_what_is_new(project, index):
     index.add("many", "1", files={f"many/m{number}.py": "" for number in range(300)})
     project("add", "many")
@@ -97,6 +98,7 @@ def test_equal_locks_share_one_file_and_each_checkout_runs_its_own_code(project,
     assert layer_of(clone).stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.huge
 def test_an_exported_environment_runs_without_sifman_and_without_its_checkout(project, apptainer, registry):
     project.make_package("first")
     project.declare("env = { SEED = 7 }")
@@ -141,6 +143,7 @@ def test_a_hold_by_hand_covers_both_files(project):
     assert count_holds() == [0, 0]
 
 
+@pytest.mark.huge
 def test_apt_makes_a_derived_base_once(project, registry, apt_repository):
     image = Image(
         [software.apt(), *vendor_layers(file("etc/apt/sources.list", apt_repository))], {"Env": software.PYTHON_ENV}

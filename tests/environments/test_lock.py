@@ -58,6 +58,7 @@ def test_versions_move_only_on_request(project, index):
 
 
 @both_tools
+@pytest.mark.huge
 def test_a_real_uv_lock_is_honoured_for_all_that_the_base_lacks(project, index, uv_folder):
     project.write("pyproject.toml", '[project]\nname = "p"\nversion = "1"\ndependencies = ["lightning"]')
     options = ["--default-index", index.url, "--python", "/usr/bin/python3", "--no-cache"]
@@ -67,6 +68,7 @@ def test_a_real_uv_lock_is_honoured_for_all_that_the_base_lacks(project, index, 
     assert "uv.lock no longer fits" in project("add", "metrics>=2").stderr
 
 
+@pytest.mark.huge
 def test_run_syncs_first_unless_it_is_locked(project, index):
     project.write("pyproject.toml", project.read("pyproject.toml") + 'requires-python = ">=4"\n')
     assert "requires Python >=4" in project("add", "tiny").stderr

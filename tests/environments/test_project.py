@@ -57,6 +57,7 @@ def test_reinstall_finds_a_new_top_level_package(project):
     assert project(*show).stdout == "new\n"
 
 
+@pytest.mark.huge
 def test_a_further_environment_has_its_own_list(project, base):
     project.write("tools.txt", "tiny\n")
     project("init", "--from", base, "--name", "tools", "--packages", "tools.txt")
@@ -68,6 +69,7 @@ def test_a_further_environment_has_its_own_list(project, base):
     assert project.read("tools.txt") == "tiny\n"
 
 
+@pytest.mark.huge
 def test_only_the_chosen_extras_and_groups_are_installed(project):
     lists = '[project.optional-dependencies]\nsmall = ["tiny"]\nbig = ["lightning"]\n'
     lists += '[dependency-groups]\ndev = ["metrics"]\n'
@@ -103,6 +105,7 @@ def test_pip_in_an_environment_points_to_add_and_sees_no_other_packages(project,
     assert {"metrics==1", "numpy==1.26", "tiny==1"} & set(listed) == {"metrics==1", "numpy==1.26"}
 
 
+@pytest.mark.huge
 def test_only_an_environments_name_builds_or_applies_anything(project, base, front, index):
     project.write("data/input", "read")
     project.declare('env = { SEED = "$(id)" }', 'binds = ["data:/data:ro"]')
@@ -126,6 +129,7 @@ def test_a_projects_variable_cannot_widen_the_jobs_gpus(project):
     assert "CUDA_VISIBLE_DEVICES" in project("run", ".", "true", env=in_job, status=125).stderr
 
 
+@pytest.mark.huge
 def test_of_many_ranks_one_builds(project):
     project.write("pyproject.toml", '[project]\nname = "p"\nversion = "1"\ndependencies = ["lightning"]')
     results = project.person.at_once(*[["run", ".", "fabric"]] * 4, cwd=project.folder)
@@ -141,6 +145,7 @@ def test_adds_at_the_same_time_all_count(project):
 
 
 @pytest.mark.parametrize("package", ["nothing", "broken"])
+@pytest.mark.huge
 def test_a_failed_add_changes_nothing(project, index, package):
     index.add_source("broken", "1", preamble="raise SystemExit('no compiler')")
     project("add", "tiny")
@@ -167,6 +172,7 @@ def test_check_finds_a_base_that_is_one_of_the_projects_images(project, base):
     assert checked.stdout == project("check", base, *node, status=1).stdout
 
 
+@pytest.mark.huge
 def test_check_and_info_download_and_build_nothing(project):
     node = ["--driver", "470.57.02", "--gpu", "GeForce RTX 3090", "--json"]
     assert json.loads(project("check", ".", *node, status=1).stdout)["verdict"] == "fail"

@@ -23,6 +23,7 @@ def pip(user, image, *arguments, **options):
     return user("run", image, "python3", "-m", "pip", "install", *arguments, **options)
 
 
+@pytest.mark.huge
 def test_packages_are_listed_and_never_left_behind_in_silence(user, registry):
     name = registry.push("test/moving:1", Image(vendor_layers(), {"Env": software.PYTHON_ENV}))
     pip(user, name, "tiny")

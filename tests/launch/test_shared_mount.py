@@ -269,6 +269,7 @@ def test_a_python_without_ctypes_still_starts_containers(user, image):
     assert way_and_reason(user, image) == ("no shared mount", "this Python has no ctypes")
 
 
+@pytest.mark.huge
 def test_the_api_and_a_service_use_the_same_mount(user, image):
     python = user.program[0].with_name("python")
     assert user.call(python, "-c", f"import sifman; sifman.run({image!r}, ['cat', '/weights'])").stdout == "trained"

@@ -225,6 +225,7 @@ def test_a_replayed_start_marks_the_image_as_used_and_heeds_a_removal(start, use
     assert not start.was_replayed
 
 
+@pytest.mark.huge
 def test_a_network_mount_that_has_died_since_is_left_out(user, image, outside):
     need_root("mounting")
     server, point, pid_file = user.folder(user.home / "server"), user.folder(outside / "ceph"), user.home / "pid"

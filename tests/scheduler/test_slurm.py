@@ -133,6 +133,7 @@ def test_an_interactive_job_sees_exactly_its_two_gpus(user, python_image):
     assert "=0,1=" in screen
 
 
+@pytest.mark.huge
 def test_after_a_survey_the_login_node_judges_for_each_partition(user, front):
     for name in RELEASES:
         front.push(f"nvcr.io/survey/pytorch:{name}-py3", release(name))
