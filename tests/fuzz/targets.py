@@ -284,10 +284,15 @@ def dockerfile(data):
     read_dockerfile(find_recipe(str(saved("Dockerfile", data))).text, Path.cwd(), BASE="x")
 
 
+def _with_relative_paths(data):
+    """A recipe's sources are hashed, and a damaged path must not name a folder of this machine, such as /."""
+    return re.sub(rb"(?<![:/])/", b"x/", re.sub(rb"\.\.|[~$]", b"", data))
+
+
 def definition(data):
     base = SimpleNamespace(container=SimpleNamespace(path="/x"))
     options = BuildOptions(arguments={"BASE": "x", "LAST": "y"})
-    plan_definition(find_recipe(str(saved("x.def", data))), options, lambda name: base, set(), os.environ)
+    plan_definition(find_recipe(str(saved("x.def", _with_relative_paths(data)))), options, lambda name: base, set(), os.environ)
 
 
 _LOCK = {"format": 1, "images": {"train": {"image": "a.io/b:1", "reference": "a.io/b:1", "digests": {"any": _DIGEST}}}}
@@ -329,9 +334,8 @@ def conda_lock(data):
 
 
 def conda_pip(data):
-    """Without slashes at the start of a word, or else a path could name any folder of this machine."""
     Path("project/sub").mkdir(parents=True, exist_ok=True)
-    saved("project/more.txt", re.sub(rb"(?<![a-z.])/+|\.\.|[~%$]", b"", data))
+    saved("project/more.txt", _with_relative_paths(data.replace(b"%", b"")))
     PipSection.read(["-r more.txt"], Path("project").absolute(), {}).fingerprint()
 
 
