@@ -185,7 +185,7 @@ def link_pushed(
     )
     with workspace(store.disk, private=record.private) as folder, ignoring(OSError):
         os.link(original.path, folder / "draft.sif")
-        logger.info("%s was pushed from this store, so it shares the file of that image", origin.partition("@")[0])
+        logger.info("the store has the SIF of %s already, so it is linked", origin.partition("@")[0])
         return record_new_image(store.add(folder / "draft.sif", record), session)
     return None
 

@@ -292,7 +292,9 @@ def _with_relative_paths(data):
 def definition(data):
     base = SimpleNamespace(container=SimpleNamespace(path="/x"))
     options = BuildOptions(arguments={"BASE": "x", "LAST": "y"})
-    plan_definition(find_recipe(str(saved("x.def", _with_relative_paths(data)))), options, lambda name: base, set(), os.environ)
+    plan_definition(
+        find_recipe(str(saved("x.def", _with_relative_paths(data)))), options, lambda name: base, set(), os.environ
+    )
 
 
 _LOCK = {"format": 1, "images": {"train": {"image": "a.io/b:1", "reference": "a.io/b:1", "digests": {"any": _DIGEST}}}}

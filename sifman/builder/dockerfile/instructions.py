@@ -41,7 +41,7 @@ def require_well_formed(instruction: Instruction) -> None:
     """Raise an error for what is wrong with an instruction wherever it stands, even in a stage that is not built."""
     verb = instruction.verb
     if verb not in INSTRUCTIONS:
-        similar = nearest(verb, INSTRUCTIONS, 1, cutoff=0.7)
+        similar = nearest(verb, INSTRUCTIONS, 1)
         hint = (
             similar[0] if similar else f"a {instruction.escape} at the end of the line before, if this goes on from it"
         )
