@@ -112,7 +112,7 @@ class PipSection:
             logger.info("installing a copy of %s into the image", project.folder)
             copy, original = prefix.executor.new_folder(f"project-{number}"), f"{_ORIGINALS}/{number}"
             project.copy_to(copy, original=original)
-            binds += [Bind(str(project.folder), original, "the build", ("ro",)), build_bind(copy, str(project.folder))]
+            binds += [build_bind(project.folder, original, is_writable=False), build_bind(copy, str(project.folder))]
         return binds
 
 

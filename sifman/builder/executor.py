@@ -70,9 +70,9 @@ class StepError(SifmanError):
         self.output = output
 
 
-def build_bind(folder: Path, destination: str) -> Bind:
-    """Return the bind that shows a folder of the build to a step."""
-    return Bind(source=str(folder), destination=destination, reason="the build")
+def build_bind(source: Path, destination: str, *, is_writable: bool = True) -> Bind:
+    """Return the bind that shows a file or a folder of the build to a step."""
+    return Bind(source=str(source), destination=destination, reason="the build", options=() if is_writable else ("ro",))
 
 
 def parts_of(base: LocalImage) -> SifParts | None:

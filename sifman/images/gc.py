@@ -18,7 +18,7 @@ from sifman.launch.shared_mount import running_keepers
 from sifman.store import cleanup, workspaces
 from sifman.store.cleanup import GcCandidate
 from sifman.store.orphans import remove_orphans
-from sifman.store.store import Store
+from sifman.store.store import Store, StoredImage
 
 
 @dataclass(frozen=True)
@@ -62,10 +62,11 @@ def collect_garbage(
     release_unlinked(session)
     leftovers = _remove_leftovers(session, dry_run=dry_run)  # first, because on a full disk it makes room for the rest
 
+    images = list(filter(None, map(store.recorded_image, store.digests())))
     plan = cleanup.plan(
-        _candidates(store), store.config, time.time(), unused_for=unused_for, max_size=max_size, force=force
+        _candidates(store, images), store.config, time.time(), unused_for=unused_for, max_size=max_size, force=force
     )
-    aliases, built_names = _aliases_and_built_names(store)
+    aliases, built_names = _aliases_and_built_names(store, images)
     files = {image.digest: store.file_identity(image.digest) for image, _ in plan}
     decisions = []
     for image, reason in plan:
@@ -109,14 +110,15 @@ def _remove_leftovers(session: Session, *, dry_run: bool) -> int:
     return sum(sizes.values())
 
 
-def _aliases_and_built_names(store: Store) -> tuple[dict[str, list[str]], dict[str, str]]:
+def _aliases_and_built_names(
+    store: Store, images: Sequence[StoredImage]
+) -> tuple[dict[str, list[str]], dict[str, str]]:
     """Return the aliases of each image, and the name under which each built one was built. Both are keyed by digest."""
     aliases: dict[str, list[str]] = {}
     built_names = {}
-    for digest in store.digests():
-        image = store.recorded_image(digest)
-        if image and image.record.build and image.record.build.name:
-            built_names[digest] = image.record.build.name
+    for image in images:
+        if image.record.build and image.record.build.name:
+            built_names[image.record.digest] = image.record.build.name
     for record in store.aliases.all():
         aliases.setdefault(record.current.digest, []).append(record.name)
         for entry in record.history:
@@ -125,7 +127,7 @@ def _aliases_and_built_names(store: Store) -> tuple[dict[str, list[str]], dict[s
     return aliases, built_names
 
 
-def _candidates(store: Store) -> list[GcCandidate]:
+def _candidates(store: Store, images: Sequence[StoredImage]) -> list[GcCandidate]:
     names: dict[str, list[str]] = {}
     for record in store.names.all():
         names.setdefault(record.current.digest, []).append(record.name)
@@ -139,16 +141,15 @@ def _candidates(store: Store) -> list[GcCandidate]:
     mounted = {keeper.image for keeper in running_keepers()}
     return [
         GcCandidate(
-            digest=digest,
+            digest=image.record.digest,
             size=image.record.size,
             stored=image.record.stored,
-            names=names.get(digest, ()),
-            holds=list(holds.get(digest, {}).values()),
-            uses=store.uses(digest),
+            names=names.get(image.record.digest, ()),
+            holds=list(holds.get(image.record.digest, {}).values()),
+            uses=store.uses(image.record.digest),
             is_mounted=bool(mounted) and image.path.resolve() in mounted,
         )
-        for digest in store.digests()
-        if (image := store.recorded_image(digest))
+        for image in images
     ]
 
 

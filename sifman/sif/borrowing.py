@@ -12,9 +12,7 @@ from typing import BinaryIO
 from sifman.base.errors import SifmanError
 from sifman.base.files import copy_range, read_range, sha256_of, uncache
 from sifman.base.log import logger
-from sifman.sif import segment_sums
-from sifman.sif.compression import crc32
-from sifman.sif.segment_sums import SegmentHasher, SegmentSums
+from sifman.sif.segment_sums import SegmentHasher, SegmentSums, crc_of, stretches
 from sifman.sif.segments import Segment
 
 
@@ -40,7 +38,7 @@ class ParallelCopy:
         self._segment = segment
         self._output = output
         self._position = position
-        self._crcs = [pool.submit(self._copy_stretch, start, size) for start, size in _stretches(segment)]
+        self._crcs = [pool.submit(self._copy_stretch, start, size) for start, size in stretches(segment.listing.size)]
 
     def finish(self) -> None:
         """Wait for the copy, and raise an error unless it is sound."""
@@ -59,10 +57,8 @@ class ParallelCopy:
     def _copy_stretch(self, start: int, size: int) -> int:
         """Copy one stretch, and return its CRC-32."""
         offset = self._segment.offset + start
-        crc = 0
         with _open_borrowed(self._segment) as source:
-            for chunk in read_range(source, offset, size):
-                crc = crc32(chunk, crc)
+            crc = crc_of(source, offset, size)
             copy_range(self._output, source, offset=offset, position=self._position + start, size=size)
             uncache(source, offset, size)
         return crc
@@ -73,7 +69,7 @@ def copy_in_order(segment: Segment, output: BinaryIO, position: int, pool: Execu
     logger.debug("copying a segment of %d bytes from %s, in order", segment.listing.size, segment.file)
     hasher = SegmentHasher()
     with _open_borrowed(segment) as source:
-        for start, size in _stretches(segment):
+        for start, size in stretches(segment.listing.size):
             offset = segment.offset + start
             copying = pool.submit(copy_range, output, source, offset=offset, position=position + start, size=size)
             try:
@@ -103,12 +99,6 @@ def open_checked(segment: Segment, pool: Executor) -> Iterator[BinaryIO]:
         finally:
             if hashing.result() != segment.sums.sha256:
                 raise DamagedSegmentError(segment.file)
-
-
-def _stretches(segment: Segment) -> Iterator[tuple[int, int]]:
-    """Yield the start in the segment, and the size, of each stretch."""
-    for start in range(0, segment.listing.size, segment_sums.STRETCH_BYTES):
-        yield start, min(segment.listing.size - start, segment_sums.STRETCH_BYTES)
 
 
 @contextmanager

@@ -12,9 +12,8 @@ from pathlib import Path
 from sifman.base.errors import SifmanError
 from sifman.base.files import read_range
 from sifman.base.log import ignoring, logger
-from sifman.sif.compression import crc32
 from sifman.sif.listing import Listing
-from sifman.sif.segment_sums import STRETCH_BYTES, SegmentSums
+from sifman.sif.segment_sums import SegmentSums, crc_of, stretches
 from sifman.sif.segments import CONVERTER_VERSION, Segment
 
 _TRAILER = struct.Struct("<IQ64s64s")
@@ -34,12 +33,7 @@ def read_segment_file(path: Path) -> Segment | None:
         version, size, sha256, quick = _TRAILER.unpack(os.pread(file.fileno(), _TRAILER.size, listing_end))
         if version == CONVERTER_VERSION and size <= listing_end:
             listing = Listing.decode(b"".join(read_range(file, size, listing_end - size)))
-            crcs = []
-            for start in range(0, size, STRETCH_BYTES):
-                crcs.append(0)
-                for chunk in read_range(file, start, min(STRETCH_BYTES, size - start)):
-                    crcs[-1] = crc32(chunk, crcs[-1])
-            sums = SegmentSums.of(sha256.decode(), crcs)
+            sums = SegmentSums.of(sha256.decode(), [crc_of(file, *stretch) for stretch in stretches(size)])
             if listing.size == size and sums.quick == quick.decode():
                 return Segment(layer=None, listing=listing, sums=sums, file=path)
         logger.debug("%s does not match its checksum, or is of another converter", path)

@@ -14,9 +14,10 @@ from __future__ import annotations
 
 import hashlib
 import struct
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import BinaryIO, NamedTuple
 
+from sifman.base.files import read_range
 from sifman.sif.compression import crc32
 
 STRETCH_BYTES = 32 << 20
@@ -35,6 +36,20 @@ class SegmentSums(NamedTuple):
         """Return the sums of a segment that has this SHA-256, and whose stretches have these CRCs."""
         parts = struct.pack(f"<{len(crcs)}I", *crcs) + sha256.encode()
         return cls(sha256=sha256, quick=hashlib.sha256(parts).hexdigest())
+
+
+def stretches(size: int) -> Iterator[tuple[int, int]]:
+    """Yield the start and the size of each stretch in a segment of that size."""
+    for start in range(0, size, STRETCH_BYTES):
+        yield start, min(size - start, STRETCH_BYTES)
+
+
+def crc_of(file: BinaryIO, offset: int, size: int) -> int:
+    """Return the CRC-32 of part of a file."""
+    crc = 0
+    for chunk in read_range(file, offset, size):
+        crc = crc32(chunk, crc)
+    return crc
 
 
 class SegmentHasher:

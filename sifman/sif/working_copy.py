@@ -46,6 +46,7 @@ class WorkingCopy:
     """A folder that the caller makes, empty, and removes. Its parent must be scratch too."""
 
     def __init__(self, root: Path, pool: Executor) -> None:
+        root.chmod(0o755)
         self.root = root
         self._prefix = os.fsencode(root) + b"/"
         self._pool = pool

@@ -79,10 +79,10 @@ def test_a_section_without_editables_keeps_its_released_key():
 
 
 def test_a_change_of_the_code_counts_and_a_change_of_results_does_not():
-    code = ["setup.py", "tool/__init__.py", "tool/made.log", "src/plain/a.py", "../shared/__init__.py", "build/x.sh"]
+    code = ["setup.py", "tool/__init__.py", "tool/made.log", "src/plain/a.py", "../nearby/__init__.py", "build/x.sh"]
     rest = ["data/x", "job.log", "x.sif", ".venv/x", "tool/__pycache__/x", "x.egg-info/x", "src/build/bdist.x/x"]
     write({".gitignore": "data/\n*.log\n", **dict.fromkeys([*code, *rest], "")}, Path("project"))
-    Path("project/shared").symlink_to("../shared")
+    Path("project/nearby").symlink_to("../nearby")
     git("project", "init", "-q")
     counted = []
     for name in (*code, *rest):

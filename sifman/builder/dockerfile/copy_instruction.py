@@ -171,10 +171,10 @@ def _from_repository(address: str, step: CopyStep, scope: Scope) -> CopyStep:
     reference = reference or "HEAD"
     commit = scope.surroundings.remote_versions.of_repository(url, reference)
     expected = step.instruction.flag("checksum", scope.variables).lower()
-    if commit and not commit.startswith(expected):
+    if not commit.startswith(expected):
         raise InstructionError(f"{excerpt(reference)} is the commit {commit}, and --checksum says {excerpt(expected)}")
     keeps_git_folder = is_true(step.instruction.flag("keep-git-dir", {}), "--keep-git-dir")
-    checkout = GitCheckout(url=url, reference=reference, commit=commit, keeps_git_folder=keeps_git_folder)
+    checkout = GitCheckout(url=url, commit=commit, keeps_git_folder=keeps_git_folder)
     return replace(step, origin=checkout, sources=[folder or "."])
 
 

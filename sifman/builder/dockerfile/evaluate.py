@@ -28,7 +28,7 @@ PROXY_VARIABLE = re.compile(r"(?i)(https?|ftp|no|all)_proxy")
 _MOST_STAGES_DEEP = 100
 
 
-class OpenBase(Protocol):
+class OpenStageBase(Protocol):
     """Returns an image that a Dockerfile names, with its configuration."""
 
     def __call__(self, image: str, /, *, downloads: bool) -> tuple[LocalImage | AbsentBase, ImageConfig]:
@@ -49,7 +49,7 @@ class Evaluator:
     """Turns the instructions of one Dockerfile into stages. What is wrong with them goes to `faults`."""
 
     def __init__(
-        self, *, surroundings: Surroundings, arguments: Mapping[str, str], open_base: OpenBase, faults: Faults
+        self, *, surroundings: Surroundings, arguments: Mapping[str, str], open_base: OpenStageBase, faults: Faults
     ) -> None:
         self._surroundings = surroundings
         self._given_arguments = arguments

@@ -192,9 +192,7 @@ class _StageBuilder:
 
     @cached_property
     def _working_copy(self) -> WorkingCopy:
-        root = self._executor.new_folder("root")
-        root.chmod(0o755)
-        return WorkingCopy(root, self._cache.pool)
+        return WorkingCopy(self._executor.new_folder("root"), self._cache.pool)
 
     @cached_property
     def _runner(self) -> StepRunner:

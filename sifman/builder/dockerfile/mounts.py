@@ -13,10 +13,10 @@ from sifman.base.text import excerpt
 from sifman.builder.context import BuildContext
 from sifman.builder.dockerfile.copying import StageTree, copied_entries
 from sifman.builder.dockerfile.faults import InstructionError
-from sifman.builder.dockerfile.running import StepMounts, step_bind
+from sifman.builder.dockerfile.running import StepMounts
 from sifman.builder.dockerfile.step_cache import StepCache, cache_mount_key
 from sifman.builder.dockerfile.steps import BindMount, CacheMount, CopyStep, RunStep, SecretMount, Stage
-from sifman.builder.executor import BuildExecutor
+from sifman.builder.executor import BuildExecutor, build_bind
 from sifman.sif.folders import read_folder
 from sifman.sif.stack import SegmentStack
 from sifman.sif.working_copy import WorkingCopy
@@ -48,17 +48,17 @@ class MountMaker:
         for number, mount in enumerate(step.mounts):
             path = folder / f"mount-{number}"
             if isinstance(mount, BindMount):
-                binds.append(step_bind(self._copy_of(mount, step, path), mount.target, is_writable=mount.is_writable))
+                binds.append(build_bind(self._copy_of(mount, step, path), mount.target, is_writable=mount.is_writable))
             elif isinstance(mount, CacheMount):
-                binds.append(step_bind(self._cache_folder(mount), mount.target, is_writable=mount.is_writable))
+                binds.append(build_bind(self._cache_folder(mount), mount.target, is_writable=mount.is_writable))
             elif isinstance(mount, SecretMount):
                 variables |= self._variable_of(mount)
                 if mount.target:
-                    binds.append(step_bind(self._secret_file(mount, path), mount.target, is_writable=False))
+                    binds.append(build_bind(self._secret_file(mount, path), mount.target, is_writable=False))
             else:
                 path.mkdir()
                 path.chmod(0o1777)
-                binds.append(step_bind(path, mount.target, is_writable=True))
+                binds.append(build_bind(path, mount.target))
         return StepMounts(binds=binds, variables=variables)
 
     def keep_caches(self) -> None:
@@ -102,7 +102,6 @@ class MountMaker:
         wanted = file.entry.path
         nodes = {name: node for name, node in stack.nodes().items() if _is_on_way_or_below(name, wanted)}
         folder.mkdir()
-        folder.chmod(0o755)
         copy = WorkingCopy(folder, self._cache.pool)
         self._executor.require_space(copy.missing_bytes(nodes))
         copy.show(stack, nodes)

@@ -26,7 +26,7 @@ from sifman.builder.dockerfile.evaluate import PROXY_VARIABLE
 from sifman.builder.dockerfile.scaffold import Scaffold, scaffolding
 from sifman.builder.dockerfile.step_container import StepOrder
 from sifman.builder.dockerfile.steps import RunStep
-from sifman.builder.executor import BuildExecutor
+from sifman.builder.executor import BuildExecutor, build_bind
 from sifman.launch.binds import Bind, bind_flags
 from sifman.launch.variables import VARIABLE_NAME
 
@@ -53,11 +53,6 @@ class StepMounts:
     """The secrets that the step sees as variables."""
 
 
-def step_bind(source: Path, target: str, *, is_writable: bool) -> Bind:
-    """Return the bind that shows a file or a folder of the build's scratch to a step."""
-    return Bind(source=str(source), destination=target, reason="the build", options=() if is_writable else ("ro",))
-
-
 class StepRunner:
     """Runs the commands of one build."""
 
@@ -80,7 +75,7 @@ class StepRunner:
         step = replace(step, env=self._variables_of(step, account, mounts))
         binds = [*_network_files(folder), *mounts.binds]
         if uses_runtime or step.script:
-            binds.append(step_bind(scripts, _SCRIPTS, is_writable=False))
+            binds.append(build_bind(scripts, _SCRIPTS, is_writable=False))
 
         with scaffolding(self._files) as scaffold:
             for path in (*_SYSTEM_FOLDERS, step.workdir):
@@ -159,7 +154,7 @@ def _network_files(folder: Path) -> Iterator[Bind]:
         with suppress(FileNotFoundError):
             shutil.copyfile(f"/etc/{name}", folder / name)
             (folder / name).chmod(0o644)
-            yield step_bind(folder / name, f"/etc/{name}", is_writable=True)
+            yield build_bind(folder / name, f"/etc/{name}")
 
 
 def _write_script(file: Path, text: str) -> None:

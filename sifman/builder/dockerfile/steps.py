@@ -55,8 +55,6 @@ class GitCheckout:
     """The files of one commit in a git repository."""
 
     url: str = field(repr=False)
-    reference: str
-    """The branch, the tag or the commit as the Dockerfile has it, or "HEAD"."""
     commit: str
     keeps_git_folder: bool
 
