@@ -17,7 +17,7 @@ lint: $(VENV)/.has-lint $(VENV)/.has-test
 	$(BIN)/lint-imports --no-cache --no-logo
 
 pytest: $(VENV)/.has-$(EXTRA)
-	$(BIN)/python -m tests.lab.setup
+	$(BIN)/python -m tests.lab.setup $(filter --sample,$(ARGS))
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
 
 lab:

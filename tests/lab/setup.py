@@ -25,6 +25,7 @@ from tests.lab.tools import (
     CHANNEL,
     CHECKOUT,
     CONDOR,
+    COSIGN,
     CUDA_TOOLS,
     CUDA_WHEEL,
     DEBIAN,
@@ -32,8 +33,11 @@ from tests.lab.tools import (
     HANGING_HELPER,
     MICROMAMBA,
     MPI,
+    OPEN_MPI,
+    OTHER_MPICH,
     PYTHON_2,
     PYTHON_CHANNEL,
+    PYTORCH,
     ROCM,
     RUNTIMES,
     SYFT,
@@ -63,6 +67,8 @@ def main():
     with ThreadPoolExecutor() as pool:
         others = [pool.submit(fetch_from_debian_and_pypi), pool.submit(fetch_engines)]
         fetch_from_conda()
+        if "--sample" not in sys.argv:
+            fetch_for_huge_tests()
         for other in others:
             other.result()
 
@@ -73,12 +79,19 @@ def fetch_from_conda():
     step(PYTHON_2, ["python=2.7"], install_packages)
     step(BUILDAH, ["buildah=1.43", "netavark"], install_packages)
     step(MPI, ["mpich=4.2"], install_packages)
+    step(OTHER_MPICH, ["mpich=3.4"], install_packages)
+    step(COSIGN, ["cosign=3.0"], install_packages)
     step(CUDA_TOOLS, ["cuda-nvcc-impl=13.2", "cuda-cuobjdump"], install_packages)
     step(SYFT, ["syft=1.44"], install_packages)
     step(MICROMAMBA, ["micromamba=2"], install_packages)
     step(HANGING_HELPER, ["squashfuse=0.6.1", "libfuse3=3.18.2"], install_packages)
     step(CHANNEL, [RUNTIMES[APPTAINER], *CONSTRAINTS], mirror_runtime)
     step(PYTHON_CHANNEL, ["python=3.11", "pip"], mirror_channel)
+
+
+def fetch_for_huge_tests():
+    step(OPEN_MPI, ["openmpi=5.0"], install_packages)
+    step(PYTORCH, ["python=3.11", "pytorch=2.*=cpu_generic*"], install_packages)
 
 
 def fetch_from_debian_and_pypi():

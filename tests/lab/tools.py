@@ -16,6 +16,10 @@ CONDOR = TOOLS / "htcondor"
 HANGING_HELPER = TOOLS / "hanging-squashfuse"
 BUILDAH = TOOLS / "buildah"
 MPI = TOOLS / "mpich"
+OTHER_MPICH = TOOLS / "other-mpich"
+OPEN_MPI = TOOLS / "open-mpi"
+PYTORCH = TOOLS / "pytorch"
+COSIGN = TOOLS / "cosign"
 CUDA_TOOLS = TOOLS / "cuda-tools"
 SYFT = TOOLS / "syft"
 MICROMAMBA = TOOLS / "micromamba"
@@ -35,6 +39,7 @@ APPTAINER = "apptainer-1.4"
 
 def find(program):
     folders = [DEBIAN / "usr/bin", DEBIAN / "bin", TOOLS / APPTAINER / "bin", CUDA_TOOLS / "bin", SYFT / "bin"]
+    folders.append(COSIGN / "bin")
     return shutil.which(program, path=os.pathsep.join([*map(str, folders), *os.get_exec_path(), "/usr/sbin"]))
 
 
