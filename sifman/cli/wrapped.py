@@ -36,9 +36,8 @@ def _start(arguments: list[str], call: Call | None) -> NoReturn:
         command=["/bin/sh", *words] if is_shell and words else words,
         shell=is_shell and not words,
         entrypoint=defaults.entrypoint,
-        binds=defaults.binds,
-        env=defaults.env,
     )
+    request = defaults.under(request)
     settings = load_settings(os.environ)
     # These are the author's stores, which this user's settings need not name.
     stores = [Path(store) for key in ("store", "layer_store") if (store := description.get(key, str, ""))]
