@@ -63,6 +63,7 @@ def request_of(
     entrypoint: bool,
     clean_env: bool,
     runtime_args: Sequence[str],
+    presets: Sequence[str] = (),
 ) -> ExecRequest:
     """Return the request for the arguments that `run` and `submit` share."""
     if isinstance(binds, Mapping):
@@ -74,4 +75,5 @@ def request_of(
         env=variables_of(env, "env"),
         clean_env=clean_env,
         runtime_args=texts_of(runtime_args, "runtime_args"),
+        presets=texts_of(presets, "presets"),
     )

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from sifman.api.arguments import AnyImage, image_text
+from sifman.api.arguments import AnyImage, image_text, texts_of
 from sifman.container import check
+from sifman.container.library_check import with_library_reasons
 from sifman.container.node_selector import NodeSelector
 from sifman.environments.check import facts_of_image_or_environment
 from sifman.gpu.reasons import Basis, CheckResult, Level
@@ -35,14 +36,17 @@ def check_image(
     cpu: str | None = None,
     partition: str | None = None,
     platform: str | None = None,
+    presets: Sequence[str] = (),
 ) -> Verdict:
     """Return whether an image will run on this node, on the one described, or in a partition. No layer is downloaded.
 
-    The options are those of `sifman check`, where `partition` is --for-partition. The verdict "fail" is no error.
+    The options are those of `sifman check`, where `partition` is --for-partition and `presets` is --with. The verdict
+    "fail" is no error.
     """
     selector = NodeSelector(driver=driver, gpu=gpu, cpu=cpu, partition=partition, platform=platform)
-    find_facts = functools.partial(facts_of_image_or_environment, image_text(image))
-    results = check.check_image(find_facts, selector, Session.open(os.environ, platform))
+    image, session = image_text(image), Session.open(os.environ, platform)
+    results = check.check_image(functools.partial(facts_of_image_or_environment, image), selector, session)
+    results = with_library_reasons(results, image, texts_of(presets, "presets"), selector, session)
     partitions = {label: _verdict(result, {}) for label, result in check.partition_verdicts(results).items()}
     return _verdict(check.overall_verdict(results), partitions)
 

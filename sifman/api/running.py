@@ -29,6 +29,7 @@ def run(
     clean_env: bool = False,
     stage: bool = False,
     runtime_args: Sequence[str] = (),
+    presets: Sequence[str] = (),
     input: str | bytes | None = None,
     capture_output: bool = False,
     text: bool = False,
@@ -42,10 +43,17 @@ def run(
     `check` is not that of `subprocess.run`: it says whether to refuse an image that cannot run on this node's GPUs.
     A program that fails is never an error. Call `check_returncode()` on the result to make it one.
 
-    From `input` on, the arguments are those of `subprocess.run`, and the others are the options of `sifman run`.
+    From `input` on, the arguments are those of `subprocess.run`, and the others are the options of `sifman run`,
+    where `presets` is --with.
     """
     request = request_of(
-        command, binds=binds, env=env, entrypoint=entrypoint, clean_env=clean_env, runtime_args=runtime_args
+        command,
+        binds=binds,
+        env=env,
+        entrypoint=entrypoint,
+        clean_env=clean_env,
+        runtime_args=runtime_args,
+        presets=presets,
     )
     if cwd is not None:
         request = replace(request, workdir=os.path.abspath(text_of(cwd, "cwd")))

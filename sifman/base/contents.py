@@ -48,6 +48,17 @@ class ImageContents(ABC, Generic[Handle]):
             entry = self._follow(path)
             return PathKind.NOTHING if entry is None else self._describe(entry)
 
+    def real_path(self, path: str) -> str | None:
+        """Return the path with every link in it followed, or None if it leads to nothing."""
+
+        def child(folder: tuple[str, Handle], name: str) -> tuple[str, Handle] | None:
+            entry = self._child(folder[1], name)
+            return None if entry is None else (f"{folder[0]}/{name}", entry)
+
+        with self.reading():
+            found = follow_path(("", self._root()), path, child, lambda entry: self._link(entry[1]))
+            return None if found is None else found[0] or "/"
+
     def names_in(self, folder: str) -> list[str]:
         """Return the names in a folder, or an empty list if there is no such folder."""
         with self.reading():
@@ -187,4 +198,8 @@ class LayeredContents(ImageContents[_OwnedHandle]):
     def _list(self, folder: _OwnedHandle, /) -> tuple[list[str], dict[str, _OwnedHandle]]:
         owner, handle = folder
         names, subfolders = owner._list(handle)
-        return names, {name: (owner, subfolder) for name, subfolder in subfolders.items()}
+        owned = {name: (owner, subfolder) for name, subfolder in subfolders.items()}
+        if folder is self._base_root:
+            layers_names, layers_subfolders = self._list((self._layer, self._layer._root()))
+            return list(dict.fromkeys([*names, *layers_names])), {**layers_subfolders, **owned}
+        return names, owned

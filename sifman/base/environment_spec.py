@@ -7,15 +7,12 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from sifman.base.errors import SifmanError
-from sifman.base.log import warn_once
-from sifman.base.text import excerpt, nearest
+from sifman.base.text import excerpt
+from sifman.base.toml_table import TomlTable
 
-_TEXTS = ("base", "packages")
-_LISTS = ("extras", "groups", "apt", "replace", "binds")
-_KEYS = (*_TEXTS, *_LISTS, "env")
+_KEYS = ("base", "packages", "extras", "groups", "apt", "replace", "binds", "env")
 _APT_PACKAGE = re.compile(r"[a-z0-9][a-z0-9+.-]*(:[a-z0-9]+)?(=[A-Za-z0-9+.:~*-]+)?")
 
 
@@ -43,22 +40,26 @@ class EnvironmentSpec:
         place = f"{project_file}, [environments.{excerpt(name)}]"
         if not isinstance(table, dict):
             raise _invalid(f'{place} should be a table, with lines such as base = "python:3.12" under it')
-        fields = {}
-        for written_key, value in table.items():
-            key = written_key.lower()
-            if key in _KEYS:
-                fields[key] = _checked(key, value, place)
-            else:
-                suggestion = nearest(key, _KEYS, 1, cutoff=0)[0]
-                warn_once(f"{place}: ignored the unknown key '{excerpt(written_key)}'; the nearest is '{suggestion}'")
-        if not fields.get("base"):
+        fields = TomlTable(table, place, "invalid-project")
+        fields.warn_of_unknown_keys(_KEYS)
+        if not fields.text("base"):
             raise _invalid(f"{place} has no base", 'a line such as base = "nvcr.io/nvidia/pytorch:24.10-py3"')
-        for package in fields.get("apt", ()):
+        for package in fields.texts("apt"):
             if not _APT_PACKAGE.fullmatch(package):
-                raise _invalid(f"{place}: '{excerpt(package)}' is not the name of an apt package")
-        if packages := fields.pop("packages", ""):
-            fields["packages"] = Path(os.path.normpath(project_file.parent / packages))
-        return cls(project_file=project_file, name=name, **fields)
+                raise fields.invalid(f"'{excerpt(package)}' is not the name of an apt package")
+        packages = fields.text("packages")
+        return cls(
+            project_file=project_file,
+            name=name,
+            base=fields.text("base"),
+            packages=Path(os.path.normpath(project_file.parent / packages)) if packages else None,
+            extras=fields.texts("extras"),
+            groups=fields.texts("groups"),
+            apt=fields.texts("apt"),
+            replace=fields.texts("replace"),
+            env=fields.variables("env"),
+            binds=fields.texts("binds"),
+        )
 
     @property
     def root(self) -> Path:
@@ -69,26 +70,6 @@ class EnvironmentSpec:
     def qualified_name(self) -> str:
         """The IMAGE that means this environment in any working directory."""
         return f"{self.project_file}:{self.name}"
-
-
-def _checked(key: str, value: object, place: str) -> Any:
-    """Return a key's value as `EnvironmentSpec` holds it. One text may stand for a list of one."""
-    if key in _TEXTS:
-        if not _is_text(value):
-            raise _invalid(f"{place}: '{key}' should be text in quotes")
-        return str(value).strip()
-    if key in _LISTS:
-        entries = value if isinstance(value, list) else [value]
-        if not all(map(_is_text, entries)):
-            raise _invalid(f'{place}: \'{key}\' should be a list such as ["one", "two"]')
-        return tuple(str(entry).strip() for entry in entries)
-    if not isinstance(value, dict) or not all(_is_text(it) or isinstance(it, (int, float)) for it in value.values()):
-        raise _invalid(f"{place}: 'env' should be a table such as {{ SEED = \"1\" }}")
-    return {name: str(text).lower() if isinstance(text, bool) else str(text) for name, text in value.items()}
-
-
-def _is_text(value: object) -> bool:
-    return isinstance(value, str) and "\0" not in value
 
 
 def _invalid(message: str, hint: str | None = None) -> SifmanError:

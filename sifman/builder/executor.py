@@ -202,7 +202,8 @@ class BuildExecutor:
         settings = self.session.settings
         search_paths = [name for name in SEARCH_PATHS if name not in settings.keep_env]
         session = replace(self.session, settings=replace(settings, drop_env=(*settings.drop_env, *search_paths)))
-        return prepare(image.pinned_reference, request, ExecOptions(gpu=False, check=False), session, use="found").plan
+        options = ExecOptions(gpu=False, check=False, is_build_step=True)
+        return prepare(image.pinned_reference, request, options, session, use="found").plan
 
 
 def _plain_text(line: bytes) -> str:

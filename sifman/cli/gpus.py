@@ -14,6 +14,7 @@ from sifman.cli.session import open_session
 from sifman.cli.syncing import sync_first
 from sifman.container.check import check_image, overall_verdict, partition_verdicts
 from sifman.container.device_query import query_host, query_image
+from sifman.container.library_check import with_library_reasons
 from sifman.container.node_selector import NodeSelector
 from sifman.environments.check import facts_of_image_or_environment
 from sifman.gpu.reasons import Basis, CheckResult
@@ -96,6 +97,7 @@ def _describe_framework(framework: Framework) -> str:
 @click.argument("image")
 @options.node
 @options.platform
+@run_options.presets
 @options.as_json
 def check(
     image: str,
@@ -104,6 +106,7 @@ def check(
     cpu: str | None,
     partition: str | None,
     platform: str | None,
+    presets: tuple[str, ...],
     as_json: bool,
 ) -> int:
     """Say whether an image will run, without downloading it.
@@ -114,10 +117,12 @@ def check(
     \b
       sifman check nvcr.io/nvidia/pytorch:24.10-py3
       sifman check pytorch:24.10-py3 --driver 535.104.05 --gpu A100
-      sifman check --gpu MI250X ./image.sif
+      sifman check --gpu MI250X --with mpi ./image.sif
     """
     selector = NodeSelector(driver=driver, gpu=gpu, cpu=cpu, partition=partition, platform=platform)
-    verdicts = check_image(functools.partial(facts_of_image_or_environment, image), selector, open_session(platform))
+    session = open_session(platform)
+    verdicts = check_image(functools.partial(facts_of_image_or_environment, image), selector, session)
+    verdicts = with_library_reasons(verdicts, image, presets, selector, session)
     overall = overall_verdict(verdicts)
     if as_json:
         _show_verdicts_as_json(overall, verdicts)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 import click
 
@@ -15,7 +17,7 @@ from sifman.cli.syncing import open_session_for, sync_first
 from sifman.cluster import kernels, module_records, modules
 from sifman.launch.request import WrapperDefaults
 
-_wrapper_options = options.together(run_options.bind, run_options.env, run_options.entrypoint)
+_wrapper_options = options.together(run_options.bind, run_options.env, run_options.presets, run_options.entrypoint)
 _modules_dir = click.option("--dir", "folder", metavar="DIR", help="The folder for `module use`.")
 _kernels_dir = click.option("--dir", "folder", metavar="DIR", help="By default ~/.local/share/jupyter/kernels.")
 
@@ -44,10 +46,8 @@ def add_module(
     folder: str | None,
     commands: tuple[str, ...],
     syntax: str,
-    binds: tuple[str, ...],
-    env: tuple[str, ...],
-    entrypoint: bool,
     share: bool,
+    **wrapper_flags: Any,
 ) -> None:
     """Write a module, and print the line that makes it visible. Tcl serves both module systems."""
     added = modules.add_module(
@@ -58,7 +58,7 @@ def add_module(
         folder=folder,
         commands=commands,
         syntax=syntax,
-        defaults=_wrapper_defaults(binds, env, entrypoint),
+        defaults=_wrapper_defaults(wrapper_flags),
     )
     wrapper_names = sorted(path.name for path in added.bin_folder.glob("*"))
     output.say(f"module load {added.name} gives {', '.join(wrapper_names)}")
@@ -132,9 +132,7 @@ def add_kernel(
     name: str | None,
     title: str | None,
     folder: str | None,
-    binds: tuple[str, ...],
-    env: tuple[str, ...],
-    entrypoint: bool,
+    **wrapper_flags: Any,
 ) -> None:
     """Register a kernel, and print its folder."""
     added = kernels.add_kernel(
@@ -144,7 +142,7 @@ def add_kernel(
         name=name,
         title=title,
         folder=folder,
-        defaults=_wrapper_defaults(binds, env, entrypoint),
+        defaults=_wrapper_defaults(wrapper_flags),
     )
     output.say(f"Jupyter now has the kernel {added.name}")
     output.show_path(added.folder)
@@ -173,6 +171,6 @@ def remove_kernel(name: str, folder: str | None) -> None:
     output.say(f"removed {removed.folder}")
 
 
-def _wrapper_defaults(binds: tuple[str, ...], env: tuple[str, ...], entrypoint: bool) -> WrapperDefaults:
-    request, _ = run_options.read(binds=binds, env=env)
-    return WrapperDefaults(binds=request.binds, env=request.env, entrypoint=entrypoint)
+def _wrapper_defaults(flags: Mapping[str, Any]) -> WrapperDefaults:
+    request, _ = run_options.read(**flags)
+    return WrapperDefaults(binds=request.binds, env=request.env, entrypoint=request.entrypoint, presets=request.presets)

@@ -26,9 +26,11 @@ runtime_arg = click.option(
     multiple=True,
     help="Pass ARG to the runtime.",
 )
+presets = click.option("--with", "presets", metavar="PRESET", multiple=True, help="Apply a preset, such as mpi.")
 launch_options = together(
     bind,
     env,
+    presets,
     click.option("--env-file", "env_files", metavar="FILE", multiple=True, help="Set the NAME=VALUE lines of FILE."),
     click.option("--clean-env", is_flag=True, help="Pass on only the job's variables."),
     gpu,

@@ -18,6 +18,7 @@ from sifman.cluster import generated
 from sifman.cluster.interpreter import find_interpreter
 from sifman.cluster.wrappers import WrapperTemplate
 from sifman.container.prepare import ExecOptions, prepare
+from sifman.container.presets.applying import require_presets_fit
 from sifman.gpu.tables import Version, parse_version
 from sifman.images.holds import release_all
 from sifman.images.local import LocalImage, open_pinned
@@ -69,6 +70,7 @@ def add_kernel(
             f"'{excerpt(name)}' cannot be a kernel's name: use letters, digits, '_', '.' and '-'", code="invalid-name"
         )
     image = open_pinned(image_name, session, options)
+    require_presets_fit(defaults.presets, image, session.environ, check=session.settings.check)
     python = image.container.which("python3", "python") or "python3"
     ipykernel = _ipykernel_version(image, python, defaults, session)
     logger.debug("%s in %s has ipykernel %s", python, image.name, ipykernel)

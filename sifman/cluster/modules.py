@@ -18,6 +18,7 @@ from sifman.cluster.module_commands import choose_commands
 from sifman.cluster.module_records import Module, find_modules, list_modules, require_module_name, reread, save_record
 from sifman.cluster.modulefiles import Modulefile
 from sifman.cluster.wrappers import WrapperTemplate
+from sifman.container.presets.applying import require_presets_fit
 from sifman.images.holds import release_all
 from sifman.images.local import LocalImage, open_pinned
 from sifman.images.pull import PullOptions
@@ -53,6 +54,7 @@ def add_module(
     if name is not None:
         name = require_module_name(name.strip().strip("/"))
     image = open_pinned(image_name, session, options)
+    require_presets_fit(defaults.presets, image, session.environ, check=session.settings.check)
     module = Module(
         name=_full_name(name, image),
         folder=modules_folder,

@@ -17,7 +17,9 @@ from sifman.base.oci import Progress, no_progress
 from sifman.base.platform import host_platform
 from sifman.base.settings import Settings
 from sifman.container.compatibility import LaunchCheck
+from sifman.container.driver_libraries import fit_driver_libraries
 from sifman.container.gpu_access import GpuAccess
+from sifman.container.presets.applying import Presets
 from sifman.container.sharing import MountChoice, choose_mount
 from sifman.container.user_packages import notes_on_other_checkouts, prepare_user_packages
 from sifman.gpu.grant import GpuChoice
@@ -33,6 +35,7 @@ from sifman.launch.discovery import find_runtime, is_own_helper_faulty
 from sifman.launch.explanation import log_plan
 from sifman.launch.host import Host
 from sifman.launch.mount_method import MountMethod, find_helper, find_mount_method, require_namespaces
+from sifman.launch.node_libraries import LibraryMounts
 from sifman.launch.plan import HostSetup, Plan, plan_launch
 from sifman.launch.request import ExecRequest
 from sifman.launch.runtime import Runtime
@@ -55,6 +58,8 @@ class ExecOptions:
     """Whether to run from a sandbox although the image could be mounted."""
     spare_runtime: str | None = None
     """A runtime to use if there is no other: the one that the author of a module had."""
+    is_build_step: bool = False
+    """Whether the start makes an image, into which no default preset and no name of its base may find its way."""
 
 
 @dataclass(frozen=True)
@@ -71,12 +76,14 @@ class Launch:
     """The image as it was found, before any sandbox was made of it."""
     mount: MountChoice
     setup: HostSetup
+    presets: Presets
     settings: Settings = field(repr=False)
 
     def plan_for(self, request: ExecRequest) -> Plan:
         """Return the plan for another start of the same image on this node."""
+        request = self.presets.under(self.source.defaults.under(request))
         runtime_options = read_runtime_options(self.setup.runtime, request.runtime_args, self.setup.environ)
-        return plan_launch(self.source.defaults.under(request), runtime_options, self.image, self.setup, self.settings)
+        return plan_launch(request, runtime_options, self.image, self.setup, self.settings)
 
 
 def prepare(
@@ -95,7 +102,8 @@ def prepare(
     # 1. Examine the node. All that can fail quickly comes before a download of minutes.
     current_folder()
     runtime = find_runtime(session.settings, session.environ, options.spare_runtime)
-    runtime_options = _runtime_options(runtime, request, session.environ)
+    presets = Presets.choose(request.presets, session.environ, with_defaults=not options.is_build_step)
+    runtime_options = _runtime_options(runtime, presets.under(request), session.environ)
     mount_method = _usable_mount_method(runtime, runtime_options)
     gpus = GpuAccess.choose(options.gpu, session).checked_against_grant(session.environ, must_succeed=bool(options.gpu))
     gpus.require_within_grant(request.env, session.environ)
@@ -106,12 +114,20 @@ def prepare(
         image, session, PullOptions(on_manifest=launch_check.require_compatible, progress=progress), use=use
     )
     _require_runnable_architecture(local_image, os.fspath(image))
-    request = _with_environment(request, local_image, runtime_options)
+    presets, libraries = presets.fitted_to(local_image, session.environ, check=launch_check.check)
+    request = presets.under(_with_environment(request, local_image, runtime_options))
+    runtime_options = _runtime_options(runtime, request, session.environ)  # a default preset may have been left out
+    _require_binds_for(libraries, runtime_options)
     gpus.require_within_grant(request.env, session.environ)
     facts = local_image.facts.with_recorded_software(session) if gpus.choice.wanted else local_image.facts
     verdict = launch_check.require_compatible(facts, session)
     compat_libraries = _compat_libraries(facts, verdict, options.compat)
     gpu_setup = gpus.setup(facts.software, runtime_options, session.environ)
+    if "nv" in gpu_setup.switched_on and runtime_options.allows_binds:
+        must_compute = launch_check.check and launch_check.gpus and not compat_libraries
+        libraries = libraries.before(
+            fit_driver_libraries(local_image, runtime, session.environ, must_compute=must_compute)
+        )
 
     # 3. Prepare the node: a sandbox or a shared mount, the signal shims, and the folder for the user's packages.
     host = Host()
@@ -124,11 +140,15 @@ def prepare(
         host=host,
         flags=_runtime_flags(runtime, runtime_options, mount_method),
         caller_environ=session.environ,
-        runtime_variables=_runtime_variables(runtime, mount_method, gpu_setup, session.environ),
+        runtime_variables=presets.module_variables
+        | _runtime_variables(runtime, mount_method, gpu_setup, session.environ),
         gpus=gpu_setup,
         user_packages=prepare_user_packages(container_image, session, host),
         compat_libraries=compat_libraries,
         shared_mount=mount.shared,
+        libraries=libraries,
+        has_user_namespace=mount_method.needs_namespace,
+        identity={} if options.is_build_step else _identity_of(local_image),
     )
     _warn_of_faulty_helper(mount_method, container_image, session.environ)
 
@@ -146,6 +166,7 @@ def prepare(
         source=local_image,
         mount=mount,
         setup=setup,
+        presets=presets,
         settings=session.settings,
     )
 
@@ -187,6 +208,15 @@ def _with_environment(request: ExecRequest, image: LocalImage, runtime_options: 
             code="unusable-path",
         )
     return image.defaults.under(request)
+
+
+def _require_binds_for(libraries: LibraryMounts, runtime_options: RuntimeOptions) -> None:
+    if libraries.binds and not runtime_options.allows_binds:
+        raise SifmanError(
+            "a preset's libraries must be mounted, and this site lets users mount nothing",
+            "--with none",
+            code="preset-unusable",
+        )
 
 
 def _require_runnable_architecture(image: LocalImage, name: str) -> None:
@@ -329,6 +359,12 @@ def _runtime_variables(
     if mount_method.fuse_helper:
         variables |= fuse_signal_shim(runtime, mount_method.fuse_helper, {**environ, **variables}) or {}
     return variables | gpus.runtime_variables({**environ, **variables})
+
+
+def _identity_of(image: LocalImage) -> dict[str, str]:
+    """Return the variables that name the image inside. A file outside the stores has no digest that is known."""
+    stored = image.stored_files
+    return {"SIFMAN_IMAGE": image.name, "SIFMAN_DIGEST": stored[-1].record.digest if stored else ""}
 
 
 def _warn_of_faulty_helper(mount_method: MountMethod, image: ContainerImage, environ: Mapping[str, str]) -> None:

@@ -7,13 +7,11 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import IO, Any
 
-from elftools.common.exceptions import ELFError
-from elftools.common.utils import struct_parse
-from elftools.construct.core import ConstructError
 from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import StringTableSection
 
 from sifman.base.contents import ImageContents
+from sifman.base.elf import SIGNS_OF_BAD_ELF, section_headers
 from sifman.base.log import logger
 from sifman.gpu.amd import bundles
 from sifman.gpu.nvidia import fatbin
@@ -21,10 +19,6 @@ from sifman.gpu.sections import Section, UnexpectedCodeError
 from sifman.gpu.software import AMD, NVIDIA, CodeGroup, sorted_targets
 
 _PARSERS = {NVIDIA: (fatbin.SECTION, fatbin.read_targets), AMD: (bundles.SECTION, bundles.read_targets)}
-_MOST_SECTIONS = 1000
-"""A linked library has a few dozen."""
-_SIGNS_OF_BAD_ELF = (ELFError, ConstructError, ValueError, OverflowError, OSError)
-"""All that pyelftools raises for wrong bytes. It hands any offset to `seek`."""
 
 
 def read_code(contents: ImageContents[Any], libraries: Iterable[str], vendor: str) -> tuple[CodeGroup, ...]:
@@ -55,15 +49,11 @@ def count_parts(library: IO[bytes], vendor: str) -> Counter[tuple[str, ...]]:
 def _find_section(library: IO[bytes], name: str) -> Section | None:
     try:
         elf = ELFFile(library)
-        if elf.num_sections() > _MOST_SECTIONS or elf.get_shstrndx() >= elf.num_sections():
-            raise UnexpectedCodeError(f"it has {elf.num_sections()} sections")
-        # `iter_sections` would also parse the symbol hash tables, which take a large library a tenth of a second.
-        offsets = (elf["e_shoff"] + index * elf["e_shentsize"] for index in range(elf.num_sections()))
-        headers = [struct_parse(elf.structs.Elf_Shdr, library, offset) for offset in offsets]
+        headers = section_headers(elf)
         names = StringTableSection(headers[elf.get_shstrndx()], ".shstrtab", elf)
         for header in headers:
             if header["sh_type"] == "SHT_PROGBITS" and names.get_string(header["sh_name"]) == name:
                 return Section(library, start=header["sh_offset"], size=header["sh_size"])
-    except _SIGNS_OF_BAD_ELF as error:
+    except SIGNS_OF_BAD_ELF as error:
         raise UnexpectedCodeError(f"it is no sound ELF file: {error}") from error
     return None

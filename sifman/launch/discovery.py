@@ -76,7 +76,7 @@ def _search_everywhere(settings: Settings, environ: Mapping[str, str], spare: st
 
     modules = [settings.runtime_module] if settings.runtime_module else [name for name in names if "/" not in name]
     for module in modules:
-        changes = _load_module(module, environ)
+        changes = load_module(module, environ)
         if changes and (runtime := _search(names, changes, environ)):
             return runtime, f"none is on PATH, and the module {module} brings it"
 
@@ -123,17 +123,17 @@ def _search(names: Sequence[str], changes: Mapping[str, str], environ: Mapping[s
     return identify_runtime(os.path.abspath(program), changes, environ)
 
 
-def _load_module(module: str, environ: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables that loading the module would set or change. The user's shell stays as it is."""
+def load_module(module: str, environ: Mapping[str, str]) -> dict[str, str] | None:
+    """Return the variables that loading a module would set or change, or None if it does not load."""
     command = module_command(environ)
     if not command:
         logger.debug("the module %s cannot be loaded, because there is no module system", module)
-        return {}
+        return None
     # Its output is the whole environment, so that must stay out of the log.
     result = run_command(["/bin/sh", "-c", _LOAD_SCRIPT, command, module], _LOAD_SECONDS, env=environ)
     if result.status != 0:
         logger.debug("%s cannot load the module %s: exit status %s", command, module, result.status)
-        return {}
+        return None
     changes = {}
     for assignment in filter(None, result.out.split("\0")):
         name, _, value = assignment.partition("=")

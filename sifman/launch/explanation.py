@@ -31,7 +31,7 @@ def command_line(plan: Plan) -> str:
 
 def reasons(plan: Plan) -> Iterator[tuple[str, str, str]]:
     """Yield a row for each decision in the plan: the action, the path or variable that it concerns, and the reason."""
-    for bind in (*plan.mount_plan.binds, *([plan.layer.bind()] if plan.layer else [])):
+    for bind in (*plan.mount_plan.binds, *plan.last_binds):
         yield "mount", _describe_bind(bind), bind.reason
     for path, reason in plan.mount_plan.skipped.items():
         yield "skip", path, reason
@@ -54,7 +54,7 @@ def log_plan(plan: Plan) -> None:
     """Write the plan's binds, the first of its skipped paths, and the names of its variables to the debug log."""
     if not logger.isEnabledFor(logging.DEBUG):
         return
-    for bind in plan.mount_plan.binds:
+    for bind in (*plan.mount_plan.binds, *plan.library_binds):
         logger.debug("mount %s: %s", _describe_bind(bind), bind.reason)
     skipped = plan.mount_plan.skipped
     for path, reason in itertools.islice(skipped.items(), _MOST_SKIPPED_PATHS_LOGGED):

@@ -58,6 +58,8 @@ class MountInputs:
     """The setting of that name. None stands for every network file system."""
     user_packages: Path
     """The folder in which `pip install --user` puts this image's packages."""
+    requests: Sequence[BindRequest] = ()
+    """More paths that should work, even if the node's other folders are kept out."""
     workdir: str | None = None
     """Where the program starts, if the user has chosen another folder than the working directory."""
 
@@ -111,6 +113,7 @@ class _MountPlanBuilder:
         workdir = working_directory(self._inputs.environ)
         requests = [
             *site_requests,
+            *self._inputs.requests,
             BindRequest(workdir, "the working directory"),
             BindRequest(os.getcwd(), "the working directory"),
         ]

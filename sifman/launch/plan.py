@@ -18,13 +18,16 @@ from sifman.base.settings import Settings
 from sifman.base.text import is_utf8
 from sifman.launch import literal
 from sifman.launch.adapting import adapt_to_image, relative_search_paths
-from sifman.launch.binds import BIND_VARIABLES, bind_flags, binds_from_variables
+from sifman.launch.bind_requests import BindRequest
+from sifman.launch.binds import BIND_VARIABLES, Bind, bind_flags, binds_from_variables
 from sifman.launch.container_image import ContainerImage
 from sifman.launch.host import Host
 from sifman.launch.image_command import with_paths_in_workdir
 from sifman.launch.mount_plan import MountInputs, MountPlan, plan_mounts
+from sifman.launch.node_libraries import LibraryMounts
 from sifman.launch.package_layer import PackageLayer
 from sifman.launch.python_setup import activate_layer, add_startup_folder, pip_defaults
+from sifman.launch.ranks import is_rank, requests_of_launcher, shared_memory_defaults
 from sifman.launch.request import ExecRequest
 from sifman.launch.runtime import Runtime
 from sifman.launch.runtime_options import RuntimeOptions
@@ -57,6 +60,11 @@ class HostSetup:
     compat_libraries: str | None = None
     """The image's folders of CUDA forward-compatibility libraries, if they must lead its LD_LIBRARY_PATH."""
     shared_mount: SharedMount | None = None
+    libraries: LibraryMounts = field(default_factory=LibraryMounts)
+    has_user_namespace: bool = False
+    """Whether the container gets a user namespace of its own, which keeps it from reaching into other processes."""
+    identity: Mapping[str, str] = field(default_factory=dict)
+    """The variables that tell the program which image it runs in."""
 
     @property
     def environ(self) -> dict[str, str]:
@@ -88,12 +96,19 @@ class Plan:
     layer: PackageLayer | None = None
     """The package layer to mount, which `options` and `mount_plan` leave out."""
     layer_mounted_at: str | None = None
+    library_binds: Sequence[Bind] = ()
+    """The node's libraries to mount after all else, which `options` and `mount_plan` leave out too."""
+
+    @property
+    def last_binds(self) -> list[Bind]:
+        """The binds that follow those of the mount plan."""
+        return [*([self.layer.bind(self.layer_mounted_at)] if self.layer else []), *self.library_binds]
 
     @property
     def argv(self) -> list[str]:
         """The runtime's whole command line."""
-        layer_flags = bind_flags(self.layer.bind(self.layer_mounted_at), self.runtime) if self.layer else []
-        return [self.runtime.program, *self.options, *layer_flags, self.image, *self.command]
+        last_flags = [flag for bind in self.last_binds for flag in bind_flags(bind, self.runtime)]
+        return [self.runtime.program, *self.options, *last_flags, self.image, *self.command]
 
     @property
     def environment(self) -> dict[str, str]:
@@ -144,6 +159,7 @@ def plan_launch(
         notes=notes,
         shared_mount=None if joins_instance else setup.shared_mount,
         layer=None if joins_instance else image.layer,
+        library_binds=() if joins_instance else setup.libraries.binds,
     )
 
 
@@ -221,6 +237,10 @@ def _mount_inputs(
         runtime_options=runtime_options,
         environ=environ,
         arguments=arguments,
+        requests=[
+            *requests_of_launcher(environ),
+            *(BindRequest(folder, "a preset's libraries come from it") for folder in setup.libraries.folders),
+        ],
         workdir=request.workdir,
         explicit_binds=[*binds_from_variables(environ), *request.binds],
         site_mounts=settings.site_mounts,
@@ -243,7 +263,7 @@ def _plan_variables(
         image,
         settings,
         requested={name: value for name, value in request.env.items() if name != "HOME"},
-        gpu_lists=setup.gpus.variables,
+        imposed=_imposed_variables(image, setup),
         defaults=_default_variables(request, image, setup),
         certificates=mount_plan.certificates,
         clean=clean,
@@ -253,8 +273,7 @@ def _plan_variables(
     if not clean:
         adapt_to_image(variables, environ, image, mount_plan.binds, settings)
     add_startup_folder(variables, image, setup.user_packages, environ, settings)
-    if setup.compat_libraries:
-        variables.prepended["LD_LIBRARY_PATH"] = VariableValue(setup.compat_libraries, "forward compatibility")
+    _lead_library_path(variables, image, setup)
     variables.dropped |= {name: "merged into the mounts" for name in BIND_VARIABLES if name in environ}
 
     appended = variables.injected.get("APPEND_PATH")
@@ -263,11 +282,37 @@ def _plan_variables(
     return variables
 
 
+def _lead_library_path(variables: Variables, image: ContainerImage, setup: HostSetup) -> None:
+    """Put the forward-compatibility libraries and those of presets before the image's own LD_LIBRARY_PATH."""
+    name, from_presets = "LD_LIBRARY_PATH", ":".join(setup.libraries.search_path)
+    leading = {"forward compatibility": setup.compat_libraries, "a preset's libraries": from_presets}
+    leading = {reason: folders for reason, folders in leading.items() if folders}
+    if not leading:
+        return
+    folders, reason = ":".join(filter(None, leading.values())), ", and ".join(leading)
+    if setup.compat_libraries or image.find("/bin/sh") is not PathKind.NOTHING:
+        variables.prepended[name] = VariableValue(folders, reason)
+    else:  # without a shell, no script can have changed the image's value
+        own = variables.injected[name].value if name in variables.injected else image.env.get(name, "")
+        variables.injected[name] = VariableValue(f"{folders}:{own}".rstrip(":"), reason)
+
+
+def _imposed_variables(image: ContainerImage, setup: HostSetup) -> dict[str, VariableValue]:
+    """Return the variables that sifman sets whatever the caller's and the image's values are."""
+    imposed = {name: VariableValue(value, "the job's GPUs") for name, value in setup.gpus.variables.items()}
+    for name, value in setup.identity.items():
+        if literal.survives(value, setup.runtime) or image.find("/bin/sh") is not PathKind.NOTHING:
+            imposed[name] = VariableValue(value, "it names the image")
+    return imposed
+
+
 def _default_variables(request: ExecRequest, image: ContainerImage, setup: HostSetup) -> dict[str, VariableValue]:
     """Return the variables that sifman sets unless the user or the image does."""
     defaults = pip_defaults(image, setup.user_packages, request.env)
     if "nv" in setup.gpus.switched_on:
         defaults["TRITON_LIBCUDA_PATH"] = VariableValue(literal.GPU_LIBRARY_FOLDER, "Triton looks for libcuda.so there")
+    if setup.has_user_namespace and is_rank(setup.environ):
+        defaults |= shared_memory_defaults()
     return defaults
 
 

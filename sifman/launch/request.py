@@ -38,6 +38,8 @@ class ExecRequest:
     instance: Instance | None = None
     workdir: str | None = None
     """The absolute path inside at which the program starts, if that is not the user's working directory."""
+    presets: Sequence[str] = ()
+    """The values of `--with`."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class WrapperDefaults:
     binds: Sequence[Bind] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     entrypoint: bool = False
+    presets: Sequence[str] = ()
+    """The presets' names. Their files are read at each start, so that a site can correct them."""
 
     @classmethod
     def read(cls, record: JsonObject) -> WrapperDefaults:
@@ -65,11 +69,17 @@ class WrapperDefaults:
             binds=binds,
             env={name: env.get(name, str) for name in env.fields},
             entrypoint=record.get("entrypoint", bool, False),
+            presets=record.texts("presets"),
         )
 
     def under(self, request: Overriding) -> Overriding:
-        """Return the request, or other defaults, with these binds and variables too. Its own outrank them."""
-        return replace(request, binds=[*self.binds, *request.binds], env={**self.env, **request.env})
+        """Return the request, or other defaults, with these binds, variables and presets too. Its own outrank them."""
+        return replace(
+            request,
+            binds=[*self.binds, *request.binds],
+            env={**self.env, **request.env},
+            presets=[*self.presets, *request.presets],
+        )
 
 
 Overriding = TypeVar("Overriding", ExecRequest, WrapperDefaults)

@@ -85,14 +85,14 @@ def choose_variables(
     settings: Settings,
     *,
     requested: Mapping[str, str],
-    gpu_lists: Mapping[str, str],
+    imposed: Mapping[str, VariableValue],
     defaults: Mapping[str, VariableValue],
     certificates: Mapping[str, str | None],
     clean: bool,
 ) -> Variables:
     """Return which variables to drop and which to set.
 
-    `requested` are the user's `--env`, which outrank all others, and `gpu_lists` come next. `defaults` apply unless
+    `requested` are the user's `--env`, which outrank all others, and the `imposed` come next. `defaults` apply unless
     the user or the image says otherwise. `certificates` is that field of the mount plan. `clean` says that the runtime
     passes on no variable by itself.
     """
@@ -102,12 +102,13 @@ def choose_variables(
         comes_from_host = name in environ and name not in variables.dropped and not clean
         if not (comes_from_host or name in injected or name in image.env or _has_injector(name, environ)):
             injected[name] = default
-    injected |= {name: VariableValue(value, "the job's GPUs") for name, value in gpu_lists.items()}
+    injected |= imposed
     injected |= {name: VariableValue(value, "asked for") for name, value in requested.items()}
 
     for name in _GPU_LISTS:
         if name in image.env and name not in injected and not _has_injector(name, environ):
             variables.unset.append(name)
+    for name in (*_GPU_LISTS, *imposed):
         if name in injected and environ.get(name, injected[name].value) != injected[name].value:
             variables.dropped[name] = "overridden"  # or Apptainer 1.1 warns of the two values
     for name in injected:
@@ -118,6 +119,11 @@ def choose_variables(
 def is_ruled_by_user(name: str, environ: Mapping[str, str], settings: Settings) -> bool:
     """Return whether the settings, or a variable such as APPTAINERENV_NAME, say what becomes of this variable."""
     return _matches(name, (*settings.drop_env, *settings.keep_env)) or _has_injector(name, environ)
+
+
+def is_fabric_variable(name: str) -> bool:
+    """Return whether a variable of this name tells MPI or NCCL how to use the network."""
+    return not _reason_in(_DROPPED, name) and _matches(name, [*_KEPT["for the fabric"].split(), "OMPI_MCA_*"])
 
 
 def is_registry_login(name: str) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -14,6 +13,7 @@ from sifman.base.errors import SifmanError
 from sifman.base.files import write_json
 from sifman.base.folders import cache_folder
 from sifman.base.json_object import JsonObject
+from sifman.base.loader_cache import cached_libraries
 from sifman.base.log import ignoring, logger
 from sifman.base.programs import find_program, run_command
 from sifman.gpu.grant import ANOTHER_NODE, VISIBLE_DEVICES, GpuShortfallError
@@ -85,13 +85,8 @@ def smi_inventory(program: str, environ: Mapping[str, str]) -> smi.Inventory:
 
 def _loader_cache_lacks_libcuda(environ: Mapping[str, str]) -> bool:
     """Return True only if ldconfig answers, and does not list the library."""
-    ldconfig = shutil.which("ldconfig", path=f"{environ.get('PATH', '')}:/sbin:/usr/sbin")
-    if not ldconfig:
-        return False
-    result = run_command([ldconfig, "-p"], smi.TIMEOUT_SECONDS, env=environ)
-    has_libcuda = "libcuda.so" in result.out
-    logger.debug("%s -p ended with status %s; it lists libcuda: %s", ldconfig, result.status, has_libcuda)
-    return result.status == 0 and not has_libcuda
+    libraries = cached_libraries(environ)
+    return libraries is not None and not any(name.startswith("libcuda.so") for name, _ in libraries)
 
 
 def _read_kernel_gpu(file: Path) -> GpuDevice:

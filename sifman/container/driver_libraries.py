@@ -1,0 +1,27 @@
+"""Checking the libraries that `--nv` brings against an image's C library, before the start."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from sifman.base.errors import IncompatibleError
+from sifman.container.image_libraries import unloadable_driver_libraries
+from sifman.images.local import LocalImage
+from sifman.launch.node_libraries import LibraryMounts, hide_driver_libraries
+from sifman.launch.runtime import Runtime
+
+CUDA_LIBRARY = "libcuda.so.1"
+"""The one without which no program can use a GPU."""
+
+
+def fit_driver_libraries(
+    image: LocalImage, runtime: Runtime, environ: Mapping[str, str], *, must_compute: bool
+) -> LibraryMounts:
+    """Return the mounts that leave out what the image cannot load. With `must_compute`, CUDA's library must load."""
+    reasons = unloadable_driver_libraries(image, runtime, environ)
+    if must_compute and CUDA_LIBRARY in reasons:
+        raise IncompatibleError(
+            f"{image.name} cannot use this node's GPUs: {reasons[CUDA_LIBRARY]}",
+            "an image with a newer distribution; or --no-gpu",
+        )
+    return hide_driver_libraries({name: why for name, why in reasons.items() if not name.startswith("libcuda.so")})

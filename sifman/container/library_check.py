@@ -1,0 +1,85 @@
+"""What `sifman check` says about the libraries that a start would bring into an image: a preset's, and the driver's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from sifman.base.errors import SifmanError
+from sifman.base.log import ignoring
+from sifman.base.text import format_list
+from sifman.container.driver_libraries import CUDA_LIBRARY
+from sifman.container.image_libraries import swap_for, unloadable_driver_libraries
+from sifman.container.node_selector import THIS_NODE, NodeSelector
+from sifman.container.presets.files import Preset, named_presets
+from sifman.container.presets.on_node import find_on_node
+from sifman.gpu.reasons import CheckResult, Reason
+from sifman.images.local import LocalImage, open_local
+from sifman.images.pull import PullOptions, accept_any_image
+from sifman.images.resolve import local_path, resolve
+from sifman.images.session import Session
+from sifman.launch.discovery import find_runtime
+
+
+def with_library_reasons(
+    verdicts: Mapping[str, CheckResult],
+    name: str,
+    preset_names: Sequence[str],
+    selector: NodeSelector,
+    session: Session,
+) -> Mapping[str, CheckResult]:
+    """Return the verdicts on IMAGE with the reasons about libraries. Every node is taken to have this one's presets."""
+    presets = named_presets(preset_names, session.environ)
+    image = _on_disk(name, session)
+    about_presets = [reason for preset in presets for reason in _preset_reasons(preset, image, session.environ)]
+    is_about_this_node = THIS_NODE in verdicts and not selector.describes_node
+    about_driver = list(_driver_reasons(image, session)) if image and is_about_this_node else []
+    return {
+        label: CheckResult.of([*verdict.reasons, *about_presets, *about_driver], verdict.basis)
+        for label, verdict in verdicts.items()
+    }
+
+
+def _on_disk(name: str, session: Session) -> LocalImage | None:
+    """Return the image if it can be opened without a download or a build."""
+    session = replace(session, settings=replace(session.settings, offline=True))
+    with ignoring(SifmanError):
+        digest = None if local_path(name) else resolve(name, session).digest
+        if local_path(name) or (digest and session.stores.image(digest)):
+            return open_local(name, session, PullOptions(accept_any_image))
+    return None
+
+
+def _preset_reasons(preset: Preset, image: LocalImage | None, environ: Mapping[str, str]) -> Iterator[Reason]:
+    subject = f"the preset {preset.name}"
+    try:
+        found = find_on_node(preset, environ)
+    except SifmanError as error:
+        yield Reason("unknown", str(error), code="preset-unknown")
+        return
+    if not found.libraries:
+        yield Reason("ok", f"{subject} brings no library", code="preset-fits")
+    elif not image:
+        yield Reason("unknown", f"{subject} can be compared with it once it is pulled", code="preset-unknown")
+    else:
+        swap = swap_for(found.libraries, image, {**environ, **found.module_variables})
+        yield from (Reason("warn", f"{subject} may not work: {doubt}", code="preset-doubt") for doubt in swap.doubts)
+        if swap.mismatch:
+            text = f"{subject} does not suit it: {swap.mismatch.problem}; use {swap.mismatch.remedy}"
+            yield Reason("fail", text, doubt="other", code="preset-mismatch")
+        elif image.container.contents:
+            names = format_list([library.soname for library in found.libraries], 3)
+            yield Reason("ok", f"it can use {names} from {subject}", code="preset-fits")
+
+
+def _driver_reasons(image: LocalImage, session: Session) -> Iterator[Reason]:
+    unloadable: Mapping[str, str] = {}
+    with ignoring(SifmanError):  # a login node may have no runtime
+        unloadable = unloadable_driver_libraries(
+            image, find_runtime(session.settings, session.environ), session.environ
+        )
+    if CUDA_LIBRARY in unloadable:
+        yield Reason("fail", unloadable[CUDA_LIBRARY], doubt="other", code="driver-library")
+    elif unloadable:
+        text = f"the driver's {format_list(sorted(unloadable), 3)} will be left out: {next(iter(unloadable.values()))}"
+        yield Reason("ok", text, code="driver-library-left-out")
