@@ -18,7 +18,7 @@ T = TypeVar("T")
 def remembered(topic: str, key: str | None, work_out: Callable[[], T], environ: Mapping[str, str]) -> T:
     """Return the result for a key, which must name all that it depends on. With the key None, nothing is kept.
 
-    The result must consist of lists, dictionaries and texts, so that JSON brings it back unchanged.
+    The result is kept as JSON, so a tuple in it comes back as a list.
     """
     if key is None:
         return work_out()

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from sifman.base.errors import IncompatibleError
 from sifman.container.image_libraries import unloadable_driver_libraries
 from sifman.images.local import LocalImage
-from sifman.launch.node_libraries import LibraryMounts, hide_driver_libraries
+from sifman.launch.node_libraries import LibraryMounts, prefer_own_libraries
 from sifman.launch.runtime import Runtime
 
 CUDA_LIBRARY = "libcuda.so.1"
@@ -18,10 +18,11 @@ def fit_driver_libraries(
     image: LocalImage, runtime: Runtime, environ: Mapping[str, str], *, must_compute: bool
 ) -> LibraryMounts:
     """Return the mounts that leave out what the image cannot load. With `must_compute`, CUDA's library must load."""
-    reasons = unloadable_driver_libraries(image, runtime, environ)
-    if must_compute and CUDA_LIBRARY in reasons:
+    unloadable = unloadable_driver_libraries(image, runtime, environ)
+    if must_compute and CUDA_LIBRARY in unloadable:
         raise IncompatibleError(
-            f"{image.name} cannot use this node's GPUs: {reasons[CUDA_LIBRARY]}",
+            f"{image.name} cannot use this node's GPUs: {unloadable[CUDA_LIBRARY].reason}",
             "an image with a newer distribution; or --no-gpu",
         )
-    return hide_driver_libraries({name: why for name, why in reasons.items() if not name.startswith("libcuda.so")})
+    own_copies = {name: library.own_copy for name, library in unloadable.items() if library.own_copy}
+    return prefer_own_libraries({name: path for name, path in own_copies.items() if not name.startswith("libcuda.so")})

@@ -9,7 +9,7 @@ import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from sifman.base.loader_cache import cached_libraries
 from sifman.base.log import ignoring
@@ -23,6 +23,14 @@ if TYPE_CHECKING:
     from sifman.libraries.swap import LibrarySwap
 
 
+class Unloadable(NamedTuple):
+    """A library of the driver's that an image cannot load."""
+
+    reason: str
+    own_copy: str
+    """The path of the image's library of that name, or "" if it has none."""
+
+
 def swap_for(libraries: Sequence[Library], image: LocalImage, environ: Mapping[str, str]) -> LibrarySwap:
     """Return how these libraries of the node, and what they need, get into the image."""
     from sifman.libraries.swap import plan_swap  # noqa: PLC0415
@@ -30,14 +38,16 @@ def swap_for(libraries: Sequence[Library], image: LocalImage, environ: Mapping[s
     return plan_swap(libraries, _libraries_of(image, libraries[0].machine, environ), environ)
 
 
-def unloadable_driver_libraries(image: LocalImage, runtime: Runtime, environ: Mapping[str, str]) -> dict[str, str]:
-    """Return those of the libraries that `--nv` brings which the image cannot load, each with the reason."""
+def unloadable_driver_libraries(
+    image: LocalImage, runtime: Runtime, environ: Mapping[str, str]
+) -> dict[str, Unloadable]:
+    """Return, by name, those of the libraries that `--nv` brings which the image cannot load."""
     listed = _driver_library_names(runtime)
     files = [(name, path) for name, path in cached_libraries(environ) or () if name.startswith(listed)]
     if not files or not image.container.contents:
         return {}
 
-    def compare() -> dict[str, str]:
+    def compare() -> dict[str, tuple[str, str]]:
         from sifman.libraries.driver import find_unloadable  # noqa: PLC0415
         from sifman.libraries.node import library_at  # noqa: PLC0415
 
@@ -47,7 +57,8 @@ def unloadable_driver_libraries(image: LocalImage, runtime: Runtime, environ: Ma
 
     versions = [(name, _version_of(path)) for name, path in files]
     key = _key_of(image)
-    return remembered("driver-libraries", key and f"{key} {versions}", compare, environ)
+    unloadable = remembered("driver-libraries", key and f"{key} {versions}", compare, environ)
+    return {name: Unloadable(*fields) for name, fields in unloadable.items()}
 
 
 def _driver_library_names(runtime: Runtime) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from sifman.base.errors import SifmanError
 from sifman.base.log import ignoring
 from sifman.base.text import format_list
 from sifman.container.driver_libraries import CUDA_LIBRARY
-from sifman.container.image_libraries import swap_for, unloadable_driver_libraries
+from sifman.container.image_libraries import Unloadable, swap_for, unloadable_driver_libraries
 from sifman.container.node_selector import THIS_NODE, NodeSelector
 from sifman.container.presets.files import Preset, named_presets
 from sifman.container.presets.on_node import find_on_node
@@ -73,13 +73,14 @@ def _preset_reasons(preset: Preset, image: LocalImage | None, environ: Mapping[s
 
 
 def _driver_reasons(image: LocalImage, session: Session) -> Iterator[Reason]:
-    unloadable: Mapping[str, str] = {}
+    unloadable: Mapping[str, Unloadable] = {}
     with ignoring(SifmanError):  # a login node may have no runtime
         unloadable = unloadable_driver_libraries(
             image, find_runtime(session.settings, session.environ), session.environ
         )
     if CUDA_LIBRARY in unloadable:
-        yield Reason("fail", unloadable[CUDA_LIBRARY], doubt="other", code="driver-library")
+        yield Reason("fail", unloadable[CUDA_LIBRARY].reason, doubt="other", code="driver-library")
     elif unloadable:
-        text = f"the driver's {format_list(sorted(unloadable), 3)} will be left out: {next(iter(unloadable.values()))}"
+        names = sorted(unloadable)
+        text = f"it must do without the node's {format_list(names, 3)}: {unloadable[names[0]].reason}"
         yield Reason("ok", text, code="driver-library-left-out")

@@ -1,19 +1,20 @@
-"""The node's shared libraries in a container: mounting those of presets, and hiding those of `--nv` that would fail."""
+"""The node's shared libraries in a container: those of presets come in, and those of `--nv` that fail give way."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from sifman.base.errors import wrap_os_error
-from sifman.base.files import replacing
+from sifman.base.files import sha256_hex
 from sifman.base.folders import private_folder
+from sifman.base.text import format_list
 from sifman.launch.binds import Bind
-from sifman.launch.literal import GPU_LIBRARY_FOLDER
 
-_FOREIGN_LIBRARY = b"\x7fELF\x01".ljust(1024, b"\0")
-"""The start of a 32-bit library. The loader passes over such a file, whereas an empty one would be an error."""
+_OWN_LIBRARIES = "/.sifman/own-libs"
 
 
 @dataclass(frozen=True)
@@ -36,19 +37,20 @@ class LibraryMounts:
         )
 
 
-def hide_driver_libraries(reasons: Mapping[str, str]) -> LibraryMounts:
-    """Return the mounts that take libraries of `--nv` away again. `reasons` says why, for each library's name."""
-    if not reasons:
+def prefer_own_libraries(own_copies: Mapping[str, str]) -> LibraryMounts:
+    """Return the mounts with which the image's own copies of some libraries win over those that `--nv` brings.
+
+    `own_copies` has the image's path for each name. Nothing can be mounted over what `--nv` brings, so a folder of
+    links to those paths goes before it on the library path.
+    """
+    if not own_copies:
         return LibraryMounts()
-    with wrap_os_error("hide the driver's libraries that the image cannot load"):
-        stand_in = private_folder(Path("/tmp")) / "no-library"
-        if not stand_in.exists():
-            with replacing(stand_in) as file:
-                file.write(_FOREIGN_LIBRARY)
-    binds = [
-        Bind(
-            source=str(stand_in), destination=f"{GPU_LIBRARY_FOLDER}/{name}", reason=f"left out: {why}", options=("ro",)
-        )
-        for name, why in reasons.items()
-    ]
-    return LibraryMounts(binds=binds)
+    with wrap_os_error("leave out the driver's libraries that the image cannot load"):
+        folder = private_folder(Path("/tmp")) / "own-libraries" / sha256_hex(ascii(sorted(own_copies.items())))[:16]
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in own_copies.keys() - os.listdir(folder):
+            with suppress(FileExistsError):  # another rank was quicker
+                (folder / name).symlink_to(own_copies[name])
+    reason = f"the image cannot load the node's {format_list(sorted(own_copies), 3)}"
+    bind = Bind(source=str(folder), destination=_OWN_LIBRARIES, reason=reason, options=("ro",))
+    return LibraryMounts(binds=[bind], search_path=[_OWN_LIBRARIES])

@@ -283,9 +283,9 @@ def _plan_variables(
 
 
 def _lead_library_path(variables: Variables, image: ContainerImage, setup: HostSetup) -> None:
-    """Put the forward-compatibility libraries and those of presets before the image's own LD_LIBRARY_PATH."""
-    name, from_presets = "LD_LIBRARY_PATH", ":".join(setup.libraries.search_path)
-    leading = {"forward compatibility": setup.compat_libraries, "a preset's libraries": from_presets}
+    """Put the forward-compatibility libraries and the mounted ones before the image's own LD_LIBRARY_PATH."""
+    name, mounted = "LD_LIBRARY_PATH", ":".join(setup.libraries.search_path)
+    leading = {"forward compatibility": setup.compat_libraries, "the libraries mounted there": mounted}
     leading = {reason: folders for reason, folders in leading.items() if folders}
     if not leading:
         return

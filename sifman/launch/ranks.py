@@ -13,9 +13,7 @@ _RANK_VARIABLES = ("PMI_RANK", "PMI_ID", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "P
 _PMIX_FOLDER = re.compile(r"PMIX_\w*(TMPDIR|BASE_PATH|NSDIR|PROCDIR)")
 _WITHOUT_ACCESS_TO_NEIGHBOURS = {
     "UCX_POSIX_USE_PROC_LINK": "n",
-    "UCX_TLS": "^cma",
     "FI_SHM_DISABLE_CMA": "1",
-    "OMPI_MCA_smsc": "^cma",
     "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
     "MPIR_CVAR_CH4_CMA_ENABLE": "0",
     "MV2_SMP_USE_CMA": "0",

@@ -60,6 +60,9 @@ def plan_swap(listed: Sequence[Library], image: ImageLibraries | None, environ: 
     dependencies = dependencies_of(listed, environ)
     linked = [*listed, *dependencies.libraries, *dependencies.plugins]
     brought = [*listed, *(it for it in dependencies.libraries if not _is_served_by_image(it, linked, image))]
+    essential = _linked_from(listed, brought)
+    # What only a plug-in needs is left out if it cannot be loaded, since it might hide the image's own copy.
+    brought = [library for library in brought if library in essential or not (image and why_unloadable(library, image))]
 
     swap = LibrarySwap(folders=list(dict.fromkeys(os.path.dirname(library.path) for library in brought)))
     for library in brought:
@@ -69,7 +72,7 @@ def plan_swap(listed: Sequence[Library], image: ImageLibraries | None, environ: 
     if not image:
         swap.doubts.append("sifman cannot read the image's files, so its libraries are neither checked nor covered")
         return swap
-    swap.mismatch = _mpi_mismatch(listed, images_mpi, image) or _glibc_mismatch(brought, listed, image)
+    swap.mismatch = _mpi_mismatch(listed, images_mpi, image) or _glibc_mismatch(essential, image)
     swap.doubts += _doubts_about_other_mpi(listed, images_mpi)
     return swap
 
@@ -92,9 +95,20 @@ def _is_served_by_image(dependency: Library, linked: Sequence[Library], image: I
     Its programs were built for that copy, so the node's takes its place only if it is newer.
     """
     own = image.on_library_path(dependency.soname) if image else None
-    if not own or _COMMUNICATION.fullmatch(dependency.soname):
+    if not image or not own or _COMMUNICATION.fullmatch(dependency.soname):
         return False
-    return not _is_newer(dependency, own) and not any(lacking_versions(library, own) for library in linked)
+    if any(lacking_versions(library, own) for library in linked):
+        return False
+    return not _is_newer(dependency, own) or why_unloadable(dependency, image) is not None
+
+
+def _linked_from(listed: Sequence[Library], brought: Sequence[Library]) -> list[Library]:
+    """Return the listed libraries, and those of the brought ones that the loader opens together with them."""
+    by_soname = {library.soname: library for library in brought}
+    linked = list(listed)
+    for library in linked:  # the list grows by what each one links to
+        linked += [by_soname[name] for name in library.needed if name in by_soname and by_soname[name] not in linked]
+    return linked
 
 
 def _is_newer(library: Library, other: Library) -> bool:
@@ -142,14 +156,11 @@ def _mpi_mismatch(listed: Sequence[Library], images_mpi: Sequence[Library], imag
     )
 
 
-def _glibc_mismatch(brought: Sequence[Library], listed: Sequence[Library], image: ImageLibraries) -> Mismatch | None:
-    """Return the mismatch if a library that is surely loaded needs a newer C library than the image has."""
-    by_soname = {library.soname: library for library in brought}
-    loaded = list(listed)
-    for library in loaded:  # the list grows by what each one links to; what only a plug-in needs may fail
+def _glibc_mismatch(libraries: Sequence[Library], image: ImageLibraries) -> Mismatch | None:
+    """Return the mismatch if one of the libraries needs a newer C library than the image has."""
+    for library in libraries:
         if problem := why_unloadable(library, image):
             return Mismatch(problem=problem, remedy="an image whose distribution is at least as new as the node's")
-        loaded += [by_soname[name] for name in library.needed if name in by_soname and by_soname[name] not in loaded]
     return None
 
 

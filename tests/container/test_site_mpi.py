@@ -63,6 +63,23 @@ def test_open_mpi_under_mpirun_is_one_job_over_shared_memory(user, built_with, o
 
 
 @pytest.mark.huge
+@pytest.mark.xdist_group("slurm")
+def test_ranks_on_two_nodes_of_slurm_are_one_job(user, built_with, cluster):
+    draft_preset(user, MPI)
+    launcher = ["srun", "--nodes=2", "--mpi=pmi2"]
+    assert ranks(user, launcher, "--with=mpi", built_with(OTHER_MPICH), env=cluster) == one_job_of("MPICH 4.2")
+
+
+@pytest.mark.huge
+@pytest.mark.xdist_group("slurm")
+def test_ranks_of_slurms_pmix_are_one_job(user, built_with, cluster):
+    """The lab's nodes share /tmp, where PMIx's folders would collide, so this takes only one."""
+    launcher = ["srun", "--nodes=1", "--overcommit", "--mpi=pmix"]
+    env = {**cluster, "OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "sm,self"}
+    assert ranks(user, launcher, built_with(OPEN_MPI), env=env) == one_job_of("Open MPI 5.0")
+
+
+@pytest.mark.huge
 @pytest.mark.parametrize(("on_node", "in_image"), [(MPI, OPEN_MPI), (OPEN_MPI, OTHER_MPICH)])
 def test_the_two_families_are_refused_with_both_versions(user, built_with, on_node, in_image):
     image = built_with(in_image)

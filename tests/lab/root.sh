@@ -1,6 +1,6 @@
 #!/bin/sh
 # The parts of the lab that need root: two ordinary accounts in one group, a Python that they can use,
-# Slurm and Lmod. The tests start the daemons themselves.
+# Slurm with PMIx, and Lmod. The tests start the daemons themselves.
 set -eu
 
 if [ "$(id -u)" -ne 0 ]; then
@@ -10,7 +10,7 @@ fi
 
 if command -v apt-get >/dev/null; then
     wanted=
-    for package in python3-venv util-linux procps fuse3 bindfs locales git gcc g++ libc6-dev rpm skopeo tcl lmod munge slurmctld slurmd slurm-client; do
+    for package in python3-venv util-linux procps fuse3 bindfs locales git gcc g++ libc6-dev rpm skopeo tcl lmod munge slurmctld slurmd slurm-client libpmix-dev; do
         dpkg -s "$package" >/dev/null 2>&1 || wanted="$wanted $package"
     done
     if [ -n "$wanted" ]; then
