@@ -300,6 +300,13 @@ def test_a_container_knows_its_image(sifman, image):
     assert (named.stdout.split(), named.stderr.count("WARNING")) == ([image, api.info(image).digest], 0)
 
 
+@pytest.mark.huge
+def test_the_folders_of_pmix_are_mounted(user, image, outside):
+    user.write(outside / "pmix.1.0/dstore/segment", "shared")
+    env = {"PMIX_RANK": "0", "PMIX_DSTORE_21_BASE_PATH": f"{outside}/pmix.1.0//dstore"}
+    assert user("run", image, "sh", "-c", "cat $PMIX_DSTORE_21_BASE_PATH/segment", env=env).stdout == "shared"
+
+
 # The driver's libraries.
 
 

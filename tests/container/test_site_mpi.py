@@ -26,14 +26,14 @@ def draft_preset(user, prefix):
     return draft
 
 
-def ranks(user, launcher, *arguments, **options):
-    """What three ranks say, without the version's last part."""
-    output = user.call(*launcher, "-n", "3", *user.program, "run", *arguments, "which-mpi", **options).stdout
+def ranks(user, launcher, *arguments, count=3, **options):
+    """What the ranks say, without the version's last part."""
+    output = user.call(*launcher, "-n", str(count), *user.program, "run", *arguments, "which-mpi", **options).stdout
     return sorted(re.sub(r"(Version:\s*|v)(\d+\.\d+)\S*", r"\2", line) for line in output.splitlines())
 
 
-def one_job_of(version):
-    return [f"rank {rank} of 3, sum 3, {version}" for rank in range(3)]
+def one_job_of(version, count=3):
+    return [f"rank {rank} of {count}, sum {sum(range(count))}, {version}" for rank in range(count)]
 
 
 def test_the_nodes_mpich_takes_the_place_of_the_images_despite_an_rpath(user, built_with):
@@ -73,10 +73,10 @@ def test_ranks_on_two_nodes_of_slurm_are_one_job(user, built_with, cluster):
 @pytest.mark.huge
 @pytest.mark.xdist_group("slurm")
 def test_ranks_of_slurms_pmix_are_one_job(user, built_with, cluster):
-    """The lab's nodes share /tmp, where PMIx's folders would collide, so this takes only one."""
-    launcher = ["srun", "--nodes=1", "--overcommit", "--mpi=pmix"]
-    env = {**cluster, "OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "sm,self"}
-    assert ranks(user, launcher, built_with(OPEN_MPI), env=env) == one_job_of("Open MPI 5.0")
+    """The lab's nodes share /tmp, so this takes one. It is not named as its host is, so its ranks must use TCP."""
+    launcher = ["srun", "--nodes=1", "--mpi=pmix"]
+    env = {**cluster, "OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "tcp,self", "OMPI_MCA_btl_tcp_if_include": "lo"}
+    assert ranks(user, launcher, built_with(OPEN_MPI), count=2, env=env) == one_job_of("Open MPI 5.0", count=2)
 
 
 @pytest.mark.huge
