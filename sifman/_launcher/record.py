@@ -35,6 +35,7 @@ class Record:
         links: list[str],
         mounted: list[str],
         replaced: list[str],
+        usage: bytes | None,
     ) -> None:
         self.argv = argv
         """The runtime's command line, up to the container's program."""
@@ -60,6 +61,8 @@ class Record:
         """The destinations of the binds."""
         self.replaced = replaced
         """Those of them whose source is another path."""
+        self.usage = usage
+        """What the site is told of each such start, if anything."""
 
     def to_bytes(self) -> bytes:
         """Return the content of the record's file."""

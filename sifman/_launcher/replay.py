@@ -39,7 +39,7 @@ def replay(entry_point: str, words: Sequence[str]) -> Call | None:
                 ticket = MountTicket(address)
                 ticket.layer = MountTicket(record.layer_keeper) if record.layer_keeper else None
                 ticket.attach(mount_point)
-            become_runtime([*record.argv, *arguments], record.environment(call.environ))
+            become_runtime([*record.argv, *arguments], record.environment(call.environ), record.usage)
         except OSError:  # the planner makes a new mount, or reports the error
             pass
     return call
@@ -54,8 +54,15 @@ def find_record(call: Call) -> tuple[Record, list[str]] | None:
     return None
 
 
-def become_runtime(argv: list[str], environment: Mapping[str, str]) -> NoReturn:
-    """Replace this process with the runtime, so that signals, descriptors and the exit status are the program's."""
+def become_runtime(argv: list[str], environment: Mapping[str, str], usage: bytes | None = None) -> NoReturn:
+    """Replace this process with the runtime, so that signals, descriptors and the exit status are the program's.
+
+    `usage` is what the site is told of the start.
+    """
+    if usage:
+        from sifman._launcher.usage import leave_record  # noqa: PLC0415  (most sites record nothing)
+
+        leave_record(usage)
     ignored_by_python = (_signal.SIGPIPE, _signal.SIGXFSZ)  # exec would pass that on
     for number in ignored_by_python:
         _signal.signal(number, _signal.SIG_DFL)

@@ -69,6 +69,8 @@ class Settings:
     )
     stage_dir: Path | None = _setting(Folder(), "a local disk for stages that outlast a job", default=None)
     shared_mount: bool = _setting(Flag(), "whether your containers share one mount of an image", default=True)
+    usage_dir: Path | None = _setting(Folder(), "where each start leaves a record for the site", default=None)
+    usage: str = _setting(Choice("off", "syslog"), "whether each start is also told to the system log", default="off")
 
 
 KEYS = {setting.name: setting for setting in fields(Settings)}

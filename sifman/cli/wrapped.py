@@ -9,23 +9,27 @@ from typing import NoReturn
 
 from sifman._launcher.call import Call
 from sifman.base.errors import SifmanError
+from sifman.base.folders import WRAPPERS
 from sifman.base.json_object import JsonObject
+from sifman.base.log import ignoring
 from sifman.base.settings import load_settings
 from sifman.cli import output, process, verbosity
 from sifman.cli.exec import record_and_exec
 from sifman.cli.syncing import sync_first
 from sifman.container.prepare import ExecOptions, prepare
 from sifman.container.recorder import Recorder
+from sifman.container.usage import is_usage_recorded
 from sifman.images.session import Session
 from sifman.launch.request import ExecRequest, WrapperDefaults
 
 
 def start_wrapped_command(arguments: list[str], call: Call | None) -> NoReturn:
     """Start a command in the image that the first argument describes. With a `call`, the start is recorded."""
-    process.guarded(lambda: _start(arguments, call), failure=process.FAILED_TO_START)
+    search_path = os.get_exec_path()  # the wrappers' folders are about to be dropped from it
+    process.guarded(lambda: _start(arguments, call, search_path), failure=process.FAILED_TO_START)
 
 
-def _start(arguments: list[str], call: Call | None) -> NoReturn:
+def _start(arguments: list[str], call: Call | None, search_path: list[str]) -> NoReturn:
     recorder = Recorder(call) if call else None
     verbosity.log_surroundings("wrapper")
     description, words = JsonObject.parse(os.fsencode(arguments[0]), "the wrapper"), arguments[1:]
@@ -47,4 +51,19 @@ def _start(arguments: list[str], call: Call | None) -> NoReturn:
     image = description.get("image", str)
     sync_first(image, session)
     launch = prepare(image, request, options, session, progress=output.progress)
-    record_and_exec(launch, request, recorder, arguments=len(words[1:]))
+    module = description.get("module", str, "") or None
+    if not module and is_usage_recorded(settings):
+        module = _loaded_module_of(image, search_path)
+    record_and_exec(launch, request, recorder, arguments=len(words[1:]), module=module)
+
+
+def _loaded_module_of(pinned: str, search_path: list[str]) -> str | None:
+    """Return the name of the first loaded module that starts an image. The wrappers of release 0.1.0 name none."""
+    for folder in map(Path, search_path):
+        if folder.match(f"{WRAPPERS}/*@*/bin"):
+            with ignoring(OSError, SifmanError):
+                file = folder.with_name("module.json")
+                record = JsonObject.parse(file.read_bytes(), str(file))
+                if record.get("pinned", str) == pinned:
+                    return record.get("name", str)
+    return None

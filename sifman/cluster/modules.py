@@ -160,7 +160,9 @@ def _refresh(
 def _write(module: Module, image: LocalImage, interpreter: Interpreter, session: Session, options: PullOptions) -> None:
     """Write all of a module's files. The module file comes last, so that a module that loads is whole."""
     logger.debug("writing the module %s in %s for %s", module.name, module.folder, module.pinned)
-    template = WrapperTemplate(image=image, defaults=module.extras, interpreter=interpreter, session=session)
+    template = WrapperTemplate(
+        image=image, defaults=module.extras, interpreter=interpreter, session=session, module=module.name
+    )
     wrappers = _wrappers(module, template)
     texts = _modulefile_texts(module, _modulefile(module, image, list(wrappers)))
     generated.require_ours_or_free(module.tcl_file, module.lua_file, *(module.bin_folder / name for name in wrappers))

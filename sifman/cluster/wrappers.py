@@ -53,6 +53,8 @@ class WrapperTemplate:
     session: Session
     follows_project: bool = False
     """Whether an environment is started as its project has it at each start, and not as it is now."""
+    module: str | None = None
+    """The module's name, for the site's record of usage. A kernel has none."""
 
     def for_command(self, command: str) -> str:
         """Return a wrapper that passes its arguments to one command in the image."""
@@ -85,6 +87,8 @@ class WrapperTemplate:
         if self.follows_project and self.image.environment:
             image, defaults = self.image.environment.qualified_name, self.defaults
         spec = {"format": _FORMAT, "image": image, "shell": is_shell, **asdict(defaults)}
+        if self.module:
+            spec["module"] = self.module
         for key, stored in zip(("store", "layer_store"), self.image.stored_files):
             spec[key] = str(stored.store.root)
         with ignoring(SifmanError):  # a login node may have no runtime

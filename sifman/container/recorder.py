@@ -53,11 +53,13 @@ class Recorder:
         self._versions: dict[str, tuple[int, ...]] = {}
         sys.addaudithook(self._notice)
 
-    def record(self, launch: Launch, request: ExecRequest, *, arguments: int, is_shared: bool) -> None:
+    def record(
+        self, launch: Launch, request: ExecRequest, *, arguments: int, is_shared: bool, usage: bytes | None = None
+    ) -> None:
         """Write the record of a start, unless the launcher could not be sure of repeating it rightly.
 
         `arguments` is how many words at the end of the call are the program's arguments. `is_shared` says that the
-        start has got its shared mount.
+        start has got its shared mount. `usage` is what the site is told of it.
         """
         name = self._call.record_names().get(len(self._call.words) - arguments)
         links = links_in(".", SCANNED_ENTRIES)
@@ -67,11 +69,13 @@ class Recorder:
             for path in _tested_paths(launch):
                 self._watch(path)
             without_arguments = replace(request, command=request.command[: len(request.command) - arguments])
-            record = self._describe(launch, without_arguments, links, is_shared=is_shared)
+            record = self._describe(launch, without_arguments, links, is_shared=is_shared, usage=usage)
             if record:
                 _write(name, record)
 
-    def _describe(self, launch: Launch, request: ExecRequest, links: list[str], *, is_shared: bool) -> Record | None:
+    def _describe(
+        self, launch: Launch, request: ExecRequest, links: list[str], *, is_shared: bool, usage: bytes | None
+    ) -> Record | None:
         """Return the record of a request that has no arguments, or None if its plan has something to say."""
         host = _WatchedHost(launch.setup.host)
         plan = replace(launch, setup=replace(launch.setup, host=host)).plan_for(request)
@@ -98,6 +102,7 @@ class Recorder:
             links=links,
             mounted=[*KERNEL_FOLDERS, *(bind.destination for bind in binds)],
             replaced=[bind.destination for bind in binds if bind.source != bind.destination],
+            usage=usage,
         )
 
     def _notice(self, event: str, details: tuple[Any, ...]) -> None:

@@ -13,6 +13,7 @@ from sifman.base.errors import wrap_os_error
 from sifman.base.log import logger
 from sifman.base.process_id import processes
 from sifman.container.prepare import ExecOptions, prepare
+from sifman.container.usage import record_child_start
 from sifman.images.session import Session
 from sifman.launch.request import ExecRequest
 from sifman.launch.starting import start_child
@@ -35,7 +36,8 @@ def run_and_wait(
     image: str, request: ExecRequest, options: ExecOptions, session: Session, streams: Streams, *, timeout: float | None
 ) -> subprocess.CompletedProcess[Any]:
     """Start the container, and return its result when it has ended. A pull does not count towards the `timeout`."""
-    plan = prepare(image, request, options, session).plan
+    launch = prepare(image, request, options, session)
+    plan = launch.plan
     logger.debug("starting %s as a child process", plan.runtime.program)
     with wrap_os_error(f"start {plan.runtime.program}"):
         runtime: subprocess.Popen[Any] = start_child(
@@ -48,6 +50,7 @@ def run_and_wait(
         )
     with runtime:
         try:
+            record_child_start(launch.source, session.settings, session.environ)
             stdout, stderr = runtime.communicate(streams.input, timeout)
         except BaseException:
             if runtime.poll() is None:

@@ -24,6 +24,7 @@ from sifman.container.prepare import ExecOptions, Launch, prepare
 from sifman.container.service import instances, ports, readiness
 from sifman.container.service.profiles import Profile
 from sifman.container.service.records import Service, ServiceRecords, read_log, require_service_name
+from sifman.container.usage import record_child_start
 from sifman.images.holds import release_all
 from sifman.images.local import LocalImage, open_pinned
 from sifman.images.pull import PullOptions
@@ -121,6 +122,7 @@ def start(
                 _stop(service, session)
             raise
     try:
+        record_child_start(image, session.settings, session.environ)
         _require_ready(service, profile, process, launch, log)
     except BaseException:
         with ignoring(SifmanError), records.changing(name):
