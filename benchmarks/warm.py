@@ -1,7 +1,11 @@
-"""A first and a repeated start beside bare Apptainer, in a store of one image and of 2,000; and a long command line."""
+"""A first and a repeated start beside bare Apptainer, in a store of one image and of 2,000; and a long command line.
+
+With --usage, it also compares starts with and without a record of usage.
+"""
 
 import os
 import subprocess
+import sys
 from dataclasses import replace
 
 from benchmarks.measure import empty_home, installed_sifman, measure
@@ -79,6 +83,13 @@ def main():
             "sifman ls": always(sifman, "ls"),
         }
         report("a repeated start, 1 image stored", repeated)
+        if "--usage" in sys.argv[1:]:
+            measure(["install", "-d", "-m", "3773", "usage"], home)
+            with_and_without = {
+                "not recorded": with_new_arguments(["env", *run]),
+                "recorded": with_new_arguments(["env", f"SIFMAN_USAGE_DIR={home}/usage", *run]),
+            }
+            report("a repeated start with a usage folder", with_and_without)
         fill(store, image.digest)
         report(f"a repeated start, {IMAGES} images stored", repeated)
         forget_starts(sifman, home)
