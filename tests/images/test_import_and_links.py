@@ -45,7 +45,8 @@ def test_an_import_is_repaired_from_its_original(sifman):
     ("file", "code", "fact"),
     [
         ("no.sif", "no-such-file", "no.sif does not exist"),
-        (".", "no-such-file", ". is not a file"),
+        (".", "no-such-file", "no SIF or .simg file in ."),
+        ("/dev/null", "no-such-file", "/dev/null is not a file"),
         (__file__, "not-an-image", __file__),
     ],
 )

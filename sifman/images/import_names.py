@@ -1,0 +1,109 @@
+"""The names that an imported file gets: an alias always, and on request the name that its image has in a registry."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from sifman.base.errors import SifmanError, wrap_os_error
+from sifman.base.limits import TEXT_FILE_BYTES
+from sifman.base.log import ignoring
+from sifman.base.reference import TAG, Reference, parse_reference
+from sifman.images.aliases import require_alias_name
+from sifman.images.resolve import alias_name, local_path
+from sifman.sif import sif_format
+from sifman.store.layout import name_hash
+
+_NAMESPACE = "imported"
+"""Without a namespace, ubuntu.sif would take the name of Docker Hub's ubuntu."""
+_LONGEST_NAME = 100
+_HASH_LENGTH = 8
+_PLAIN_PULL = re.compile(r"\s*bootstrap:[ \t]*docker\s+from:[ \t]*(?P<source>\S+)\s*", re.IGNORECASE)
+"""The whole definition of a SIF that was pulled. One with any other line was built on top of that image."""
+_SHPC_ENDING = re.compile(r"sha256:[0-9a-f]{64}\.sif$")
+"""shpc keeps an image as REPOSITORY/TAG/...sha256:HEX.sif, and pulls it by that digest."""
+
+
+@dataclass(frozen=True)
+class ImportNames:
+    """What an imported file is to be called."""
+
+    alias: str
+    reference: Reference | None = None
+    """Its name in a registry."""
+    registry_digest: str | None = None
+    """The digest that it was pulled by, if that is known."""
+    is_alias_chosen: bool = False
+    """Whether the user has named the alias, so that it may be taken from another image."""
+    is_reference_chosen: bool = False
+    """Whether the same holds for the reference."""
+
+
+def names_for(file: Path, *, folder: Path | None, name: str | None, from_file: bool) -> ImportNames:
+    """Return the names of a file, which may have been found in a `folder`.
+
+    `name` is the user's choice of an alias or a reference. With `from_file`, a pulled SIF's own reference counts.
+    """
+    alias = _default_alias(file, folder)
+    if name and not alias_name(name) and "/" in name and not local_path(name):
+        reference = parse_reference(name)
+        return ImportNames(alias=alias, reference=reference, registry_digest=reference.digest, is_reference_chosen=True)
+    pulled_as, digest = _pulled_as(file) if from_file else (None, None)
+    return ImportNames(
+        alias=require_alias_name(name or alias), reference=pulled_as, registry_digest=digest, is_alias_chosen=bool(name)
+    )
+
+
+def _default_alias(file: Path, folder: Path | None) -> str:
+    """Return the alias after a file's name, or after its path within the folder, where two may have one name."""
+    stem = re.sub(r"(\.(sif|simg|img|sqsh|squashfs))+$", "", file.name.lower())
+    if folder is None:
+        return f"{_NAMESPACE}/{_as_name_part(stem)}"
+    parts = list(file.parent.relative_to(folder).parts)
+    if not parts or not _SHPC_ENDING.search(file.name):
+        parts.append(stem)
+    name = "/".join(map(_as_name_part, parts))
+    if len(name) > _LONGEST_NAME:
+        name = f"{name[: _LONGEST_NAME - _HASH_LENGTH]}{name_hash(name)[:_HASH_LENGTH]}"
+    return f"{_NAMESPACE}/{name}"
+
+
+def _as_name_part(text: str) -> str:
+    return re.sub(r"[^a-z0-9_.]+", "-", text.lower()).strip("-._")[:_LONGEST_NAME] or "image"
+
+
+def _pulled_as(file: Path) -> tuple[Reference | None, str | None]:
+    """Return the reference that a SIF was pulled as, with a tag if that can be told, and the digest in it."""
+    pull = _PLAIN_PULL.fullmatch(_definition_of(file))
+    if not pull:
+        return None, None
+    with ignoring(SifmanError):
+        source = pull["source"].removeprefix("//")
+        reference = parse_reference(source)
+        before_digest = source.partition("@")[0]
+        if ":" in before_digest.rpartition("/")[2]:
+            return parse_reference(before_digest), reference.digest
+        tag = file.absolute().parent.name
+        if TAG.fullmatch(tag) and file.name.endswith(f"{tag}-{reference.digest}.sif"):
+            return reference.tagged(tag), reference.digest
+        return reference, reference.digest
+    return None, None
+
+
+def _definition_of(file: Path) -> str:
+    """Return the definition that a SIF was made from, or "" if it has none that tells the whole of its content.
+
+    A second partition is an overlay. A generic object is sifman's own, whose builds have their base's definition.
+    """
+    with wrap_os_error(f"read {file}"), open(file, "rb") as stream:
+        if not sif_format.is_sif(stream):
+            return ""
+        descriptors = sif_format.read_header(stream).descriptors
+        types = [descriptor.type for descriptor in descriptors]
+        if types.count(sif_format.PARTITION) != 1 or sif_format.GENERIC in types:
+            return ""
+        definitions = [descriptor for descriptor in descriptors if descriptor.type == sif_format.DEFINITION]
+        if len(definitions) != 1 or definitions[0].size > TEXT_FILE_BYTES:
+            return ""
+        return sif_format.read_object(stream, definitions[0]).decode(errors="replace")
