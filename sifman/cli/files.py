@@ -92,8 +92,9 @@ def _files_to_import(arguments: Sequence[str]) -> tuple[list[tuple[Path, Path | 
     """Return each file once, with the folder in which it was found if any; and the errors of that search."""
     found: dict[str, tuple[Path, Path | None]] = {}
     errors: list[SifmanError] = []
-    for path in map(Path, arguments):
-        folder = path if os.path.isdir(path) else None
+    for argument in arguments:
+        path = Path(argument)
+        folder = path if os.path.isdir(argument) else None  # to Path, an unset variable's "" is the working directory
         files = list(image_files_in(folder, errors.append)) if folder else [path]
         if not files:
             errors.append(NotFoundError(f"found no SIF or .simg file in {path}", code="no-such-file"))

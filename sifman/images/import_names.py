@@ -11,7 +11,6 @@ from sifman.base.limits import TEXT_FILE_BYTES
 from sifman.base.log import ignoring
 from sifman.base.reference import TAG, Reference, parse_reference
 from sifman.images.aliases import require_alias_name
-from sifman.images.resolve import alias_name, local_path
 from sifman.sif import sif_format
 from sifman.store.layout import name_hash
 
@@ -19,6 +18,8 @@ _NAMESPACE = "imported"
 """Without a namespace, ubuntu.sif would take the name of Docker Hub's ubuntu."""
 _LONGEST_NAME = 100
 _HASH_LENGTH = 8
+_WITH_HOST = re.compile(r"(localhost|[\w\[][^/]*[.:][^/]*)/")
+"""How a name starts that has a host or a scheme, and so can be no alias."""
 _PLAIN_PULL = re.compile(r"\s*bootstrap:[ \t]*docker\s+from:[ \t]*(?P<source>\S+)\s*", re.IGNORECASE)
 """The whole definition of a SIF that was pulled. One with any other line was built on top of that image."""
 _SHPC_ENDING = re.compile(r"sha256:[0-9a-f]{64}\.sif$")
@@ -45,13 +46,21 @@ def names_for(file: Path, *, folder: Path | None, name: str | None, from_file: b
 
     `name` is the user's choice of an alias or a reference. With `from_file`, a pulled SIF's own reference counts.
     """
-    alias = _default_alias(file, folder)
-    if name and not alias_name(name) and "/" in name and not local_path(name):
+    if name and _WITH_HOST.match(name.strip()):
         reference = parse_reference(name)
-        return ImportNames(alias=alias, reference=reference, registry_digest=reference.digest, is_reference_chosen=True)
+        return ImportNames(
+            alias=_alias_of([reference.host, *reference.path.split("/"), reference.version]),
+            reference=reference,
+            registry_digest=reference.digest,
+            is_alias_chosen=True,
+            is_reference_chosen=True,
+        )
     pulled_as, digest = _pulled_as(file) if from_file else (None, None)
     return ImportNames(
-        alias=require_alias_name(name or alias), reference=pulled_as, registry_digest=digest, is_alias_chosen=bool(name)
+        alias=require_alias_name(name or _default_alias(file, folder)),
+        reference=pulled_as,
+        registry_digest=digest,
+        is_alias_chosen=bool(name),
     )
 
 
@@ -63,6 +72,11 @@ def _default_alias(file: Path, folder: Path | None) -> str:
     parts = list(file.parent.relative_to(folder).parts)
     if not parts or not _SHPC_ENDING.search(file.name):
         parts.append(stem)
+    return _alias_of(parts)
+
+
+def _alias_of(parts: list[str]) -> str:
+    """Return the alias with these parts. One that is too long ends in a hash, which keeps it apart from others."""
     name = "/".join(map(_as_name_part, parts))
     if len(name) > _LONGEST_NAME:
         name = f"{name[: _LONGEST_NAME - _HASH_LENGTH]}{name_hash(name)[:_HASH_LENGTH]}"

@@ -139,10 +139,12 @@ def test_a_move_does_not_trust_a_stored_copy_that_is_damaged_in_its_middle(home)
 
 
 @pytest.mark.huge
-def test_a_stores_own_files_are_never_moved(sifman, home, store):
+def test_neither_a_stores_own_files_nor_an_empty_arguments_folder_are_moved(sifman, home, store):
     stored = adopt(sif_at(home / "x.sif"))
     sifman("import", "--move", stored, status=1, code="image-held")
     sifman("import", "--move", store, status=1, code="no-such-file")
+    sifman("import", "--move", "", status=1, code="no-such-file")
+    assert (home / "x.sif").exists()
     assert mark_in(api.path("imported/x")) == "first"
 
 
@@ -167,13 +169,15 @@ def test_a_kill_at_any_step_of_a_move_loses_nothing(sifman, home, store):
 # Registry names.
 
 
+@pytest.mark.huge
 def test_a_file_under_a_registry_name_is_not_pulled_until_it_is_updated(sifman, front, home):
     name = front.push("nvcr.io/moving/in:1", marked("registry"))
     stored = adopt(sif_at(home / "x.sif"), name=name)
     assert (api.pull(name).path, front.requests) == (stored, [])
     sifman("update", name)
     assert mark_in(api.path(name)) == "registry"
-    assert api.path("imported/x") == stored
+    assert api.path("imported/nvcr.io/moving/in/1") == stored
+    assert adopt(sif_at(home / "x.sif", "second"), name=f"docker://{name}") == api.path(name) != stored
 
 
 def with_definition(path, text):
