@@ -23,6 +23,7 @@ from sifman.cli.foreign import table
 from sifman.cli.foreign.flags import Line, as_typed, declare, read_line
 from sifman.cli.foreign.pulled_file import pulled_file
 from sifman.cluster.workflow_links import pull_as_link
+from sifman.container.usage import usage_by_name
 from sifman.images.pull import PullOptions, accept_any_image, ensure_pulled
 from sifman.images.resolve import resolve
 from sifman.images.session import Session
@@ -59,11 +60,12 @@ def _serve(spec: str, runtime: str, words: list[str], search_path: Mapping[str, 
     if verb == "pull" and _is_pull_for_the_store(line := read_line(after_verb, _PULL_FLAGS, has_command=False)):
         _pull(line)
         return
+    usage = None
     if verb in _STARTING_VERBS:
         line = read_line(after_verb, table.APPTAINER_EXEC, has_command=True)
         if line.operands and line.operands[0].startswith(_IN_A_REGISTRY) and not line.values("--docker-login"):
-            words[-len(line.operands)] = _stored_path(line)
-    _become_runtime(runtime, words, caller_environ)
+            words[-len(line.operands)], usage = _stored_path_and_usage(line)
+    _become_runtime(runtime, words, caller_environ, usage)
 
 
 def _carried_variables(spec: JsonObject) -> dict[str, str]:
@@ -93,11 +95,15 @@ def _pull(line: Line) -> None:
     pull_as_link(resolve(image, session), link, session, PullOptions(accept_any_image, progress=output.progress))
 
 
-def _stored_path(line: Line) -> str:
+def _stored_path_and_usage(line: Line) -> tuple[str, bytes | None]:
+    """Return the file of the image that a line starts, and what the site is told of that start."""
     image = line.operands[0]
     session = _session_for(image, line)
     options = PullOptions(accept_any_image, progress=output.progress)
-    return str(ensure_pulled(resolve(image, session), session, options, use="started").path)
+    resolved = resolve(image, session)
+    stored = ensure_pulled(resolved, session, options, use="started")
+    digest = stored.record.digest
+    return str(stored.path), usage_by_name(resolved.name or digest, digest, session.settings, session.environ)
 
 
 def _session_for(image: str, line: Line) -> Session:
@@ -116,7 +122,9 @@ def _runtime_variable(name: str) -> str:
     return os.environ.get(f"APPTAINER_{name}") or os.environ.get(f"SINGULARITY_{name}", "")
 
 
-def _become_runtime(program: str, words: Sequence[str], caller_environ: Mapping[str, str]) -> NoReturn:
+def _become_runtime(
+    program: str, words: Sequence[str], caller_environ: Mapping[str, str], usage: bytes | None
+) -> NoReturn:
     """Replace this process with the runtime. If the shim has found no `program`, sifman looks for one."""
     if not program:
         from sifman.launch.discovery import find_runtime  # noqa: PLC0415  (most calls need none of it)
@@ -124,4 +132,4 @@ def _become_runtime(program: str, words: Sequence[str], caller_environ: Mapping[
         runtime = find_runtime(load_settings(os.environ), os.environ)
         program, caller_environ = runtime.program, {**caller_environ, **runtime.environment}
     with wrap_os_error(f"start {program}"):
-        become_runtime([program, *words], caller_environ)
+        become_runtime([program, *words], caller_environ, usage)

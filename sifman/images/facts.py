@@ -74,4 +74,6 @@ class ImageFacts:
 def _best_reference(name: str, origin: str) -> Reference | None:
     """Return the name, which has the tag, unless it is an alias. The origin always has the repository."""
     tagged, pinned = reference_in(name), reference_in(origin)
+    if origin.startswith("/") and name == str(tagged):  # a file that was imported under its registry name
+        return tagged
     return tagged if tagged and pinned and tagged.repository == pinned.repository else pinned

@@ -84,6 +84,12 @@ def lock_image(image: str, session: Session, *, renew: bool) -> LockEntry:
             f"{image} did not come from a registry, so another cluster could not fetch it", code="not-from-a-registry"
         )
     stored = lookup.record.current if lookup and not renew else None
+    if stored and stored.action == "import" and stored.resolved == stored.digest:
+        raise SifmanError(
+            f"{reference} is an imported file whose digest in the registry is not known",
+            f"sifman update {reference}",
+            code="not-from-a-registry",
+        )
     wanted = reference.at(stored.resolved) if stored else reference
 
     def ask(repository: Repository) -> dict[str, str]:
@@ -95,7 +101,7 @@ def lock_image(image: str, session: Session, *, renew: bool) -> LockEntry:
         if not stored:
             raise
         logger.warning("%s; %s is locked for %s alone", error, reference, session.platform)
-        digests = {str(session.platform): stored.digest}
+        digests = {str(session.platform): stored.resolved if stored.action == "import" else stored.digest}
     except NotFoundError as error:
         if stored:  # the registry has dropped the image that the tag once had
             error.hint = "sifman lock --update"

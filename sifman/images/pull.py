@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from sifman.base.errors import CorruptBlobError, SifmanError, StoreError
+from sifman.base.errors import CorruptBlobError, NotFoundError, SifmanError, StoreError
 from sifman.base.leases import LONG_WORK_SECONDS
 from sifman.base.log import ignoring, logger
 from sifman.base.oci import Progress, SifArtifact, no_progress
@@ -145,12 +145,18 @@ def _fetch_and_name(
     image: ResolvedImage, digest: str | None, session: Session, options: PullOptions, use: Use
 ) -> tuple[Store, str]:
     """Fetch the image and record its name. Return the store that has the name, and the digest that the name means."""
-    source = source_of(image)
+    source, lookup = source_of(image), lookup_of(image)
     if not source or not image.name:
         raise not_stored(image, session)
+    if lookup and lookup.record.current.action == "import":  # no registry has the hash of that file
+        raise NotFoundError(
+            f"{image.name} is an imported file, which is damaged or gone",
+            f"sifman verify --repair; or sifman update {image.name}, to pull it",
+            code="not-stored",
+        )
     if digest and isinstance(source, Reference):
         source = source.at(digest)  # an image that was lost comes back as it was, although its tag may have moved
-    if session.stores.privacy.was_shared(lookup_of(image)):
+    if session.stores.privacy.was_shared(lookup):
         options = replace(options, share=True)
 
     with suggesting_own_names(image.name, session):

@@ -14,10 +14,13 @@ import sifman as api
 from sifman.base.oci import no_progress
 from sifman.images.import_names import names_for
 from sifman.images.import_sif import ImportOptions, import_file
+from sifman.images.local import open_local
+from sifman.images.lock import lock_image
 from sifman.sif import sif_format
+from tests.lab.errors import fails
 from tests.lab.images import marked
 from tests.lab.people import account, need_root
-from tests.lab.sessions import new_session
+from tests.lab.sessions import PULL, new_session
 from tests.lab.trees import make_sif, mark_in
 
 DIGEST = "sha256:" + "ab" * 32
@@ -178,6 +181,18 @@ def test_a_file_under_a_registry_name_is_not_pulled_until_it_is_updated(sifman, 
     assert mark_in(api.path(name)) == "registry"
     assert api.path("imported/nvcr.io/moving/in/1") == stored
     assert adopt(sif_at(home / "x.sif", "second"), name=f"docker://{name}") == api.path(name) != stored
+
+
+def test_a_file_under_a_registry_name_has_its_catalogue_entry_but_is_neither_locked_nor_pulled_by_its_hash(front, home):
+    name = "nvcr.io/hpc/namd:3.0.1"
+    stored = adopt(sif_at(home / "x.sif"), name=name)
+    assert str(open_local(name, new_session(), PULL).facts.reference) == name
+    with fails("not-from-a-registry"):
+        lock_image(name, new_session(), renew=False)
+    stored.unlink()
+    with fails("not-stored"):
+        api.pull(name)
+    assert front.requests == []
 
 
 def with_definition(path, text):

@@ -194,3 +194,10 @@ def test_a_start_is_told_to_dev_log_and_the_report_reads_that(admin, user, publi
     assert b"secret" not in line
     admin.write(admin.home / "messages", line)
     assert report(admin, "--log", "messages") == [(None, image, 1, 1, 0)]
+
+
+@pytest.mark.huge
+def test_a_start_through_the_shim_is_recorded(user, folder, image):
+    user("shim", "shim")
+    assert user.call(user.home / "shim/apptainer", "exec", f"docker://{image}", "echo", "ran").stdout == "ran\n"
+    assert [record.image for record in await_starts(folder, 1)] == [image]
