@@ -69,6 +69,16 @@ def set_mode(path: Path, mode: int) -> None:
         logger.debug("chmod %o is refused: %s", mode, error)
 
 
+def make_public_folder(folder: Path) -> None:
+    """Make a folder that everybody can read, and likewise any missing ones above it. One that exists is opened."""
+    missing = [path for path in folder.parents if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in (*missing, folder):
+        mode = stat.S_IMODE(path.stat().st_mode)
+        if mode & 0o055 != 0o055:
+            set_mode(path, mode | 0o055)
+
+
 def flush(file: BinaryIO) -> None:
     """Wait until all that was written to the file is on the disk."""
     file.flush()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from sifman.base.errors import SifmanError
 from sifman.base.log import warn_once
@@ -69,6 +70,14 @@ class TomlTable:
     def invalid(self, problem: str, hint: str | None = None) -> SifmanError:
         """Return the error for a problem with this table."""
         return SifmanError(f"{self.place}: {problem}", hint, code=self._code)
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Make an error about a value that was read from this table name the table."""
+        try:
+            yield
+        except SifmanError as error:
+            raise self.invalid(str(error), error.hint) from error
 
     def _unknown_keys(self, known: Sequence[str]) -> Iterator[tuple[str, str]]:
         """Yield each key that is not known, with the known one that is nearest to it."""

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from sifman.base.errors import SifmanError
 from sifman.base.expansion import expand_variables
 from sifman.base.log import warn_once
 from sifman.base.text import excerpt, nearest
+from sifman.base.yaml_text import load_yaml
 from sifman.launch.envfile import require_variable_name
 
 _KEYS = ("name", "channels", "dependencies", "variables", "prefix")
@@ -25,7 +24,6 @@ _DEFAULTS = ("defaults", "pkgs/main", "pkgs/r", "pkgs/free")
 """The names of Anaconda's own channel and of its parts."""
 _SUBDIR_AT_END = re.compile(r"(?<=[^/])/(noarch|linux-(64|aarch64|ppc64le))/?$")
 _PIP_EXTRAS = re.compile(r"\[[\w ,.-]*\]")
-_STRAY_BLANKS = re.compile(r"(?m)(?<=[-:])[ \t]+|(?<=\S)[ \t]+(?=#|$)|^[ \t]+(?=#|$)")
 
 
 @dataclass(frozen=True)
@@ -92,22 +90,6 @@ def parse_environment(text: str, file: Path) -> CondaEnvironment:
         pip=pip_lines,
         variables=variables,
     )
-
-
-def with_plain_blanks(text: str) -> str:
-    """Return YAML with spaces for non-breaking ones, and for the tabs that micromamba allows. No position changes."""
-    return _STRAY_BLANKS.sub(lambda blanks: " " * len(blanks[0]), text.replace("\N{NO-BREAK SPACE}", " "))
-
-
-def load_yaml(text: str, file: Path) -> Any:
-    """Return what a YAML text holds. Every value stays text: a version 3.10 must not become 3.1."""
-    try:
-        return yaml.load(with_plain_blanks(text), yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        location = f"{file}, line {mark.line + 1}" if mark else file
-        problem = getattr(error, "problem", None) or "it is malformed"
-        raise invalid_recipe(f"{location}: this is not YAML: {problem}") from error
 
 
 def _top_level_fields(text: str, file: Path) -> dict[str, Any]:

@@ -16,7 +16,8 @@ from sifman.base.errors import PlatformError, SifmanError
 from sifman.base.log import logger
 from sifman.base.rattler import ListedPackage
 from sifman.base.text import excerpt, format_list, without_login
-from sifman.builder.conda_file import invalid_recipe, load_yaml
+from sifman.base.yaml_text import load_yaml
+from sifman.builder.conda_file import invalid_recipe
 from sifman.launch.envfile import require_variable_name
 
 EXPLICIT_PATTERN = r"\A(?:[^\S\n]*(?:#.*)?\n)*[^\S\n]*@EXPLICIT\b"

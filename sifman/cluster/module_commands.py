@@ -29,19 +29,26 @@ def choose_commands(image: LocalImage, asked: Sequence[str], defaults: WrapperDe
         _require_usable(commands, image, defaults, session)
         return commands
     usual = dict.fromkeys([*_catalogue_commands(image, session), *_project_commands(image)])
-    commands = [name for name in usual if not _is_missing(name, image, defaults, session)]
+    commands = [name for name in usual if not is_missing(name, image, defaults, session)]
     if not commands:
-        logger.warning("the catalogue names no commands for this image; --command adds them")
+        logger.warning(
+            "the catalogue names no commands for %s; --command, or commands in a site file, adds them", image.name
+        )
     return commands
+
+
+def require_command_name(command: str) -> None:
+    """Raise an error unless a text can be a command's name, or its absolute path in an image."""
+    if not re.fullmatch(r"(/.*/|/)?[\w+][\w.+@-]*", command):
+        raise SifmanError(
+            f"'{excerpt(command)}' is not a command's name or its absolute path in the image", code="invalid-name"
+        )
 
 
 def _require_usable(commands: Sequence[str], image: LocalImage, defaults: WrapperDefaults, session: Session) -> None:
     for command in commands:
-        if not re.fullmatch(r"(/.*/|/)?[\w+][\w.+@-]*", command):
-            raise SifmanError(
-                f"'{excerpt(command)}' is not a command's name or its absolute path in the image", code="invalid-name"
-            )
-        if _is_missing(command, image, defaults, session):
+        require_command_name(command)
+        if is_missing(command, image, defaults, session):
             raise SifmanError(
                 f"{image.name} has no command {command}",
                 "--entrypoint, if that puts it on PATH",
@@ -64,7 +71,7 @@ def _project_commands(image: LocalImage) -> list[str]:
     return ["python", *image.container.bound_programs(image.defaults.binds)] if image.environment else []
 
 
-def _is_missing(command: str, image: LocalImage, defaults: WrapperDefaults, session: Session) -> bool:
+def is_missing(command: str, image: LocalImage, defaults: WrapperDefaults, session: Session) -> bool:
     """Return whether it is certain that neither the image nor the user's pip packages for it have a command."""
     container = image.container
     # An entrypoint may change PATH, and so may the scripts of an image that sifman did not convert.

@@ -2,6 +2,7 @@
 
 DIR/NAME/VERSION[.lua]                    the module file
 DIR/.sifman/NAME@VERSION/module.json      what it was made from; module systems skip a hidden folder
+DIR/.sifman/NAME@VERSION/site.json        only if it belongs to a site file
 DIR/.sifman/NAME@VERSION/bin/COMMAND      the wrappers
 """
 
@@ -9,7 +10,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -27,6 +28,9 @@ from sifman.store.layout import name_hash
 
 _FORMAT = 1
 _RECORD = "module.json"
+SITE_RECORD = "site.json"
+_MOST_NAME_PARTS = 8
+_LONGEST_NAME = 240
 _FOLDER_LINKS = "module-folders"
 """The folder, in the user's own, with a link to each folder to which they have added a module."""
 _NAME_PART = r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,100}"
@@ -50,11 +54,38 @@ class Module:
     extras: WrapperDefaults
     environment: WrapperDefaults = field(default_factory=WrapperDefaults)
     """For a project's environment: the binds and variables that it had when it was pinned."""
+    aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """More commands, each with the program and the first arguments that it stands for."""
+    description: str = ""
+    """What the image says about itself."""
+    is_from_shpc: bool = False
+    """Whether it takes the place of a module of shpc, whose users also have the command NAME-run."""
 
     @property
     def family(self) -> str:
         """The module's name without its version."""
         return self.name.rpartition("/")[0]
+
+    @property
+    def version(self) -> str:
+        """The last part of the module's name."""
+        return self.name.rpartition("/")[2]
+
+    @property
+    def stem(self) -> str:
+        """How the names of the module's own commands start, as in STEM-exec."""
+        return self.family.rpartition("/")[2]
+
+    @property
+    def words_by_command(self) -> dict[str, Sequence[str]]:
+        """What each of the image's commands starts, keyed by the name that users type."""
+        return {**{os.path.basename(command): [command] for command in self.commands}, **self.aliases}
+
+    @property
+    def wrapper_names(self) -> list[str]:
+        """The names of all the commands that the module offers."""
+        own = ["exec", "shell", "run"] if self.is_from_shpc else ["exec", "shell"]
+        return list(dict.fromkeys([*self.words_by_command, *(f"{self.stem}-{verb}" for verb in own)]))
 
     @property
     def file(self) -> Path:
@@ -85,6 +116,11 @@ class Module:
     def record_file(self) -> Path:
         """The path of the module's record, module.json."""
         return self.hidden_folder / _RECORD
+
+    @property
+    def site_record_file(self) -> Path:
+        """The path of site.json, which exists if `site apply` looks after the module."""
+        return self.hidden_folder / SITE_RECORD
 
     @property
     def holder(self) -> str:
@@ -124,10 +160,11 @@ def reread(module: Module) -> Module:
 
 def require_module_name(name: str) -> str:
     """Return the name if both module systems can take it, and raise an error if not."""
-    if not re.fullmatch(rf"{_NAME_PART}(/{_NAME_PART}){{0,2}}", name) or name.endswith((".lua", "/default")):
+    is_well_formed = re.fullmatch(rf"{_NAME_PART}(/{_NAME_PART}){{0,{_MOST_NAME_PARTS - 1}}}", name)
+    if not is_well_formed or len(name) > _LONGEST_NAME or name.endswith((".lua", "/default")):
         raise SifmanError(
             f"'{excerpt(name)}' cannot be a module's name",
-            "--name NAME/VERSION, of letters, digits and _ . + -",
+            "NAME/VERSION, of letters, digits and _ . + -",
             code="invalid-name",
         )
     return name
@@ -139,6 +176,9 @@ def save_record(module: Module, session: Session) -> None:
     del fields["folder"]
     if not (module.environment.binds or module.environment.env):
         del fields["environment"]
+    for key in ("aliases", "description", "is_from_shpc"):
+        if not fields[key]:
+            del fields[key]
     write_json(module.record_file, fields, mode=module.hidden_folder.stat().st_mode & 0o664)
     with ignoring(OSError):
         link = personal_folder(session.environ) / _FOLDER_LINKS / name_hash(str(module.folder))
@@ -169,6 +209,9 @@ def _read_record(file: Path, folder: Path) -> Module:
         syntax=record.get("syntax", str),
         extras=WrapperDefaults.read(record.child("extras")),
         environment=WrapperDefaults.read(record.child("environment")),
+        aliases={name: record.child("aliases").texts(name) for name in record.child("aliases").fields},
+        description=record.get("description", str, ""),
+        is_from_shpc=record.get("is_from_shpc", bool, False),
     )
 
 

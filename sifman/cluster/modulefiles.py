@@ -5,13 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from sifman.base.text import printable
 
 
 @dataclass(frozen=True)
 class Modulefile:
-    """What a module file says. All that it does is to put one folder on PATH."""
+    """What a module file says. All that it does is to put one folder on PATH, and perhaps to warn."""
 
     whatis: Sequence[str]
     """The lines for `module whatis`."""
@@ -20,6 +21,8 @@ class Modulefile:
     conflict: str
     """The name of the modules that cannot be loaded beside this one."""
     bin_folder: str
+    warning: str = ""
+    """What loading the module prints."""
 
     def tcl(self) -> str:
         """Return the module file in Tcl."""
@@ -32,6 +35,12 @@ class Modulefile:
             f"conflict {_tcl_string(self.conflict)}",
             f"prepend-path PATH {_tcl_string(self.bin_folder)}",
         ]
+        if self.warning:
+            lines += [
+                "if {[module-info mode load]} {",
+                f"    puts stderr {_tcl_string(_safe_prose(self.warning))}",
+                "}",
+            ]
         return "\n".join(lines) + "\n"
 
     def lua(self) -> str:
@@ -43,7 +52,14 @@ class Modulefile:
             f"conflict({_lua_string(self.conflict)})",
             f'prepend_path("PATH", {_lua_string(self.bin_folder)})',
         ]
+        if self.warning:
+            lines.append(f'if mode() == "load" then LmodMessage({_lua_string(_safe_prose(self.warning))}) end')
         return "\n".join(lines) + "\n"
+
+
+def lmod_reads_tcl_from(folder: Path) -> bool:
+    """Return whether Lmod can read files in Tcl from a folder. It cannot if the path has a space or a quote."""
+    return not re.search('[ "]', str(folder))
 
 
 def _safe_prose(text: str) -> str:

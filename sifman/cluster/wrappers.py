@@ -21,7 +21,7 @@ _FORMAT = 1
 _SCRIPT = """\
 #!/bin/sh
 # {about}
-case ${{APPTAINER_CONTAINER:-${{SINGULARITY_CONTAINER:-}}}} in *{key}* | {path})
+case ${{APPTAINER_CONTAINER:-${{SINGULARITY_CONTAINER:-}}}} in {own_container})
     # Called inside its own container. No wrapper may stay on PATH, or this one would find itself.
     sifman_folders=$PATH PATH= IFS=:
     set -f
@@ -55,10 +55,14 @@ class WrapperTemplate:
     """Whether an environment is started as its project has it at each start, and not as it is now."""
     module: str | None = None
     """The module's name, for the site's record of usage. A kernel has none."""
+    pinned: str | None = None
+    """The reference by which to start the image, if that is not its own `pinned_reference`."""
+    other_platforms: Sequence[LocalImage] = ()
+    """The images to which that reference leads on other kinds of node."""
 
-    def for_command(self, command: str) -> str:
-        """Return a wrapper that passes its arguments to one command in the image."""
-        return self._script(command, [command], is_shell=False)
+    def for_command(self, command: str, *arguments: str) -> str:
+        """Return a wrapper that passes these arguments, and then its own, to one command in the image."""
+        return self._script(command, [command, *arguments], is_shell=False)
 
     def for_any_command(self) -> str:
         """Return a wrapper whose arguments are the whole command."""
@@ -69,10 +73,10 @@ class WrapperTemplate:
         return self._script("a shell", [], is_shell=True)
 
     def _script(self, description: str, command: Sequence[str], *, is_shell: bool) -> str:
+        containers = [image.container for image in (self.image, *self.other_platforms)]
         return _SCRIPT.format(
             about=printable(f"Starts {description} in {self.image.name}"),
-            key=self.image.container.key,
-            path=shlex.quote(str(self.image.container.path)),
+            own_container=" | ".join(f"*{it.key}* | {shlex.quote(str(it.path))}" for it in containers),
             wrappers=WRAPPERS,
             inside=_leading_words(["/bin/sh"] if is_shell else command),
             trial=shlex.join(self.interpreter.running("import click, sifman")),
@@ -83,7 +87,7 @@ class WrapperTemplate:
 
     def _spec(self, *, is_shell: bool) -> str:
         """Return the JSON that the wrapper hands to sifman. Every later release must be able to read it."""
-        image, defaults = self.image.pinned_reference, self.image.defaults.under(self.defaults)
+        image, defaults = self.pinned or self.image.pinned_reference, self.image.defaults.under(self.defaults)
         if self.follows_project and self.image.environment:
             image, defaults = self.image.environment.qualified_name, self.defaults
         spec = {"format": _FORMAT, "image": image, "shell": is_shell, **asdict(defaults)}

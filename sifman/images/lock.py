@@ -84,7 +84,7 @@ def lock_image(image: str, session: Session, *, renew: bool) -> LockEntry:
             f"{image} did not come from a registry, so another cluster could not fetch it", code="not-from-a-registry"
         )
     stored = lookup.record.current if lookup and not renew else None
-    if stored and stored.action == "import" and stored.resolved == stored.digest:
+    if stored and stored.is_unverified_import:
         raise SifmanError(
             f"{reference} is an imported file whose digest in the registry is not known",
             f"sifman update {reference}",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import closing, nullcontext
 from itertools import zip_longest
 from typing import TypeVar
 
@@ -35,10 +35,12 @@ def with_repository(
     action: Callable[[Repository], T],
     *,
     listing: bool = False,
+    transport: Transport | None = None,
 ) -> T:
     """Return the result of `action` at the first endpoint where it succeeds. If none does, raise the registry's error.
 
-    `listing` asks the registry first, because a mirror knows only the tags that somebody has pulled.
+    `listing` asks the registry first, because a mirror knows only the tags that somebody has pulled. A caller
+    with many repositories gives one `transport` for all, since setting one up takes longer than a question.
     """
     require_online(settings, f"{reference.repository} must be asked for")
     *mirrors, registry = endpoints(reference, settings, environ)
@@ -46,7 +48,7 @@ def with_repository(
     logger.debug("%s is asked for at %s", reference.repository, ", then ".join(map(str, in_turn)))
 
     errors: dict[Endpoint, SifmanError] = {}
-    with closing(Transport(settings, environ)) as transport:
+    with nullcontext(transport) if transport else closing(Transport(settings, environ)) as transport:
         transport.insecure_hosts |= {endpoint.host for endpoint in in_turn if endpoint.insecure}
         for endpoint, next_endpoint in zip_longest(in_turn, in_turn[1:]):
             try:

@@ -174,6 +174,11 @@ class HistoryEntry:
     origin: str = ""
     """For a built image: its recipe and its base, in words. They outlast the image's own record."""
 
+    @property
+    def is_unverified_import(self) -> bool:
+        """Whether the name was given to an imported file, whose digest in the registry is not known."""
+        return self.action == "import" and self.resolved == self.digest
+
     @classmethod
     def read(cls, stored: JsonObject) -> HistoryEntry:
         """Return the step that one object in a name's `history` describes."""

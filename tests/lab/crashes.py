@@ -27,21 +27,26 @@ from tests.lab.sessions import PULL, new_session
 WRITES = {"os.rename", "os.mkdir", "os.rmdir", "os.remove", "os.chmod", "os.link", "os.symlink", "os.utime"}
 
 
+def kill_before_write(number):
+    """Make this process die just before its change to the file system that has this number."""
+    steps = itertools.count()
+
+    def hook(event, details):
+        writes = event in WRITES or (event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR))
+        is_refresh = event == "os.link" and os.path.isdir(details[0])
+        if writes and not is_refresh and next(steps) == number:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(hook)
+
+
 def run(arguments, kill_at=None):
     """Exit status and messages. A fork, because a new Python for each of a thousand tries would take minutes."""
     reader, writer = os.pipe()
     if not (child := os.fork()):
-        steps = itertools.count()
-
-        def hook(event, details):
-            writes = event in WRITES or (event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR))
-            is_refresh = event == "os.link" and os.path.isdir(details[0])
-            if writes and not is_refresh and next(steps) == kill_at:
-                os.kill(os.getpid(), signal.SIGKILL)
-
         os.dup2(writer, 1)
         os.dup2(writer, 2)
-        sys.addaudithook(hook)
+        kill_before_write(kill_at)
         sys.argv[1:] = arguments
         try:
             cli.main()

@@ -16,7 +16,7 @@ def _compile(source, output, *flags):
 
 
 def library(path, function, text=None, *, calls=None, links=(), version=None, soname=None):
-    """It returns `text`, or else what the function `calls` does. Its soname is its file's name up to the first number."""
+    """It returns `text`, or else what the function `calls` does. Its soname ends with the first number."""
     stem, _, numbers = path.name.partition(".so.")
     soname = soname or f"{stem}.so.{numbers.partition('.')[0]}"
     source = _LIBRARY.format(name=function, inner=calls or "unused", result=f"{calls}()" if calls else f'"{text}"')

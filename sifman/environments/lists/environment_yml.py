@@ -12,7 +12,8 @@ from typing import Any
 import yaml
 
 from sifman.base.environment_spec import EnvironmentSpec
-from sifman.builder.conda_file import conda_name, parse_environment, with_plain_blanks
+from sifman.base.yaml_text import with_plain_blanks
+from sifman.builder.conda_file import conda_name, parse_environment
 from sifman.environments.dependencies import Declaration
 from sifman.environments.files import ProjectFiles
 from sifman.environments.lists import requirements_txt
