@@ -25,6 +25,7 @@ _SECTIONS = {
     "Your project": dict.fromkeys(["init", "add", "remove", "lock", "sync"], "project"),
     "On the cluster": {
         "submit": "jobs",
+        "jobs": "job_records",
         "survey": "jobs",
         "module": "modules",
         "kernel": "modules",
