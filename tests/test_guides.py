@@ -9,10 +9,12 @@ import rattler
 
 from benchmarks import reference_image
 from tests.lab import software
-from tests.lab.images import Image, Layer, file, layer, symlink
+from tests.lab.images import Image, Layer, digest, file, layer, symlink
+from tests.lab.job_logs import header, printed
 from tests.lab.modules import shell_with
 from tests.lab.packages import TENSORFLOW
 from tests.lab.projects import VENDORS_TORCH, vendor_layers
+from tests.lab.pytorch import TRAINING, pytorch_image
 from tests.lab.tools import CHECKOUT, missing
 from tests.lab.trees import make_sif, unsquash
 
@@ -85,7 +87,8 @@ def test_your_own_project(user, front, cluster, equip, index):
     user.write(user.home / ".gitconfig", "[user]\nname = Somebody\nemail = somebody@example.org\n")
     user.call("sh", "-c", "git init -q && git add train.py", cwd=project)
     assert follow(user, *blocks("project.md")).count(f"trained with {VENDORS_TORCH}") == 3
-    assert next(project.glob("sifman-*.log")).read_text() == f"trained with {VENDORS_TORCH}\n"
+    assert printed(next(project.glob("sifman-*.log"))) == f"trained with {VENDORS_TORCH}\n"
+    assert header(next(project.glob("sifman-*.log")))["lock"] == digest((project / "sifman.lock").read_bytes())
     assert [(project / "sifman.toml").read_text()] == blocks("project.md", "toml")
 
 
@@ -122,7 +125,24 @@ def test_conda(user, front, cluster, conda_channel, outside, layers, is_real):
     user.env |= {**cluster, "SIFMAN_CONDA_CHANNEL": conda_channel}
     user.write(user.home / "environment.yml", *blocks("conda.md", "yaml"))
     follow(user, *blocks("conda.md"))
-    assert next(user.home.glob("sifman-*.log")).read_text().splitlines()[-1 if is_real else 0 :] == ["trained"]
+    assert printed(next(user.home.glob("sifman-*.log"))).splitlines()[-1 if is_real else 0 :] == ["trained"]
+
+
+@slurm
+@pytest.mark.huge
+def test_many_tasks_and_many_nodes(user, front, cluster):
+    front.push("nvcr.io/nvidia/pytorch:24.10-py3", pytorch_image())
+    user.env |= cluster
+    user.write(user.home / "train.py", TRAINING)
+    user.write(user.home / "job.sbatch", *blocks("many-tasks.md", "bash"))
+    shown = "".join(follow(user, block) for block in blocks("many-tasks.md"))
+    tasks = [*((seed, 0.1) for seed in range(4)), (0, 0.001), (0, 0.0003)]
+    logs = sorted(map(printed, user.home.glob("sifman-*_*.log")))
+    assert logs == sorted(f"alone with seed {seed} and lr {lr}\n" for seed, lr in tasks)
+    assert printed(user.home / "two-nodes.log").count("the mean of the ranks is 1.5") == 4
+    assert printed(user.home / "from-script.log") == "alone with seed 7 and lr 0.1\n"
+    assert blocks("many-tasks.md", "text")[-1] in re.sub(r"sha256:\w+", "sha256:...", shown)
+    assert shown.count(" completed ") == 4
 
 
 @pytest.mark.xdist_group("htcondor")

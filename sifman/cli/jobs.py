@@ -6,7 +6,6 @@ import os
 import shlex
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields
 from typing import Any
 
 import click
@@ -22,7 +21,7 @@ from sifman.cluster.submit import submit_job, wait_for_job
 from sifman.cluster.survey import survey_from_ads, survey_with_jobs
 from sifman.container.partitions import Partition, labelled, surveyed
 from sifman.environments.for_jobs import sync_and_prepare_job
-from sifman.scheduler.job import Job
+from sifman.scheduler.job import OPTION_FIELDS, Job
 from sifman.scheduler.survey import AdSurvey, JobSurvey, SurveyOptions
 from sifman.scheduler.table import SCHEDULERS, scheduler_for_jobs, scheduler_for_survey
 
@@ -36,21 +35,42 @@ _account = click.option("-A", "--account", metavar="NAME", help="The account to 
 _COUNT = click.IntRange(1)
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+class _Submit(click.Command):
+    """A verb that knows only some of the schedulers' many options, and so tells how to give the others."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            message, name = error.format_message().rstrip("."), error.option_name.lstrip("-")
+            raise click.UsageError(
+                f"{message} (give the scheduler's own options as --set {name}=VALUE)", ctx
+            ) from error
+
+
+@click.command(cls=_Submit, context_settings={"allow_interspersed_args": False})
 @_scheduler
 @click.option("-p", "--partition", metavar="NAME", help="Slurm's partition.")
 @_account
+@click.option("--qos", metavar="NAME", help="Slurm: the quality of service.")
+@click.option("--constraint", metavar="LIST", help="Slurm: the features that the nodes must have.")
+@click.option("--dependency", metavar="LIST", help="Slurm: the jobs to wait for, such as afterok:12.")
+@click.option("--gres", metavar="LIST", help="Slurm: generic resources on each node, such as gpu:2.")
 @click.option("--gpus", metavar="[TYPE:]N", help="GPUs on each node.")
 @click.option("--min-capability", metavar="X.Y", help="The oldest GPU that may be used.")
-@click.option("--cpus", type=_COUNT, metavar="N", help="CPUs for each task.")
-@click.option("--memory", metavar="SIZE", help="Memory on each node, such as 16GB.")
+@click.option("--cpus", "--cpus-per-task", "cpus", type=_COUNT, metavar="N", help="CPUs for each task.")
+@click.option("--memory", "--mem", "memory", metavar="SIZE", help="Memory on each node, such as 16GB.")
 @click.option("--disk", metavar="SIZE", help="Local disk on each node.")
 @click.option("-t", "--time", metavar="TIME", help="Such as 30:00 (minutes), 1-12:00:00 or 2h.")
 @click.option("-N", "--nodes", type=_COUNT, metavar="N", help="Slurm: how many nodes.")
-@click.option("--tasks", type=_COUNT, metavar="N", help="Slurm: how many tasks in all.")
+@click.option("--tasks", "--ntasks", "tasks", type=_COUNT, metavar="N", help="Slurm: how many tasks in all.")
+@click.option("--ntasks-per-node", "tasks_per_node", type=_COUNT, metavar="N", help="Slurm: tasks on each node.")
+@click.option("--torchrun", is_flag=True, help="Slurm: COMMAND is a script for PyTorch's launcher, on each node.")
 @click.option("--mpi", metavar="TYPE", help="Slurm: srun's --mpi, such as pmix or pmi2.")
 @click.option("--array", metavar="LIST", help="Such as 0-9 or 0-99%4. Each task finds its number in SIFMAN_TASK_ID.")
-@click.option("--name", metavar="NAME", help="The job's name.")
+@click.option("--each", metavar="LIST", help="An array, with each task's number in the place of {}.")
+@click.option("--each-line", metavar="FILE", help="An array, with each line of FILE in the place of {}.")
+@click.option("-J", "--name", "--job-name", "name", metavar="NAME", help="The job's name.")
 @click.option("--log", metavar="FILE", help="Where the job's output goes.")
 @click.option("--input", "inputs", metavar="PATH", multiple=True, help="HTCondor: one more path to send along.")
 @click.option("--output", "outputs", metavar="PATH", multiple=True, help="HTCondor: bring back only these paths.")
@@ -78,11 +98,14 @@ def submit(
     """Run a command in an image as a Slurm or HTCondor job.
 
     It pulls here, pins the digest, and prints the job's id and the path of its log. Options go before IMAGE.
+    If COMMAND is a script with #SBATCH lines, they apply, and the options outrank them.
 
     \b
       sifman submit --partition gpu --gpus 1 --time 30:00 pytorch:24.10-py3 python train.py
+      sifman submit --each 0-99 pytorch:24.10-py3 python train.py --seed {}
+      sifman submit --nodes 4 --gpus 4 --torchrun pytorch:24.10-py3 train.py
     """
-    job = Job(**{field.name: flags.pop(field.name) for field in fields(Job)})
+    job = Job(**{field: flags.pop(field) for field in OPTION_FIELDS})
     image, command = run_options.split_command(image, command)
     launch = _job_launch(command, flags)
     session = open_session()
@@ -94,7 +117,7 @@ def submit(
         return 0
     submitted = submit_job(script, pull_options())
     if as_json:
-        output.show_json(submitted)
+        output.show_json({"scheduler": submitted.scheduler, "id": submitted.id, "log": submitted.log})
     else:
         output.show_line(f"{submitted.id}\n{submitted.log}")
     return wait_for_job(script, submitted) if wait else 0
@@ -171,6 +194,8 @@ def _spelt_for_run(flags: Mapping[str, Any]) -> Iterator[str]:
         if isinstance(value, tuple):
             texts = map(os.path.abspath, value) if parameter.name == "env_files" else value
             yield from (f"{parameter.opts[-1]}={text}" for text in texts)
+        elif value is not None and not isinstance(value, bool):
+            yield f"{parameter.opts[-1]}={value}"
         elif value:
             yield parameter.opts[-1]
         elif value is False and parameter.secondary_opts:

@@ -1,26 +1,27 @@
-"""Submitting a command in an image as a batch job: pull, pin, check, hold, submit."""
+"""Submitting a command in an image as a batch job: pull, pin, check, hold, submit, record."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sifman.base.errors import IncompatibleError, SifmanError
+from sifman.base.errors import SifmanError
+from sifman.base.folders import current_folder
 from sifman.base.log import ignoring, logger
-from sifman.base.platform import Platform
 from sifman.base.process_id import owner_token
 from sifman.base.text import excerpt, format_list, printable
+from sifman.cluster.container_payload import CVMFS, FEDERATION_SCHEMES, container_payload
 from sifman.cluster.frozen_packages import with_frozen_packages
-from sifman.cluster.payloads import CVMFS, JobLaunch, container_payload, sifman_payload
-from sifman.container.compatibility import requirements_of
-from sifman.container.partitions import Partition, surveyed
-from sifman.gpu.node_info import NodeInfo, parse_capability
+from sifman.cluster.job_check import JobCheck, check_for, for_platform_of
+from sifman.cluster.job_command import read_job_command
+from sifman.cluster.job_records import JobRecord, JobRecords
+from sifman.cluster.payloads import JobLaunch, environment_flags, sifman_payload
+from sifman.cluster.provenance import Provenance, repeat_command, without_password
 from sifman.gpu.requirements import Requirements
 from sifman.gpu.software import TOOLKIT_OF
-from sifman.gpu.tables import Version, parse_version
-from sifman.gpu.verdict import check_compatibility, find_refusal
 from sifman.images.facts import ImageFacts
 from sifman.images.holds import release_all
 from sifman.images.job_holds import hold_for_job, release_ended_jobs, release_job
@@ -35,108 +36,83 @@ from sifman.launch.runtime_options import read_runtime_options
 from sifman.launch.signal_shim import UNPROTECTED_HELPER_WARNING, fuse_signal_shim
 from sifman.launch.variables import is_registry_login
 from sifman.scheduler.job import Job, Submitted
+from sifman.scheduler.job_state import JobState
 from sifman.scheduler.payload import Payload
-from sifman.scheduler.protocol import Placement, Scheduler
+from sifman.scheduler.protocol import Scheduler
 from sifman.scheduler.table import outside_any_job, require_known_options
 
 
 @dataclass(frozen=True)
 class JobScript:
-    """A job's script or submit file, with all that is needed to submit it."""
+    """A job's script or submit file, with all that is needed to submit it and to record it."""
 
     text: str
     scheduler: Scheduler
     job: Job
+    """The job as the scheduler gets it."""
+    asked: Job
+    """The job as the user's options have it."""
+    launch: JobLaunch
+    """The launch as the user has asked for it."""
+    lines: Sequence[str]
+    """The lines of `--each-line`."""
     image: LocalImage
+    provenance: Provenance
     session: Session
     """The command's session, for the platform of the job's nodes."""
-    passed_variables: Sequence[str]
-
-
-@dataclass(frozen=True)
-class _JobCheck:
-    """The check of an image against the nodes that a job may get."""
-
-    nodes: Mapping[str, Sequence[NodeInfo]]
-    """The surveyed kinds of node, keyed by what a message calls their place, such as "the partition gpu"."""
-    wants_gpus: bool
-    has_whole_nodes: bool
-    """Whether the scheduler has no GPU resource, so that the job gets its nodes' GPUs without asking."""
-    min_capability: Version
-    allows_compat: bool
-    """Whether the image's forward-compatibility libraries can be switched on."""
-    is_enabled: bool
-
-    def requirements(self, facts: ImageFacts, session: Session) -> Requirements:
-        """Return what the image and the job's options together ask of a node."""
-        requirements = requirements_of(facts, session.settings)
-        requirements = replace(requirements, min_capability=max(requirements.min_capability, self.min_capability))
-        return requirements if self.allows_compat else replace(requirements, has_compat=False)
-
-    def require_compatible(self, facts: ImageFacts, session: Session) -> list[str]:
-        """Refuse the image if the job may go to a place where it fails on every kind of node.
-
-        Return a warning for each place where it fails in a way that is no ground for a refusal.
-        """
-        if not self.is_enabled:
-            return []
-        requirements = self.requirements(facts, session)
-        described = self.requirements(replace(facts, software=None), session)
-        if not self.wants_gpus:
-            requirements, described = requirements.without_gpus(), described.without_gpus()
-        warnings = []
-        for place, nodes in self.nodes.items():
-            results = [check_compatibility(requirements, node) for node in nodes]
-            logger.debug("the verdicts on %s in %s: %s", facts.name, place, [result.level for result in results])
-            if not all(result.level == "fail" for result in results):
-                continue
-            refusals = [
-                find_refusal(result, check_compatibility(described, node)) for result, node in zip(results, nodes)
-            ]
-            if refusals[0] and all(refusals):
-                raise IncompatibleError(
-                    f"{facts.name} cannot run in {place}: {refusals[0].text}",
-                    f"sifman check {facts.name}, for all partitions; --no-check submits it all the same",
-                )
-            warnings.append(f"{facts.name} may not run in {place}: {results[0].reasons[0].text}")
-        return warnings
 
 
 def prepare_job(
-    image_name: str, job: Job, launch: JobLaunch, scheduler: Scheduler, session: Session, options: PullOptions
+    image_name: str,
+    job: Job,
+    launch: JobLaunch,
+    scheduler: Scheduler,
+    session: Session,
+    options: PullOptions,
+    provenance: Provenance | None = None,
 ) -> JobScript:
-    """Return the script for a job, after pulling its image and checking that against the nodes that it may get."""
+    """Return the script for a job, after pulling its image and checking that against the nodes that it may get.
+
+    The `provenance` is the image's own, unless the image was made for this job out of another.
+    """
     require_known_options(job, scheduler)
-    check = _check_for(job, launch, scheduler, session)
-    session = _for_platform_of(check.nodes, session)
+    asked, command = job, read_job_command(job, launch)
+    job = command.with_directives(job, scheduler)
+    check = check_for(job, launch, scheduler, session)
+    session = for_platform_of(check.nodes, session)
     logger.debug("preparing a job for %s on %s; wants GPUs: %s", scheduler.title, session.platform, check.wants_gpus)
 
     pull_options = replace(options, on_manifest=check.require_compatible, on_contents=None)
     image = _open_image(image_name, scheduler, session, pull_options)
-    facts = image.facts.with_software(session)
-    for warning in check.require_compatible(facts, session):
-        logger.warning("%s", warning)
-    requirements = check.requirements(facts, session)
-    if requirements.vendors and not check.wants_gpus:
-        toolkit = TOOLKIT_OF[requirements.vendors[0]]
-        logger.warning("%s is built for %s, and this job asks for no GPU; --gpus 1 asks for one", image.name, toolkit)
+    provenance = provenance or Provenance.of(image)
+    requirements = _checked_requirements(image, job, check, scheduler, session)
+    started = command.launch_in(image, job, session, is_checked=check.is_enabled)
     if check.has_whole_nodes and job.gpu_count:
         logger.info(
             "%s has no GPU resource, so --gpus is left out: the job has all those of its nodes", scheduler.title
         )
-        job = replace(job, gpus=None)
-    if job.min_capability and not scheduler.chooses_by_capability and not check.nodes:
-        logger.warning("%s cannot choose by capability, and no survey says what the partition has", scheduler.title)
-
+        job = replace(job, gpus="0")
     job = replace(job, name=job.name or image.name_and_version()[0])
+
     payload: Payload
     if scheduler.starts_container:
         _require_one_file(image, scheduler, session)
-        payload = container_payload(image, launch, job, requirements, scheduler)
+        payload = container_payload(
+            image, started, job, scheduler, requirements=requirements, provenance=provenance, sweep=command.sweep
+        )
     else:
         is_frozen = _can_mount_packages(launch, session)
         image = with_frozen_packages(image, session, options) if is_frozen else image
-        payload = sifman_payload(image, launch, session, is_frozen=is_frozen)
+        payload = sifman_payload(
+            image,
+            started,
+            job,
+            session,
+            provenance=provenance,
+            sweep=command.sweep,
+            is_frozen=is_frozen,
+            has_whole_nodes=check.has_whole_nodes,
+        )
     text = scheduler.render(job, printable(f"Written by sifman for {image.name}"), payload)
     if not scheduler.starts_container and _loses_image_on_signal(image, launch, session):
         logger.warning(
@@ -147,14 +123,17 @@ def prepare_job(
         text=text,
         scheduler=scheduler,
         job=job,
+        asked=asked,
+        launch=launch,
+        lines=command.sweep.lines if command.sweep else (),
         image=image,
+        provenance=provenance,
         session=session,
-        passed_variables=launch.passed_variables,
     )
 
 
 def submit_job(script: JobScript, options: PullOptions) -> Submitted:
-    """Submit a job, and return it. Its image is held from before the submission until the job has ended."""
+    """Submit a job, record it, and return it. Its image is held from before the submission until the job has ended."""
     session, holder = script.session, f"job {owner_token()}"
     release_ended_jobs(session)
     held = script.image.hold(session, options, holder, "a new job")
@@ -164,82 +143,87 @@ def submit_job(script: JobScript, options: PullOptions) -> Submitted:
         release_all(session, holder)
         raise
     logger.debug("%s has accepted job %s", script.scheduler.title, submitted.id)
+    submitted = replace(submitted, cluster=submitted.cluster or script.scheduler.queue_name())
     for stored in held:
         if stored.store not in session.stores.sites:
-            hold_for_job(stored, holder, script.scheduler, submitted.id)
+            hold_for_job(stored, holder, script.scheduler.for_queue(submitted.cluster), submitted.id)
+    try:
+        _record(script, submitted)
+    except SifmanError as error:  # the job is in the queue, and its id must still be told
+        logger.warning("sifman jobs will not list job %s: %s", submitted.id, error)
     return submitted
 
 
 def wait_for_job(script: JobScript, submitted: Submitted) -> int:
-    """Wait until a job has ended, release its image, and return its exit status."""
-    status = script.scheduler.wait(submitted, script.text)
+    """Wait until a job has ended, release its image, record its outcome, and return its exit status."""
+    scheduler = script.scheduler.for_queue(submitted.cluster)
+    status = scheduler.wait(submitted)
     logger.debug("job %s has ended with status %d", submitted.id, status)
-    release_job(script.session, script.scheduler, submitted.id)
+    release_job(script.session, scheduler, submitted.id)
     release_ended_jobs(script.session)
+
+    state = scheduler.states([submitted]).get(submitted.id) if status else JobState.COMPLETED
+    with ignoring(SifmanError):
+        JobRecords(script.session.environ).save_outcome(
+            submitted, state if state and state.is_final else JobState.FAILED
+        )
     return status
 
 
-def _check_for(job: Job, launch: JobLaunch, scheduler: Scheduler, session: Session) -> _JobCheck:
-    min_capability = _min_capability(job)
-    placement = scheduler.placement(job)
-    places = [
-        (place, partition)
-        for partition in surveyed(session)
-        if partition.scheduler == scheduler.name and (place := _place_of(partition, placement))
-    ]
-    has_untyped_gpus = any(partition.machine.has_gpu_driver and not partition.gpu_type for _, partition in places)
-    has_whole_nodes = has_untyped_gpus and bool(scheduler.lacks_gpu_resource())
-    wants_gpus = has_whole_nodes or scheduler.wants_gpus(job)
-    nodes: dict[str, list[NodeInfo]] = {}
-    for place, partition in places:
-        if partition.machine.has_gpu_driver or not wants_gpus:
-            nodes.setdefault(place, []).append(partition.machine)
-    return _JobCheck(
-        nodes=nodes,
-        wants_gpus=wants_gpus,
-        has_whole_nodes=has_whole_nodes,
-        min_capability=min_capability,
-        # Only `sifman run` switches forward compatibility on.
-        allows_compat=not scheduler.starts_container and launch.options.compat is not False,
-        is_enabled=session.settings.check if launch.options.check is None else launch.options.check,
+def _record(script: JobScript, submitted: Submitted) -> None:
+    records, now = JobRecords(script.session.environ), int(time.time())
+    records.remove_old()
+    image, launch, folder = script.image, script.launch, str(current_folder())
+    pinned = image.name if image.name.startswith(FEDERATION_SCHEMES) else image.pinned_reference
+    again = replace(script.asked, name=script.job.name)
+    if script.lines:
+        again = replace(again, each_line=str(records.save_lines(submitted, now, script.lines)))
+    flags = [f"--scheduler={submitted.scheduler}", *again.as_flags(), *environment_flags(image, launch)]
+    command = launch.request.command
+    records.save(
+        JobRecord(
+            job=submitted,
+            name=script.job.name or "",
+            submitted=now,
+            image=script.provenance.image,
+            pinned=pinned,
+            digest=script.provenance.digest,
+            lock=script.provenance.lock,
+            command=list(map(without_password, command)),
+            folder=folder,
+            repeat=repeat_command(folder, flags=flags, run_flags=launch.run_flags, image=pinned, command=command),
+        )
     )
 
 
-def _min_capability(job: Job) -> Version:
-    if not job.min_capability:
-        return ()
-    capability = parse_capability(job.min_capability)
-    if not capability:
-        raise SifmanError(
-            f"--min-capability: '{excerpt(job.min_capability)}' is not a capability such as 8.0",
-            code="invalid-argument",
-        )
-    return parse_version(capability)
-
-
-def _place_of(partition: Partition, placement: Placement) -> str | None:
-    """Return what a message calls the place of these nodes, or None if the job cannot go to them."""
-    if placement.is_whole_pool:
-        return "this pool"
-    is_chosen = partition.name in placement.partitions if placement.partitions else partition.is_default
-    if is_chosen and placement.gpu_type in ("", partition.gpu_type):
-        return f"the partition {partition.name}"
-    return None
-
-
-def _for_platform_of(nodes: Mapping[str, Sequence[NodeInfo]], session: Session) -> Session:
-    """Return the session for the nodes' platform if they all have the same one, which need not be this machine's."""
-    architectures = {node.architecture for nodes_of_place in nodes.values() for node in nodes_of_place}
-    if len(architectures) != 1:
-        return session
-    return session.for_platform(Platform(architectures.pop()))
-
-
 def _open_image(name: str, scheduler: Scheduler, session: Session, options: PullOptions) -> LocalImage:
-    if scheduler.starts_container and name.startswith(CVMFS) and not os.path.exists(name):
-        logger.debug("%s is not on this machine, and is taken to be on the job's node", name)
+    is_address = name.startswith(FEDERATION_SCHEMES)
+    if is_address and not scheduler.starts_container:
+        raise SifmanError(
+            f"{scheduler.title}'s nodes cannot fetch {excerpt(name)}",
+            "--scheduler htcondor",
+            code="conflicting-options",
+        )
+    if is_address or (scheduler.starts_container and name.startswith(CVMFS) and not os.path.exists(name)):
+        logger.debug("%s is not on this machine, and is left to the job's node", name)
         return LocalImage(container=ContainerImage(path=Path(name), key=""), facts=ImageFacts(name))
     return open_pinned(name, session, options)
+
+
+def _checked_requirements(
+    image: LocalImage, job: Job, check: JobCheck, scheduler: Scheduler, session: Session
+) -> Requirements:
+    """Return what the job asks of a node, after checking the image's contents and warning of what may go wrong."""
+    facts = image.facts.with_software(session)
+    for warning in check.require_compatible(facts, session):
+        logger.warning("%s", warning)
+    requirements = check.requirements(facts, session)
+    if requirements.vendors and not check.wants_gpus:
+        toolkit = TOOLKIT_OF[requirements.vendors[0]]
+        logger.warning("%s is built for %s, and this job asks for no GPU; --gpus 1 asks for one", image.name, toolkit)
+    if job.min_capability and not scheduler.chooses_by_capability and not check.nodes:
+        logger.warning("%s cannot choose by capability, and no survey says what the partition has", scheduler.title)
+    return requirements
 
 
 def _require_one_file(image: LocalImage, scheduler: Scheduler, session: Session) -> None:
@@ -279,6 +263,6 @@ def _loses_image_on_signal(image: LocalImage, launch: JobLaunch, session: Sessio
 def _job_environ(script: JobScript) -> dict[str, str]:
     """Return the environment from which the job is submitted."""
     own = script.session.environ
-    environ = outside_any_job(own) | {name: own[name] for name in script.passed_variables}
+    environ = outside_any_job(own) | {name: own[name] for name in script.launch.passed_variables}
     # The scheduler keeps a job's environment in its own files, where no password belongs.
     return {name: value for name, value in environ.items() if not is_registry_login(name)}

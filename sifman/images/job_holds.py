@@ -44,8 +44,6 @@ class _Queue:
 
     def has_ended(self, hold: _JobHold) -> bool:
         """Return whether the hold's job is known to have left this queue."""
-        if hold.queue_name != self._scheduler.queue_name():
-            return False
         if not hold.is_own and not self._scheduler.shows_all_jobs():
             return False
         return self._job_ids is not None and hold.job_id not in self._job_ids
@@ -72,14 +70,16 @@ def release_job(session: Session, scheduler: Scheduler, job_id: str) -> None:
 def release_ended_jobs(session: Session) -> None:
     """Release the holds of all jobs that have left their queues.
 
-    A hold stays if its job's fate cannot be found out, as on another cluster that shares the store.
+    A hold stays if its job's fate cannot be found out, as on a cluster that shares the store but cannot be asked.
     """
     holds = _job_holds(session)
-    schedulers = (scheduler_named(name, session.environ) for name in {hold.scheduler_name for hold in holds})
-    queues = {scheduler.name: _Queue(scheduler) for scheduler in schedulers if scheduler}
+    schedulers = {name: scheduler_named(name, session.environ) for name in {hold.scheduler_name for hold in holds}}
+    queues: dict[tuple[str, str], _Queue] = {}
     for hold in holds:
-        queue = queues.get(hold.scheduler_name)
-        if queue and queue.has_ended(hold):
+        key, scheduler = (hold.scheduler_name, hold.queue_name), schedulers[hold.scheduler_name]
+        if scheduler and hold.queue_name and key not in queues:
+            queues[key] = _Queue(scheduler.for_queue(hold.queue_name))
+        if key in queues and queues[key].has_ended(hold):
             hold.release()
         else:
             logger.debug(

@@ -6,55 +6,27 @@ import json
 import os
 import re
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from sifman.base.errors import SifmanError, wrap_os_error
+from sifman.base.errors import SifmanError
 from sifman.base.log import ignoring, logger
 from sifman.base.text import excerpt
 from sifman.scheduler.commands import BRIEF_SECONDS, call, growing_pauses
-from sifman.scheduler.htcondor_file import path_in, requests_gpus, submit_file, task_count
-from sifman.scheduler.job import Job, Submitted
+from sifman.scheduler.htcondor_events import latest_changes, read_events
+from sifman.scheduler.htcondor_file import path_in, requests_gpus, submit_file
+from sifman.scheduler.job import Job, Submitted, parse_array
+from sifman.scheduler.job_state import JobState, state_of_job
 from sifman.scheduler.payload import ContainerPayload, Payload
 from sifman.scheduler.protocol import Placement, Scheduler
+from sifman.scheduler.sbatch_lines import SBATCH_LINE
 from sifman.scheduler.survey import AdSurvey, AdvertisedGpu, AdvertisedNode, SurveyOptions
 
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 2
 _VENDOR_OF_CPU_FAMILY = {6: "intel", 23: "amd", 25: "amd", 26: "amd"}
-
-# The codes of the events in a job's log.
-_TERMINATED = "005"
-_ABORTED = "009"
-_HELD = "012"
-_RELEASED = "013"
-_REMOTE_ERROR = "021"
-
-
-@dataclass(frozen=True)
-class _LogEvent:
-    """One entry of a job's event log."""
-
-    code: str
-    task: str
-    body: str
-
-    @property
-    def cause(self) -> str:
-        """Why the task was held or could not start, which HTCondor says in the entry's second line."""
-        lines = self.body.splitlines()
-        return excerpt(lines[1].strip(), 300) if len(lines) > 1 else ""
-
-    @property
-    def status(self) -> int:
-        """The exit status that a shell would give for the task that this event ends. It is 1 for a removed task."""
-        if match := re.search(r"termination \(return value ([0-9]+)\)", self.body):
-            return int(match[1])
-        if match := re.search(r"termination \(signal ([0-9]+)\)", self.body):
-            return 128 + int(match[1])
-        return 1
+_STATE_OF_JOB_STATUS = {"1": JobState.PENDING, "3": JobState.CANCELLED, "4": JobState.FAILED, "5": JobState.HELD}
+"""Every other value of the attribute JobStatus is a phase of running. A task that has ended well has 4 too."""
 
 
 class HTCondor(Scheduler):
@@ -64,18 +36,25 @@ class HTCondor(Scheduler):
     title = "HTCondor"
     submit_program = "condor_submit"
     survey_program = "condor_status"
-    special_options: ClassVar[Mapping[str, str]] = {
-        "inputs": "--input",
-        "outputs": "--output",
-        "transfer": "--transfer",
-    }
+    special_options = ("inputs", "outputs", "transfer")
     starts_container = True
     chooses_by_capability = True
 
-    def __init__(self, environ: Mapping[str, str]) -> None:
+    def __init__(self, environ: Mapping[str, str], access_point: str = "") -> None:
         self._environ = environ
+        self._access_point = access_point or os.uname().nodename
+
+    def for_queue(self, name: str) -> HTCondor:
+        """Return the scheduler for an access point. Of another machine's jobs, only the event logs can be read."""
+        return HTCondor(self._environ, name)
 
     # Submitting a job.
+
+    def with_script(self, job: Job, script_name: str, script_text: str) -> Job:
+        """Return the job as it is, because HTCondor reads no directives from a script."""
+        if any(map(SBATCH_LINE.match, script_text.split("\n"))):
+            logger.warning("the #SBATCH lines of %s are ignored, because this job is for HTCondor", script_name)
+        return job
 
     def wants_gpus(self, job: Job) -> bool:
         """Return whether the job's submit file will request a GPU."""
@@ -100,29 +79,33 @@ class HTCondor(Scheduler):
         match = re.search(r"(?m)^([0-9]+)\.[0-9]+ - ", output)
         if not match:
             raise SifmanError(f"condor_submit gave no job id: {excerpt(output)}", code="scheduler-failed")
-        log = path_in(text, "output", cluster=match[1], process="*" if job.array else "0")
-        return Submitted(scheduler=self.name, id=match[1], log=log)
+        return Submitted(
+            scheduler=self.name,
+            id=match[1],
+            log=path_in(text, "output", cluster=match[1], process="*" if job.array else "0"),
+            task_count=len(parse_array(job.array).numbers) if job.array else 1,
+            event_log=path_in(text, "log", cluster=match[1], process="0"),
+        )
 
-    def wait(self, submitted: Submitted, text: str) -> int:
+    def wait(self, submitted: Submitted) -> int:
         """Read the job's event log until all of its tasks have ended, and return their highest exit status."""
         job_id, has_warned = submitted.id, False
-        event_log, count = Path(path_in(text, "log", cluster=job_id, process="0")), task_count(text)
         pauses = growing_pauses(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
         while True:
-            events = _read_events(event_log, job_id)
-            failed_starts = [event for event in events if event.code == _REMOTE_ERROR]
+            events = read_events(submitted)
+            failed_starts = [event for event in events if event.is_failed_start]
             if failed_starts and not has_warned:
                 logger.warning("job %s could not start, and HTCondor tries again: %s", job_id, failed_starts[0].cause)
                 has_warned = True
-            latest = {event.task: event for event in events if event.code in (_TERMINATED, _ABORTED, _HELD, _RELEASED)}
-            if held := [event for event in latest.values() if event.code == _HELD]:
+            latest = latest_changes(events)
+            if held := [event for event in latest if event.state is JobState.HELD]:
                 raise SifmanError(
                     f"job {job_id} is held: {held[0].cause}",
                     f"condor_release {job_id}, or condor_rm {job_id}",
                     code="job-held",
                 )
-            statuses = [event.status for event in latest.values() if event.code in (_TERMINATED, _ABORTED)]
-            if len(statuses) >= count:
+            statuses = [event.status for event in latest if event.state and event.state.is_final]
+            if len(statuses) >= submitted.task_count:
                 return max(statuses)
             time.sleep(next(pauses))
 
@@ -134,19 +117,60 @@ class HTCondor(Scheduler):
     # Finding out which jobs have ended.
 
     def queue_name(self) -> str:
-        """Return this machine's name, because each access point has a queue of its own."""
-        return os.uname().nodename
+        """Return the access point's name, because each has a queue of its own."""
+        return self._access_point
 
     def queued(self) -> set[str] | None:
         """Return the cluster ids that condor_q lists, or None if it fails."""
-        with ignoring(SifmanError):
-            output = call(["condor_q", "-allusers", "-af", "ClusterId"], self._environ, seconds=BRIEF_SECONDS)
-            return set(output.split())
-        return None
+        listing = self._ask("condor_q", "-allusers", "-af", "ClusterId")
+        return None if listing is None else set(listing.split())
 
     def shows_all_jobs(self) -> bool:
         """Return True, because condor_q is asked for the jobs of all users."""
         return True
+
+    def states(self, jobs: Sequence[Submitted]) -> dict[str, JobState]:
+        """Return the states in the jobs' event logs. For a job whose log is gone, the access point is asked."""
+        states = {}
+        for job in jobs:
+            with ignoring(SifmanError):
+                if known := [event.state for event in latest_changes(read_events(job)) if event.state]:
+                    # With a limit on running tasks, the later ones have no events yet, and none if the job is removed.
+                    is_removed = JobState.CANCELLED in known
+                    others = JobState.CANCELLED if is_removed else JobState.PENDING
+                    states[job.id] = state_of_job(known, job.task_count, others=others)
+        without_log = [job for job in jobs if job.id not in states]
+        return states | (self._states_in_ads(without_log) if without_log else {})
+
+    def _states_in_ads(self, jobs: Sequence[Submitted]) -> dict[str, JobState]:
+        """Return the states that the access point's queue and its history give."""
+        ids = ",".join(job.id for job in jobs)
+        question = (
+            "-constraint",
+            f"member(ClusterId, {{{ids}}})",
+            "-af",
+            "ClusterId",
+            "ProcId",
+            "JobStatus",
+            "ExitCode",
+        )
+        queue = self._ask("condor_q", *question)
+        if queue is None:
+            return {}
+        history = self._ask("condor_history", *question) or ""
+        tasks: dict[str, dict[str, JobState]] = {job.id: {} for job in jobs}
+        for job_id, task, status, exit_code in re.findall(r"(?m)^([0-9]+) ([0-9]+) ([0-9]) (\S+)$", queue + history):
+            state = _STATE_OF_JOB_STATUS.get(status, JobState.RUNNING)
+            has_succeeded = state is JobState.FAILED and exit_code == "0"
+            tasks.setdefault(job_id, {})[task] = JobState.COMPLETED if has_succeeded else state
+        return {job.id: state_of_job(list(tasks[job.id].values()), job.task_count) for job in jobs}
+
+    def _ask(self, *command: str) -> str | None:
+        """Return what a command says about the queue, or None if that is another machine's or gives no answer soon."""
+        if self._access_point == os.uname().nodename:
+            with ignoring(SifmanError):
+                return call(command, self._environ, seconds=BRIEF_SECONDS)
+        return None
 
     # Surveying the nodes.
 
@@ -172,13 +196,6 @@ class HTCondor(Scheduler):
             raise SifmanError(
                 f"condor_status -json gave no list of ads: {excerpt(output)}", code="scheduler-failed"
             ) from error
-
-
-def _read_events(event_log: Path, job_id: str) -> list[_LogEvent]:
-    with wrap_os_error(f"read {event_log}"):
-        text = event_log.read_text(encoding="utf-8", errors="replace")
-    pattern = rf"(?ms)^([0-9]{{3}}) \(0*{job_id}\.([0-9]+)\.[0-9]+\)(.*?)^\.\.\.$"
-    return [_LogEvent(code=code, task=task, body=body) for code, task, body in re.findall(pattern, text)]
 
 
 def _nodes_in(ad: Mapping[str, Any]) -> list[AdvertisedNode]:

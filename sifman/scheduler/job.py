@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 from sifman.base.amounts import parse_period, parse_size
 from sifman.base.errors import SifmanError
@@ -16,6 +17,14 @@ PLAIN_WORD = r"[\w%@:,./+=-]+"
 """The pattern of a word that needs no quotes in a batch script or a submit file."""
 _MOST_TASKS = 1_000_000
 _MEGABYTE = 1 << 20
+_OPTION_OF_LIST = {"inputs": "--input", "outputs": "--output", "directives": "--set"}
+
+
+class Directive(NamedTuple):
+    """One option in a scheduler's own language. Its name has no dashes before it."""
+
+    name: str
+    value: str | None = None
 
 
 @dataclass(frozen=True)
@@ -25,8 +34,12 @@ class Job:
     name: str | None = None
     partition: str | None = None
     account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    dependency: str | None = None
     gpus: str | None = None
     """The GPUs for each node, as [TYPE:]COUNT."""
+    gres: str | None = None
     min_capability: str | None = None
     cpus: int | None = None
     memory: str | None = None
@@ -34,14 +47,37 @@ class Job:
     time: str | None = None
     nodes: int | None = None
     tasks: int | None = None
+    tasks_per_node: int | None = None
     mpi: str | None = None
+    torchrun: bool = False
     array: str | None = None
+    each: str | None = None
+    each_line: str | None = None
     log: str | None = None
     inputs: Sequence[str] = ()
     outputs: Sequence[str] = ()
     transfer: bool | None = None
     directives: Sequence[str] = ()
     """The values of `--set`, which are in the scheduler's own language."""
+    script_directives: Sequence[Directive] = ()
+    """The directives in the script that the job runs, which all options outrank. Only this field is no option."""
+
+    def as_flags(self) -> list[str]:
+        """Return the flags of `sifman submit` that ask for this job."""
+        flags = []
+        for field in OPTION_FIELDS:
+            value, option = getattr(self, field), option_of(field)
+            if field in _OPTION_OF_LIST:
+                flags += [f"{option}={text}" for text in value]
+            elif isinstance(value, bool) and self.is_given(field):
+                flags.append(option if value else f"--no-{field}")
+            elif self.is_given(field):
+                flags.append(f"{option}={value}")
+        return flags
+
+    def is_given(self, field: str) -> bool:
+        """Return whether the option for a field was given."""
+        return bool(getattr(self, field) != getattr(Job, field))
 
     @property
     def gpu_count(self) -> int:
@@ -54,20 +90,25 @@ class Job:
             )
         return int(match[1])
 
-    @property
-    def gpu_type(self) -> str:
-        """The type of GPU that `--gpus` names. It is empty if any type will do."""
-        return re.sub(r"^gpu:|:?[0-9]+$", "", (self.gpus or "").strip())
+
+OPTION_FIELDS = tuple(field.name for field in fields(Job) if field.name != "script_directives")
+"""The fields of `Job` that stand for options."""
 
 
 @dataclass(frozen=True)
 class Submitted:
-    """A job that a scheduler has accepted. `sifman submit --json` prints these fields."""
+    """A job that a scheduler has accepted. A job's record stores these fields."""
 
     scheduler: str
     id: str
     log: str
     """The path of the job's output. For an array, a * in it stands for the task."""
+    cluster: str = ""
+    """The cluster to which the job was sent, if the scheduler has named one. Otherwise it is this machine's."""
+    task_count: int = 1
+    """How many tasks its array has."""
+    event_log: str = ""
+    """The file in which the scheduler notes what becomes of the job, if it keeps one."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +118,13 @@ class TaskArray:
     numbers: Sequence[int]
     most_at_once: int | None
     """How many of them may run at the same time, if the user has set a limit."""
+
+
+def option_of(field: str) -> str:
+    """Return the option of `sifman submit` for which a field of `Job` stands."""
+    if field == "tasks_per_node":
+        return "--ntasks-per-node"
+    return _OPTION_OF_LIST.get(field, f"--{field.replace('_', '-')}")
 
 
 def parse_megabytes(option: str, text: str) -> int:
@@ -106,14 +154,14 @@ def parse_time_limit(text: str) -> int:
         ) from error
 
 
-def parse_array(text: str) -> TaskArray:
-    """Return the tasks that a list in Slurm's form stands for, such as 0-9:2,20%4."""
+def parse_array(text: str, option: str = "--array") -> TaskArray:
+    """Return the tasks that a list in Slurm's form stands for, such as 0-9:2,20%4. An error names the `option`."""
     task_list, has_limit, limit = text.replace(" ", "").partition("%")
     ranges = [_task_range(part) for part in task_list.split(",")]
     is_limit_valid = not has_limit or re.fullmatch("[1-9][0-9]{0,6}", limit)
     if not all(ranges) or sum(map(len, ranges)) > _MOST_TASKS or not is_limit_valid:
         raise SifmanError(
-            f"--array: '{excerpt(text)}' is not a list of tasks such as 0-9, 1,3,5 or 0-99%4", code="invalid-argument"
+            f"{option}: '{excerpt(text)}' is not a list of tasks such as 0-9, 1,3,5 or 0-99%4", code="invalid-argument"
         )
     return TaskArray(
         numbers=list(dict.fromkeys(number for numbers in ranges for number in numbers)),

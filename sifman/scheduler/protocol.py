@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
 from sifman.scheduler.job import Job, Submitted
+from sifman.scheduler.job_state import JobState
 from sifman.scheduler.payload import Payload
 from sifman.scheduler.survey import Survey, SurveyOptions
 
@@ -21,6 +22,8 @@ class Placement:
     """The partitions that the job names. If there are none, it goes to the default one."""
     gpu_type: str = ""
     """The type of GPU that the job asks for. It is empty if any type will do."""
+    is_other_cluster: bool = False
+    """Whether the job may go to another cluster, of which this one's survey says nothing."""
 
 
 class Scheduler(Protocol):
@@ -34,8 +37,8 @@ class Scheduler(Protocol):
     """The program whose presence on PATH shows that jobs can be submitted here."""
     survey_program: ClassVar[str]
     """The program whose presence on PATH shows that the nodes can be surveyed from here."""
-    special_options: ClassVar[Mapping[str, str]]
-    """The fields of `Job` that this scheduler understands and some other does not, each with its option."""
+    special_options: ClassVar[Sequence[str]]
+    """The fields of `Job` that this scheduler understands and some other does not."""
     starts_container: ClassVar[bool]
     """Whether the scheduler starts the container itself. If it does not, the job calls `sifman run` on its node."""
     chooses_by_capability: ClassVar[bool]
@@ -44,7 +47,13 @@ class Scheduler(Protocol):
     def __init__(self, environ: Mapping[str, str]) -> None:
         """Make a scheduler whose commands run with this environment. Nothing is run yet."""
 
+    def for_queue(self, name: str) -> Scheduler:
+        """Return the scheduler for the queue with this `queue_name`. It may be unable to get answers from here."""
+
     # Submitting a job.
+
+    def with_script(self, job: Job, script_name: str, script_text: str) -> Job:
+        """Return the job with the directives that stand in the user's script which it runs."""
 
     def wants_gpus(self, job: Job) -> bool:
         """Return whether the job asks for a GPU, with `--gpus` or with a directive."""
@@ -64,8 +73,8 @@ class Scheduler(Protocol):
     def submit(self, job: Job, text: str, job_environ: Mapping[str, str]) -> Submitted:
         """Submit the text that `render` returned, from the environment that the job may inherit."""
 
-    def wait(self, submitted: Submitted, text: str) -> int:
-        """Wait until the job with this text has ended, and return the highest exit status of its tasks."""
+    def wait(self, submitted: Submitted) -> int:
+        """Wait until the job has ended, and return the highest exit status of its tasks."""
 
     @staticmethod
     def outside_job(environ: Mapping[str, str]) -> dict[str, str]:
@@ -81,6 +90,9 @@ class Scheduler(Protocol):
 
     def shows_all_jobs(self) -> bool:
         """Return whether `queued` includes the jobs of other users."""
+
+    def states(self, jobs: Sequence[Submitted]) -> dict[str, JobState]:
+        """Return the state of each of the user's own jobs, keyed by its id. One that cannot be learnt is left out."""
 
     # Surveying the nodes.
 

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from threading import Event
-from typing import ClassVar
 
 from sifman.base.errors import SifmanError
 from sifman.base.log import ignoring, logger
 from sifman.base.text import excerpt, format_duration, format_list
 from sifman.scheduler.commands import BRIEF_SECONDS, call, growing_pauses, output_of, run
-from sifman.scheduler.job import TASK_ID, Job, Submitted
+from sifman.scheduler.job import TASK_ID, Job, Submitted, parse_array
+from sifman.scheduler.job_state import JobState, state_of_job
 from sifman.scheduler.payload import Payload, SifmanPayload
 from sifman.scheduler.protocol import Placement, Scheduler
-from sifman.scheduler.slurm_script import batch_script, is_array, sbatch_options
+from sifman.scheduler.sbatch_lines import read_sbatch_lines
+from sifman.scheduler.sbatch_options import SbatchOptions
+from sifman.scheduler.slurm_script import batch_script
+from sifman.scheduler.slurm_states import parse_states, parse_tasks
 from sifman.scheduler.survey import JobSurvey, SurveyAnswer, SurveyJob, SurveyOptions
 
 SILENCE_SECONDS = 3600
@@ -27,34 +29,13 @@ SILENCE_SECONDS = 3600
 _FIRST_PAUSE_SECONDS = 0.2
 _LONGEST_PAUSE_SECONDS = 10
 _SURVEY_RUN_SECONDS = 90
-_ACTIVE_STATES = ("PENDING", "CONFIGURING", "RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "SIGNALING", "STAGE_OUT")
+_MOST_JOBS_ASKED = 2000
+"""How many ids one call of sacct gets."""
+_UNKNOWN_QUEUE = "?"
 _JOB_VARIABLES = (
     r"SLURM_(?!CONF|JWT$|CLUSTERS$)\w+|SLURMD_\w+|SRUN_\w+|PMIX?_(?!MCA_)\w+|(CUDA|ROCR|HIP)_VISIBLE_DEVICES"
     rf"|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|(LOCAL_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_ADDR|{TASK_ID}"
 )
-
-
-@dataclass(frozen=True)
-class _Task:
-    """A job, or one task of an array, as `scontrol show job` describes it."""
-
-    state: str
-    exit_code: int
-    signal: int
-
-    @property
-    def has_ended(self) -> bool:
-        """Whether the task is over, and will not run again."""
-        return self.state not in _ACTIVE_STATES and not self.state.startswith(("REQUEUE", "RES"))
-
-    @property
-    def status(self) -> int:
-        """The exit status that a shell would give for the task, once it has ended."""
-        if self.exit_code:
-            return self.exit_code
-        if self.signal:
-            return 128 + self.signal % 128
-        return 0 if self.state == "COMPLETED" else 1
 
 
 @dataclass(frozen=True)
@@ -77,23 +58,34 @@ class Slurm(Scheduler):
     title = "Slurm"
     submit_program = "sbatch"
     survey_program = "sinfo"
-    special_options: ClassVar[Mapping[str, str]] = {
-        "partition": "--partition",
-        "nodes": "--nodes",
-        "tasks": "--tasks",
-        "mpi": "--mpi",
-    }
+    special_options = (
+        *("partition", "qos", "constraint", "dependency", "gres"),
+        *("nodes", "tasks", "tasks_per_node", "mpi", "torchrun"),
+    )
     starts_container = False
     chooses_by_capability = False
 
-    def __init__(self, environ: Mapping[str, str]) -> None:
+    def __init__(self, environ: Mapping[str, str], cluster: str = "") -> None:
         self._environ = environ
+        self._cluster = cluster
+        # With these words, a command asks another cluster than this machine's. Slurm's database knows the way.
+        self._to_cluster = [f"--clusters={cluster}"] if cluster else []
+
+    def for_queue(self, name: str) -> Slurm:
+        """Return the scheduler that asks the cluster of this name."""
+        return self if name == self.queue_name() else Slurm(self._environ, name)
 
     # Submitting a job.
 
+    def with_script(self, job: Job, script_name: str, script_text: str) -> Job:
+        """Return the job with the options in the script's #SBATCH lines."""
+        directives = read_sbatch_lines(script_name, script_text)
+        name = job.name or SbatchOptions(directives).value("job-name")
+        return replace(job, name=name or None, script_directives=directives)
+
     def wants_gpus(self, job: Job) -> bool:
         """Return whether the job asks for a GPU, with `--gpus` or with one of sbatch's own options."""
-        return job.gpu_count > 0 or any(re.match(r"--(gres=\"?gpu|gpus)|-G", option) for option in sbatch_options(job))
+        return bool(SbatchOptions.of(job).gpu_requests)
 
     def lacks_gpu_resource(self) -> bool | None:
         """Return whether no node has a generic resource for GPUs, or None if sinfo does not tell."""
@@ -108,8 +100,15 @@ class Slurm(Scheduler):
 
     def placement(self, job: Job) -> Placement:
         """Return the partitions that the job's options name, or else those in SBATCH_PARTITION."""
-        names = _last_value("--partition", sbatch_options(job), default=self._environ.get("SBATCH_PARTITION", ""))
-        return Placement(partitions=[name for name in names.strip('"').split(",") if name], gpu_type=job.gpu_type)
+        options = SbatchOptions.of(job)
+        names = options.value("partition") or self._environ.get("SBATCH_PARTITION", "")
+        gpu_types = {re.sub(r"(^|:)[0-9]+$", "", request) for request in options.gpu_requests}
+        clusters = options.value("clusters") or self._environ.get("SBATCH_CLUSTERS")
+        return Placement(
+            partitions=[name for name in names.split(",") if name],
+            gpu_type=gpu_types.pop() if len(gpu_types) == 1 else "",
+            is_other_cluster=bool(clusters) and clusters != self.cluster_name(),
+        )
 
     def render(self, job: Job, comment: str, payload: Payload) -> str:
         """Return the batch script."""
@@ -119,14 +118,38 @@ class Slurm(Scheduler):
     def submit(self, job: Job, text: str, job_environ: Mapping[str, str]) -> Submitted:
         """Hand the batch script to sbatch, and return the job that it has made."""
         # Variables such as SBATCH_PARTITION would outrank the script's lines, so these go on the command line too.
-        flags = [word for option in sbatch_options(job) for word in shlex.split(option)]
-        output = call(["sbatch", "--parsable", *flags], job_environ, input=os.fsencode(text))
-        match = re.search(r"(?m)^([0-9]+)(;\S+)?$", output)
+        options = SbatchOptions.of(job)
+        tasks: Sequence[int] = [0]
+        if options.has("array"):
+            with ignoring(SifmanError):  # Slurm is the judge of a list in --set or in the user's script
+                tasks = parse_array(options.value("array")).numbers
+        result = run(["sbatch", "--parsable", *options.words()], job_environ, input=os.fsencode(text))
+        if result.status != 0 and not options.has("clusters"):
+            self._require_small_array(max(tasks))
+        output = output_of("sbatch", result)
+        match = re.search(r"(?m)^([0-9]+)(?:;(\S+))?$", output)
         if not match:
             raise SifmanError(f"sbatch gave no job id: {excerpt(output)}", code="scheduler-failed")
-        return Submitted(scheduler=self.name, id=match[1], log=_log_path(flags, match[1]))
+        return Submitted(
+            scheduler=self.name,
+            id=match[1],
+            log=options.log_path(match[1]),
+            cluster=match[2] or "",
+            task_count=len(tasks),
+        )
 
-    def wait(self, submitted: Submitted, text: str) -> int:
+    def _require_small_array(self, highest_task: int) -> None:
+        """Refuse an array that is too large for the cluster, which sbatch only calls invalid."""
+        limit = self._site_settings.get("MaxArraySize", "") if highest_task else ""
+        if limit.isdecimal() and 0 < int(limit) <= highest_task:
+            raise SifmanError(
+                f"the array goes up to task {highest_task}, and this cluster's limit is {int(limit) - 1} "
+                "(Slurm's MaxArraySize)",
+                f"several jobs; split -l {int(limit) - 1} FILE divides a file for --each-line",
+                code="scheduler-failed",
+            )
+
+    def wait(self, submitted: Submitted) -> int:
         """Ask the controller until all of the job's tasks have ended, and return their highest exit status."""
         # Slurm forgets a task some minutes after its end, so the highest status is kept from one answer to the next.
         highest = 0
@@ -135,10 +158,12 @@ class Slurm(Scheduler):
             description = self._show_job_patiently(submitted.id, pauses)
             if description is None:
                 raise SifmanError(
-                    f"Slurm has forgotten job {submitted.id}", f"sacct -j {submitted.id}", code="job-forgotten"
+                    f"Slurm has forgotten job {submitted.id}",
+                    " ".join(["sacct", *self._to_cluster, "-j", submitted.id]),
+                    code="job-forgotten",
                 )
-            tasks = _parse_tasks(description)
-            statuses = [task.status for task in tasks if task.has_ended]
+            tasks = parse_tasks(description)
+            statuses = [task.status for task in tasks if task.state.is_final]
             highest = max([highest, *statuses])
             if tasks and len(statuses) == len(tasks):
                 return highest
@@ -146,7 +171,7 @@ class Slurm(Scheduler):
 
     def _show_job(self, job_id: str) -> str | None:
         """Return what scontrol says of a job, or None if the controller does not know the job."""
-        result = run(["scontrol", "show", "job", job_id], self._environ)
+        result = run(["scontrol", *self._to_cluster, "show", "job", job_id], self._environ)
         if result.status != 0 and "Invalid job id" in result.err + result.out:
             return None
         return output_of("scontrol", result)
@@ -166,7 +191,7 @@ class Slurm(Scheduler):
                     raise SifmanError(
                         f"Slurm has not answered for {format_duration(SILENCE_SECONDS)}, "
                         f"and job {job_id} may still run",
-                        f"squeue -j {job_id}",
+                        " ".join(["squeue", *self._to_cluster, "-j", job_id]),
                         code="scheduler-silent",
                     ) from error
             time.sleep(next(pauses))
@@ -191,28 +216,52 @@ class Slurm(Scheduler):
 
     def queue_name(self) -> str:
         """Return the cluster's name, because all its login nodes share one queue."""
-        return self.cluster_name() or "?"
+        return self._cluster or self.cluster_name() or _UNKNOWN_QUEUE
 
     def queued(self) -> set[str] | None:
         """Return the ids that squeue lists, or None if it fails. An array has one id for all its tasks."""
-        # Variables such as SQUEUE_USERS would hide jobs.
-        environ = {name: value for name, value in self._environ.items() if not name.startswith("SQUEUE_")}
-        with ignoring(SifmanError):
-            return set(call(["squeue", "--all", "--noheader", "--format=%F"], environ, seconds=BRIEF_SECONDS).split())
-        return None
+        listing = self._ask("squeue", "--all", "--noheader", "--format=%F")
+        return None if listing is None else set(listing.split())
 
     def shows_all_jobs(self) -> bool:
         """Return whether the site is known to let users see each other's jobs."""
         private_data = self._site_settings.get("PrivateData")
         return private_data is not None and "jobs" not in private_data
 
+    def states(self, jobs: Sequence[Submitted]) -> dict[str, JobState]:
+        """Return the states that the controller knows, and for tasks that it has forgotten, those in the accounts."""
+        user = f"--user={os.getuid()}"
+        listing = self._ask("squeue", "--all", "--noheader", user, "--array", "--states=all", "--format=%i|%T|%r")
+        remembered = parse_states(listing or "")
+        forgotten = [job.id for job in jobs if len(remembered.get(job.id, ())) < job.task_count]
+        accounted = {}
+        if forgotten:
+            ids = ",".join(forgotten[-_MOST_JOBS_ASKED:])
+            form = ("--allocations", "--noheader", "--parsable2", "--format=JobID,State")
+            accounted = parse_states(self._ask("sacct", user, f"--jobs={ids}", *form) or "")
+        states = {}
+        for job in jobs:
+            # The accounts lag behind, so the controller's word on which tasks are left counts.
+            past = accounted.get(job.id, {})
+            if listing is not None:
+                past = {task: state for task, state in past.items() if state.is_final}
+            tasks = past | remembered.get(job.id, {})
+            if tasks or listing is not None:
+                states[job.id] = state_of_job(list(tasks.values()), job.task_count)
+        return states
+
     @cached_property
     def _site_settings(self) -> Mapping[str, str]:
         """The controller's settings. There are none if it does not answer."""
+        return dict(re.findall(r"(?m)^(\w+) *= *(.*)$", self._ask("scontrol", "show", "config") or ""))
+
+    def _ask(self, program: str, *arguments: str) -> str | None:
+        """Return what a command says about the cluster, or None if it gives no answer soon."""
+        # Variables such as SQUEUE_USERS would hide jobs.
+        environ = {name: value for name, value in self._environ.items() if not name.startswith(("SQUEUE_", "SACCT_"))}
         with ignoring(SifmanError):
-            output = call(["scontrol", "show", "config"], self._environ, seconds=BRIEF_SECONDS)
-            return dict(re.findall(r"(?m)^(\w+) *= *(.*)$", output))
-        return {}
+            return call([program, *self._to_cluster, *arguments], environ, seconds=BRIEF_SECONDS)
+        return None
 
     # Surveying the nodes.
 
@@ -266,32 +315,6 @@ class Slurm(Scheduler):
         else:
             failure = excerpt(result.last_message, 200)
         return SurveyAnswer(output=result.out, failure=failure)
-
-
-def _last_value(flag: str, options: Sequence[str], default: str = "") -> str:
-    """Return the value of the last FLAG=VALUE among the options, which is the one that sbatch uses."""
-    values = [option.partition("=")[2] for option in options if option.startswith(f"{flag}=")]
-    return values[-1] if values else default
-
-
-def _log_path(flags: Sequence[str], job_id: str) -> str:
-    """Return the path of a job's output, with a * for each field of the pattern that is not known yet."""
-    fields = {
-        "%": "%",
-        "A": job_id,
-        "j": "*" if is_array(flags) else job_id,
-        "x": _last_value("--job-name", flags),
-    }
-    pattern = _last_value("--output", flags)
-    return os.path.abspath(re.sub(r"%[0-9]*(.)", lambda match: fields.get(match[1], "*"), pattern))
-
-
-def _parse_tasks(description: str) -> list[_Task]:
-    pattern = r"(?m)^ +JobState=(\w+).*\n(?:.*\n)*? +Requeue=.* ExitCode=([0-9]+):([0-9]+)"
-    return [
-        _Task(state=state, exit_code=int(exit_code), signal=int(signal))
-        for state, exit_code, signal in re.findall(pattern, description)
-    ]
 
 
 def _survey_command(partition: str, gpu_type: str | None, options: SurveyOptions) -> list[str]:

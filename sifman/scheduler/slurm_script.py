@@ -3,32 +3,41 @@
 from __future__ import annotations
 
 import os
-import re
 import shlex
-from collections.abc import Sequence
+from dataclasses import replace
 
 from sifman.base.errors import SifmanError
-from sifman.base.text import excerpt
-from sifman.scheduler.job import (
-    PLAIN_WORD,
-    TASK_ID,
-    Job,
-    parse_array,
-    parse_megabytes,
-    parse_time_limit,
-    require_one_line,
-)
+from sifman.base.log import logger
+from sifman.base.text import format_size
+from sifman.scheduler.job import TASK_ID, Job
 from sifman.scheduler.payload import SifmanPayload
+from sifman.scheduler.sbatch_options import SbatchOptions
+from sifman.scheduler.sweep import PLACEHOLDER, Sweep, Template, Word
 
-_RENDEZVOUS = """
+TORCHRUN_VARIABLES = ("PET_NNODES", "PET_NODE_RANK", "PET_NPROC_PER_NODE", "PET_MASTER_ADDR", "PET_MASTER_PORT")
+"""The variables that the script sets for torchrun, which takes them as the defaults of its options."""
+
+_LARGEST_SCRIPT_BYTES = 4_000_000
+"""Slurm's default for max_script_size is a little more."""
+_MEETING_POINT = """
 # Where the ranks meet, and which one each is. Values that are set already stay.
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 address=$(scontrol show node "$first" | sed -n 's/^ *NodeAddr=\\([^ ]*\\).*/\\1/p')
 export MASTER_ADDR="${MASTER_ADDR:-${address:-$first}}"
 export MASTER_PORT="${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}"
-ranked='export RANK="${RANK:-$SLURM_PROCID}" LOCAL_RANK="${LOCAL_RANK:-$SLURM_LOCALID}"
-    export WORLD_SIZE="${WORLD_SIZE:-$SLURM_NTASKS}"; exec "$@"'
 """
+_RANKS = """\
+ranked='export RANK="${RANK:-$SLURM_PROCID}" LOCAL_RANK="${LOCAL_RANK:-$SLURM_LOCALID}"
+    export NODE_RANK="${NODE_RANK:-$SLURM_NODEID}" WORLD_SIZE="${WORLD_SIZE:-$SLURM_NTASKS}"; exec "$@"'
+"""
+_LAUNCHERS = """\
+# torchrun takes the defaults of its options from the variables that start with PET_.
+export PET_MASTER_ADDR="$MASTER_ADDR" PET_MASTER_PORT="$MASTER_PORT" PET_NNODES="$SLURM_JOB_NUM_NODES"
+ranked='export NODE_RANK="$SLURM_NODEID" PET_NODE_RANK="$SLURM_NODEID"
+    export PET_NPROC_PER_NODE="{workers}"; exec "$@"'
+"""
+# If one launcher fails, the others would wait for it until their time is up.
+_ONE_TASK_ON_EACH_NODE = '--ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --kill-on-bad-exit=1'
 _START = """
 # A signal for this script alone (--signal=B:..., scancel --batch) goes on to the program.
 job=$SLURM_JOB_ID
@@ -45,99 +54,69 @@ step=$!
 while wait "$step"; status=$?; kill -0 "$step" 2>/dev/null; do :; done
 exit "$status"
 """
+_START_ONCE = """
+# As under sbatch, the user's script runs once, with all that the job has on its first node.
+exec {run}
+"""
 
 
 def batch_script(job: Job, comment: str, payload: SifmanPayload) -> str:
     """Return the script for sbatch. It needs no options beside its own lines, so it can be submitted by hand."""
-    options = sbatch_options(job)
-    lines = ["#!/bin/sh", *(f"#SBATCH {option}" for option in options), "", f"# {comment}"]
+    options, sweep = SbatchOptions.of(job), payload.sweep
+    lines = ["#!/bin/sh", *options.lines(), "", f"# {comment}"]
     lines += [f"export {name}={shlex.quote(value)}" for name, value in payload.env.items()]
-    if is_array(options):
-        lines.append(f'export {TASK_ID}="$SLURM_ARRAY_TASK_ID"')
-    script = "\n".join(lines) + "\n"
+    task = line = ""
+    if options.has("array"):
+        task = "$SLURM_ARRAY_TASK_ID"
+        lines.append(f'export {TASK_ID}="{task}"')
+    if sweep and sweep.lines:
+        line = "$sifman_line"
+        lines += _choice_of_line(sweep)
+    header = payload.header.shell_commands(node="$SLURM_JOB_NODELIST", task=task, line=line)
+    lines += ["", "# The start of the log says what ran.", "(", *(f"    {command}" for command in header), ")"]
 
+    run = " ".join(_quoted(word, line or task) for word in payload.command)
+    script = "\n".join(lines) + "\n" + _start(job, options, payload, run)
+    if len(os.fsencode(script)) > _LARGEST_SCRIPT_BYTES:
+        raise SifmanError(
+            f"the job's script is over Slurm's limit of {format_size(_LARGEST_SCRIPT_BYTES)}",
+            "several jobs, each with a part of the file of --each-line",
+            code="over-limit",
+        )
+    return script
+
+
+def _start(job: Job, options: SbatchOptions, payload: SifmanPayload, run: str) -> str:
+    """Return the end of the script, which starts the command line `run` as often as the job asks."""
     srun = "srun --export=ALL"
     if job.mpi:
         srun += " " + shlex.quote(f"--mpi={job.mpi}")
-    if _has_several_ranks(options):
-        script += _RENDEZVOUS
-        srun += ' /bin/sh -c "$ranked" sifman'
-    return script + _START.format(srun=srun, run=shlex.join(payload.command))
+    ranked = '/bin/sh -c "$ranked" sifman'
+    if job.torchrun:
+        granted_gpus = f"${{SLURM_GPUS_ON_NODE:-{job.gpu_count or 1}}}"
+        launchers = _LAUNCHERS.format(workers="gpu" if payload.has_whole_nodes else granted_gpus)
+        return _MEETING_POINT + launchers + _START.format(srun=f"{srun} {_ONE_TASK_ON_EACH_NODE} {ranked}", run=run)
+    if not options.has_several_ranks:
+        return _START.format(srun=srun, run=run)
+    if job.script_directives and not SbatchOptions.of(replace(job, script_directives=())).counts_tasks:
+        logger.warning("the script runs once, on the job's first node; --tasks N would start it N times")
+        return _START_ONCE.format(run=run)
+    return _MEETING_POINT + _RANKS + _START.format(srun=f"{srun} {ranked}", run=run)
 
 
-def sbatch_options(job: Job) -> list[str]:
-    """Return the job's options, each quoted for an #SBATCH line. The user's directives come last, and so they win."""
-    if job.array:
-        parse_array(job.array)  # only to refuse a faulty list: Slurm reads the text itself
-    values = {
-        "job-name": job.name,
-        "output": _log_pattern(job),
-        "partition": job.partition,
-        "account": job.account,
-        "gres": f"gpu:{job.gpus.strip().removeprefix('gpu:')}" if job.gpus and job.gpu_count else None,
-        "cpus-per-task": job.cpus,
-        "mem": f"{parse_megabytes('--memory', job.memory)}M" if job.memory else None,
-        "tmp": f"{parse_megabytes('--disk', job.disk)}M" if job.disk else None,
-        "time": _clock_time(parse_time_limit(job.time)) if job.time else None,
-        "nodes": job.nodes,
-        "ntasks": job.tasks,
-        "array": job.array.replace(" ", "") if job.array else None,
-    }
-    options = [f"--{key}={_quoted(key, str(value))}" for key, value in values.items() if value]
-    return options + [_option_from(directive) for directive in job.directives]
+def _choice_of_line(sweep: Sweep) -> list[str]:
+    """Return the shell code that gives each task its line. The lines stand in it, so the job needs no other file."""
+    cases = [f"    {number}) sifman_line={shlex.quote(line)} ;;" for number, line in sweep.values().items()]
+    return [
+        'case "$SLURM_ARRAY_TASK_ID" in',
+        *cases,
+        '    *) echo "sifman: there is no line for task $SLURM_ARRAY_TASK_ID" >&2; exit 125 ;;',
+        "esac",
+    ]
 
 
-def is_array(options: Sequence[str]) -> bool:
-    """Return whether these options of sbatch make an array job."""
-    return any(option.startswith(("--array", "-a")) for option in options)
-
-
-def _has_several_ranks(options: Sequence[str]) -> bool:
-    return any(re.match(r"(--nodes|--ntasks[\w-]*|-N|-n)[= ]?(?!1$)[0-9]", option) for option in options)
-
-
-def _option_from(directive: str) -> str:
-    """Return the option for a value of `--set`, which may be spelt `qos=high`, `--qos high` or `#SBATCH -q high`."""
-    match = re.fullmatch(r"(?:#SBATCH\s+)?(-{0,2})([A-Za-z][\w-]*)(?:(?:\s*=\s*|\s+)(.*))?", directive.strip(), re.S)
-    if not match:
-        raise SifmanError(
-            f"--set: '{excerpt(directive)}' is not an option of sbatch", "--set qos=high", code="invalid-argument"
-        )
-    dashes, key, value = match.groups()
-    if dashes == "-" or len(key) == 1:
-        flag, separator = f"-{key}", " "
-    else:
-        flag, separator = f"--{key}", "="
-    return flag if value is None else flag + separator + _quoted(key, value)
-
-
-def _log_pattern(job: Job) -> str:
-    """Return the value for `--output`.
-
-    Slurm puts the working directory before a relative name, and then reads % and backslashes in all of it. So a
-    working directory that has a % is written out, with the % doubled.
-    """
-    name = job.log or ("sifman-%A_%a.log" if job.array else "sifman-%j.log")
-    workdir = os.getcwd()
-    absolute = os.path.join(workdir.replace("%", "%%"), name)
-    if "\\" in absolute:
-        raise SifmanError(
-            f"the log {excerpt(absolute)} has a backslash, which Slurm drops",
-            "--log, with an absolute path",
-            code="unusable-path",
-        )
-    folder = os.path.dirname(name) or "."
-    if "%" not in folder and not os.path.isdir(folder):  # the job would fail without a word
-        raise SifmanError(f"--log: the folder {folder} does not exist", code="no-such-file")
-    return absolute if "%" in workdir else name
-
-
-def _quoted(key: str, value: str) -> str:
-    require_one_line(f"the {key}", value, "an #SBATCH line")
-    if re.fullmatch(PLAIN_WORD, value):
-        return value
-    return '"' + re.sub(r'([\\"])', r"\\\1", value) + '"'
-
-
-def _clock_time(seconds: int) -> str:
-    return f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}"
+def _quoted(word: Word, value: str) -> str:
+    """Return a word for the shell. In a template, the expression `value` takes the place of each placeholder."""
+    if not isinstance(word, Template):
+        return shlex.quote(word)
+    return f'"{value}"'.join(shlex.quote(piece) if piece else "" for piece in word.text.split(PLACEHOLDER))

@@ -8,7 +8,7 @@ from sifman.base.errors import SifmanError
 from sifman.base.programs import find_program
 from sifman.base.text import excerpt, format_list
 from sifman.scheduler.htcondor import HTCondor
-from sifman.scheduler.job import Job
+from sifman.scheduler.job import Job, option_of
 from sifman.scheduler.protocol import Scheduler
 from sifman.scheduler.slurm import Slurm
 
@@ -50,11 +50,11 @@ def scheduler_for_survey(name: str | None, environ: Mapping[str, str]) -> Schedu
 def require_known_options(job: Job, scheduler: Scheduler) -> None:
     """Refuse a job with an option that only another scheduler understands."""
     for other in SCHEDULERS:
-        for field, option in other.special_options.items():
-            if field not in scheduler.special_options and getattr(job, field) not in (None, ()):
+        for field in other.special_options:
+            if field not in scheduler.special_options and job.is_given(field):
                 raise SifmanError(
-                    f"{option} is for {other.title}, and this job is for {scheduler.title}",
-                    "--scheduler",
+                    f"{option_of(field)} is for {other.title}, and this job is for {scheduler.title}",
+                    "--log, for the job's log; or --scheduler" if field == "outputs" else "--scheduler",
                     code="conflicting-options",
                 )
 

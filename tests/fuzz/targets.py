@@ -34,6 +34,8 @@ from sifman.builder.recipes import find_recipe
 from sifman.cli.build import build
 from sifman.cli.pull import pull
 from sifman.cli.run import exec_, run, shell
+from sifman.cluster.job_records import JobRecord
+from sifman.cluster.user_script import find_user_script
 from sifman.container.compatibility import requirements_of
 from sifman.container.service.profiles import read_profile
 from sifman.environments.files import ProjectFiles
@@ -63,6 +65,10 @@ from sifman.registry.authfile import from_authfile
 from sifman.registry.challenge import parse_challenge
 from sifman.registry.manifests import resolve_platform
 from sifman.registry.mirrors import endpoints
+from sifman.scheduler.job import Job, Submitted
+from sifman.scheduler.sbatch_options import SbatchOptions
+from sifman.scheduler.slurm import Slurm
+from sifman.scheduler.sweep import read_sweep
 from sifman.sif.reader import open_image
 from sifman.sif.sandbox_contents import SandboxContents
 from sifman.sif.singularity_metadata import SingularityMetadata
@@ -341,7 +347,28 @@ def conda_pip(data):
     PipSection.read(["-r more.txt"], Path("project").absolute(), {}).fingerprint()
 
 
+def batch_script(data):
+    if script := find_user_script([str(saved("job.sh", data))]):
+        job = Slurm({}).with_script(Job(), script.name, script.text)
+        Slurm({"PATH": ""}).placement(job)
+        options = SbatchOptions.of(job)
+        assert options.lines()
+        assert not any("\0" in word for word in (*options.words(), options.log_path("1")))
+
+
+_JOB_RECORD = JobRecord(Submitted("slurm", "1", "/log"), "a", 1, "b:1", "b@c", _DIGEST, "", ["d"], "/", "sifman submit")
+
 TARGETS = {
+    "batch-script": Target(
+        batch_script,
+        [b"#!/bin/sh\n#SBATCH -N2 -J 'a b' --gres=gpu:a:1 # c\n#SBATCH -o %x-%4j -a 1-9 -D . -Hk\nsrun a\n"],
+    ),
+    "each-line": Target(lambda data: read_sweep(Job(each_line=str(saved("x", data)))).values(), [b"a b\r\n\n-c\n"]),
+    "job-record": Target(
+        lambda data: JobRecord.read(JsonObject.parse(data, "x")),
+        [json.dumps(asdict(_JOB_RECORD)).encode()],
+        with_other_values,
+    ),
     "pasted-line": Target(
         pasted_line,
         [

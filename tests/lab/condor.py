@@ -34,6 +34,7 @@ ENVIRONMENT_FOR_AssignedGPUs = CUDA_VISIBLE_DEVICES=/CUDA//
 NEGOTIATOR_INTERVAL = 1
 UPDATE_INTERVAL = 2
 CLAIM_WORKLIFE = 0
+FILETRANSFER_PLUGINS = {folder}/federation
 """
 _SAME = {
     "false": "BIND_ALL_INTERFACES ENABLE_IPV6 USE_SHARED_PORT RUNBENCHMARKS",
@@ -46,6 +47,13 @@ DetectedGPUs="GPU-aaaa0000, GPU-bbbb1111"
 GPU_aaaa0000=[ id="GPU-aaaa0000"; DeviceName="Tesla V100"; Capability=7.0; DriverVersion=12.2; NvidiaDriver="535.104.05"; MaxSupportedVersion=12020; ]
 GPU_bbbb1111=[ id="GPU-bbbb1111"; DeviceName="NVIDIA A100"; Capability=8.0; DriverVersion=12.2; NvidiaDriver="535.104.05"; MaxSupportedVersion=12020; ]
 """  # noqa: E501
+# The pool's only transfer plugin. The address osdf:///PATH or pelican://HOST/PATH stands for the file /PATH.
+_FEDERATION = """\
+if [ "$1" = -classad ]; then
+    printf '%s\\n' 'PluginVersion = "1"' 'PluginType = "FileTransfer"' 'SupportedMethods = "osdf,pelican"'
+else
+    cp "/${1#*://*/}" "$2"
+fi"""
 
 
 def _script(path, text):
@@ -84,6 +92,7 @@ def condor(folder):
     (folder / "config").write_text(_SETTINGS.format(folder=folder, port=free_port()) + same)
     _script(folder / "gpus", f"cat <<'END'\n{_GPUS}END")
     _script(folder / "apptainer", f'PATH={TOOLS / APPTAINER}/bin:/usr/bin exec apptainer "$@"')
+    _script(folder / "federation", _FEDERATION)
     _libexec(folder / "libexec")
     commands, variables = _clients(folder / "bin"), {"CONDOR_CONFIG": str(folder / "config")}
     become = ["setpriv", f"--reuid={owner.pw_uid}", f"--regid={owner.pw_gid}", "--init-groups"]

@@ -29,6 +29,7 @@ SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
 ReturnToService=2
 KillWait=20
+MaxArraySize=4001
 MailProg=/bin/true
 TaskProlog={folder}/prolog
 NodeName=DEFAULT CPUs=2 RealMemory=4000 TmpDisk=4000

@@ -1,13 +1,17 @@
 """Against a real pool, whose one node has a V100 and an A100 with driver 535."""
 
 import json
+import os
+import shlex
 from pathlib import Path
 
 import pytest
 
+import sifman as api
 from tests.lab import software
 from tests.lab.driver import ngc_pytorch
 from tests.lab.images import Image, file, layer
+from tests.lab.job_logs import header
 from tests.lab.people import wait_for
 from tests.lab.trees import make_sif, unsquash
 
@@ -27,6 +31,10 @@ def finished(user, *arguments, **options):
     return Path(done.stdout.split("\n")[1]).read_text()
 
 
+def state(user, job):
+    return json.loads(user("jobs", job, "--json").stdout)["state"]
+
+
 def test_a_job_takes_its_files_and_words_along_and_brings_results_back(user, image, odd_words, outside):
     folder = user.folder(user.home / "it's 100% $(HOME)")
     script = 'cat data/in $1 extra > result; shift; printf "<%s>" "$@" "$A" "$B"; cat /etc/os-release; exit 7'
@@ -38,6 +46,10 @@ def test_a_job_takes_its_files_and_words_along_and_brings_results_back(user, ima
     out = finished(user, *flags, image, *command, cwd=folder, env={"B": "passed"}, status=7)
     assert out == "".join(f"<{word}>" for word in (*odd_words, "$(id) 'x'", "passed")) + "ID=testimage\n"
     assert (folder / "result").read_text() == "abc"
+    (record,) = json.loads(user("jobs", "--json").stdout)
+    said = header(record["log"].removesuffix(".out") + ".err")
+    assert (said["image"], said["digest"], said["node"]) == (image, record["digest"], os.uname().nodename)
+    assert (shlex.split(said["command"]), record["state"]) == (list(map(str, command)), "failed")
     assert json.loads(user("ls", "--json").stdout)[0]["holds"] == []
 
 
@@ -68,9 +80,63 @@ def test_a_waiting_job_holds_its_image_and_a_held_one_ends_the_wait(user, image)
     job = done.stdout.split()[0]
     assert f"condor_release {job}" in done.stderr
     assert f"job {job}" in user("rm", image, status=1, code="image-held").stderr
+    assert state(user, job) == "held"
     user.call("condor_rm", job)
     wait_for(lambda: not user.call("condor_q", "-af", "ClusterId").stdout.strip())
     user("rm", image)
+    assert state(user, job) == "cancelled"
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("limit", [[], ["--array", "1-5%2"]], ids=["at once", "materialized late"])
+def test_each_line_stays_one_word_and_takes_its_own_file_along(user, image, outside, limit):
+    files = ["a $(task) 'b'.txt", str(user.write(outside / "far", "far"))]
+    lines = [*files, ' "q", $HOME # \\', "-n", ")"]
+    user.write(user.home / files[0], "near")
+    user.write(user.home / "lines", "\n".join(lines))
+    show = 'printf "<%s>" "$SIFMAN_TASK_ID" "$1" "$A" "$SIFMAN_IMAGE" "$SIFMAN_DIGEST"; cat -- "$2" 2>/dev/null; true'
+    flags = ["--scheduler=htcondor", "--wait", "--each-line", "lines", "--env", "A={}{}", *limit]
+    job = user("submit", *flags, image, "sh", "-c", show, "sh", "x{}y", "{}").stdout.split()[0]
+    record = json.loads(user("jobs", job, "--json").stdout)
+    for process, (line, content) in enumerate(zip(lines, ["near", "far", "", "", ""])):
+        expected = f"<{process + 1}><x{line}y><{line}{line}><{image}><{record['digest']}>{content}"
+        assert (user.home / f"sifman-{job}.{process}.out").read_text() == expected
+        assert header(user.home / f"sifman-{job}.{process}.err")["line"] == line.lstrip()
+    assert record["state"] == "completed"
+
+
+@pytest.mark.huge
+def test_each_number_chooses_the_files_and_the_state_outlives_the_event_log(user, image):
+    for number in (2, 4):
+        user.write(user.home / f"in-{number}", f"input {number}")
+    flags = ["--scheduler=htcondor", "--each", "2,4", "--input", "in-{}", "--output", "out-{}"]
+    job = user("submit", *flags, image, "sh", "-c", "cat in-* > out-{}; touch other").stdout.split()[0]
+    wait_for(lambda: user.call("condor_history", job, "-af", "ProcId").stdout.count("\n") == 2)
+    assert [(user.home / f"out-{number}").read_text() for number in (2, 4)] == ["input 2", "input 4"]
+    assert not (user.home / "other").exists()
+    (user.home / f"sifman-{job}.log").unlink()
+    assert state(user, job) == "completed"
+
+
+@pytest.mark.huge
+def test_the_node_fetches_an_image_and_an_input_from_the_federation(user, outside):
+    image = f"osdf://{make_sif(Image([software.busybox()]), outside / 'x.sif')}"
+    data = f"pelican://example.org{user.write(outside / 'data', 'fetched')}"
+    show = 'cat data; echo " $SIFMAN_IMAGE"; grep ^ProjectName .job.ad'
+    out = finished(user, "--input", data, "--account", "Lab_1", image, "sh", "-c", show)
+    assert out == f'fetched {image}\nProjectName = "Lab_1"\n'
+    assert f" {image} -- " in user("jobs", "--json").stdout
+
+
+def test_a_large_image_that_travels_gets_a_warning(tmp_path, caplog):
+    file = make_sif(Image([software.busybox()]), tmp_path / "x.sif")
+    api.submit(file, ["true"], scheduler="htcondor", dry_run=True)
+    os.truncate(file, 1_200_000_000)
+    api.submit(file, ["true"], scheduler="htcondor", transfer=False, dry_run=True)
+    assert not caplog.text
+    api.submit(file, ["true"], scheduler="htcondor", dry_run=True)
+    assert "1.2 GB" in caplog.text
+    assert "osdf://" in caplog.text
 
 
 def test_the_survey_reads_the_machine_ads(user, publish):

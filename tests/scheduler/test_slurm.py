@@ -14,6 +14,7 @@ from tests.lab.driver import uuid
 from tests.lab.errors import fails
 from tests.lab.gpu_code import installed, torch
 from tests.lab.images import file
+from tests.lab.job_logs import header, printed
 from tests.lab.mpi import push_mpi_image
 from tests.lab.people import wait_for
 
@@ -29,7 +30,7 @@ MEETING = """\
 import os, socket, time
 rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-me = "{RANK} {LOCAL_RANK} {SLURMD_NODENAME}".format(**os.environ)
+me = "{RANK} {LOCAL_RANK} {NODE_RANK} {SLURMD_NODENAME}".format(**os.environ)
 if rank == 0:
     with socket.create_server(address) as server:
         print(sorted([me, *(server.accept()[0].recv(99).decode() for _ in range(size - 1))]))
@@ -51,8 +52,8 @@ def user(user, cluster):
 
 
 def finished(user, *arguments, **options):
-    """Submit a job, wait for it, and return its log."""
-    return Path(user("submit", "--wait", *arguments, **options).stdout.split("\n")[1]).read_text()
+    """Submit a job, wait for it, and return what it has printed."""
+    return printed(user("submit", "--wait", *arguments, **options).stdout.split("\n")[1])
 
 
 def holds(user):
@@ -66,8 +67,19 @@ def test_a_job_gets_its_resources_and_its_words_and_returns_its_status(user, ima
     name = """a "b" it's #$x\\"""
     flags += ["--set", f"error={user.home}/errors", "--name", name, "--set", "comment=x y", "--env", "A=$(id)\n"]
     words = [*odd_words, "line\n#SBATCH --hold"]
-    log = finished(user, *flags, image, "sh", "-c", show, "sh", *words, cwd=folder, status=7)
-    assert log == ("".join(f"<{word}>" for word in (*words, "$(id)\n", name)) + "0,1 2\n")
+    done = user("submit", "--wait", *flags, image, "sh", "-c", show, "sh", *words, cwd=folder, status=7)
+    job, log = done.stdout.splitlines()
+    assert Path(log).read_text() == ("".join(f"<{word}>" for word in (*words, "$(id)\n", name)) + "0,1 2\n")
+    record, said = json.loads(user("jobs", job, "--json").stdout), header(user.home / "errors")
+    assert (record["state"], record["name"], record["log"], record["command"][4:]) == ("failed", name, log, words)
+    assert said.pop("command").startswith("sh -c 'printf")
+    assert said == {
+        "image": image,
+        "digest": record["digest"],
+        "node": "n1",
+        "driver": "580.95.05",
+        "GPUs": "0,1 granted; the node has NVIDIA A100-SXM4-40GB",
+    }
     assert not holds(user)
 
 
@@ -81,7 +93,7 @@ def test_the_printed_script_can_be_submitted_by_hand(user, image):
     assert "@sha256:" in script
     assert not user.call("squeue", "-h").stdout
     user.call("sbatch", "--wait", "-p", "cpu", user.write(user.home / "job.sh", script), env=env)
-    assert next(user.home.glob("sifman-*_4.log")).read_text() == f"{name} 4 s3cret\n"
+    assert printed(next(user.home.glob("sifman-*_4.log"))) == f"{name} 4 s3cret\n"
 
 
 def test_an_array_returns_its_highest_status(user, image):
@@ -113,7 +125,8 @@ def test_signals_reach_the_program_which_writes_its_checkpoint(user, publish, ho
 def test_the_ranks_of_two_nodes_find_each_other(user, python_image):
     user.write(user.home / "meet.py", MEETING)
     log = finished(user, "--nodes", "2", "--tasks", "4", "--gpus", "1", "--stage", python_image, "meet.py")
-    assert "['0 0 n1', '1 1 n1', '2 0 n2', '3 1 n2']" in log
+    assert "['0 0 0 n1', '1 1 0 n1', '2 0 1 n2', '3 1 1 n2']" in log
+    assert "sifman: image" not in log  # the header comes once, and not for each rank
     assert log.count("sifman: unpacking") == 1  # the others may say that they wait for that
 
 
@@ -253,11 +266,11 @@ def test_waiting_for_a_silent_controller_says_so_and_ends(tmp_path, monkeypatch,
     scheduler = slurm_whose_scontrol_fails(tmp_path, "Unable to contact slurm controller")
     monkeypatch.setattr(slurm, "SILENCE_SECONDS", 0)
     with fails("scheduler-silent", "job 7"):
-        scheduler.wait(Submitted(scheduler="slurm", id="7", log="log"), "")
+        scheduler.wait(Submitted(scheduler="slurm", id="7", log="log"))
     assert "waiting for job 7" in caplog.text
 
 
 def test_waiting_for_a_forgotten_job_ends_at_once(tmp_path):
     scheduler = slurm_whose_scontrol_fails(tmp_path, "slurm_load_jobs error: Invalid job id specified")
     with fails("job-forgotten", "job 7"):
-        scheduler.wait(Submitted(scheduler="slurm", id="7", log="log"), "")
+        scheduler.wait(Submitted(scheduler="slurm", id="7", log="log"))
