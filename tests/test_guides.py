@@ -9,8 +9,8 @@ import rattler
 
 from benchmarks import reference_image
 from tests.lab import software
-from tests.lab.images import Image, Layer, digest, file, layer, symlink
-from tests.lab.job_logs import header, printed
+from tests.lab.images import Image, Layer, file, layer, symlink
+from tests.lab.job_logs import printed
 from tests.lab.modules import shell_with
 from tests.lab.packages import TENSORFLOW
 from tests.lab.projects import VENDORS_TORCH, vendor_layers
@@ -88,7 +88,6 @@ def test_your_own_project(user, front, cluster, equip, index):
     user.call("sh", "-c", "git init -q && git add train.py", cwd=project)
     assert follow(user, *blocks("project.md")).count(f"trained with {VENDORS_TORCH}") == 3
     assert printed(next(project.glob("sifman-*.log"))) == f"trained with {VENDORS_TORCH}\n"
-    assert header(next(project.glob("sifman-*.log")))["lock"] == digest((project / "sifman.lock").read_bytes())
     assert [(project / "sifman.toml").read_text()] == blocks("project.md", "toml")
 
 

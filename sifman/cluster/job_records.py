@@ -20,6 +20,7 @@ from sifman.base.text import excerpt, format_duration
 from sifman.images.user_packages import names_in
 from sifman.scheduler.job import Submitted
 from sifman.scheduler.job_state import JobState
+from sifman.scheduler.protocol import UNKNOWN_QUEUE
 from sifman.scheduler.table import scheduler_named
 from sifman.store.layout import readable_name
 
@@ -142,7 +143,9 @@ class JobRecords:
             scheduler = scheduler_named(scheduler_name, self._environ)
             if not scheduler or not undecided:
                 continue
-            answers = scheduler.for_queue(queue).states([record.job for record in undecided])
+            if queue != UNKNOWN_QUEUE:
+                scheduler = scheduler.for_queue(queue)
+            answers = scheduler.states([record.job for record in undecided])
             if len(answers) < len(undecided):
                 logger.warning("%s on %s does not answer, so some states are unknown", scheduler.title, queue)
             states |= {(it.job, it.submitted): answers[it.job.id] for it in undecided if it.job.id in answers}

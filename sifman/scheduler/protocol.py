@@ -11,6 +11,9 @@ from sifman.scheduler.job_state import JobState
 from sifman.scheduler.payload import Payload
 from sifman.scheduler.survey import Survey, SurveyOptions
 
+UNKNOWN_QUEUE = "?"
+"""The name of a queue whose scheduler has not told it."""
+
 
 @dataclass(frozen=True)
 class Placement:

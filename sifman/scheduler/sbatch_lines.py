@@ -14,7 +14,7 @@ from sifman.scheduler.job import Directive
 SBATCH_LINE = re.compile(r"#SBATCH(?=[\s-]|$)")
 """Matches the start of a line with options for sbatch."""
 
-_VALUED_LETTERS = dict(
+_VALUED_LETTERS: dict[str, str] = dict(
     re.findall(
         r"(\w):(\S+)",
         "a:array A:account b:begin B:extra-node-info c:cpus-per-task C:constraint d:dependency D:chdir e:error "
@@ -23,13 +23,13 @@ _VALUED_LETTERS = dict(
     )
 )
 """The long name of each short option that takes a value."""
-_SWITCH_LETTERS = dict(
+_SWITCH_LETTERS: dict[str, str] = dict(
     re.findall(r"(\w):(\S+)", "h:help H:hold k:no-kill O:overcommit Q:quiet s:oversubscribe v:verbose V:version W:wait")
 )
 _VALUED_NAMES = (
     *_VALUED_LETTERS.values(),
     *("gres", "gpus-per-node", "gpus-per-task", "gpus-per-socket", "cpus-per-gpu", "ntasks-per-node", "tmp"),
-    *("mem", "mem-per-cpu", "mem-per-gpu", "comment"),
+    *("mem", "mem-per-cpu", "mem-per-gpu", "comment", "extra"),
 )
 """The long options that are known to take a value. sbatch has more, which are passed on as they are written."""
 _ABOUT_SBATCH_ITSELF = ("wait", "quiet", "wrap", "test-only", "help", "usage", "version")

@@ -17,7 +17,7 @@ from sifman.scheduler.commands import BRIEF_SECONDS, call, growing_pauses, outpu
 from sifman.scheduler.job import TASK_ID, Job, Submitted, parse_array
 from sifman.scheduler.job_state import JobState, state_of_job
 from sifman.scheduler.payload import Payload, SifmanPayload
-from sifman.scheduler.protocol import Placement, Scheduler
+from sifman.scheduler.protocol import UNKNOWN_QUEUE, Placement, Scheduler
 from sifman.scheduler.sbatch_lines import read_sbatch_lines
 from sifman.scheduler.sbatch_options import SbatchOptions
 from sifman.scheduler.slurm_script import batch_script
@@ -31,7 +31,6 @@ _LONGEST_PAUSE_SECONDS = 10
 _SURVEY_RUN_SECONDS = 90
 _MOST_JOBS_ASKED = 2000
 """How many ids one call of sacct gets."""
-_UNKNOWN_QUEUE = "?"
 _JOB_VARIABLES = (
     r"SLURM_(?!CONF|JWT$|CLUSTERS$)\w+|SLURMD_\w+|SRUN_\w+|PMIX?_(?!MCA_)\w+|(CUDA|ROCR|HIP)_VISIBLE_DEVICES"
     rf"|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|(LOCAL_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_ADDR|{TASK_ID}"
@@ -216,7 +215,7 @@ class Slurm(Scheduler):
 
     def queue_name(self) -> str:
         """Return the cluster's name, because all its login nodes share one queue."""
-        return self._cluster or self.cluster_name() or _UNKNOWN_QUEUE
+        return self._cluster or self.cluster_name() or UNKNOWN_QUEUE
 
     def queued(self) -> set[str] | None:
         """Return the ids that squeue lists, or None if it fails. An array has one id for all its tasks."""
