@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from tests.lab.driver import stand_in_driver
+from tests.lab.images import digest
+from tests.lab.job_logs import header, printed
 from tests.lab.packages import TENSORFLOW
 from tests.lab.people import wait_for
 
@@ -27,6 +29,7 @@ def test_a_queued_job_keeps_its_packages_and_holds_them(project, cluster, index)
     job, log = project(
         "submit", "--set", "hold", "--gpus", "1", "--tasks", "2", ".", "sh", "-c", 'demo; "$@"', "sh", *SHOW
     ).stdout.splitlines()
+    lock = digest(project.read("sifman.lock").encode())
 
     index.add("tiny", "2")
     project.write("sifman.toml", project.read("sifman.toml").replace("SEED = 1", "SEED = 2"))
@@ -36,7 +39,11 @@ def test_a_queued_job_keeps_its_packages_and_holds_them(project, cluster, index)
     assert holds(project) == ["environment", "environment", "job", "job"]
     person.call("scontrol", "release", job)
     wait_for(lambda: not person.call("squeue", "-h").stdout)
-    assert sorted(Path(log).read_text().splitlines()) == ["1 1", "1 1", "hello", "hello"]
+    assert sorted(printed(log).splitlines()) == ["1 1", "1 1", "hello", "hello"]
+    record = json.loads(project("jobs", job, "--json").stdout)
+    assert header(log)["lock"] == record["lock"] == lock
+    log = person.shell(record["repeat"].replace("--set=hold", "--wait")).stdout.splitlines()[1]
+    assert sorted(printed(log).splitlines()) == ["1 1", "1 1", "hello", "hello"]
     assert holds(project) == ["environment", "environment"]
 
 
@@ -51,6 +58,9 @@ def test_htcondor_gets_one_sif_with_everything(project, pool):
     submit = ["submit", "--scheduler", "htcondor"]
     done = project(*submit, "--wait", ".", "sh", "-c", 'demo; "$@"', "sh", *SHOW)
     assert Path(done.stdout.split("\n")[1]).read_text() == "hello\n1 1\n"
+    said = header(done.stdout.split("\n")[1].removesuffix(".out") + ".err")
+    assert said["lock"] == digest(project.read("sifman.lock").encode())
+    assert said["digest"] == json.loads(project("info", ".", "--json").stdout)["digest"]
     assert "into one SIF" not in project(*submit, "--dry-run", ".", "true").stderr
     project.write("demo/__init__.py", "")
     assert "into one SIF" in project(*submit, "--dry-run", ".", "true").stderr

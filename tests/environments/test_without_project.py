@@ -7,6 +7,7 @@ import pytest
 
 from tests.lab import software
 from tests.lab.images import Image, file, symlink
+from tests.lab.job_logs import printed
 from tests.lab.people import wait_for
 from tests.lab.projects import Checkout, installed, vendor_layers
 
@@ -59,7 +60,7 @@ def test_a_job_has_the_packages_of_the_moment_of_its_submission(user, base, clus
     user("gc", "--unused-for", "0", "--force")
     user.call("scontrol", "release", ",".join(job for job, _ in jobs))
     wait_for(lambda: not user.call("squeue", "-h").stdout)
-    assert [Path(log).read_text() for _, log in jobs] == ["[]\n", "['1']\n", "tiny 1\n['1', '1']\n"]
+    assert [printed(log) for _, log in jobs] == ["[]\n", "['1']\n", "tiny 1\n['1', '1']\n"]
     assert user("run", base, "python", "-c", SHOW).stdout == "['2']\n"
 
 
