@@ -55,6 +55,18 @@ class OfflineError(SifmanError):
     code = "offline"
 
 
+class RefusedError(SifmanError):
+    """The site's policy or a withdrawal forbids the image, so no other source of it would help."""
+
+    code = "policy-refused"
+
+
+class NotSignedError(SifmanError):
+    """The image lacks a signature that the site's policy or the user asks for."""
+
+    code = "not-signed"
+
+
 class CorruptBlobError(SifmanError):
     """A layer or another blob does not match its digest. It may have been damaged on the way."""
 

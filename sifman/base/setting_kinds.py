@@ -156,7 +156,7 @@ class Hosts(ListKind):
     def check(self, value: object, file: SettingsFile | None) -> object:
         """Return the canonical name of each host."""
         try:
-            return tuple(map(parse_host, _texts(value)))
+            return tuple(map(parse_host, texts_in(value)))
         except SifmanError as error:
             raise ValueError(f"should list hosts, but {error}") from error
 
@@ -166,7 +166,7 @@ class Mirrors(ListKind):
 
     def check(self, value: object, file: SettingsFile | None) -> object:
         """Return the rules without their spaces and schemes."""
-        rules = tuple(re.sub(r"\s|https?://", "", rule) for rule in _texts(value))
+        rules = tuple(re.sub(r"\s|https?://", "", rule) for rule in texts_in(value))
         for rule in rules:
             match = re.fullmatch(r"([^/=]+)(?:/[\w./-]*)?=([^/=]+)(?:/[\w./-]*)?", rule, re.ASCII)
             if not match or not all(is_host(host.lower()) for host in match.groups()):
@@ -184,7 +184,7 @@ class Folders(ListKind):
     def check(self, value: object, file: SettingsFile | None) -> object:
         """Return the absolute paths, without any that uses a variable which is not set."""
         # An entry such as $SLURM_TMPDIR means nothing outside a job, and is no mistake there.
-        return tuple(_path(text, file) for text in _texts(value) if not _unset_variable(text, file))
+        return tuple(_path(text, file) for text in texts_in(value) if not _unset_variable(text, file))
 
 
 class Patterns(ListKind):
@@ -195,7 +195,7 @@ class Patterns(ListKind):
 
     def check(self, value: object, file: SettingsFile | None) -> object:
         """Return the patterns as they are."""
-        patterns = _texts(value)
+        patterns = texts_in(value)
         for pattern in patterns:
             if not re.fullmatch(r"[A-Za-z0-9_*?]+", pattern):
                 raise ValueError(f"should list variable names, with * and ? if need be, not '{excerpt(pattern)}'")
@@ -209,7 +209,7 @@ def _text(value: object) -> str:
     return value.strip()
 
 
-def _texts(value: object) -> tuple[str, ...]:
+def texts_in(value: object) -> tuple[str, ...]:
     """Return a value that must be a text or a list of texts, without the empty ones."""
     entries = [value] if isinstance(value, str) else value
     if not isinstance(entries, list) or not all(isinstance(entry, str) for entry in entries):

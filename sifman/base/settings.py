@@ -1,19 +1,22 @@
 """Reading the settings.
 
 A SIFMAN_* variable outranks the user's file, which outranks the site's file. With none of them, everything works.
+What the site's policy fixes outranks them all, and the flags too.
 """
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from sifman.base.errors import SifmanError
 from sifman.base.folders import config_folder, personal_folder
-from sifman.base.log import logger
+from sifman.base.log import logger, warn_once
+from sifman.base.policy import Policy
+from sifman.base.policy_file import SYSTEM_FOLDER, policy_paths, read_policy
 from sifman.base.setting_kinds import (
     Choice,
     Count,
@@ -32,6 +35,8 @@ from sifman.base.setting_kinds import (
 from sifman.base.text import excerpt, nearest
 from sifman.base.textfile import read_text
 from sifman.base.toml import location_of, parse_toml
+
+T = TypeVar("T")
 
 
 def _setting(kind: SettingKind, about: str, default: object) -> Any:
@@ -70,8 +75,25 @@ class Settings:
     stage_dir: Path | None = _setting(Folder(), "a local disk for stages that outlast a job", default=None)
     shared_mount: bool = _setting(Flag(), "whether your containers share one mount of an image", default=True)
 
+    policy: Policy = field(default_factory=Policy)
+    """The site's policy. It is no setting, but is read with them and goes wherever they go."""
 
-KEYS = {setting.name: setting for setting in fields(Settings)}
+    def unless_fixed(self, key: str, flag: T | None) -> T | None:
+        """Return the value of a flag that stands for a setting. If the policy fixes that, warn and return None."""
+        file = self.policy.file_that_fixes(key)
+        if flag is None or not file:
+            return flag
+        if flag != getattr(self, key):
+            warn_once(f"{file.path} fixes the setting {key}, so no option changes it")
+        return None
+
+    def with_flags(self, **flags: Any) -> Settings:
+        """Return the settings with the values that flags give them. None stands for a flag that is not given."""
+        heeded = {key: value for key, value in flags.items() if self.unless_fixed(key, value) is not None}
+        return replace(self, **heeded)
+
+
+KEYS = {setting.name: setting for setting in fields(Settings) if setting.metadata}
 """The field of each setting, by its key. Its metadata holds its "kind", its "default" and what it is "about"."""
 
 
@@ -81,13 +103,14 @@ class Assignment:
 
     key: str
     value: Any
+    """None if a policy fixes the setting at its default."""
     origin: str
     """The path of the file, or the name of the variable."""
 
 
 def site_file(environ: Mapping[str, str]) -> Path:
     """Return the path of the site's settings file, which need not exist."""
-    return Path(environ.get("SIFMAN_SITE_CONFIG") or "/etc/sifman/config.toml")
+    return Path(environ.get("SIFMAN_SITE_CONFIG") or SYSTEM_FOLDER / "config.toml")
 
 
 def user_file(environ: Mapping[str, str]) -> Path:
@@ -97,22 +120,34 @@ def user_file(environ: Mapping[str, str]) -> Path:
 
 def load_settings(environ: Mapping[str, str]) -> Settings:
     """Read the files and the variables, and return the settings that result."""
-    return settings_from(read_assignments(environ), environ)
+    policy = load_policy(environ)
+    return settings_from(read_assignments(environ, policy), environ, policy)
 
 
-def settings_from(assignments: Mapping[str, Assignment], environ: Mapping[str, str]) -> Settings:
+def load_policy(environ: Mapping[str, str]) -> Policy:
+    """Read the site's policy files, and return their rules."""
+
+    def check_setting(key: str, value: object, file: Path) -> object:
+        return check_value(key, value, SettingsFile(folder=file.parent, environ=environ))
+
+    return read_policy(policy_paths(site_file(environ)), check_setting)
+
+
+def settings_from(
+    assignments: Mapping[str, Assignment], environ: Mapping[str, str], policy: Policy | None = None
+) -> Settings:
     """Return the settings with these values, and with the default of every other key."""
     values: dict[str, Any] = {}
     for key, setting in KEYS.items():
         default = setting.metadata["default"]
-        if key in assignments:
+        if key in assignments and assignments[key].value is not None:
             values[key] = assignments[key].value
         else:
             values[key] = default(environ) if callable(default) else default
-    return Settings(**values)
+    return Settings(**values, policy=policy or Policy())
 
 
-def read_assignments(environ: Mapping[str, str]) -> dict[str, Assignment]:
+def read_assignments(environ: Mapping[str, str], policy: Policy) -> dict[str, Assignment]:
     """Return, by key, the value that counts for each setting that is set anywhere."""
     site = site_file(environ)
     if environ.get("SIFMAN_SITE_CONFIG") and not os.path.exists(site):
@@ -128,6 +163,10 @@ def read_assignments(environ: Mapping[str, str]) -> dict[str, Assignment]:
                 origin=f"{weaker.origin} + {stronger.origin}",
             )
         assignments[stronger.key] = stronger
+    for key in KEYS:
+        if file := policy.file_that_fixes(key):
+            logger.debug("%s fixes %s", file.path, key)
+            assignments[key] = Assignment(key=key, value=file.settings[key], origin=str(file.path))
     return assignments
 
 

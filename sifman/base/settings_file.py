@@ -12,9 +12,17 @@ import tomlkit
 from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.files import replacing
 from sifman.base.leases import changing
-from sifman.base.log import logger
+from sifman.base.log import ignoring, logger
 from sifman.base.setting_kinds import Folder, Folders, ListKind, Program, SettingKind
-from sifman.base.settings import KEYS, check_value, kind_of, read_assignments, require_known_key, settings_from
+from sifman.base.settings import (
+    KEYS,
+    check_value,
+    kind_of,
+    load_policy,
+    read_assignments,
+    require_known_key,
+    settings_from,
+)
 from sifman.base.text import is_utf8
 from sifman.base.textfile import read_text
 from sifman.base.toml import parse_toml
@@ -35,7 +43,7 @@ def show_settings(environ: Mapping[str, str], key: str | None = None) -> list[Sh
     """Return every setting with its value and its origin, or only the one that `key` names."""
     if key is not None:
         require_known_key(key)
-    assignments = read_assignments(environ)
+    assignments = read_assignments(environ, load_policy(environ))
     settings = settings_from(assignments, environ)
     return [
         ShownSetting(
@@ -62,6 +70,13 @@ def set_setting(file: Path, key: str, words: Sequence[str]) -> Path:
         value = [_anchored(path) for path in value] if isinstance(value, list) else _anchored(str(value))
     check_value(key, value)
     return _edit(file, key, value)
+
+
+def warn_if_fixed(key: str, environ: Mapping[str, str]) -> None:
+    """Warn if the site's policy fixes a setting, so that no settings file has a say in it."""
+    with ignoring(SifmanError):
+        if file := load_policy(environ).file_that_fixes(key):
+            logger.warning("this has no effect while %s fixes %s", file.path, key)
 
 
 def unset_setting(file: Path, key: str) -> Path:

@@ -53,6 +53,7 @@ def set_(key: str, values: tuple[str, ...], site: bool) -> None:
     """Set a value in your settings file."""
     file = settings_file.set_setting(_file_to_change(site=site), key, values)
     output.say(f"set {key} in {file}")
+    settings_file.warn_if_fixed(key, os.environ)
 
 
 @config.command()

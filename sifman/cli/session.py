@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import os
-from dataclasses import replace
 
 from sifman.base.settings import load_settings
 from sifman.images.session import Session
 
 
 def open_session(platform: str | None = None, *, jobs: int | None = None, compression: str | None = None) -> Session:
-    """Return the command's session. The flags that are given outrank the settings of the same name."""
-    settings = load_settings(os.environ)
-    settings = replace(settings, jobs=jobs or settings.jobs, compression=compression or settings.compression)
+    """Return the command's session. The flags that are given outrank the settings that no policy fixes."""
+    settings = load_settings(os.environ).with_flags(jobs=jobs, compression=compression)
     return Session.with_settings(settings, os.environ, platform)

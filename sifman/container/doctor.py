@@ -15,8 +15,9 @@ from typing import Literal
 
 from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.log import ignoring, logger
+from sifman.base.policy import Policy
 from sifman.base.programs import find_program
-from sifman.base.settings import read_assignments, settings_from
+from sifman.base.settings import load_policy, read_assignments, settings_from
 from sifman.base.text import excerpt, format_count, format_list, format_size
 from sifman.container.gpu_access import GpuAccess
 from sifman.container.prepare import ExecOptions, Launch, prepare
@@ -32,6 +33,7 @@ from sifman.launch.mount_method import MountMethod, find_mount_method, require_n
 from sifman.launch.request import ExecRequest
 from sifman.launch.shared_mount import RunningKeeper
 from sifman.launch.signal_shim import UNPROTECTED_HELPER_WARNING
+from sifman.registry.key_check import verifier_for
 from sifman.scheduler.slurm import Slurm
 from sifman.sif.probe import write_probe_image
 from sifman.store.store import Store
@@ -60,13 +62,16 @@ def diagnose(environ: Mapping[str, str]) -> Iterator[Finding]:
     This makes its own session, because settings that cannot be read are a finding here, and not an error.
     """
     try:
-        assignments = read_assignments(environ)
-        session = Session.with_settings(settings_from(assignments, environ), environ)
+        policy = load_policy(environ)
+        assignments = read_assignments(environ, policy)
+        session = Session.with_settings(settings_from(assignments, environ, policy), environ)
     except SifmanError as error:
         yield _failure("settings", error, "mend that line")
         return
     origins = sorted({assignment.origin for assignment in assignments.values()})
     yield Finding("settings", "ok", f"from {format_list(origins)}" if origins else "all defaults")
+    if policy.files:
+        yield _check_policy(policy)
     yield from _check_containers(session)
     yield _check_store(session.settings.store)
     yield from map(_check_site_store, session.settings.site_stores)
@@ -78,6 +83,16 @@ def diagnose(environ: Mapping[str, str]) -> Iterator[Finding]:
 def _failure(check: str, error: SifmanError, default_remedy: str) -> Finding:
     logger.debug("the check '%s' has failed with the code %s", check, error.code)
     return Finding(check, "fail", str(error), remedy=error.hint or default_remedy)
+
+
+def _check_policy(policy: Policy) -> Finding:
+    """Check that each key can be used, which otherwise shows only when a signed image is pulled."""
+    try:
+        for key in (key for file in policy.files for rule in file.signatures for key in rule.keys):
+            verifier_for(key)
+    except SifmanError as error:
+        return _failure("policy", error, "tell the site's administrator")
+    return Finding("policy", "ok", f"from {format_list([str(file.path) for file in policy.files])}")
 
 
 # Containers.
@@ -122,6 +137,7 @@ def _start_test_container(session: Session) -> tuple[trial.Trial, Finding]:
     with wrap_os_error("make a test image"), tempfile.TemporaryDirectory(prefix="sifman-doctor-") as folder:
         image = Path(folder, "probe.sif")
         write_probe_image(image)
+        session = session.with_policy(session.policy.with_own_folder(image.parent))
         try:
             launch = prepare(image, ExecRequest(trial.COMMAND), ExecOptions(gpu=False), session)
             return trial.try_plan(launch.plan), _check_shared_mount(launch)

@@ -11,6 +11,7 @@ from pathlib import Path
 from sifman.base.folders import personal_folder
 from sifman.base.log import logger
 from sifman.base.platform import Platform, parse_platform
+from sifman.base.policy import Policy
 from sifman.base.settings import Settings, load_settings
 from sifman.launch.host import describe_file_system
 from sifman.store.stores import Stores
@@ -44,6 +45,15 @@ class Session:
             platform=parse_platform(platform),
             environ=dict(environ),
         )
+
+    @property
+    def policy(self) -> Policy:
+        """The site's rules about images."""
+        return self.settings.policy
+
+    def with_policy(self, policy: Policy) -> Session:
+        """Return the same session under other rules about images."""
+        return replace(self, settings=replace(self.settings, policy=policy))
 
     def for_platform(self, platform: Platform) -> Session:
         """Return the same session for the images of another platform."""

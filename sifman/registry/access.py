@@ -7,7 +7,7 @@ from contextlib import closing
 from itertools import zip_longest
 from typing import TypeVar
 
-from sifman.base.errors import IncompatibleError, OfflineError, SifmanError, StoreError
+from sifman.base.errors import IncompatibleError, OfflineError, RefusedError, SifmanError, StoreError
 from sifman.base.log import logger
 from sifman.base.reference import Reference
 from sifman.base.settings import Settings
@@ -21,11 +21,14 @@ T = TypeVar("T")
 
 def require_online(settings: Settings, reason: str) -> None:
     """Raise an OfflineError if the setting `offline` is on. `reason` says why the network is needed."""
-    if settings.offline:
+    if not settings.offline:
+        return
+    if file := settings.policy.file_that_fixes("offline"):
         raise OfflineError(
-            f"{reason}, and the setting offline is on",
-            "do that on a login node, or set SIFMAN_OFFLINE=0",
+            f"{reason}, and the rule 'offline' in {file.path} forbids asking for it",
+            "sifman ls, for the images that are here; or ask the site's administrator",
         )
+    raise OfflineError(f"{reason}, and the setting offline is on", "do that on a login node, or set SIFMAN_OFFLINE=0")
 
 
 def with_repository(
@@ -40,6 +43,7 @@ def with_repository(
 
     `listing` asks the registry first, because a mirror knows only the tags that somebody has pulled.
     """
+    settings.policy.require_allowed(reference, reference.repository)
     require_online(settings, f"{reference.repository} must be asked for")
     *mirrors, registry = endpoints(reference, settings, environ)
     in_turn = [registry, *mirrors] if listing else [*mirrors, registry]
@@ -63,7 +67,7 @@ def with_repository(
 
 def _is_final(error: SifmanError, endpoint: Endpoint, *, listing: bool) -> bool:
     """Return whether no other endpoint could do better."""
-    if isinstance(error, (StoreError, IncompatibleError)):
+    if isinstance(error, (StoreError, IncompatibleError, RefusedError)):
         return True
     # A mirror's list of tags serves only if the registry cannot be reached.
     return listing and not endpoint.is_mirror and not isinstance(error, UnreachableError)

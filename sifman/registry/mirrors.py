@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import glob
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sifman.base.errors import SifmanError
+from sifman.base.errors import RefusedError, SifmanError
 from sifman.base.folders import config_folder
 from sifman.base.json_object import JsonObject
-from sifman.base.log import logger
+from sifman.base.log import logger, warn_once
+from sifman.base.policy import Policy
 from sifman.base.reference import Reference, canonical_host
 from sifman.base.settings import Settings
 from sifman.base.textfile import read_text
@@ -30,14 +31,22 @@ class Endpoint:
     insecure: bool = False
     """Whether `registries.conf` allows it to be asked without TLS."""
 
+    @property
+    def reference(self) -> Reference:
+        """The repository under the name that it has at this place, without any login."""
+        return Reference(host=self.host.rpartition("@")[2], path=self.path)
+
     def __str__(self) -> str:
         """Return the endpoint for the debug log, without any login that was written into a mirror's address."""
-        location = f"{self.host}/{self.path}".rpartition("@")[2]
+        location = self.reference.repository
         return f"the mirror {location}" if self.is_mirror else location
 
 
 def endpoints(reference: Reference, settings: Settings, environ: Mapping[str, str]) -> list[Endpoint]:
-    """Return the places to ask for a reference: its mirrors in the order of their turns, and last its registry."""
+    """Return the places to ask for a reference: its mirrors in the order of their turns, and last its registry.
+
+    A mirror decides what a tag means. So the site's policy must allow it, or must itself have set it.
+    """
     repository = reference.repository
     registry = Endpoint(reference.host, reference.path)
     mirrors = []
@@ -45,6 +54,8 @@ def endpoints(reference: Reference, settings: Settings, environ: Mapping[str, st
         prefix, _, location = rule.partition("=")
         if _matched_start(repository, prefix):
             mirrors.append(_relocated(repository, prefix, location))
+    if not settings.policy.file_that_fixes("mirrors"):
+        mirrors = _allowed(mirrors, settings.policy)
 
     entries = _read_registries_conf(environ)
     if prefixes := [prefix for prefix in entries if _matched_start(repository, prefix)]:
@@ -52,12 +63,25 @@ def endpoints(reference: Reference, settings: Settings, environ: Mapping[str, st
         entry = entries[prefix]
         if entry.get("blocked", bool, False):
             raise SifmanError(f"{entry.label} blocks pulls from {prefix}", code="registry-blocked")
-        mirrors += _mirrors_of_entry(entry, prefix, reference)
+        mirrors += _allowed(_mirrors_of_entry(entry, prefix, reference), settings.policy)
         if location := entry.get("location", str, ""):
             registry = _relocated(repository, prefix, location)
+            settings.policy.require_allowed(registry.reference, f"{registry}, to which {entry.label} leads,")
         registry = replace(registry, insecure=entry.get("insecure", bool, False))
 
     return [*(replace(mirror, is_mirror=True) for mirror in dict.fromkeys(mirrors)), registry]
+
+
+def _allowed(mirrors: Sequence[Endpoint], policy: Policy) -> list[Endpoint]:
+    """Return the mirrors that the policy allows, and warn of the others."""
+    allowed = []
+    for mirror in mirrors:
+        try:
+            policy.require_allowed(mirror.reference, f"the mirror {mirror.reference.repository}")
+            allowed.append(mirror)
+        except RefusedError as error:
+            warn_once(f"{error}; it is not asked")
+    return allowed
 
 
 def _mirrors_of_entry(entry: JsonObject, prefix: str, reference: Reference) -> list[Endpoint]:
