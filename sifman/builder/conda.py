@@ -110,7 +110,7 @@ def _open_base(inputs: PlanInputs) -> LocalImage:
 
 
 def _mirror_of(inputs: PlanInputs) -> str | None:
-    return inputs.options.channel or inputs.session.settings.conda_channel
+    return inputs.session.settings.with_flags(conda_channel=inputs.options.channel or None).conda_channel
 
 
 def _mirrored(address: str, mirror: str | None) -> str:

@@ -15,9 +15,10 @@ from pathlib import Path
 from sifman.base.errors import SifmanError
 from sifman.base.log import logger
 from sifman.base.oci import ImageConfig
+from sifman.base.policy import Policy
 from sifman.base.text import excerpt
 from sifman.builder.definition_arguments import filled_stages
-from sifman.builder.definition_file import Section, split_sections
+from sifman.builder.definition_file import SOURCE_FIELD, Section, source_of_stage, split_sections
 from sifman.builder.definition_sources import copied_files
 from sifman.builder.executor import BuildExecutor, BuildResult, StepError, build_bind
 from sifman.builder.planning import BuildOptions, BuildPlan, OpenBase, PlanInputs, Recipe
@@ -26,7 +27,6 @@ from sifman.launch.binds import bind_flags
 from sifman.launch.request import ExecRequest
 from sifman.sif.derive import Changes
 
-_HEADER = re.compile(r"(?im)^[ \t]*(bootstrap|from|registry|namespace)[ \t]*:[ \t]*(.*?)[ \t]*(?:#.*)?$")
 _AGENTS_OF_SIFMAN = ("docker", "oras", "localimage", "docker-archive", "oci-archive")
 """The values of `Bootstrap:` for which sifman gets the base. The others are left to the runtime."""
 _UNPACKED_RATIO = 3
@@ -51,7 +51,8 @@ class _DefinitionStage:
 
 def plan(recipe: Recipe, inputs: PlanInputs) -> BuildPlan:
     """Return the plan that has the runtime build a definition file."""
-    return plan_definition(recipe, inputs.options, inputs.open_base, inputs.used_arguments, inputs.session.environ)
+    environ, policy = inputs.session.environ, inputs.session.policy
+    return plan_definition(recipe, inputs.options, inputs.open_base, inputs.used_arguments, environ, policy)
 
 
 def plan_definition(
@@ -60,12 +61,13 @@ def plan_definition(
     open_base: OpenBase,
     used_arguments: set[str],
     environ: Mapping[str, str],
+    policy: Policy = Policy(),  # noqa: B008  (it is frozen)
 ) -> BuildPlan:
     """Return what `plan` does, without needing a session. `environ` has the variables that %files may use."""
     texts = filled_stages(recipe.text, recipe.file, options.arguments, used_arguments)
     if not texts:
         raise SifmanError(f"{recipe.file} has no 'Bootstrap:' line", code="invalid-recipe")
-    stages = [_read_stage(text, recipe, open_base) for text in texts]
+    stages = [_read_stage(text, recipe, open_base, policy) for text in texts]
     sections = [section for stage in stages for section in stage.sections]
 
     fingerprint: dict[str, object] = {
@@ -83,23 +85,24 @@ def plan_definition(
     )
 
 
-def _read_stage(text: str, recipe: Recipe, open_base: OpenBase) -> _DefinitionStage:
+def _read_stage(text: str, recipe: Recipe, open_base: OpenBase, policy: Policy) -> _DefinitionStage:
     """Return the stage without its %arguments, and with a header that names a local file if sifman can get its base."""
     header, sections = split_sections(text)
     sections = [section for section in sections if section.name != "arguments"]
     body = "".join(map(str, sections))
-    fields = {key.lower(): value for key, value in _HEADER.findall(header)}
-    agent = fields["bootstrap"].lower()
+    source = source_of_stage(header)
+    agent, image = source.agent, source.image
     if agent not in _AGENTS_OF_SIFMAN:
+        if agent != "scratch":
+            policy.require_allowed(None, f"'Bootstrap: {excerpt(agent)}' in {recipe.file}")
         return _DefinitionStage(text=header + body, sections=sections, base=None)
-    if not fields.get("from"):
+    if not image:
         raise SifmanError(f"{recipe.file}: 'Bootstrap: {agent}' needs a 'From:' line", code="invalid-recipe")
 
-    image = "/".join(filter(None, (fields.get("registry"), fields.get("namespace"), fields["from"])))
     if agent == "localimage" and os.path.exists(image):
         image = os.path.abspath(image)
     base = open_base(f"{agent}:{image}" if agent.endswith("-archive") else image)
-    other_fields = _HEADER.sub("", header).strip()
+    other_fields = SOURCE_FIELD.sub("", header).strip()
     local_header = f"Bootstrap: localimage\nFrom: {base.container.path}\n{other_fields}\n"
     return _DefinitionStage(text=f"{local_header}\n{body}\n", sections=sections, base=base)
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 _SECTION = re.compile(
     r"(?im)^[ \t]*%(arguments|setup|files|environment|post|pre|runscript|startscript|test|labels|help|app\w+)\b(.*)$"
 )
+SOURCE_FIELD = re.compile(r"(?im)^[ \t]*(bootstrap|from|registry|namespace)[ \t]*:[ \t]*(.*?)[ \t]*(?:#.*)?$")
+"""A line of a header that is about where the stage's base comes from."""
 _STAGE_START = re.compile(r"(?im)^([ \t]*)bootstrap[ \t]*:")
 _STAGE_NAME = re.compile(r"(?im)^[ \t]*stage[ \t]*:")
 
@@ -31,6 +33,23 @@ class Section:
         """The lines of the body, without empty ones and comments."""
         lines = (line.strip() for line in self.body.split("\n"))
         return [line for line in lines if line and not line.startswith("#")]
+
+
+@dataclass(frozen=True)
+class StageSource:
+    """Where a stage's base comes from."""
+
+    agent: str
+    """The value of `Bootstrap:`, in lower case."""
+    image: str
+    """The value of `From:`, after any registry and namespace. It is empty if there is none."""
+
+
+def source_of_stage(header: str) -> StageSource:
+    """Return what the header of a stage says about its base."""
+    fields = {key.lower(): value for key, value in SOURCE_FIELD.findall(header)}
+    parts = (fields.get("registry"), fields.get("namespace"), fields["from"]) if fields.get("from") else ()
+    return StageSource(agent=fields.get("bootstrap", "").lower(), image="/".join(filter(None, parts)))
 
 
 def split_stages(text: str) -> list[str]:

@@ -95,6 +95,9 @@ class BuildExecutor:
     until_committed: ExitStack = field(default_factory=ExitStack)
     """Holds what a `BuildResult` refers to outside the scratch folder. The caller closes it with that folder."""
 
+    def __post_init__(self) -> None:
+        self.session = self.session.with_policy(self.session.policy.with_own_folder(self.scratch))
+
     @cached_property
     def runtime(self) -> Runtime:
         """The Apptainer or Singularity that runs the steps. It is looked for only when a step needs it."""

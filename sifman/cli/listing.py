@@ -156,7 +156,7 @@ def info(image: str, lists_packages: bool, sbom: bool, platform: str | None, as_
 def _show_details(details: ImageInfo | FileInfo) -> None:
     """Print a table with a title for each fact. A file outside the stores has fewer of them."""
     stored = details if isinstance(details, ImageInfo) else None
-    facts: dict[str, Sequence[str]] = {}
+    facts: dict[str, Sequence[str]] = {"Withdrawn": [details.withdrawn or ""]}
     if stored:
         facts |= {"Names": stored.names, "Digest": [stored.digest], "Base": [stored.base or ""]}
     if stored and stored.build:
@@ -172,6 +172,7 @@ def _show_details(details: ImageInfo | FileInfo) -> None:
         facts |= {
             "Created": [f"{stored.created:%Y-%m-%d %H:%M} UTC"] if stored.created else [],
             "Pulled": [f"{stored.pulled:%Y-%m-%d %H:%M} UTC by {stored.owner}"],
+            "Signer": [stored.signer or ""],
             "Last use": [f"{stored.last_used:%Y-%m-%d %H:%M} UTC"],
             "Held by": stored.holds,
         }

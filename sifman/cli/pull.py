@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import os
+from pathlib import Path
+
 import click
 
 from sifman.base.platform import Platform
+from sifman.base.public_key import read_public_keys
 from sifman.cli import options, output
 from sifman.cli.foreign.lines import TranslatingCommand, translate_pull
 from sifman.cli.pulling import pull_options
@@ -24,6 +28,7 @@ from sifman.images.pull import pull_image
 @options.share
 @options.packing
 @click.option("--fits", is_flag=True, help="Take the newest tag of the pattern that will run.")
+@click.option("--key", "key_file", metavar="FILE", help="Require a cosign signature by this public key.")
 @options.node
 def pull(
     images: tuple[str, ...],
@@ -33,6 +38,7 @@ def pull(
     jobs: int | None,
     compression: str | None,
     fits: bool,
+    key_file: str | None,
     driver: str | None,
     gpu: str | None,
     cpu: str | None,
@@ -47,6 +53,7 @@ def pull(
       sifman pull 'nvcr.io/nvidia/tensorflow:*-tf2-py3'
       sifman pull --fits --driver 535.104.05 --gpu A100 'pytorch:??.??-py3'
       sifman pull -o ubuntu.sif ubuntu:24.04
+      sifman pull --key cosign.pub ghcr.io/team/tool:1.2
     """
     if copy is not None and len(images) > 1:
         raise click.UsageError("-o takes a single image")
@@ -54,6 +61,8 @@ def pull(
     if node.describes_node and not fits:
         raise click.UsageError("the options that describe a node go with --fits")
     session = open_session(platform, jobs=jobs, compression=compression)
+    if key_file is not None:
+        session = session.with_policy(session.policy.requiring(read_public_keys(Path(os.path.abspath(key_file)))))
     for image in images:
         image_session = session
         if fits:

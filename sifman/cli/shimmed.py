@@ -8,7 +8,6 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 from urllib.parse import urlsplit
@@ -22,6 +21,7 @@ from sifman.cli import output, process, verbosity
 from sifman.cli.foreign import table
 from sifman.cli.foreign.flags import Line, as_typed, declare, read_line
 from sifman.cli.foreign.pulled_file import pulled_file
+from sifman.cli.shim_rules import admit_call
 from sifman.cluster.workflow_links import pull_as_link
 from sifman.images.pull import PullOptions, accept_any_image, ensure_pulled
 from sifman.images.resolve import resolve
@@ -40,7 +40,10 @@ _PULL_FLAGS = declare(
 
 
 def main() -> NoReturn:
-    """Pull through the store, or become the runtime with an image from the store. Any other call passes unchanged."""
+    """Pull through the store, or become the runtime with an image from the store.
+
+    Any other call passes unchanged, unless the site forbids its image.
+    """
     spec, runtime, *words = sys.argv[1:]
     search_path = {name: value for name, value in os.environ.items() if name == "PATH"}
     process.guarded(lambda: _serve(spec, runtime, words, search_path), failure=_FAILED)
@@ -63,6 +66,8 @@ def _serve(spec: str, runtime: str, words: list[str], search_path: Mapping[str, 
         line = read_line(after_verb, table.APPTAINER_EXEC, has_command=True)
         if line.operands and line.operands[0].startswith(_IN_A_REGISTRY) and not line.values("--docker-login"):
             words[-len(line.operands)] = _stored_path(line)
+            _become_runtime(runtime, words, caller_environ)
+    admit_call(verb, after_verb)
     _become_runtime(runtime, words, caller_environ)
 
 
@@ -108,7 +113,7 @@ def _session_for(image: str, line: Line) -> Session:
     settings = load_settings(environ)
     if line.values("--no-https", "--nohttps") or _runtime_variable("NOHTTPS").lower() in ("1", "true"):
         host = canonical_host(urlsplit(image).netloc.lower())
-        settings = replace(settings, insecure_registries=(*settings.insecure_registries, host))
+        settings = settings.with_flags(insecure_registries=(*settings.insecure_registries, host))
     return Session.with_settings(settings, environ, next(reversed(line.values("--arch")), None))
 
 

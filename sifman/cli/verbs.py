@@ -55,6 +55,7 @@ _SECTIONS = {
         "login": "login",
         "logout": "login",
         "store": "store",
+        "site": "site",
         "runtime": "runtime",
     },
 }

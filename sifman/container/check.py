@@ -18,7 +18,7 @@ from sifman.gpu.reasons import CheckResult, Reason
 from sifman.gpu.verdict import check_compatibility
 from sifman.images.download import matching_references
 from sifman.images.facts import ImageFacts
-from sifman.images.local import open_local
+from sifman.images.local import open_file, open_local
 from sifman.images.pull import PullOptions, accept_any_image, settle_with_server
 from sifman.images.resolve import (
     ResolvedImage,
@@ -86,8 +86,8 @@ def partition_verdicts(verdicts: Mapping[str, CheckResult]) -> dict[str, CheckRe
 
 def facts_of(image: str, session: Session) -> ImageFacts:
     """Return the facts of IMAGE. No layer is downloaded, and for a stored image no request is made."""
-    if local_path(image):
-        return open_local(image, session, PullOptions(accept_any_image)).facts.with_software(session)
+    if path := local_path(image):
+        return open_file(path, image).facts.with_software(session)
     return facts_of_resolved(resolve(image, session), session)
 
 

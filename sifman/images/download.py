@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol, TypeVar
 
 from sifman.base.errors import CorruptBlobError, NotFoundError, OfflineError, SifmanError
@@ -16,8 +17,11 @@ from sifman.base.oci import OciImage, SifArtifact
 from sifman.base.platform import Platform
 from sifman.base.reference import Archive, Reference, Source, WebAddress
 from sifman.base.text import format_list
-from sifman.images.resolve import archive_stamp, stored_tags
+from sifman.images.admission import admit_unchecked
+from sifman.images.kept_signatures import has_signature, keep_signature
+from sifman.images.resolve import archive_stamp, stored_digest, stored_tags
 from sifman.images.session import Session
+from sifman.images.signatures import find_signature
 from sifman.images.web_sif import OnWebServer
 from sifman.registry.access import require_online, with_repository
 from sifman.registry.archive import open_archive
@@ -53,9 +57,19 @@ class Remote(Protocol):
     def open(self, store: Store) -> AbstractContextManager[Download]:
         """Read the manifest for the session's platform. Any temporary file goes into `store`."""
 
+    def signed_digest(self, store: Store) -> str | None:
+        """Return the image's digest once it has the signatures that the rules demand, or None if they demand none.
+
+        The signatures are kept in `store`. A missing one is an error.
+        """
+
 
 def with_remote(source: Source, name: str, session: Session, action: Callable[[Remote | OnWebServer], T]) -> T:
     """Return `action` of what `source` has. For a reference, it is tried at each mirror and then at the registry."""
+    if isinstance(source, Reference):
+        session.policy.require_allowed(source, name)
+    else:
+        admit_unchecked(source, name, session)
     if isinstance(source, Archive):
         return action(_InArchive(source, name, session.platform))
     require_online(session.settings, f"{name} is not in the store")
@@ -66,7 +80,7 @@ def with_remote(source: Source, name: str, session: Session, action: Callable[[R
         source,
         session.settings,
         session.environ,
-        lambda repository: action(_InRegistry(repository, source.version, name, session.platform)),
+        lambda repository: action(_InRegistry(repository, source, name, session)),
     )
 
 
@@ -98,17 +112,37 @@ def matching_references(pattern: Reference, session: Session) -> list[Reference]
 
 
 class _InRegistry:
-    def __init__(self, repository: Repository, version: str, name: str, platform: Platform) -> None:
-        self.root_digest = repository.digest(version)
+    def __init__(self, repository: Repository, reference: Reference, name: str, session: Session) -> None:
+        self.root_digest = repository.digest(reference.version)
         self.needs_login = not repository.is_public(self.root_digest)
         self._repository = repository
+        self._reference = reference
         self._name = name
-        self._platform = platform
+        self._session = session
+
+    @cached_property
+    def _manifest(self) -> OciImage | SifArtifact:
+        return resolve_platform(self._repository, self._name, self.root_digest, self._session.platform)
 
     @contextmanager
     def open(self, store: Store) -> Iterator[Download]:
-        manifest = resolve_platform(self._repository, self._name, self.root_digest, self._platform)
-        yield Download(manifest, origin=manifest.origin, read_blob=self._repository.blob)
+        yield Download(self._manifest, origin=self._manifest.origin, read_blob=self._repository.blob)
+
+    def signed_digest(self, store: Store) -> str | None:
+        session = self._session
+        rules = session.policy.signature_rules(self._reference)
+        if not rules:
+            return None
+        stored = stored_digest(self.root_digest, session)
+        if stored and all(has_signature(stored, rule, store, session) for rule in rules):
+            return stored
+        digest = self._manifest.digest
+        roots = [] if self._reference.digest == digest else [self.root_digest]
+        for rule in rules:
+            if not has_signature(digest, rule, store, session):
+                signature = find_signature(self._repository, digest, roots, rule, self._name)
+                keep_signature(digest, signature, store, session)
+        return digest
 
 
 class _InArchive:
@@ -132,3 +166,6 @@ class _InArchive:
                 raise SifmanError(
                     f"{self._archive.path}: {error}", "copy or write the archive again", code="damaged-archive"
                 ) from error
+
+    def signed_digest(self, store: Store) -> None:
+        """Return None, because `with_remote` has refused an archive if a rule asks for a signature."""

@@ -11,6 +11,7 @@ from sifman.base.log import logger
 from sifman.base.text import format_list
 from sifman.images.job_holds import release_ended_jobs
 from sifman.images.link_holds import release_unlinked
+from sifman.images.provenance import vouched_digest
 from sifman.images.scratch import abandoned_scratch
 from sifman.images.session import Session
 from sifman.images.user_packages import say_where_packages_stay
@@ -19,6 +20,7 @@ from sifman.store import cleanup, workspaces
 from sifman.store.cleanup import GcCandidate
 from sifman.store.orphans import remove_orphans
 from sifman.store.store import Store, StoredImage
+from sifman.store.swapping import replaced_sifs
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class GcResult:
     removed: Sequence[GcDecision]
     kept: Sequence[GcDecision]
     leftovers: int
-    """The bytes that dead writers had left."""
+    """The bytes that dead writers had left, and those of the SIFs that signed ones have replaced."""
     freed: int
     """The bytes of the leftovers, of the removed images and of the removed build steps."""
     build_cache: int = 0
@@ -60,7 +62,7 @@ def collect_garbage(
     store = session.stores.writable
     release_ended_jobs(session)
     release_unlinked(session)
-    leftovers = _remove_leftovers(session, dry_run=dry_run)  # first, because on a full disk it makes room for the rest
+    leftovers = _remove_leftovers(session, dry_run=dry_run, force=force)  # first: on a full disk it makes room
 
     images = list(filter(None, map(store.recorded_image, store.digests())))
     plan = cleanup.plan(
@@ -87,6 +89,7 @@ def collect_garbage(
         store.build_cache.remove(steps)
         remove_orphans(store)
         _remove_stale_contents(session)
+        _remove_stale_signatures(session, images)
 
     removed = [decision for decision in decisions if not decision.reason]
     if not dry_run:
@@ -100,9 +103,11 @@ def collect_garbage(
     )
 
 
-def _remove_leftovers(session: Session, *, dry_run: bool) -> int:
-    """Remove what killed pulls and builds left, and return its size."""
-    paths = [*workspaces.leftovers(session.stores.writable.disk, kept=True), *abandoned_scratch(session)]
+def _remove_leftovers(session: Session, *, dry_run: bool, force: bool) -> int:
+    """Remove what killed pulls and builds left, and the SIFs that signed ones have replaced. Return their size."""
+    store = session.stores.writable
+    paths = [*workspaces.leftovers(store.disk, kept=True), *abandoned_scratch(session)]
+    paths += replaced_sifs(store, 0 if force else store.config.grace)
     sizes = {path: workspaces.size_of_leftover(path) for path in paths}
     if not dry_run:
         for path in sizes:
@@ -172,3 +177,12 @@ def _remove_stale_contents(session: Session) -> None:
     stores = session.stores
     for store in stores.own:
         store.contents.remove_stale(lambda digest: any(it.has_folder(digest) for it in stores.all), store.config.grace)
+
+
+def _remove_stale_signatures(session: Session, images: Sequence[StoredImage]) -> None:
+    """Remove the signatures of images that are gone, unless one of the writable store's `images` is built on them."""
+    stores = session.stores
+    remaining = (image for image in images if image.store.has_folder(image.record.digest))
+    needed = {vouched_digest(image.record) for image in remaining}
+    needed.update(digest for store in stores.all for digest in store.digests())
+    stores.writable.signatures.remove_stale(needed, stores.writable.config.grace)

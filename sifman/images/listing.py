@@ -9,12 +9,15 @@ from pathlib import Path
 
 from sifman.base.oci import ImageConfig, short_digest
 from sifman.gpu.software import AMD, NVIDIA
+from sifman.images.admission import admit_stored
 from sifman.images.contents import ImageFile, files_of, read_software
 from sifman.images.environments import refuse_package_layer
 from sifman.images.job_holds import release_ended_jobs
+from sifman.images.kept_signatures import signer_of
 from sifman.images.resolve import key_of, local_path, not_stored, resolve
 from sifman.images.session import Session
 from sifman.images.user_packages import installed_by_pip
+from sifman.images.withdrawals import marks_of_file, marks_of_stored, reason_of_withdrawal
 from sifman.launch.container_image import ContainerImage
 from sifman.launch.package_layer import PACKAGES_LABEL
 from sifman.sif.reader import open_image
@@ -74,6 +77,10 @@ class ImageInfo(Image):
     frameworks: tuple[FrameworkInfo, ...] = ()
     build: BuildRecord | None = None
     """For a built image: its base, its recipe and its arguments."""
+    signer: str | None = None
+    """The keys with which a cosign signature of the image has been checked, each as its file and its fingerprint."""
+    withdrawn: str | None = None
+    """The reason, if the image has been withdrawn."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +99,7 @@ class FileInfo:
     labels: Mapping[str, str]
     added_packages: tuple[str, ...]
     frameworks: tuple[FrameworkInfo, ...]
+    withdrawn: str | None
 
 
 def list_images(session: Session) -> list[Image]:
@@ -120,6 +128,7 @@ def image_path(image: str, session: Session) -> Path:
     """Return the path of a stored image's SIF. That counts as a use, because the caller may now start it."""
     stored, _ = require_stored(image, session, "found")
     refuse_package_layer(stored, image)
+    admit_stored(stored, resolve(image, session), session)
     return stored.path
 
 
@@ -148,6 +157,8 @@ def image_info(image: str, session: Session) -> ImageInfo:
         base=stored.record.base or None,
         frameworks=_frameworks_in(files_of(stored, session), session),
         build=None if stored.record.base else stored.record.how_built,
+        signer=signer_of(stored.record.digest, session),
+        withdrawn=reason_of_withdrawal(marks_of_stored(stored), session),
     )
 
 
@@ -168,6 +179,7 @@ def file_info(path: Path, name: str, session: Session) -> FileInfo:
         labels=config.labels,
         added_packages=tuple(installed_by_pip(key, session.environ)),
         frameworks=_frameworks_in([ImageFile(path)], session),
+        withdrawn=reason_of_withdrawal(marks_of_file(path), session),
     )
 
 

@@ -11,6 +11,7 @@ from sifman.base.contents import LayeredContents
 from sifman.base.environment_spec import EnvironmentSpec
 from sifman.base.oci import ImageConfig, short_digest
 from sifman.base.project import DEFAULT_ENVIRONMENT
+from sifman.images.admission import admit_file
 from sifman.images.contents import ImageFile
 from sifman.images.environments import defaults_of, refuse_package_layer
 from sifman.images.facts import ImageFacts
@@ -111,12 +112,9 @@ def open_local(
 ) -> LocalImage:
     """Return the image that IMAGE names, after pulling it if need be. A stored image's `use` is recorded."""
     if path := local_path(image):
-        key, opened = key_of(path), open_image(path)
-        return LocalImage(
-            container=ContainerImage(path=path, key=key, contents=opened.contents, config=opened.config),
-            facts=ImageFacts.of_file(opened, os.fspath(image), ImageFile(path)),
-            squashfs_offset=opened.squashfs_offset,
-        )
+        file = open_file(path, os.fspath(image))
+        admit_file(path, file.name, session)
+        return file
     resolved = settle_with_server(resolve(os.fspath(image), session), session)
     stored = ensure_pulled(resolved, session, options, use=use)
     name = resolved.name or stored.record.digest
@@ -129,6 +127,16 @@ def open_local(
         return layered
     defaults = defaults_of(resolved.spec, resolved.record, session.environ)
     return replace(layered, environment=resolved.spec, defaults=defaults)
+
+
+def open_file(path: Path, name: str) -> LocalImage:
+    """Return an image file or folder, whatever the site's rules say about it. It is for looking, and not for starts."""
+    key, opened = key_of(path), open_image(path)
+    return LocalImage(
+        container=ContainerImage(path=path, key=key, contents=opened.contents, config=opened.config),
+        facts=ImageFacts.of_file(opened, name, ImageFile(path)),
+        squashfs_offset=opened.squashfs_offset,
+    )
 
 
 def _with_layer(base: LocalImage, stored_layer: StoredImage) -> LocalImage:

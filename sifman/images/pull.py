@@ -16,6 +16,7 @@ from sifman.base.log import ignoring, logger
 from sifman.base.oci import Progress, SifArtifact, no_progress
 from sifman.base.pasted import strip_pasted
 from sifman.base.reference import Reference, Source
+from sifman.images.admission import admit_stored
 from sifman.images.facts import ImageFacts
 from sifman.images.resolve import (
     ByAlias,
@@ -34,6 +35,7 @@ from sifman.images.resolve import (
 )
 from sifman.images.session import Session
 from sifman.images.suggestions import suggesting_own_names
+from sifman.images.withdrawals import marks_of_stored, refuse_withdrawn
 from sifman.store.layout import name_hash
 from sifman.store.records import HistoryEntry
 from sifman.store.store import Store, StoredImage, Use
@@ -109,10 +111,14 @@ def ensure_pulled(
 ) -> StoredImage:
     """Return the image from a store, after pulling it if need be, and record its use.
 
-    `digest` is the image that the name must mean, if the caller has found that out since it was resolved.
+    `digest` is the image that the name must mean, if the caller has found that out since it was resolved. An image
+    that is withdrawn, or that the site's policy forbids, is refused whether it is stored or not.
     """
     image = settle_with_server(image, session)
-    digest = digest or image.digest
+    if not digest and not _has_left_site(image, session):
+        digest = image.digest
+    # This comes before the use is recorded, so that refused starts do not keep the image from the clean-up.
+    refuse_withdrawn([digest], image.name or f"the image {digest}", session)
     if digest and (stored := _take_from_stores(image, digest, session, options, use)):
         return stored
 
@@ -128,6 +134,14 @@ def ensure_pulled(
     raise StoreError(f"{image.name} was removed as soon as it was stored, twice", code="removed-meanwhile")
 
 
+def _has_left_site(image: ResolvedImage, session: Session) -> bool:
+    """Return whether a tag was pinned to a site's image, which the site has removed since. It must not come back."""
+    lookup = image.lookup if isinstance(image, ByTag) else None
+    if not lookup or not lookup.record.current.from_site or lookup.store in session.stores.sites:
+        return False
+    return not any(store.has_folder(lookup.digest) for store in session.stores.all)
+
+
 def _take_from_stores(
     image: ResolvedImage, digest: str, session: Session, options: PullOptions, use: Use
 ) -> StoredImage | None:
@@ -136,9 +150,13 @@ def _take_from_stores(
         logger.debug("no store has a sound copy of %s", digest)
         return None
     logger.debug("using %s", stored.path)
+    admit_stored(stored, image, session)
     if use == "found" and isinstance(image, ByDigest) and not image.lookup:
         _name_by_digest(stored, image.reference, session)
-    return session.stores.privacy.share(stored, lookup_of(image)) if options.share else stored
+    if options.share:
+        stored = session.stores.privacy.share(stored, lookup_of(image))
+        admit_stored(stored, image, session)  # which brings its signatures into the shared store
+    return stored
 
 
 def _fetch_and_name(
@@ -158,7 +176,8 @@ def _fetch_and_name(
     fetched.image.store.mark_use(fetched.image.record.digest, use)
     if isinstance(image, ByAlias):
         return fetched.destination_store, image.digest
-    _record_name(image, image.name, fetched, session)
+    has_left_site = not digest and lookup_of(image) is not None
+    _record_name(image, image.name, fetched, session, moves=isinstance(image, FromArchive) or has_left_site)
     return fetched.destination_store, fetched.image.record.digest
 
 
@@ -193,6 +212,7 @@ class _Fetch:
         self._is_repair = repair_in is not None
         self._private = privacy.is_private_pull(needs_login=remote.needs_login, share=options.share)
         self._store = repair_in or privacy.destination_for(private=self._private)
+        self._signed_digest = remote.signed_digest(self._store)
 
     def run(self) -> Fetched:
         """Of many who want an image at the same time, one downloads it under a lease, and the others wait."""
@@ -207,10 +227,11 @@ class _Fetch:
             until=self._stored_under_root_digest,
         ):
             image = self._stored_under_root_digest()
-            if not image:
-                image = self._download_until_sound()
-                if image.store not in self._session.stores.sites:
-                    image.store.record_index(root_digest, platform, image.record.digest)
+            is_indexed = image and not self._signed_digest
+            image = image or self._download_until_sound()
+            if not is_indexed and image.store not in self._session.stores.sites:
+                image.store.record_index(root_digest, platform, image.record.digest)
+        refuse_withdrawn(marks_of_stored(image), self._name, self._session)
         return Fetched(
             image=image,
             root_digest=root_digest,
@@ -219,7 +240,8 @@ class _Fetch:
         )
 
     def _stored_under_root_digest(self) -> StoredImage | None:
-        digest = stored_digest(self._remote.root_digest, self._session)
+        # An imported file may stand in for a registry's image, but not for one that must be signed.
+        digest = self._signed_digest or stored_digest(self._remote.root_digest, self._session)
         return self._stored(digest) if digest else None
 
     def _stored(self, digest: str) -> StoredImage | None:
@@ -249,6 +271,8 @@ class _Fetch:
             return self._shown(ImageFacts(self._name), self._remote.download(store, session, progress, private=private))
         with self._remote.open(store) as download:
             manifest = download.manifest
+            blob = manifest.blob if isinstance(manifest, SifArtifact) else None
+            refuse_withdrawn([manifest.digest, blob], self._name, session)
             if image := self._stored(manifest.digest):
                 return image
             if not self._is_repair and (
@@ -290,17 +314,25 @@ class _Fetch:
 # 5. Record the name.
 
 
-def _record_name(image: ResolvedImage, name: str, fetched: Fetched, session: Session) -> None:
-    """Point a new name at the image. A tag that is recorded stays as it is, but an archive's name follows its file."""
-    platform, lookup, is_archive = str(session.platform), lookup_of(image), isinstance(image, FromArchive)
+def _record_name(image: ResolvedImage, name: str, fetched: Fetched, session: Session, *, moves: bool) -> None:
+    """Point a new name at the image. One that is recorded stays as it is, unless it `moves`.
+
+    An archive's name moves with its file, and a tag when the site has removed its image.
+    """
+    platform, lookup = str(session.platform), lookup_of(image)
     # The record is read again, because a clean-up may have taken the name along with the image.
-    if lookup and not is_archive and lookup.store.names.get(name, platform):
+    if lookup and not moves and lookup.store.names.get(name, platform):
         return
     names = fetched.destination_store.names
-    entry = HistoryEntry(digest=fetched.image.record.digest, resolved=fetched.root_digest, private=fetched.needs_login)
+    entry = HistoryEntry(
+        digest=fetched.image.record.digest,
+        resolved=fetched.root_digest,
+        private=fetched.needs_login,
+        from_site=fetched.image.store in session.stores.sites,
+    )
     try:
         with names.changing(name, platform):
-            if is_archive or not names.get(name, platform):
+            if moves or not names.get(name, platform):
                 names.point(name, platform, entry)
     except StoreError as error:
         if fetched.image.store is fetched.destination_store:

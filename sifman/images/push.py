@@ -15,8 +15,9 @@ from sifman.base.reference import Reference, parse_reference
 from sifman.base.text import format_size
 from sifman.gpu.requirements import requirement_variables
 from sifman.images.export import must_be_rewritten
-from sifman.images.local import LocalImage, open_pinned
+from sifman.images.local import LocalImage, open_file, open_local
 from sifman.images.pull import PullOptions, accept_any_image
+from sifman.images.resolve import local_path
 from sifman.images.session import Session
 from sifman.registry.access import require_online
 from sifman.registry.manifests import FACTS_ANNOTATION
@@ -29,7 +30,10 @@ from sifman.store.workspaces import workspace
 def push_image(image: str, destination: str, session: Session, progress: Progress) -> Reference:
     """Upload an image to an oras:// destination, and return its reference there, pinned by digest."""
     reference = require_destination(destination, session)
-    local = open_pinned(image, session, PullOptions(on_manifest=accept_any_image, progress=progress))
+    if path := local_path(image):  # the policy is about what comes in and what runs, and not about what leaves
+        local = open_file(path, image)
+    else:
+        local = open_local(image, session, PullOptions(on_manifest=accept_any_image, progress=progress))
     local.require_one_file(image)
     return _upload(local, image, reference, session, progress)
 

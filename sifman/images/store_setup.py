@@ -162,7 +162,7 @@ def _match_permissions(path: Path, disk: Disk, gid: int) -> None:
     if stat.S_ISLNK(status.st_mode):
         return
     mode = disk.folder_mode if stat.S_ISDIR(status.st_mode) else disk.file_mode
-    if path.name == SIF:
+    if path.name.endswith(Path(SIF).suffix):
         mode &= 0o444
     if status.st_gid != gid and disk.is_shared:
         os.chown(path, -1, gid, follow_symlinks=False)

@@ -92,7 +92,7 @@ def roll_back(image: str, session: Session, options: PullOptions) -> NameChange:
     record, earlier = lookup.record, lookup.record.previous
     if not earlier:
         raise SifmanError(f"{record.name} has no earlier version to go back to", code="no-earlier-version")
-    ensure_pulled(_as_it_was(resolved, lookup, earlier), session, options)
+    ensure_pulled(_as_it_was(resolved, lookup, earlier), session, options, digest=earlier.digest)
 
     store = session.stores.writable if lookup.store in session.stores.sites else lookup.store
     warn_if_others_are_affected(store, record.name)

@@ -8,15 +8,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from sifman.base.errors import SifmanError
-from sifman.base.log import logger
+from sifman.base.errors import RefusedError, SifmanError
+from sifman.base.log import ignoring, logger
 from sifman.base.oci import short_digest
 from sifman.base.platform import Platform
 from sifman.base.reference import Reference
+from sifman.base.signature import Signature
 from sifman.images.ingest import add_file
 from sifman.images.pull import PullOptions, fetch
 from sifman.images.resolve import not_stored, parse_origin, resolve
 from sifman.images.session import Session
+from sifman.registry.signatures import is_valid
 from sifman.store.layout import ALIASES, HOLDS, NAMES, RECORD
 from sifman.store.store import NameLookup, Store
 
@@ -99,7 +101,7 @@ def _check_records(store: Store, *, repair: bool) -> Iterator[VerifyResult]:
 def _check_image(store: Store, digest: str, names: Sequence[NameLookup]) -> VerifyResult:
     if image := store.recorded_image(digest):
         damage = store.damage(image, thorough=True)
-        problem = f"{image.path} {damage}" if damage else None
+        problem = f"{image.path} {damage}" if damage else _check_signatures(store, digest)
     else:
         record = store.path(digest).with_name(RECORD)
         problem = f"{record} is damaged" if record.parent.exists() else "its image is not in the store"
@@ -111,11 +113,28 @@ def _check_image(store: Store, digest: str, names: Sequence[NameLookup]) -> Veri
     )
 
 
+def _invalid_signatures(store: Store, digest: str) -> list[Signature]:
+    """Return the kept signatures of an image that do not hold. Without the cryptography, none is checked."""
+    with ignoring(RefusedError):
+        return [signature for signature in store.signatures.of(digest) if not is_valid(signature)]
+    return []
+
+
+def _check_signatures(store: Store, digest: str) -> str | None:
+    invalid = _invalid_signatures(store, digest)
+    return f"the signature by {invalid[0].signer} that is kept with it is not valid" if invalid else None
+
+
 def _repair(store: Store, digest: str, names: Sequence[NameLookup], session: Session, options: PullOptions) -> None:
     """Get the image again from the first place that still has it: its own origin, or that of one of its names."""
     if store in session.stores.sites:
         raise SifmanError("it is in a site's store; tell its administrator", code="read-only-store")
     image = store.recorded_image(digest)
+    if invalid := _invalid_signatures(store, digest):
+        for signature in invalid:  # whoever needs it next asks the registry
+            store.signatures.remove(digest, signature.key)
+        if image and not store.damage(image, thorough=True):
+            return
     if not image and not names:
         store.remove_image(digest)  # nothing says what it was
         return

@@ -26,6 +26,7 @@ from sifman.store.workspaces import RESUMABLE_SUFFIX, workspace
 
 def is_web_file(address: WebAddress, reference: Reference, session: Session) -> bool:
     """Return whether an address that could also be a reference is a file's. A manifest of that name outranks a file."""
+    session.policy.require_allowed(address, str(address))
     require_online(session.settings, f"{address} is not in the store")
     try:
         with_repository(reference, session.settings, session.environ, lambda it: it.require_manifest(reference.version))
@@ -57,6 +58,9 @@ class OnWebServer:
         self._can_resume = bool(self._file.version and self._file.size)
         self.root_digest = digest_of(f"{address} {self._file.size} {self._file.version}".encode())
         self.needs_login = "?" in address.url  # a query may be a signature, which opens a file that is not public
+
+    def signed_digest(self, store: Store) -> None:
+        """Return None, because `with_remote` has refused an address if a rule asks for a signature."""
 
     def download(self, store: Store, session: Session, progress: Progress, *, private: bool) -> StoredImage:
         """Download the file, and commit it under its own hash. What a stopped download has fetched is taken up."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from functools import partial
 from http import HTTPStatus
 from urllib.parse import urljoin
@@ -85,10 +85,37 @@ class Repository:
 
     def manifest(self, version: str) -> tuple[bytes, str]:
         """Return the manifest or index of a version, and its digest."""
-        content = self._manifests_by_digest.get(version) or self._retries().call(lambda: self._get_manifest(version))
+        content = self.manifest_if_any(version)
+        if content is None:
+            raise self._no_such_version(version)
         digest = digest_of(content)
         self._manifests_by_digest[digest] = content
         return content, digest
+
+    def manifest_if_any(self, version: str) -> bytes | None:
+        """Return the manifest or index of a version, or None if the repository has no such version."""
+        return self._manifests_by_digest.get(version) or self._retries().call(partial(self._get_manifest, version))
+
+    def referrers(self, digest: str) -> list[JsonObject]:
+        """Return the descriptors of the manifests that are attached to an image. Many registries cannot list any."""
+
+        def ask() -> list[JsonObject]:
+            description = f"the referrers of {self._full_name(digest)}"
+            try:
+                response = self._auth_session.request("GET", f"referrers/{digest}", _ACCEPT_MANIFESTS)
+            except RetryableError as error:
+                if error.code != "login-expired":  # some registries refuse any request that they do not know
+                    raise
+                return []
+            if response.status_code != HTTPStatus.OK:
+                failure = response_error(self._transport, response, description)
+                if isinstance(failure, RetryableError):
+                    raise failure
+                return []
+            content = self._transport.read_body(response, limits.MANIFEST_BYTES, description)
+            return JsonObject.parse(content, description).children("manifests")
+
+        return self._retries().call(ask)
 
     def is_public(self, digest: str) -> bool:
         """Return whether somebody without a login could have this manifest too."""
@@ -121,12 +148,12 @@ class Repository:
 
         return self._retries().call(ask)
 
-    def _get_manifest(self, version: str) -> bytes:
+    def _get_manifest(self, version: str) -> bytes | None:
         full_name = self._full_name(version)
         response = self._auth_session.request("GET", f"manifests/{version}", _ACCEPT_MANIFESTS)
         if response.status_code == HTTPStatus.NOT_FOUND:
             self._transport.discard(response)
-            raise self._no_such_version(version)
+            return None
         if response.status_code != HTTPStatus.OK:
             raise response_error(self._transport, response, full_name)
 
@@ -247,7 +274,11 @@ class Repository:
 
     def tags(self) -> list[str]:
         """Return the tags of the repository's images, newest version first. Signatures and the like are left out."""
-        image_tags: set[str] = set()
+        return newest_first(self.listed_tags(is_image_tag))
+
+    def listed_tags(self, is_wanted: Callable[[str], object]) -> set[str]:
+        """Return the wanted ones among all tags of the repository."""
+        wanted_tags: set[str] = set()
         visited_pages: set[str] = set()
         page: str | None = _FIRST_PAGE_OF_TAGS
         while page and page not in visited_pages:
@@ -257,10 +288,10 @@ class Repository:
                 )
             visited_pages.add(page)
             listed, page = self._retries().call(partial(self._get_page_of_tags, page))
-            image_tags.update(filter(is_image_tag, listed))
-            if len(image_tags) > limits.TAGS:
+            wanted_tags.update(filter(is_wanted, listed))
+            if len(wanted_tags) > limits.TAGS:
                 raise SifmanError(f"{self.name} is over the limit of {limits.TAGS:,} tags", code="over-limit")
-        return newest_first(image_tags)
+        return wanted_tags
 
     def _get_page_of_tags(self, page: str) -> tuple[tuple[str, ...], str | None]:
         """Return the tags on a page of the list, and the address of the next page if there is one."""

@@ -57,7 +57,7 @@ def platforms(source: ImageSource, name: str, root_digest: str) -> dict[str, str
     for entry in entries:
         platform = _platform_of_entry(entry)
         if platform and platform.system == "linux":
-            digests.setdefault(str(platform), _digest_in(entry))
+            digests.setdefault(str(platform), digest_in_descriptor(entry))
     if any(map(_may_be_any_image, entries)):
         for platform in map(Platform, _COMMON_ARCHITECTURES):
             with suppress(NotFoundError):
@@ -88,7 +88,7 @@ def resolve_platform(source: ImageSource, name: str, version: str, platform: Pla
             requests_left -= 1
             if depth > limits.INDEX_DEPTH or requests_left < 0:
                 raise SifmanError(f"{name} is over the limit of {limits.INDEX_DEPTH} nested indexes", code="over-limit")
-            content, digest = source.manifest(_digest_in(entry))
+            content, digest = source.manifest(digest_in_descriptor(entry))
             pending.append((JsonObject.parse(content, description), digest, depth + 1))
     raise _platform_error(name, platform, offered)
 
@@ -174,7 +174,7 @@ def _read_image(source: ImageSource, name: str, manifest: JsonObject, digest: st
     descriptor = _config_descriptor(name, manifest)
     if len(layers) > limits.LAYERS:
         raise SifmanError(f"{name} is over the limit of {limits.LAYERS} layers", code="over-limit")
-    content = b"".join(source.blob(_digest_in(descriptor), _size_in(descriptor)))
+    content = b"".join(source.blob(digest_in_descriptor(descriptor), _size_in(descriptor)))
     config = JsonObject.parse(content, f"the configuration of {name}")
     diff_ids = config.child("rootfs").texts("diff_ids")
     if len(diff_ids) != len(layers) or not all(DIGEST.fullmatch(diff_id) for diff_id in diff_ids):
@@ -195,7 +195,7 @@ def _read_sif_artifact(manifest: JsonObject, layer: JsonObject, *, origin: str, 
     return SifArtifact(
         origin=origin,
         digest=digest,
-        blob=_digest_in(layer),
+        blob=digest_in_descriptor(layer),
         size=_size_in(layer),
         config=ImageConfig.read(facts),
         architecture=facts.get("architecture", str, "") or None,
@@ -221,10 +221,13 @@ def _read_layer(descriptor: JsonObject, diff_id: str) -> Layer:
         raise SifmanError(
             f"{descriptor.label} has an encrypted layer, which sifman cannot read", code="unsupported-image"
         )
-    return Layer(digest=_digest_in(descriptor), size=_size_in(descriptor), media_type=media_type, diff_id=diff_id)
+    return Layer(
+        digest=digest_in_descriptor(descriptor), size=_size_in(descriptor), media_type=media_type, diff_id=diff_id
+    )
 
 
-def _digest_in(descriptor: JsonObject) -> str:
+def digest_in_descriptor(descriptor: JsonObject) -> str:
+    """Return the digest that a descriptor names, after checking its form."""
     digest = descriptor.get("digest", str)
     if not DIGEST.fullmatch(digest):
         raise descriptor.invalid("digest", "a sha256 or sha512 digest")

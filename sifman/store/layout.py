@@ -4,12 +4,15 @@ store.json                       the format, and the store's configuration
 survey.json                      what the cluster's partitions have
 images/sha256-HEX/image.sif      the folder appears and disappears by one rename
 images/sha256-HEX/record.json
+images/sha256-HEX/TIME.old.sif   the SIF as it was before it was signed, for the jobs that are reading it
 names/NAME.HASH.json             one for each name and platform
 aliases/NAME.HASH.json
 indexes/HASH.json                which image an index has for a platform
 contents/KEY.PART.json           the packages and the GPU software that an image holds
 steps/HASH                       the build cache: what one step of a Dockerfile has changed
 holds/sha256-HEX.HASH.json
+signatures/sha256-HEX.KEY.json   a cosign signature of the image, which has been checked with that key
+withdrawn/sha256-HEX[.UUID].json why the image may not be started; UUID is that of its SIF
 used/sha256-HEX.USE              a use marker: it is empty, and its modification time counts
 claims/KEY/OWNER                 a lease: who is at work; the modification time is a heartbeat
 tmp/                             writers' private files and workspaces
@@ -36,9 +39,11 @@ INDEXES = "indexes"
 CONTENTS = "contents"
 STEPS = "steps"
 HOLDS = "holds"
+SIGNATURES = "signatures"
+WITHDRAWN = "withdrawn"
 USED = "used"
 LEASES = "claims"
-FOLDERS = (TMP, IMAGES, NAMES, ALIASES, INDEXES, CONTENTS, STEPS, HOLDS, USED, LEASES)
+FOLDERS = (TMP, IMAGES, NAMES, ALIASES, INDEXES, CONTENTS, STEPS, HOLDS, SIGNATURES, WITHDRAWN, USED, LEASES)
 
 _LONGEST_READABLE_NAME = 120
 _HASH_LENGTH = 32

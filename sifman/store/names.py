@@ -54,9 +54,14 @@ class Names:
     def point(self, name: str, platform: str, entry: HistoryEntry, earlier: Sequence[HistoryEntry] = ()) -> None:
         """Point a name at the image of `entry`, unless it points there already. The caller holds `changing`.
 
-        `earlier` is the history that the name has in another store. A record that is new here starts with it.
+        `earlier` is the history that the name has in another store. A record that is new here starts with it, and
+        one that has yielded to that store's goes on with it.
         """
         old = self.get(name, platform)
+        if old and old.yields_to_site and earlier and earlier[-1] not in old.history:
+            self._on_unname(old.current.digest)
+            earlier = [*old.history, *earlier]
+            old = None
         if old and old.current.digest == entry.digest:
             logger.debug("%s for %s points at %s already", name, platform, entry.digest)
             return

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from sifman.base.amounts import DAY, LONGEST_PERIOD
 from sifman.base.json_object import JsonObject
 from sifman.base.process_id import user_name
-from sifman.base.reference import DIGEST
+from sifman.base.reference import DIGEST, parse_archive
 
 DEFAULT_GRACE = 14 * DAY
 BUILT_PREFIX = "built from "
@@ -83,6 +83,25 @@ class BuildRecord:
 
 
 @dataclass(frozen=True)
+class FileSums:
+    """The `checksums` and the `sample` of a SIF, as an image's record has them."""
+
+    checksums: Sequence[tuple[int, str]]
+    sample: str
+
+    @classmethod
+    def read(cls, stored: JsonObject) -> FileSums:
+        """Return the sums in the two fields of those names."""
+        checksums = [(part.get("size", int), part.get("sha256", str)) for part in stored.children("checksums")]
+        return cls(checksums=checksums, sample=stored.get("sample", str))
+
+    def fields(self) -> dict[str, Any]:
+        """Return those two fields."""
+        checksums = [{"size": size, "sha256": sha256} for size, sha256 in self.checksums]
+        return {"checksums": checksums, "sample": self.sample}
+
+
+@dataclass(frozen=True)
 class ImageRecord:
     """What a store knows about one image, as the record.json beside its SIF holds it."""
 
@@ -108,17 +127,20 @@ class ImageRecord:
     """For a package layer: the image that it is mounted over, as a reference with a digest, an ID or a path."""
     build: BuildRecord | None = None
     """For an image that `sifman build` has made, unless that was release 0.1.0."""
+    before_signing: FileSums | None = None
+    """For a signed SIF: the sums of the file that it has replaced. A kill may leave that file under this record."""
 
     @classmethod
     def read(cls, stored: JsonObject) -> ImageRecord:
         """Return the record in a record.json."""
+        sums, before_signing = FileSums.read(stored), stored.child("before_signing")
         return cls(
             digest=_read_digest(stored, "digest"),
             platform=stored.get("platform", str),
             origin=stored.get("origin", str),
             created=_read_seconds(stored, "created"),
-            checksums=[(part.get("size", int), part.get("sha256", str)) for part in stored.children("checksums")],
-            sample=stored.get("sample", str),
+            checksums=sums.checksums,
+            sample=sums.sample,
             converted=stored.get("converted", bool),
             cuda=stored.get("cuda", str, ""),
             private=stored.get("private", bool, False),
@@ -127,6 +149,7 @@ class ImageRecord:
             layers=stored.texts("layers"),
             base=stored.get("base", str, ""),
             build=BuildRecord.read(stored.child("build")) if stored.fields.get("build") else None,
+            before_signing=FileSums.read(before_signing) if before_signing.fields else None,
         )
 
     @property
@@ -147,10 +170,25 @@ class ImageRecord:
         """The size of the SIF in bytes."""
         return sum(size for size, _ in self.checksums)
 
+    @property
+    def sums(self) -> FileSums:
+        """The checksums and the sample together."""
+        return FileSums(checksums=self.checksums, sample=self.sample)
+
+    def with_sums(self, sums: FileSums, *, before_signing: FileSums | None = None) -> ImageRecord:
+        """Return the record of the same image in another file."""
+        return replace(self, checksums=sums.checksums, sample=sums.sample, before_signing=before_signing)
+
+    def for_file_of(self, size: int) -> ImageRecord:
+        """Return the record as it was before signing if the SIF still has that size, and otherwise as it is."""
+        earlier = self.with_sums(self.before_signing) if self.before_signing else self
+        return earlier if earlier.size == size else self
+
     def fields(self) -> dict[str, Any]:
         """Return the record as a record.json holds it."""
-        fields = {**asdict(self), "checksums": [{"size": size, "sha256": sha256} for size, sha256 in self.checksums]}
-        for name in ("base", "build"):
+        before_signing = self.before_signing and self.before_signing.fields()
+        fields = {**asdict(self), **self.sums.fields(), "before_signing": before_signing}
+        for name in ("base", "build", "before_signing"):
             if not fields[name]:
                 del fields[name]
         return fields
@@ -173,6 +211,8 @@ class HistoryEntry:
     user: str = field(default_factory=user_name)
     origin: str = ""
     """For a built image: its recipe and its base, in words. They outlast the image's own record."""
+    from_site: bool = False
+    """Whether a site's store had the image, so that the pull has recorded only its name."""
 
     @classmethod
     def read(cls, stored: JsonObject) -> HistoryEntry:
@@ -184,6 +224,7 @@ class HistoryEntry:
             source=stored.get("source", str, ""),
             origin=stored.get("origin", str, ""),
             private=stored.get("private", bool, False),
+            from_site=stored.get("from_site", bool, False),
             time=_read_seconds(stored, "time"),
             user=stored.get("user", str),
         )
@@ -210,6 +251,11 @@ class NameRecord:
     def current(self) -> HistoryEntry:
         """The latest step, which has the image that the name means now."""
         return self.history[-1]
+
+    @property
+    def yields_to_site(self) -> bool:
+        """Whether a site's record of the name outranks this one: the name can move, and nobody chose its image."""
+        return self.current.action == "pull" and "@" not in self.name and not parse_archive(self.name)
 
     @property
     def previous(self) -> HistoryEntry | None:
@@ -248,6 +294,29 @@ class Hold:
 
     def __str__(self) -> str:
         return f"{self.reason} ({self.owner})" if self.owner else self.reason
+
+
+@dataclass(frozen=True)
+class Withdrawal:
+    """Why an image may no longer be started, who has said so, and when."""
+
+    digest: str
+    reason: str
+    names: Sequence[str] = ()
+    """The names that the image had in the store at that time."""
+    user: str = field(default_factory=user_name)
+    time: int = field(default_factory=_now)
+
+    @classmethod
+    def read(cls, stored: JsonObject) -> Withdrawal:
+        """Return the withdrawal in a file of withdrawn/."""
+        return cls(
+            digest=_read_digest(stored, "digest"),
+            reason=stored.get("reason", str),
+            names=stored.texts("names"),
+            user=stored.get("user", str),
+            time=_read_seconds(stored, "time"),
+        )
 
 
 def read_index(stored: JsonObject) -> str:

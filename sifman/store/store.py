@@ -45,6 +45,8 @@ from sifman.store.layout import (
 )
 from sifman.store.names import Names
 from sifman.store.records import HistoryEntry, ImageRecord, NameRecord, StoreConfig, read_index
+from sifman.store.signatures import Signatures
+from sifman.store.withdrawals import Withdrawals
 
 Use = Literal["found", "started", "unnamed"]
 """The kinds of use that a store marks. Each is the ending of a marker's file name, and a field of `Uses`."""
@@ -110,6 +112,8 @@ class Store:
         config = self._read_config() if is_reachable else StoreConfig()
         self.config = replace(config, site=config.site or site)
         self.holds = Holds(self.disk)
+        self.signatures = Signatures(self.disk)
+        self.withdrawals = Withdrawals(self.disk)
         self.contents = ContentsRecords(self.disk)
         self.build_cache = BuildCache(self.disk)
         self.names = Names(self.disk, NAMES, on_unname=self._mark_unnamed)
@@ -206,6 +210,8 @@ class Store:
         damage = self.damage(image)
         if not damage:
             return image
+        if (latest := self.recorded_image(digest)) and latest != image:  # it has been signed since its record was read
+            return self.image(digest)
         # Without its folder, the image has only been removed since its record was read.
         if image.path.parent.exists() and str(image.path) not in self.disk.damaged:
             logger.warning("%s %s", image.path, damage)
@@ -219,9 +225,10 @@ class Store:
         """
         try:
             with client_cache.confirming_absence(FileIO, image.path) as file:
-                damage = _check_size_and_sample(file, image.record)
+                record = image.record.for_file_of(os.fstat(file.fileno()).st_size)
+                damage = _check_size_and_sample(file, record)
                 if thorough and not damage:
-                    damage = _check_every_byte(file, image.record)
+                    damage = _check_every_byte(file, record)
                 return damage
         except OSError as error:
             return "is missing" if error.errno == errno.ENOENT else f"cannot be read: {error.strerror}"

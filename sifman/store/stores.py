@@ -75,12 +75,13 @@ class Stores:
         return [store for store in self.all if store not in self.sites]
 
     def name(self, name: str, platform: str) -> NameLookup | None:
-        """Return the first store's record of a reference or an archive."""
-        for store in self.all:
-            record = store.names.get(name, platform)
-            if record and self.privacy.is_name_visible(store, record):
-                return NameLookup(store, record)
-        return None
+        """Return the record that counts for a reference or an archive."""
+        records = ((store, store.names.get(name, platform)) for store in self.all)
+        return _ruling(
+            NameLookup(store, record)
+            for store, record in records
+            if record and self.privacy.is_name_visible(store, record)
+        )
 
     def alias(self, name: str, platform: str) -> NameLookup | None:
         """Return the first store's record of an alias."""
@@ -90,8 +91,8 @@ class Stores:
         return None
 
     def names(self, prefix: str = "") -> list[NameLookup]:
-        """Return the names that start with `prefix`, sorted, without those that an earlier store overrides."""
-        return _first_of_each(
+        """Return the names that start with `prefix`, sorted, without those that another store overrides."""
+        return _ruling_of_each(
             NameLookup(store, record)
             for store in self.all
             for record in store.names.all(prefix)
@@ -100,7 +101,7 @@ class Stores:
 
     def aliases(self, prefix: str = "") -> list[NameLookup]:
         """Return the aliases that start with `prefix`, sorted, without those that an earlier store overrides."""
-        return _first_of_each(
+        return _ruling_of_each(
             NameLookup(store, record, is_alias=True) for store in self.common for record in store.aliases.all(prefix)
         )
 
@@ -144,8 +145,17 @@ class Stores:
         return not (self._is_writable_personal and self._home_fault)
 
 
-def _first_of_each(lookups: Iterable[NameLookup]) -> list[NameLookup]:
-    first: dict[tuple[str, str], NameLookup] = {}
+def _ruling(lookups: Iterable[NameLookup]) -> NameLookup | None:
+    """Return the first store's record of a name. If that was only pulled, a site's record outranks it."""
+    remaining = iter(lookups)
+    first = next(remaining, None)
+    if not first or first.store.config.site or not first.record.yields_to_site:
+        return first
+    return next((lookup for lookup in remaining if lookup.store.config.site), first)
+
+
+def _ruling_of_each(lookups: Iterable[NameLookup]) -> list[NameLookup]:
+    by_name: dict[tuple[str, str], list[NameLookup]] = {}
     for lookup in lookups:
-        first.setdefault((lookup.record.name, lookup.record.platform), lookup)
-    return [first[key] for key in sorted(first)]
+        by_name.setdefault((lookup.record.name, lookup.record.platform), []).append(lookup)
+    return list(filter(None, (_ruling(by_name[key]) for key in sorted(by_name))))
