@@ -6,14 +6,14 @@ import os
 import re
 import stat
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.log import logger
 from sifman.base.policy import Policy, PolicyFile, Scope, SignatureRule, location_in_network
 from sifman.base.public_key import read_public_keys
-from sifman.base.reference import Reference, is_host
+from sifman.base.reference import DOCKER_HUB, Reference, is_host
 from sifman.base.setting_kinds import texts_in
 from sifman.base.text import excerpt, nearest
 from sifman.base.textfile import read_text
@@ -115,6 +115,11 @@ class _Reader:
             except SifmanError as error:
                 raise self._fault(text, str(error), error.hint) from error
             rules[scope] = SignatureRule(scope=scope, keys=keys, origin=f"the rule for '{scope.text}' in {self.path}")
+        for rule in list(rules.values()):
+            host, _, path = rule.scope.text.partition("/")
+            if host == DOCKER_HUB and path and "/" not in path:  # docker.io/ubuntu also names an official image
+                official = Scope(f"{DOCKER_HUB}/library/{path}")
+                rules.setdefault(official, replace(rule, scope=official))
         return list(rules.values())
 
     def _setting(self, key: str, value: object, check_setting: CheckSetting) -> object:

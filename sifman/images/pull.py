@@ -26,6 +26,7 @@ from sifman.images.resolve import (
     FromArchive,
     FromWeb,
     ResolvedImage,
+    local_path,
     lookup_of,
     not_stored,
     resolve,
@@ -84,7 +85,10 @@ def pull_image(image: str, session: Session, options: PullOptions) -> tuple[Stor
     resolved = settle_with_server(resolve(image, session, match_stored=False), session)
     if isinstance(source_of(resolved), Reference) and "/" not in image and resolved.name != strip_pasted(image):
         logger.info("%s is %s", strip_pasted(image), resolved.name)
-    return ensure_pulled(resolved, session, options), resolved.name
+    stored = ensure_pulled(resolved, session, options)
+    if stored.record.base and not local_path(stored.record.base):  # the rules about images judge a layer by its base
+        ensure_pulled(resolve(stored.record.base, session), session, options)
+    return stored, resolved.name
 
 
 def settle_with_server(image: ResolvedImage, session: Session) -> ResolvedImage:

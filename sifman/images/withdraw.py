@@ -98,6 +98,8 @@ def _digests_outside(image: str, session: Session, *, all_platforms: bool) -> di
             raise
         logger.warning("%s; the digest is taken for that of one platform's image", error)
         digests = [reference.digest]
+    if not reference.digest:
+        logger.info("the store has no %s, so that is the image which its registry has now", reference)
     return {digest: [str(reference)] for digest in digests}
 
 

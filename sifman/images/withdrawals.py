@@ -9,7 +9,9 @@ from typing import Optional
 
 from sifman.base.errors import RefusedError, StoreError
 from sifman.base.log import logger
+from sifman.base.oci import short_digest
 from sifman.base.reference import DIGEST
+from sifman.base.text import format_list
 from sifman.images.provenance import digest_by_place, pinned_origin
 from sifman.images.session import Session
 from sifman.sif.identity import read_identity
@@ -32,9 +34,11 @@ def refuse_withdrawn(marks: Marks, name: str, session: Session) -> None:
         return
     withdrawal, store = found
     by_whom = f" by {withdrawal.user} on {time.strftime('%Y-%m-%d', time.gmtime(withdrawal.time))}"
+    if name not in withdrawal.names and withdrawal.digest not in name:
+        name = f"{name} comes from {format_list(withdrawal.names) or short_digest(withdrawal.digest)}, which"
     raise RefusedError(
         f"{name} was withdrawn from {store.root}{by_whom if withdrawal.user else ''}: {withdrawal.reason}",
-        "another version; sifman update moves a tag to its newest image, and an image of your own needs a new base",
+        "another version, or sifman update if its tag has been fixed; what you have built on it needs a new base",
         code="image-withdrawn",
     )
 

@@ -80,6 +80,13 @@ def test_the_narrowest_signature_rule_of_each_file_counts(site):
     assert policy.signature_rules(place("ubuntu")) == []
 
 
+def test_an_official_image_does_not_escape_a_signature_rule_that_has_its_short_name(site):
+    (site.folder / "key.pub").write_text(KEY)
+    site.require_signature("docker.io/ubuntu", "key.pub")
+    policy = load_policy(os.environ)
+    assert [len(policy.signature_rules(place(name))) for name in ("ubuntu", "ubuntu/nginx", "debian")] == [1, 1, 0]
+
+
 @pytest.mark.parametrize(
     ("text", "fact"),
     [

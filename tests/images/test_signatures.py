@@ -16,7 +16,7 @@ from sifman.images.update import update_tag
 from sifman.images.verify import verify_images
 from tests.lab.cosign import FORMATS, Signer
 from tests.lab.errors import fails
-from tests.lab.front import Reply
+from tests.lab.front import LOGINS, Reply
 from tests.lab.images import OCI, Image, Index, marked
 from tests.lab.sessions import PULL, new_session
 from tests.lab.sites import adopt, opened, site  # noqa: F401
@@ -219,6 +219,19 @@ def test_a_built_image_keeps_its_bases_signature_when_the_base_goes(strict, sign
     api.rm("mine")
     collect_garbage(new_session())
     assert list((store / "signatures").iterdir()) == []
+
+
+def test_sharing_a_private_image_shares_its_signature(strict, front, registry, publisher, tmp_path, monkeypatch):
+    name = front.push("nvcr.io/signed/private:1", INDEX)
+    publisher.sign(registry, name, INDEX.digest)
+    monkeypatch.setenv("SIFMAN_STORE", str(tmp_path / "group"))
+    monkeypatch.setenv("NGC_API_KEY", LOGINS["nvcr.io"][1])
+    assert api.pull(name).private
+    assert list((tmp_path / "group").glob("signatures/*")) == []
+    api.pull(name, share=True)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "colleague"))
+    monkeypatch.setenv("SIFMAN_OFFLINE", "1")
+    assert mark_in(opened(name).container.path) == "signed"
 
 
 def test_verify_checks_the_kept_signature_without_the_registry(strict, signed, store, front):
