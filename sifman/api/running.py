@@ -65,4 +65,4 @@ def run(
     options = ExecOptions(gpu=gpu, compat=cuda_compat, check=check, stage=stage)
     image, session = image_text(image), Session.open(os.environ)
     synced_environment(image, session, pull_with_warnings())
-    return run_and_wait(image, request, options, session, streams, timeout=timeout)
+    return run_and_wait(image, request, options.under(session.settings), session, streams, timeout=timeout)

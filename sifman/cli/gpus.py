@@ -47,7 +47,7 @@ def gpus(image: str | None, as_json: bool, **launch_flags: Any) -> int:
     else:
         request, exec_options = run_options.read(**launch_flags)
         sync_first(image, session)
-        report = query_image(image, request, exec_options, session, output.progress)
+        report = query_image(image, request, exec_options.under(session.settings), session, output.progress)
 
     if as_json:
         output.show_json({"ok": not report.problems, **vars(report)})

@@ -100,7 +100,7 @@ def _start(image: str, *, workdir: str | None, writable_tmpfs: bool, dry_run: bo
     session = open_session_for(image, locked=locked)
     require_image(context.command.name or "", image, session)
     use: Use = "found" if dry_run else "started"
-    launch = prepare(image, request, exec_options, session, use=use, progress=output.progress)
+    launch = prepare(image, request, exec_options.under(session.settings), session, use=use, progress=output.progress)
     if dry_run:
         _explain(launch)
     else:

@@ -39,7 +39,7 @@ def install(channel: str | None, force: bool) -> None:
     It is used only where there is no other runtime. It cannot supply user namespaces or /dev/fuse.
     """
     session = open_session()
-    channel = channel or session.settings.conda_channel or "conda-forge"
+    channel = session.settings.with_flags(conda_channel=channel or None).conda_channel or "conda-forge"
     installed = install_runtime(session.environ, channel=channel, force=force)
     output.say(f"{installed} is installed")
     output.show_line(installed.program)

@@ -96,6 +96,7 @@ def start(
         env=variables,
         **{key: value for key, value in profile_fields.items() if value is not None},
     )
+    profile = replace(profile, gpu=session.settings.unless_fixed("gpu", profile.gpu))
     sync_first(profile.image, session)
     try:
         started = services.start(
@@ -103,7 +104,7 @@ def start(
             profile,
             session,
             pull_options(),
-            exec_options=ExecOptions(check=check),
+            exec_options=ExecOptions(check=check).under(session.settings),
             runtime_args=runtime_args,
         )
     except services.StartError as error:

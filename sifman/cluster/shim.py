@@ -1,6 +1,7 @@
 """The shim: two scripts that pose as the runtime, so that an unchanged workflow engine uses the store.
 
-A call that needs no image from the store costs only the shell. Any other goes to `sifman/cli/shimmed.py`.
+A call that needs no image from the store costs only the shell, unless a policy or a withdrawal may forbid its image.
+Any other goes to `sifman/cli/shimmed.py`.
 """
 
 from __future__ import annotations
@@ -14,8 +15,9 @@ from pathlib import Path
 
 from sifman.base.errors import wrap_os_error
 from sifman.base.log import logger
+from sifman.base.policy_file import policy_paths
 from sifman.base.setting_kinds import Folder, Folders
-from sifman.base.settings import check_value, kind_of
+from sifman.base.settings import check_value, kind_of, site_file
 from sifman.base.text import format_list
 from sifman.cluster import generated
 from sifman.cluster.interpreter import find_interpreter
@@ -23,6 +25,7 @@ from sifman.images.session import Session
 from sifman.launch.discovery import RUNTIME_NAMES, SHIM_START, find_runtime
 from sifman.launch.runtime import Runtime
 from sifman.launch.variables import is_registry_login
+from sifman.store.layout import WITHDRAWN
 
 _FORMAT = 1
 _SETTINGS_OF_A_PULL = (
@@ -64,6 +67,9 @@ for sifman_word do
         /[!-]*) sifman_verb=found ;;
     esac
 done
+for sifman_rule in {rules}; do
+    [ "$sifman_verb" != found ] || {{ [ ! -e "$sifman_rule" ] && [ ! -L "$sifman_rule" ]; }} || sifman_verb=ours
+done
 [ -z "$sifman_runtime" ] || [ "$sifman_verb" = ours ] || exec "$sifman_runtime" "$@"
 exec {python} \\
     {spec} \\
@@ -87,6 +93,7 @@ def write_shim(folder: Path, session: Session) -> list[Path]:
                 first_line=first_line,
                 second_line=second_line,
                 search=_search_lines(file.name, runtime, is_chosen=bool(session.settings.runtime)),
+                rules=_rule_files(session),
                 python=python,
                 spec=spec,
             )
@@ -108,6 +115,13 @@ def _search_lines(name: str, runtime: Runtime, *, is_chosen: bool) -> str:
         helpers = shlex.quote(os.path.dirname(os.path.realpath(runtime.program)))
         known = [f"{line} && PATH={helpers}:$PATH" if runtime.environment else line]
     return "\n".join(known if is_chosen else [*on_path, *known])
+
+
+def _rule_files(session: Session) -> str:
+    """Return the shell's words for the files that may forbid an image: policies, and the stores' withdrawals."""
+    policies = [shlex.quote(str(path)) for path in policy_paths(site_file(session.environ))]
+    stores = (session.settings.store, *session.settings.site_stores)
+    return " ".join([*policies, *(f"{shlex.quote(str(store / WITHDRAWN))}/*" for store in stores)])
 
 
 def _spec(environ: Mapping[str, str]) -> str:

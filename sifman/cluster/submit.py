@@ -21,6 +21,7 @@ from sifman.gpu.requirements import Requirements
 from sifman.gpu.software import TOOLKIT_OF
 from sifman.gpu.tables import Version, parse_version
 from sifman.gpu.verdict import check_compatibility, find_refusal
+from sifman.images.admission import admit_file
 from sifman.images.facts import ImageFacts
 from sifman.images.holds import release_all
 from sifman.images.job_holds import hold_for_job, release_ended_jobs, release_job
@@ -201,7 +202,7 @@ def _check_for(job: Job, launch: JobLaunch, scheduler: Scheduler, session: Sessi
         min_capability=min_capability,
         # Only `sifman run` switches forward compatibility on.
         allows_compat=not scheduler.starts_container and launch.options.compat is not False,
-        is_enabled=session.settings.check if launch.options.check is None else launch.options.check,
+        is_enabled=session.settings.with_flags(check=launch.options.check).check,
     )
 
 
@@ -238,6 +239,7 @@ def _for_platform_of(nodes: Mapping[str, Sequence[NodeInfo]], session: Session) 
 def _open_image(name: str, scheduler: Scheduler, session: Session, options: PullOptions) -> LocalImage:
     if scheduler.starts_container and name.startswith(CVMFS) and not os.path.exists(name):
         logger.debug("%s is not on this machine, and is taken to be on the job's node", name)
+        admit_file(Path(name), name, session)
         return LocalImage(container=ContainerImage(path=Path(name), key=""), facts=ImageFacts(name))
     return open_pinned(name, session, options)
 

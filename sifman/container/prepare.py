@@ -61,6 +61,11 @@ class ExecOptions:
     is_build_step: bool = False
     """Whether the start makes an image, into which no default preset and no name of its base may find its way."""
 
+    def under(self, settings: Settings) -> ExecOptions:
+        """Return a user's options without those whose settings the site's policy fixes."""
+        gpu, check = settings.unless_fixed("gpu", self.gpu), settings.unless_fixed("check", self.check)
+        return replace(self, gpu=gpu, check=check)
+
 
 @dataclass(frozen=True)
 class Launch:

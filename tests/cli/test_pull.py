@@ -55,7 +55,7 @@ def test_listings_come_as_text_and_as_json(sifman, publish):
     assert sifman("ls").stdout.splitlines()[1].split()[:2] == [name, row["digest"][7:19]]
     info = json.loads(sifman("info", "--json", name).stdout)
     own_fields = {"names", "created", "entrypoint", "cmd", "working_dir", "env", "labels", "added_packages", "base"}
-    assert set(info) - set(row) == own_fields | {"frameworks", "build"}
+    assert set(info) - set(row) == own_fields | {"frameworks", "build", "signer", "withdrawn"}
     assert (info["env"], info["created"]) == ({"A": "1"}, "2023-11-14T22:13:20Z")
     assert "evil=\\x1b[2J" in sifman("info", name).stdout
 

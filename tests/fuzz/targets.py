@@ -24,7 +24,7 @@ from sifman.base.json_object import JsonObject
 from sifman.base.oci import digest_of
 from sifman.base.platform import Platform
 from sifman.base.reference import Reference
-from sifman.base.settings import parse_settings
+from sifman.base.settings import load_policy, parse_settings
 from sifman.base.textfile import read_text
 from sifman.builder.conda import read_environment, read_lock
 from sifman.builder.conda_pip import PipSection
@@ -114,6 +114,12 @@ class Target(NamedTuple):
 def saved(name, data):
     Path(name).write_bytes(data)
     return Path(name).absolute()
+
+
+def policy(data):
+    saved("key.pub", b"-----BEGIN PUBLIC KEY-----\nMFkw\n-----END PUBLIC KEY-----\n")
+    file = saved("policy.toml", data)
+    load_policy({"SIFMAN_SITE_CONFIG": str(file)}).require_allowed(Reference("a.io", "b/c"), "the image")
 
 
 def reference(data):
@@ -403,6 +409,9 @@ TARGETS = {
     "settings": Target(
         lambda data: list(parse_settings(read_text(saved("x.toml", data)), Path("/x.toml"), os.environ)),
         [b'store = "~/$HOME/a"\nmirrors = ["a.io=b.io/c"]\njobs = 2\nkeep_env = "A*"\ninsecure_registries = ["a:5"]'],
+    ),
+    "policy": Target(
+        policy, [b'allow = ["a.io/b", "/sw"]\n[signatures]\n"docker.io/a" = ["key.pub"]\n[settings]\njobs = 2']
     ),
     "project": Target(project_files, [b'[images]\ntrain = "a.io/b:1"\n"a.b" = "c:*"', json.dumps(_LOCK).encode()]),
     "environment": Target(environment_files, [_ENVIRONMENT]),

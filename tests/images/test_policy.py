@@ -183,6 +183,21 @@ def test_a_policy_that_fixes_offline_is_named(site, monkeypatch):
 
 
 @pytest.mark.huge
+def test_no_flag_changes_a_fixed_setting(site, sifman, image):
+    assert "--nv" in sifman("run", "--dry-run", "--gpu", image, "true").stdout.split()
+    site.rules("[settings]", 'gpu = "never"')
+    done = sifman("run", "--dry-run", "--gpu", image, "true")
+    assert "--nv" not in done.stdout.split()
+    assert str(site.policy_file) in done.stderr
+
+
+def test_a_file_that_only_the_execute_nodes_have_is_judged_too(site, sifman):
+    site.allow("/cvmfs/good.example.org")
+    submit = ("submit", "--scheduler", "htcondor", "--dry-run")
+    sifman(*submit, "/cvmfs/bad.example.org/tf:2", "train.py", status=1, code="policy-refused")
+
+
+@pytest.mark.huge
 def test_sifmans_own_temporary_images_still_start(site, sifman, image, registry):
     site.allow(registry.host)
     sifman.write(sifman.home / "a.def", f"Bootstrap: docker\nFrom: {image}\n%environment\n  export A=b\n")
@@ -194,6 +209,8 @@ def test_sifmans_own_temporary_images_still_start(site, sifman, image, registry)
 
 @pytest.mark.huge
 def test_the_shim_refuses_also_what_it_would_leave_to_the_runtime(site, sifman, image, registry, front):
+    sifman("pull", "-o", "bad.sif", BAD)
+    sifman.write(sifman.home / "bad.def", f"Bootstrap: docker\nFrom: {BAD}\n")
     with_shim(sifman)
     site.allow(registry.host)
     front.reset()
@@ -204,6 +221,9 @@ def test_the_shim_refuses_also_what_it_would_leave_to_the_runtime(site, sifman, 
         f"exec --docker-login docker://{BAD} true",
         f"instance start --pid-file p docker://{BAD} name",
         f"build x.sif docker://{BAD}",
+        "build --fakeroot x.sif bad.def",
+        "build x.sif bad.sif",
+        "exec -B /tmp bad.sif true",
     ):
         assert str(site.policy_file) in sifman.call("apptainer", *line.split(), status=255).stderr, line
     assert front.requests == []

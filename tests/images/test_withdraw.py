@@ -206,10 +206,11 @@ def test_modules_environments_and_the_shim_stop_and_only_the_administrator_can_u
     assert REASON in user.call(wrapper, env=no_settings, status=125).stderr
     assert REASON in user("run", ".", "true", status=125, code="image-withdrawn").stderr
     user("pull", ".", status=1, code="image-withdrawn")
-    assert REASON in user.call("apptainer", "exec", f"docker://{image}", "true", status=255).stderr
+    for source in ("link.sif", f"docker://{image}"):
+        assert REASON in user.call("apptainer", "exec", source, "true", status=255).stderr
     assert REASON in user("info", image).stdout
     assert REASON in user("site", "withdraw", "--list").stdout
-    (listed,) = json.loads(user.call(*user.program, "site", "withdraw", "--list", "--json").stdout)
+    (listed,) = json.loads(user("site", "withdraw", "--list", "--json").stdout)
     assert (listed["names"], listed["user"], listed["store"]) == ([image], "sifman1", os.fspath(admin.home / "site"))
 
     user("site", "withdraw", image, "--undo", status=1, code="read-only-store")
