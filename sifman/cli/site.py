@@ -9,19 +9,20 @@ import click
 
 from sifman.base.errors import SifmanError
 from sifman.base.text import printable
-from sifman.cli import options, output, site_usage
+from sifman.cli import options, output, site_images, site_usage
 from sifman.cli.pulling import pull_options
 from sifman.cluster.site.applying import Change, apply_site_file
 from sifman.cluster.site.file import read_site_file
 from sifman.cluster.site.shpc import find_shpc_files, read_shpc_file
 
 
-@click.group(commands=[site_usage.usage])
+@click.group(commands=[site_images.withdraw, site_images.sign, site_usage.usage])
 def site() -> None:
     """Run a site's software tree.
 
     \b
       sifman site apply site.toml
+      sifman site withdraw ubuntu:22.04 --reason "a security fault"
       sifman site usage --since 90d
     """
 

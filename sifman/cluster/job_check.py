@@ -94,7 +94,7 @@ def check_for(job: Job, launch: JobLaunch, scheduler: Scheduler, session: Sessio
         min_capability=min_capability,
         # Only `sifman run` switches forward compatibility on.
         allows_compat=not scheduler.starts_container and launch.options.compat is not False,
-        is_enabled=session.settings.check if launch.options.check is None else launch.options.check,
+        is_enabled=session.settings.with_flags(check=launch.options.check).check,
     )
 
 

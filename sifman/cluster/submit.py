@@ -22,6 +22,7 @@ from sifman.cluster.payloads import JobLaunch, environment_flags, sifman_payload
 from sifman.cluster.provenance import Provenance, repeat_command, without_password
 from sifman.gpu.requirements import Requirements
 from sifman.gpu.software import TOOLKIT_OF
+from sifman.images.admission import admit_file, admit_unchecked
 from sifman.images.facts import ImageFacts
 from sifman.images.holds import release_all
 from sifman.images.job_holds import hold_for_job, release_ended_jobs, release_job
@@ -206,6 +207,10 @@ def _open_image(name: str, scheduler: Scheduler, session: Session, options: Pull
         )
     if is_address or (scheduler.starts_container and name.startswith(CVMFS) and not os.path.exists(name)):
         logger.debug("%s is not on this machine, and is left to the job's node", name)
+        if is_address:
+            admit_unchecked(None, name, session)
+        else:
+            admit_file(Path(name), name, session)
         return LocalImage(container=ContainerImage(path=Path(name), key=""), facts=ImageFacts(name))
     return open_pinned(name, session, options)
 
