@@ -84,6 +84,7 @@ def submit(
     clean_env: bool = False,
     stage: bool = False,
     runtime_args: Sequence[str] = (),
+    presets: Sequence[str] = (),
     wait: bool = False,
     dry_run: bool = False,
 ) -> SubmittedJob:
@@ -123,7 +124,13 @@ def submit(
         directives=texts_of(directives, "directives"),
     )
     request = request_of(
-        command, binds=binds, env=env, entrypoint=entrypoint, clean_env=clean_env, runtime_args=runtime_args
+        command,
+        binds=binds,
+        env=env,
+        entrypoint=entrypoint,
+        clean_env=clean_env,
+        runtime_args=runtime_args,
+        presets=presets,
     )
     launch = JobLaunch.spelt_out(request, ExecOptions(gpu=gpu, compat=cuda_compat, check=check, stage=stage))
     session, options = Session.open(os.environ), pull_with_warnings()

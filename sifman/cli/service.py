@@ -67,6 +67,7 @@ class _StartCommand(click.Command):
 @click.option("--activate", metavar="SCRIPT", help="A script that COMMAND and exec source first.")
 @run_options.bind
 @run_options.env
+@run_options.presets
 @run_options.gpu
 @run_options.check
 @run_options.runtime_arg
@@ -77,6 +78,7 @@ def start(
     profile_name: str | None,
     binds: tuple[str, ...],
     env: tuple[str, ...],
+    presets: tuple[str, ...],
     check: bool | None,
     runtime_args: tuple[str, ...],
     command: tuple[str, ...],
@@ -94,6 +96,7 @@ def start(
         command=command or profile.command,
         binds=[*profile.binds, *binds],
         env=variables,
+        presets=[*profile.presets, *presets],
         **{key: value for key, value in profile_fields.items() if value is not None},
     )
     profile = replace(profile, gpu=session.settings.unless_fixed("gpu", profile.gpu))

@@ -127,6 +127,7 @@ def _location(image: LocalImage, job: Job) -> tuple[str, bool]:
 def _refuse_flags_of_sifman_run(launch: JobLaunch, scheduler: Scheduler) -> None:
     values = {
         "--bind": launch.request.binds,
+        "--with": launch.request.presets,
         "--runtime-arg": launch.request.runtime_args,
         "--stage": launch.options.stage,
         "--cuda-compat": launch.options.compat,

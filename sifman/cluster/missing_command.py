@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from sifman._launcher.paths import is_within
 from sifman.base.errors import SifmanError
 from sifman.base.folders import user_packages_of
 from sifman.base.text import excerpt, nearest
+from sifman.container.presets.files import Preset, default_presets, named_presets
 from sifman.images.local import LocalImage
 from sifman.images.session import Session
 from sifman.launch.binds import BIND_VARIABLES
@@ -32,7 +33,12 @@ def require_program(image: LocalImage, request: ExecRequest, session: Session) -
     program = runtime_verb_and_command(request, container, Host())[1][0]
     folder, name = os.path.split(program)
     folders = [folder] if folder else container.search_path
-    if _may_come_from_elsewhere(program, image, request, session) or _may_be_mounted(folders, request, session):
+    presets = [*default_presets(request.presets, session.environ), *named_presets(request.presets, session.environ)]
+    if any(preset.runtime_args or _is_path_changed(preset.env, session) for preset in presets):
+        return
+    if _may_come_from_elsewhere(program, image, request, session):
+        return
+    if _may_be_mounted(folders, request, presets, session):
         return
     known = [known for searched in folders for known in container.contents.names_in(searched)]
     if name in known:
@@ -79,10 +85,10 @@ def _is_path_changed(requested: Mapping[str, str], session: Session) -> bool:
     return any(name in requested or is_ruled_by_user(name, session.environ, session.settings) for name in names)
 
 
-def _may_be_mounted(folders: list[str], request: ExecRequest, session: Session) -> bool:
+def _may_be_mounted(folders: list[str], request: ExecRequest, presets: Sequence[Preset], session: Session) -> bool:
     """Return whether a bind may put a program into one of the folders. The editable packages have been looked at."""
     destinations = [bind.destination for bind in request.binds if not bind.destination.startswith("/sifman")]
-    entries = [*map(str, session.settings.site_mounts or ())]
+    entries = [*map(str, session.settings.site_mounts or ()), *(bind for preset in presets for bind in preset.binds)]
     entries += [entry for name in BIND_VARIABLES for entry in session.environ.get(name, "").split(",")]
     destinations += [path for entry in entries for path in entry.split(":") if path.startswith("/")]
     return any(is_within(path, folder) or is_within(folder, path) for path in destinations for folder in folders)

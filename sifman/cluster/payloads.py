@@ -39,6 +39,7 @@ class JobLaunch:
         flags += [f"--{name}" for name, is_on in switches.items() if is_on]
         choices = {"gpu": options.gpu, "cuda-compat": options.compat, "check": options.check}
         flags += [f"--{name}" if is_on else f"--no-{name}" for name, is_on in choices.items() if is_on is not None]
+        flags += [f"--with={name}" for name in request.presets]
         return cls(request=request, options=options, run_flags=flags, passed_variables=())
 
     def with_command(self, command: Sequence[str]) -> JobLaunch:
@@ -71,6 +72,8 @@ def sifman_payload(
     # With --clean-env, the script's own variables would stay outside.
     passed = [*(TORCHRUN_VARIABLES if job.torchrun else ()), *([TASK_ID] if job.array else ())]
     flags = environment_flags(image, launch) + [f"--env={name}" for name in passed if launch.request.clean_env]
+    if provenance.digest:  # the node is told the image only by a digest, which may be that of frozen packages
+        flags += _flags_for((), provenance.variables)
 
     def typed(word: str) -> Word:
         return Template(word) if sweep else word

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from sifman.base.files import hash_of_file
 from sifman.base.text import without_login
 from sifman.images.local import LocalImage
-from sifman.launch.explanation import _quoted
+from sifman.launch.explanation import pastable
 from sifman.scheduler.log_header import LogHeader
 
 _ADDRESS_WITH_PASSWORD = re.compile(r"://[^/@\s]*:[^/@\s]*@")
@@ -57,7 +57,7 @@ def repeat_command(
     A value of --env among the `run_flags` may be a secret, so the line takes it from the shell's variable of that name.
     """
     words = [*map(_shown, flags), *map(_without_value, run_flags), *map(_shown, [image, "--", *command])]
-    return f"cd {_quoted(folder)} && sifman submit {' '.join(words)}"
+    return f"cd {pastable(folder)} && sifman submit {' '.join(words)}"
 
 
 def _without_value(flag: str) -> str:
@@ -67,4 +67,4 @@ def _without_value(flag: str) -> str:
 
 
 def _shown(word: str) -> str:
-    return _quoted(without_password(word))
+    return pastable(without_password(word))

@@ -20,6 +20,7 @@ from sifman.cluster.job_command import read_job_command
 from sifman.cluster.job_records import JobRecord, JobRecords
 from sifman.cluster.payloads import JobLaunch, environment_flags, sifman_payload
 from sifman.cluster.provenance import Provenance, repeat_command, without_password
+from sifman.container.presets.applying import require_presets_fit
 from sifman.gpu.requirements import Requirements
 from sifman.gpu.software import TOOLKIT_OF
 from sifman.images.admission import admit_file, admit_unchecked
@@ -102,6 +103,7 @@ def prepare_job(
             image, started, job, scheduler, requirements=requirements, provenance=provenance, sweep=command.sweep
         )
     else:
+        require_presets_fit(launch.request.presets, image, session.environ, check=check.is_enabled)
         is_frozen = _can_mount_packages(launch, session)
         image = with_frozen_packages(image, session, options) if is_frozen else image
         payload = sifman_payload(

@@ -24,9 +24,9 @@ _MOST_SKIPPED_PATHS_LOGGED = 20
 def command_line(plan: Plan) -> str:
     """Return a line for bash or zsh that carries out the plan. A secret stands as a reference to its variable."""
     words = ["env"] if plan.changes else []
-    words += [f"-u {_quoted(name)}" for name, value in plan.changes.items() if value is None]
+    words += [f"-u {pastable(name)}" for name, value in plan.changes.items() if value is None]
     words += [_assignment(name, value, plan) for name, value in plan.changes.items() if value is not None]
-    return " ".join([*words, *map(_quoted, plan.argv)])
+    return " ".join([*words, *map(pastable, plan.argv)])
 
 
 def reasons(plan: Plan) -> Iterator[tuple[str, str, str]]:
@@ -96,15 +96,15 @@ def _assignment(name: str, value: str, plan: Plan) -> str:
         return f'{name}="${{{inner_name}?}}"'
     environ = plan.caller_environ
     if name == "PATH" and value.endswith(f":{environ.get('PATH')}"):
-        return f'PATH={_quoted(value.removesuffix(environ["PATH"]))}"$PATH"'
-    return f"{name}={_quoted(value)}"
+        return f'PATH={pastable(value.removesuffix(environ["PATH"]))}"$PATH"'
+    return f"{name}={pastable(value)}"
 
 
 def _is_secret(name: str, value: str) -> bool:
     return bool(_SECRET_NAME.search(name) or _SECRET_VALUE.search(value))
 
 
-def _quoted(word: str) -> str:
+def pastable(word: str) -> str:
     """Return the word quoted for a shell, on one line and without control codes."""
     if word.isprintable():
         return shlex.quote(word)

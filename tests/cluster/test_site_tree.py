@@ -20,13 +20,15 @@ from sifman.container.partitions import Partition, record_pool
 from sifman.gpu.node_info import GpuDevice, NodeInfo
 from sifman.images import gc
 from sifman.images.store_setup import init_store
+from sifman.images.withdraw import restore_image, withdraw_image
 from sifman.store.store import Store
 from tests.lab import software
+from tests.lab.cosign import Signer
 from tests.lab.crashes import kill_before_write
 from tests.lab.errors import fails
 from tests.lab.images import HOST, Image, Index, file, layer, marked
 from tests.lab.modules import shell_with
-from tests.lab.sessions import PULL
+from tests.lab.sessions import PULL, new_session
 from tests.lab.trees import mark_in
 
 OTHER = "arm64" if HOST == "amd64" else "amd64"
@@ -188,6 +190,42 @@ def test_a_failure_stops_no_other_entry_and_retires_nothing(site, front):
     front.blocked.add("nvcr.io")
     assert site.apply() == ["failed gone", "failed tool", "failed last"]
     assert site.image_of("tool/1.0") == "1.0"
+
+
+@pytest.mark.parametrize("tags", ['tags = ["?.?"]\nkeep = 2', 'tags = ["1.0", "1.1", "1.2"]'])
+def test_a_withdrawn_version_makes_way_until_that_is_undone(site, front, days_pass, monkeypatch, tags):
+    site.publish("1.0", "1.1")
+    site.publish("1.2", image=Index([marked("bad")]))
+    site.describe(f'[modules.tool]\nimage = "REPO"\n{tags}')
+    site.apply()
+    monkeypatch.setenv("SIFMAN_STORE", str(site.store))
+    withdraw_image(f"{site.repository}:1.2", "a fault", new_session(), all_platforms=True)
+    assert site.apply_after_dry_run()[-2:] == ["default tool/1.1", "retired tool/1.2"]
+    assert site.image_of("tool/1.0") == "1.0"
+    days_pass(15)
+    assert site.apply() == ["removed tool/1.2"]
+    days_pass(15, gc)
+    assert (site.apply(), site.apply()) == (["deleted"], [])
+    front.requests = []
+    assert (site.apply(), front.manifest_gets()) == ([], [])
+    restore_image(f"{site.repository}:1.2", new_session(), all_platforms=True)
+    assert site.apply()[:2] == ["added tool/1.2", "default tool/1.2"]
+
+
+@pytest.mark.huge
+def test_a_new_rule_for_signatures_reaches_the_installed_versions(site, registry, tmp_path, monkeypatch):
+    signed, signer = marked("signed"), Signer.new(tmp_path / "keys")
+    site.publish("1.0")
+    site.publish("1.1", image=signed)
+    signer.sign(registry, f"{site.repository}:1.1", signed.digest)
+    site.describe(NEWEST_TWO)
+    site.apply()
+    (tmp_path / "config.toml").touch()
+    (tmp_path / "policy.toml").write_text(f'[signatures]\n"nvcr.io" = "{signer.key}"')
+    monkeypatch.setenv("SIFMAN_SITE_CONFIG", str(tmp_path / "config.toml"))
+    assert (site.apply(), site.errors[0].code) == (["rewritten tool/1.1", "failed tool/1.0"], "not-signed")
+    monkeypatch.setenv("SIFMAN_OFFLINE", "1")
+    assert site.image_of("tool/1.1") == "signed"
 
 
 @pytest.mark.huge

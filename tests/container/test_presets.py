@@ -287,6 +287,28 @@ def test_a_module_and_python_apply_a_preset_and_check_judges_it(sifman, linked_i
 
 
 @pytest.mark.huge
+def test_a_service_and_what_enters_it_have_the_preset(sifman, linked_image):
+    image = linked_image(more='env = { A = "a" }')
+    script = "send; echo $A"
+    sifman("service", "start", "sender", "--with", "mpi", image, "sh", "-c", f"{script}; exec sleep 100")
+    try:
+        assert sifman("service", "exec", "sender", "sh", "-c", script).stdout == "node\na\n"
+        assert sifman("service", "logs", "sender").stdout.endswith("node\na\n")
+    finally:
+        sifman("service", "stop", "sender")
+
+
+def test_a_job_with_a_preset_is_checked_before_it_waits(sifman, linked_image, preset, tmp_path):
+    image, submit = linked_image(), ("submit", "--dry-run", "--with=mpi", "--scheduler")
+    sifman(*submit, "htcondor", image, "send", status=1, code="conflicting-options")
+    assert "--with=mpi" in api.submit(image, ["send"], presets=["mpi"], scheduler="slurm", dry_run=True).script
+    preset(f'libraries = ["{library_for_newer_glibc(tmp_path / "new/libmpi.so.12", "send", "node")}"]')
+    assert "GLIBC_2.99" in sifman(*submit, "slurm", image, "send", status=1, code="incompatible").stderr
+    preset('binds = ["/usr/bin/srun"]')
+    assert "srun" in sifman(*submit, "slurm", image, "srun").stdout
+
+
+@pytest.mark.huge
 def test_a_build_gets_no_default_preset_and_records_no_name_of_its_base(sifman, image, preset, tmp_path):
     preset('env = { FROM_PRESET = "1" }\ndefault = true')
     (tmp_path / "x.def").write_text(f"Bootstrap: docker\nFrom: {image}\n%post\nenv > /seen\n")

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from tests.lab.images import Image
+from tests.lab.job_logs import header, printed
 from tests.lab.mpi import installed_as_in_conda
 from tests.lab.tools import MPI, OPEN_MPI, OTHER_MPICH
 
@@ -68,6 +69,17 @@ def test_ranks_on_two_nodes_of_slurm_are_one_job(user, built_with, cluster):
     draft_preset(user, MPI)
     launcher = ["srun", "--nodes=2", "--mpi=pmi2"]
     assert ranks(user, launcher, "--with=mpi", built_with(OTHER_MPICH), env=cluster) == one_job_of("MPICH 4.2")
+
+
+@pytest.mark.huge
+@pytest.mark.xdist_group("slurm")
+def test_a_submitted_job_has_the_preset_and_knows_its_image_by_name(user, built_with, cluster):
+    draft_preset(user, MPI)
+    image, options = built_with(OTHER_MPICH), ("--wait", "--nodes=2", "--tasks=2", "--mpi=pmi2", "--with=mpi")
+    script = "which-mpi; echo $SIFMAN_IMAGE $SIFMAN_DIGEST"
+    log = user("submit", *options, image, "sh", "-c", script, env=cluster).stdout.splitlines()[1]
+    assert len(re.findall(r"rank [01] of 2, sum 1, MPICH Version:\s*4\.2", printed(log))) == 2
+    assert printed(log).count(f"{image} {header(log)['digest']}\n") == 2
 
 
 @pytest.mark.huge

@@ -22,6 +22,7 @@ from sifman.cluster.site.records import SiteRecord
 from sifman.cluster.site.versions import Version
 from sifman.container.presets.applying import require_presets_fit
 from sifman.container.presets.files import named_presets
+from sifman.images.kept_signatures import has_signature
 from sifman.images.local import LocalImage, open_pinned
 from sifman.images.pull import PullOptions, fetch
 from sifman.images.session import Session
@@ -44,14 +45,17 @@ class Installer:
         return sha256_hex(ascii((VERSION, self.interpreter, self.site.store, self.site.module_dir, entry.options)))
 
     def is_in_place(self, entry: Entry, version: Version, record: SiteRecord) -> bool:
-        """Return whether a version is installed as the file says, and nothing of it has been removed or damaged."""
+        """Return whether a version is installed as the file says, with nothing removed, damaged or unsigned."""
         wanted = (version.image, version.root_digest, self.fingerprint(entry))
         if record.retired or (record.image, record.root_digest, record.fingerprint) != wanted:
             return False
         store = self.session.stores.writable
+        rules = self.session.policy.signature_rules(version.source) if version.source else []
         for platform, digest in record.digests.items():
             name = store.names.get(record.image, platform) or store.aliases.get(record.image, platform)
             if not (name and name.current.digest == digest and store.image(digest)):
+                return False
+            if not all(has_signature(digest, rule, store, self.session) for rule in rules):
                 return False
         with ignoring(SifmanError, OSError):
             module = reread(record.module_in(self.site.module_dir))

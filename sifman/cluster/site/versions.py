@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from sifman.base.errors import NotFoundError, PlatformError, SifmanError
+from sifman.base.log import logger
 from sifman.base.platform import Platform
 from sifman.base.reference import Reference, parse_reference
 from sifman.base.remembered import remembered
@@ -19,10 +20,11 @@ from sifman.container.partitions import Partition
 from sifman.gpu.node_info import NodeInfo
 from sifman.gpu.verdict import check_compatibility
 from sifman.images.facts import ImageFacts
-from sifman.images.resolve import ByAlias, reference_for, resolve_alias
+from sifman.images.resolve import ByAlias, reference_for, resolve_alias, stored_digest
 from sifman.images.session import Session
 from sifman.registry.access import with_repository
 from sifman.registry.client import Repository
+from sifman.registry.manifests import platforms as offered_platforms
 from sifman.registry.manifests import resolve_platform
 from sifman.registry.tags import matching
 from sifman.registry.transport import Transport
@@ -57,6 +59,7 @@ class VersionFinder:
         self._session = session
         self._transport = transport
         self._partitions = partitions
+        self._withdrawn = set(session.stores.writable.withdrawals.files())
 
     def wanted(self, entry: Entry) -> Wanted:
         """Return the versions that an entry stands for, and the errors on the way."""
@@ -132,23 +135,23 @@ class VersionFinder:
             for reference in references:
                 tags = matching(reference.version, all_tags()) if reference.is_pattern else [reference.tag or ""]
                 try:
-                    counting = self._counting(reference, tags, repository, nodes)
+                    counting = self._counting(entry, reference, tags, repository, nodes)
                     found = list(itertools.islice(counting, entry.keep))
                     if not found:
-                        raise _nothing_counts(reference, tags)
+                        raise _nothing_counts(reference, tags, is_checked=bool(nodes))
                     versions |= {version.tag: version for version in found if version.tag not in versions}
                 except NotFoundError as error:
                     errors.append(error)
             if not versions:  # a mirror that lacks the repository must make way for the registry
                 raise errors[0]
-            return Wanted(list(versions.values()), errors)
+            return Wanted(list(versions.values()), [error for error in errors if error.code != "image-withdrawn"])
 
         settings, environ = self._session.settings, self._session.environ
         is_listing = any(reference.is_pattern for reference in references)
         return with_repository(references[0], settings, environ, ask, listing=is_listing, transport=self._transport)
 
     def _counting(
-        self, reference: Reference, tags: Sequence[str], repository: Repository, nodes: Sequence[NodeInfo]
+        self, entry: Entry, reference: Reference, tags: Sequence[str], repository: Repository, nodes: Sequence[NodeInfo]
     ) -> Iterator[Version]:
         """Yield the versions of those tags that count. The registry is asked only as far as they are taken."""
         for tag in tags:
@@ -156,9 +159,23 @@ class VersionFinder:
             version = Version(
                 tag=tag, image=str(reference.tagged(tag)), root_digest=root_digest, source=reference.at(root_digest)
             )
+            if self._is_withdrawn(version, entry.options.platforms, repository):
+                logger.debug("%s is withdrawn, so it does not count", version.image)
+                continue
             runs = functools.partial(self._runs_on, nodes, version, repository)
             if not nodes or remembered("fits", repr((version, nodes)), runs, self._session.environ):
                 yield version
+
+    def _is_withdrawn(self, version: Version, platforms: Sequence[Platform], repository: Repository) -> bool:
+        """Return whether the site has withdrawn the version's image for any of the platforms."""
+        if not self._withdrawn:
+            return False
+        stored = [stored_digest(version.root_digest, self._session.for_platform(platform)) for platform in platforms]
+        if all(stored):
+            return not self._withdrawn.isdisjoint(stored)
+        ask = functools.partial(offered_platforms, repository, version.image, version.root_digest)
+        offered = remembered("platforms", version.root_digest, ask, self._session.environ)
+        return not self._withdrawn.isdisjoint(offered.values())
 
     def _runs_on(self, nodes: Sequence[NodeInfo], version: Version, repository: Repository) -> bool:
         """Return whether the version runs on all the nodes, judged by its description as `sifman tags --fits` does."""
@@ -205,15 +222,19 @@ def _references(entry: Entry, session: Session) -> list[Reference]:
     return [parse_reference(f"{reference.repository}:{tag}", patterns=True) for tag in dict.fromkeys(tags)]
 
 
-def _nothing_counts(reference: Reference, tags: Sequence[str]) -> NotFoundError:
+def _nothing_counts(reference: Reference, tags: Sequence[str], *, is_checked: bool) -> NotFoundError:
     if not tags:
         return NotFoundError(
             f"no tag of {reference.repository} fits {reference.tag}",
             f"sifman tags {reference.repository}",
             code="no-matching-tag",
         )
+    if not is_checked:
+        return NotFoundError(
+            f"the image of {reference} is withdrawn", "another tag in the site file", code="image-withdrawn"
+        )
     return NotFoundError(
-        f"no tag of {reference} runs on the surveyed partitions",
+        f"every tag of {reference} fails on the surveyed partitions, or is withdrawn",
         f"sifman check {reference.tagged(tags[0])}",
         code="no-compatible-tag",
     )

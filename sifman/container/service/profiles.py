@@ -28,6 +28,7 @@ class Profile:
     """{host} and {port} are filled in here, in the values of `env` and in `ready`."""
     env: Mapping[str, str] = field(default_factory=dict)
     binds: Sequence[str] = ()
+    presets: Sequence[str] = ()
     gpu: bool | None = None
     activate: str = ""
     """A script that the command and `exec` source first."""
@@ -52,6 +53,7 @@ _KEYS = {
     "command": _ExpectedValue(list, 'a list such as ["python", "serve.py"]'),
     "env": _ExpectedValue(dict, "a table of NAME = VALUE"),
     "binds": _ExpectedValue(list, 'a list such as ["/data:/data:ro"]'),
+    "presets": _ExpectedValue(list, 'a list such as ["mpi"]'),
     "gpu": _ExpectedValue(bool, "true or false"),
     "activate": _TEXT,
     "port": _ExpectedValue(int, f"a number up to {_LARGEST_NUMBER}"),
@@ -59,7 +61,7 @@ _KEYS = {
     "ready": _TEXT,
     "timeout": _ExpectedValue(int, f"a number of seconds up to {_LARGEST_NUMBER}"),
 }
-_SYNONYMS = {"mounts": "binds", "gpus": "gpu"}
+_SYNONYMS = {"mounts": "binds", "gpus": "gpu", "with": "presets"}
 
 
 def read_profile(name: str, environ: Mapping[str, str]) -> Profile:
@@ -100,10 +102,10 @@ def _file_of(name: str) -> Path:
 
 
 def _checked(key: str, value: Any) -> Any:
-    """Return a value if it suits its key, or raise ValueError. A command or one bind may be a text, not a list."""
+    """Return a value if it suits its key, or raise ValueError. A command or a list of one may be a text."""
     if key == "command" and isinstance(value, str):
         value = shlex.split(value)
-    elif key == "binds" and isinstance(value, str):
+    elif key in ("binds", "presets") and isinstance(value, str):
         value = [value]
     if type(value) is not _KEYS[key].toml_type:
         raise ValueError(key)
@@ -127,7 +129,7 @@ def _field_value(key: str, value: Any, folder: Path, environ: Mapping[str, str])
         return {name: str(text).lower() if isinstance(text, bool) else str(text) for name, text in value.items()}
     if key == "binds":
         return [os.path.join(folder, os.path.expanduser(expand_variables(str(bind), environ))) for bind in value]
-    if key == "command":
+    if key in ("command", "presets"):
         return [str(word) for word in value]
     if key in ("image", "activate") and re.match(r"\.\.?/", value):
         return os.path.normpath(folder / value)

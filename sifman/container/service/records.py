@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 import socket
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -40,6 +40,7 @@ class Service:
     port: int | None
     process: str = ""
     """The owner token of its command, which tells that from a later process of the same number. Empty without one."""
+    presets: Sequence[str] = ()
 
     def tunnel(self, environ: Mapping[str, str]) -> str | None:
         """Return the ssh command that reaches the service from a laptop, if it has a port."""
@@ -88,6 +89,7 @@ class ServiceRecords:
             host=record.get("host", str, ""),
             port=record.get("port", int, 0) or None,
             process=record.get("process", str, ""),
+            presets=record.texts("presets"),
         )
 
     def save(self, service: Service) -> None:

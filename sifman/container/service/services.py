@@ -91,6 +91,7 @@ def start(
         binds=[*image.defaults.binds, *binds],
         env=profile.env,
         runtime_args=runtime_args,
+        presets=profile.presets,
         instance=Instance(name, joins=False),
     )
     launch = prepare(image.pinned_reference, request, replace(exec_options, gpu=profile.gpu), session)
@@ -104,6 +105,7 @@ def start(
         gpu=launch.gpus.wanted,
         host=profile.host,
         port=profile.port,
+        presets=tuple(profile.presets),
     )
     logger.debug("starting the service %s from %s; port: %s, GPUs: %s", name, service.pinned, service.port, service.gpu)
 
@@ -275,7 +277,7 @@ def exec_plan(name: str, command: Sequence[str], session: Session) -> Plan:
     service = ServiceRecords(session.environ).read(name)
     if name not in instances.running(find_runtime(session.settings, session.environ)):
         raise SifmanError(f"{name} is not running any more", f"sifman service logs {name}", code="service-not-running")
-    placeholder = ExecRequest(command=["true"], instance=Instance(name, joins=True))
+    placeholder = ExecRequest(command=["true"], presets=service.presets, instance=Instance(name, joins=True))
     launch = prepare(service.pinned, placeholder, ExecOptions(gpu=service.gpu, check=False), session)
     words = _words_to_run(command, launch) if command else [launch.image.which("bash") or "sh"]
     return launch.plan_for(_request_in(service, words, workdir=working_directory(session.environ)))
