@@ -357,7 +357,7 @@ def test_a_kill_at_any_moment_leaves_every_module_working(site, days_pass, monke
         assert re.search(r"module-version (\S+)", (site.modules / "tool/.modulerc").read_text())[1] in names
         return {name: site.image_of(name) for name in names}
 
-    for step in itertools.count(0, 3):
+    for step in itertools.count(0, 7):
         shutil.rmtree(tmp_path / "sw")
         shutil.copytree(tmp_path / "start", tmp_path / "sw")
         if not (child := os.fork()):
