@@ -11,11 +11,11 @@ from benchmarks import reference_image
 from tests.lab import software
 from tests.lab.images import Image, Layer, file, layer, symlink
 from tests.lab.job_logs import printed
-from tests.lab.modules import shell_with
+from tests.lab.manual import blocks, follow
 from tests.lab.packages import TENSORFLOW
 from tests.lab.projects import VENDORS_TORCH, vendor_layers
 from tests.lab.pytorch import TRAINING, pytorch_image
-from tests.lab.tools import CHECKOUT, missing
+from tests.lab.tools import missing
 from tests.lab.trees import make_sif, unsquash
 
 KERAS = """
@@ -30,21 +30,11 @@ STAND_IN = "import tensorflow\nprint('trained')"
 slurm = pytest.mark.xdist_group("slurm")
 
 
-def blocks(page, language="sh"):
-    """Return the text of a guide's code blocks in that language."""
-    return re.findall(rf"(?s)```{language}\n(.*?)```", (CHECKOUT / "docs/guides" / page).read_text())
-
-
 @pytest.fixture
 def user(user):
     user.env["PATH"] = f"{user.program[0].parent}:{user.env['PATH']}"
     user.write(user.home / "train.py", STAND_IN)
     return user
-
-
-def follow(user, *lines):
-    """Run the lines in one shell that has Lmod, and return what they print."""
-    return user.call("bash", "-c", "\n".join([shell_with("lmod"), "set -e", *lines])).stdout
 
 
 @pytest.fixture(params=[pytest.param(False, id="small"), pytest.param(True, id="real", marks=pytest.mark.tensorflow)])

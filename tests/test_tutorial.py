@@ -5,12 +5,13 @@ import shlex
 
 import pytest
 
-from tests.lab import installation, software
+from tests.lab import software
 from tests.lab.front import proxy
 from tests.lab.images import Image, file, layer
+from tests.lab.manual import own_clone
 from tests.lab.packages import TENSORFLOW
 from tests.lab.registry import distribution
-from tests.lab.tools import CHECKOUT, WHEELS
+from tests.lab.tools import CHECKOUT
 
 CUDA_OF_TAG = {"25.02-tf2-py3": "12.8.0", "24.10-tf2-py3": "12.6.2", "21.12-tf2-py3": "11.5.0"}
 END_OF_OUTPUT = "-- end of output --"
@@ -46,17 +47,6 @@ def comparable(output):
 
 
 @pytest.fixture
-def clone(user):
-    """The user's copy of the repository. Their pip takes the dependencies from the lab's wheels, not from an index."""
-    folder = installation.copy_checkout(user.home / "clone")
-    for path in (folder, *folder.rglob("*")):
-        user.own(path)
-    user.env |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": WHEELS, "PIP_CONFIG_FILE": "/dev/null"}
-    user.env["PIP_NO_COMPILE"] = "0"  # which, to pip, means "do not compile", and saves seconds
-    return folder
-
-
-@pytest.fixture
 def ngc(user, tmp_path):
     """nvcr.io with the page's three tags. The suite's own registry would also list those that other tests push."""
     layers = [software.busybox(), software.python(), layer(file(f"{software.SITE_PACKAGES}/tensorflow.py", TENSORFLOW))]
@@ -69,8 +59,9 @@ def ngc(user, tmp_path):
 
 
 @pytest.mark.xdist_group("slurm")
-def test_the_commands_give_the_output_shown(user, clone, ngc, cluster, outside, apptainer):
+def test_the_commands_give_the_output_shown(user, ngc, cluster, outside, apptainer):
     user.env |= cluster
+    clone = own_clone(user)
     commands = [command for command, _ in steps()]
     assert commands[-1] == "cat sifman-*.log"  # the whole page was read
     script = "set -e; exec 2>&1\n" + "".join(f"{command}\necho {END_OF_OUTPUT}\n" for command in commands)
