@@ -11,7 +11,7 @@ from pathlib import Path
 
 from sifman.base.amounts import parse_size
 from sifman.base.errors import SifmanError
-from sifman.base.expansion import expand_variables, variables_in
+from sifman.base.expansion import expand_variables, first_unset_variable
 from sifman.base.reference import is_host, parse_host
 from sifman.base.text import excerpt
 
@@ -219,10 +219,7 @@ def texts_in(value: object) -> tuple[str, ...]:
 
 def _unset_variable(text: str, file: SettingsFile | None) -> str | None:
     """Return the name of a variable that a file's text uses although it is not set."""
-    if not file:
-        return None
-
-    return next((name for name in variables_in(text) if not file.environ.get(name)), None)
+    return first_unset_variable(text, file.environ) if file else None
 
 
 def _path(text: str, file: SettingsFile | None) -> Path:

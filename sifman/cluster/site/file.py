@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sifman.base.errors import SifmanError
-from sifman.base.expansion import expand_variables, variables_in
+from sifman.base.expansion import expand_variables, first_unset_variable
 from sifman.base.platform import Platform, parse_platform
 from sifman.base.text import excerpt
 from sifman.base.textfile import read_text
@@ -101,9 +101,8 @@ def _folder(top: TomlTable, key: str, start: Path, environ: Mapping[str, str]) -
 
 def _path(text: str, table: TomlTable, start: Path, environ: Mapping[str, str]) -> str:
     """Return a path with its variables replaced. cron sets few of them, so one that is missing is an error."""
-    for name in variables_in(text):
-        if not environ.get(name):
-            raise table.invalid(f"'{excerpt(text)}' uses ${excerpt(name)}, which is not set")
+    if name := first_unset_variable(text, environ):
+        raise table.invalid(f"'{excerpt(text)}' uses ${excerpt(name)}, which is not set")
     return os.path.join(start, os.path.expanduser(expand_variables(text, environ)))
 
 
