@@ -1,11 +1,10 @@
 """A first and a repeated start beside bare Apptainer, in a store of one image and of 2,000; and a long command line.
 
-With --usage, it also compares starts with and without a record of usage.
+It also compares starts with and without a record of usage, and with and without a preset for MPI.
 """
 
 import os
 import subprocess
-import sys
 from dataclasses import replace
 
 from benchmarks.measure import empty_home, installed_sifman, measure
@@ -16,8 +15,10 @@ from sifman.store.store import Store
 from sifman.store.workspaces import workspace
 from tests.lab import software
 from tests.lab.images import Image
+from tests.lab.mpi import installed_as_in_conda
 from tests.lab.people import account
 from tests.lab.registry import distribution
+from tests.lab.tools import MPI, OTHER_MPICH
 
 IMAGES = 2000
 FILE_NAMES = 10_000
@@ -43,6 +44,24 @@ def report(title, measurements, times=STARTS):
     peers = next(iter(medians.values()))
     for label, seconds in medians.items():
         print(f"{title}, {label}: {seconds * 1000:.0f} ms, {seconds / peers:.2f} times", flush=True)
+
+
+def report_preset(sifman, registry, home):
+    """The node's MPICH takes the place of another. What sifman has read of their libraries is kept in its cache."""
+    name = registry.push("bench/mpich:1", Image(installed_as_in_conda(OTHER_MPICH)))
+    draft = 'mkdir -p "$1" && PATH=$2:$PATH "$0" doctor --mpi > "$1/mpi.toml"'
+    measure(["sh", "-c", draft, sifman, home / ".config/sifman/presets", MPI / "bin"], home)
+    measure([sifman, "pull", name], home)
+
+    def start(*flags, is_repeated=False):
+        return lambda turn: (
+            measure(["env", f"TURN={0 if is_repeated else turn}", sifman, "run", *flags, name, "true"], home).seconds
+        )
+
+    print(f"the very first start with a preset: {start('--with=mpi')(-1) * 1000:.0f} ms", flush=True)
+    report("a start that is planned anew", {"without a preset": start(), "with one": start("--with=mpi")})
+    repeated = {"without a preset": start(is_repeated=True), "with one": start("--with=mpi", is_repeated=True)}
+    report("a repeated start", repeated)
 
 
 def main():
@@ -83,15 +102,15 @@ def main():
             "sifman ls": always(sifman, "ls"),
         }
         report("a repeated start, 1 image stored", repeated)
-        if "--usage" in sys.argv[1:]:
-            measure(["install", "-d", "-m", "3773", "usage"], home)
-            with_and_without = {
-                "not recorded": with_new_arguments(["env", *run]),
-                "recorded": with_new_arguments(["env", f"SIFMAN_USAGE_DIR={home}/usage", *run]),
-            }
-            report("a repeated start with a usage folder", with_and_without)
+        measure(["install", "-d", "-m", "3773", "usage"], home)
+        with_and_without = {
+            "not recorded": with_new_arguments(["env", *run]),
+            "recorded": with_new_arguments(["env", f"SIFMAN_USAGE_DIR={home}/usage", *run]),
+        }
+        report("a repeated start with a usage folder", with_and_without)
         fill(store, image.digest)
         report(f"a repeated start, {IMAGES} images stored", repeated)
+        report_preset(sifman, registry, home)
         forget_starts(sifman, home)
 
 
