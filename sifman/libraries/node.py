@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import glob
 import os
 import re
@@ -41,15 +42,15 @@ class Dependencies:
 def library_at(path: str) -> Library | None:
     """Return the library in one of the node's files, or None if there is none or it is for another processor."""
     library = _read(path)
-    python = _read(sys.executable)
-    return library if library and (not python or library.machine == python.machine) else None
+    return library if library and _own_machine() in (None, library.machine) else None
 
 
 def find_libraries(entry: str, environ: Mapping[str, str]) -> list[Library]:
     """Return the libraries that an absolute path stands for, which may have wildcards, or the one with a soname."""
     if "/" in entry:
         paths = [entry] if os.path.exists(entry) else sorted(glob.glob(entry))
-        return list({library.path: library for library in map(library_at, paths) if library}.values())
+        one_for_each_file = {os.path.realpath(path): path for path in paths}  # most are links to another
+        return list(filter(None, map(library_at, one_for_each_file.values())))
     paths = [f"{folder}/{entry}" for folder in environ.get("LD_LIBRARY_PATH", "").split(":") if os.path.isabs(folder)]
     paths += [path for name, path in cached_libraries(environ) or () if name == entry]
     first = next(filter(None, map(library_at, paths)), None)
@@ -78,6 +79,12 @@ def dependencies_of(libraries: Sequence[Library], environ: Mapping[str, str]) ->
         plugins=[plugin for found in plugins.values() for plugin in found],
         missing=missing,
     )
+
+
+@functools.cache
+def _own_machine() -> str | None:
+    python = _read(sys.executable)
+    return python.machine if python else None
 
 
 def _read(path: str) -> Library | None:
