@@ -35,8 +35,11 @@ from sifman.cli.build import build
 from sifman.cli.pull import pull
 from sifman.cli.run import exec_, run, shell
 from sifman.cluster.job_records import JobRecord
+from sifman.cluster.site.file import read_site_file
+from sifman.cluster.site.shpc import read_shpc_file
 from sifman.cluster.user_script import find_user_script
 from sifman.container.compatibility import requirements_of
+from sifman.container.presets.files import named_presets
 from sifman.container.service.profiles import read_profile
 from sifman.environments.files import ProjectFiles
 from sifman.environments.indexes import read_index_settings
@@ -126,6 +129,18 @@ def policy(data):
     saved("key.pub", b"-----BEGIN PUBLIC KEY-----\nMFkw\n-----END PUBLIC KEY-----\n")
     file = saved("policy.toml", data)
     load_policy({"SIFMAN_SITE_CONFIG": str(file)}).require_allowed(Reference("a.io", "b/c"), "the image")
+
+
+def preset(data):
+    Path("presets").mkdir(exist_ok=True)
+    saved("presets/mpi.toml", data)
+    named_presets(["mpi"], {**os.environ, "SIFMAN_SITE_CONFIG": os.path.abspath("config.toml")})
+
+
+def shpc_file(data):
+    entry = read_shpc_file(saved("container.yaml", data), None)
+    text = f'store = "s"\nmodule_dir = "m"\n{entry.as_toml()}'
+    read_site_file(saved("site.toml", os.fsencode(text)), os.environ)
 
 
 def reference(data):
@@ -439,6 +454,22 @@ TARGETS = {
     ),
     "policy": Target(
         policy, [b'allow = ["a.io/b", "/sw"]\n[signatures]\n"docker.io/a" = ["key.pub"]\n[settings]\njobs = 2']
+    ),
+    "preset": Target(
+        preset, [b'libraries = ["/a/libmpi.so.12"]\nbinds = "/b"\nenv = { A = 1 }\nmodule = "m"\ndefault = true']
+    ),
+    "site-file": Target(
+        lambda data: read_site_file(saved("site.toml", data), os.environ),
+        [
+            b'store = "s"\nmodule_dir = "~/m"\nplatforms = ["arm64"]\n[modules."a/b"]\nimage = "a.io/b:*"\nkeep = 2\n'
+            b'fits = ["gpu"]\nbinds = ["$HOME"]\nenv = { A = 1 }\ncommands = ["a", { b = "c \'d\'" }]'
+        ],
+    ),
+    "shpc-file": Target(
+        shpc_file,
+        [
+            b"docker: a.io/b\nlatest: {1.0: x}\ntags:\n  1.1: y\nenv: {A: b}\naliases:\n- name: c\n  command: c -d\n"
+        ],
     ),
     "project": Target(project_files, [b'[images]\ntrain = "a.io/b:1"\n"a.b" = "c:*"', json.dumps(_LOCK).encode()]),
     "environment": Target(environment_files, [_ENVIRONMENT]),
