@@ -116,6 +116,8 @@ job = sifman.submit(
     sifman.pull(image), ["sh", "-c", "cat /data/input; echo $A $CUDA_VISIBLE_DEVICES; exit 5"], partition="gpu",
     gpus=1, binds={{"{outside}": "/data"}}, env={{"A": 1}}, clean_env=True, directives={{"comment": "a b"}},
 )
-result = [job.scheduler, job.id.isdigit(), job.wait(), job.wait(), list(open(job.log))[-1], sifman.info(image).holds]
+status = job.wait()
+printed = next(line for line in open(job.log) if not line.startswith("sifman: "))
+result = [job.scheduler, job.id.isdigit(), status, job.wait(), printed, sifman.info(image).holds]
 """
     assert script(user, image, code) == ["slurm", True, 5, 5, "bound1 0\n", []]

@@ -21,6 +21,7 @@ VARYING = {
     r"\b[0-9.]+ [kMGT]?B\b": "SIZE",
     r"\b[0-9.]+ s\b": "TIME",
     r"(?m)^[0-9]+$|(?<=/sifman-)[0-9]+(?=\.log)": "JOB",
+    r"\bn[12]\b": "NODE",
     r"(?m)^srun: job [0-9]+ .*\n": "",  # it had to wait for a node
     r"(\b(GenuineIntel|AuthenticAMD) )?\b(amd64|arm64|ppc64le)\b": "CPU",
     r"(?m)^warn( +store .* free), which is little .*\n.*try: .*": r"ok\1",  # the disk that the tests run on

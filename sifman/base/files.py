@@ -189,6 +189,13 @@ def read_range(file: BinaryIO, offset: int, size: int) -> Iterator[bytes]:
 # Measuring and removing.
 
 
+def names_in(folder: Path) -> list[str]:
+    """Return the sorted names in a folder. One that is missing or closed has none."""
+    with suppress(OSError):
+        return sorted(os.listdir(folder))
+    return []
+
+
 def in_subfolders(folder: Path, pattern: str) -> list[Path]:
     """Return what matches in each folder inside `folder`. `Path.glob` fails if one of those is removed meanwhile."""
     paths: list[Path] = []

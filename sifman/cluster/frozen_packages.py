@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sifman.base.errors import wrap_os_error
+from sifman.base.files import names_in
 from sifman.base.folders import user_packages_of
 from sifman.base.log import logger
 from sifman.base.oci import ImageConfig, OciImage, digest_of
@@ -15,7 +16,7 @@ from sifman.images.ingest import add_package_layer
 from sifman.images.local import LocalImage, open_local
 from sifman.images.pull import PullOptions
 from sifman.images.session import Session
-from sifman.images.user_packages import installed_by_pip, names_in, site_folders
+from sifman.images.user_packages import installed_by_pip, site_folders
 from sifman.launch.package_layer import PACKAGES_LABEL, PREFIX_LABEL, USER_SITES_LABEL
 from sifman.sif.package_layer import LayerFiles
 from sifman.store.store import StoredImage

@@ -12,12 +12,11 @@ from pathlib import Path
 
 from sifman.base.amounts import DAY
 from sifman.base.errors import NotFoundError, SifmanError, wrap_os_error
-from sifman.base.files import replacing, write_json
+from sifman.base.files import names_in, replacing, write_json
 from sifman.base.folders import personal_folder
 from sifman.base.json_object import JsonObject
 from sifman.base.log import ignoring, logger
 from sifman.base.text import excerpt, format_duration
-from sifman.images.user_packages import names_in
 from sifman.scheduler.job import Submitted
 from sifman.scheduler.job_state import JobState
 from sifman.scheduler.protocol import UNKNOWN_QUEUE

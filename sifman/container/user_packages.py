@@ -11,11 +11,11 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from sifman.base.errors import wrap_os_error
-from sifman.base.files import replacing
+from sifman.base.files import names_in, replacing
 from sifman.base.folders import private_folder, user_packages_of
 from sifman.base.log import ignoring
 from sifman.images.session import Session
-from sifman.images.user_packages import names_in, site_folders
+from sifman.images.user_packages import site_folders
 from sifman.launch import sandbox, user_site
 from sifman.launch.container_image import ContainerImage
 from sifman.launch.host import Host

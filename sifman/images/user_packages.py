@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 
+from sifman.base.files import names_in
 from sifman.base.folders import user_packages_of
 from sifman.base.log import logger
 from sifman.base.oci import short_digest
@@ -18,13 +17,6 @@ from sifman.images.session import Session
 def site_folders(folder: Path) -> list[Path]:
     """Return the site-packages in an image's folder of user packages: one for each Python that has installed any."""
     return [folder / "lib" / python / "site-packages" for python in names_in(folder / "lib")]
-
-
-def names_in(folder: Path) -> list[str]:
-    """Return the sorted names in a folder. One that is missing or closed has none."""
-    with suppress(OSError):
-        return sorted(os.listdir(folder))
-    return []
 
 
 def installed_by_pip(image_key: str, environ: Mapping[str, str]) -> list[str]:

@@ -31,6 +31,8 @@ def test_the_manual_lists_each_code_once():
             values = [line.value for line in node.body if isinstance(line, ast.Assign) and line.targets[0].id == "code"]
         elif isinstance(node, ast.FunctionDef) and node.name == "code_of_os_error":
             values = [line.value for line in ast.walk(node) if isinstance(line, ast.Return)]
+        elif isinstance(node, ast.Assign) and getattr(node.targets[0], "id", "") in ("INVALID", "_INVALID"):
+            values = [node.value]  # the code for all faults in one kind of file
         else:
             continue
         codes |= {value.value for value in values if isinstance(value, ast.Constant)}

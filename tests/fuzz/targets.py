@@ -467,9 +467,7 @@ TARGETS = {
     ),
     "shpc-file": Target(
         shpc_file,
-        [
-            b"docker: a.io/b\nlatest: {1.0: x}\ntags:\n  1.1: y\nenv: {A: b}\naliases:\n- name: c\n  command: c -d\n"
-        ],
+        [b"docker: a.io/b\nlatest: {1.0: x}\ntags:\n  1.1: y\nenv: {A: b}\naliases:\n- name: c\n  command: c -d\n"],
     ),
     "project": Target(project_files, [b'[images]\ntrain = "a.io/b:1"\n"a.b" = "c:*"', json.dumps(_LOCK).encode()]),
     "environment": Target(environment_files, [_ENVIRONMENT]),

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from sifman.base.errors import SifmanError, wrap_os_error
+from sifman.base.errors import SifmanError
+from sifman.base.files import names_in
 from sifman.base.log import warn_once
 from sifman.base.settings import site_file, user_file
 from sifman.base.text import excerpt, format_list
@@ -19,6 +18,7 @@ from sifman.launch.envfile import require_variable_name
 
 NO_DEFAULTS = "none"
 """The name that `--with` takes for switching the default presets off."""
+_INVALID = "invalid-preset"
 _KEYS = ("libraries", "binds", "env", "module", "runtime_args", "default")
 
 
@@ -78,15 +78,14 @@ def _preset_files(environ: Mapping[str, str]) -> dict[str, Path]:
     """Return the file of each preset, by its name in lower case. The user's outranks the site's."""
     files = {}
     for folder in (site_file(environ).with_name("presets"), own_presets_folder(environ)):
-        with wrap_os_error(f"list {folder}"), suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-            for name in sorted(os.listdir(folder)):
-                if name.lower().endswith(".toml") and not name.startswith("."):
-                    files[name.lower().removesuffix(".toml")] = folder / name
+        for name in names_in(folder):
+            if name.lower().endswith(".toml") and not name.startswith("."):
+                files[name.lower().removesuffix(".toml")] = folder / name
     return files
 
 
 def _read_preset(name: str, file: Path) -> Preset:
-    table = TomlTable(parse_toml(read_text(file), file), str(file), "invalid-preset")
+    table = TomlTable(parse_toml(read_text(file), file), str(file), _INVALID)
     table.warn_of_unknown_keys(_KEYS)
     env = table.variables("env")
     for variable in env:
