@@ -32,9 +32,9 @@ def site() -> None:
 @click.option("-n", "--dry-run", is_flag=True, help="Print the same, and change nothing.")
 @options.as_json
 def apply(file: Path, dry_run: bool, as_json: bool) -> int:
-    """Make a store and its modules match FILE, and print what has changed.
+    """Make a store and its modules match FILE.
 
-    One image that fails does not stop the others. The exit status is then 1.
+    It prints what has changed. One image that fails does not stop the others. The exit status is then 1.
 
     \b
       sifman site apply --dry-run site.toml

@@ -26,9 +26,10 @@ _one_platform = click.option("--platform", metavar="PLATFORM", help="Only this p
 def withdraw(
     image: str | None, reason: str | None, undo: bool, lists: bool, platform: str | None, as_json: bool
 ) -> None:
-    """Make every new start of an image fail, for all who use the site's store.
+    """Make every new start of an image fail.
 
-    That covers its tags, its modules, users' own copies and what is built on it. Running jobs go on.
+    That holds for all who use the site's store, and covers the image's tags, its modules, users' own copies and what is
+    built on it. Running jobs go on.
 
     \b
       sifman site withdraw ubuntu:22.04 --reason "a security fault; use ubuntu:24.04"
@@ -72,7 +73,7 @@ def _show_withdrawals(withdrawals: Sequence[WithdrawnImage]) -> None:
 @click.option("--keyidx", type=click.IntRange(0), metavar="N", help="Sign with this key of your PGP keyring.")
 @_one_platform
 def sign(images: tuple[str, ...], keyidx: int | None, platform: str | None) -> None:
-    """Sign stored SIFs with the runtime, for its execution control list.
+    """Sign stored SIFs for the execution control list.
 
     `apptainer sign` signs a copy, which then takes the place of the SIF. Running jobs go on.
 

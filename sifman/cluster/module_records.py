@@ -158,13 +158,13 @@ def reread(module: Module) -> Module:
     return _read_record(module.record_file, module.folder)
 
 
-def require_module_name(name: str) -> str:
-    """Return the name if both module systems can take it, and raise an error if not."""
+def require_module_name(name: str, *, option: str = "") -> str:
+    """Return the name if both module systems can take it. If not, raise an error, which names any `option` for it."""
     is_well_formed = re.fullmatch(rf"{_NAME_PART}(/{_NAME_PART}){{0,{_MOST_NAME_PARTS - 1}}}", name)
     if not is_well_formed or len(name) > _LONGEST_NAME or name.endswith((".lua", "/default")):
         raise SifmanError(
             f"'{excerpt(name)}' cannot be a module's name",
-            "NAME/VERSION, of letters, digits and _ . + -",
+            f"{option} NAME/VERSION, of letters, digits and _ . + -".lstrip(),
             code="invalid-name",
         )
     return name

@@ -44,7 +44,7 @@ def add_module(
     modules_folder = Path(os.path.abspath(folder)) if folder else session.settings.module_dir
     require_fit_for_path(modules_folder)
     if name is not None:
-        name = require_module_name(name.strip().strip("/"))
+        name = require_module_name(name.strip().strip("/"), option="--name")
     image = open_pinned(image_name, session, options)
     require_presets_fit(defaults.presets, image, session.environ, check=session.settings.check)
     module = Module(
@@ -131,7 +131,7 @@ def _full_name(name: str | None, image: LocalImage) -> str:
     if name and "/" in name:
         return name
     family, version = image.name_and_version()
-    return require_module_name(f"{name or family}/{version}")
+    return require_module_name(f"{name or family}/{version}", option="--name")
 
 
 def _refresh(

@@ -312,6 +312,8 @@ def test_pinned_imported_built_and_private_images(site, front, sifman, monkeypat
         "second",
         "licensed",
     ]
+    sifman("site", "withdraw", "ours/solver:2", "--reason=a fault", env={"SIFMAN_STORE": site.store})
+    assert (site.apply(), site.errors[0].code) == (["failed old", "failed ours"], "image-withdrawn")
 
 
 @pytest.mark.huge

@@ -64,15 +64,15 @@ class VersionFinder:
     def wanted(self, entry: Entry) -> Wanted:
         """Return the versions that an entry stands for, and the errors on the way."""
         try:
-            if aliases := self._aliases(entry):
-                return Wanted(aliases)
-            references = _references(entry, self._session)
-            imported = [version for tag in references if (version := self._imported(entry, tag))]
-            references = [it for it in references if it.tag not in [version.tag for version in imported]]
+            aliases = self._aliases(entry)
+            references = [] if aliases else _references(entry, self._session)
+            stored = aliases or [version for tag in references if (version := self._imported(entry, tag))]
+            references = [it for it in references if it.tag not in [version.tag for version in stored]]
             found = self._in_registry(entry, references) if references else Wanted(())
-            return Wanted([*imported, *found.versions], found.errors)
         except SifmanError as error:
             return Wanted((), [error])
+        versions = [*(version for version in stored if version.root_digest not in self._withdrawn), *found.versions]
+        return Wanted(versions, found.errors) if versions else Wanted((), [_withdrawn(stored[0].image)])
 
     def digests_by_platform(self, version: Version, platforms: Sequence[Platform]) -> dict[str, str]:
         """Return the version's image for each platform that it has, from its manifests. It must have at least one."""
@@ -230,14 +230,16 @@ def _nothing_counts(reference: Reference, tags: Sequence[str], *, is_checked: bo
             code="no-matching-tag",
         )
     if not is_checked:
-        return NotFoundError(
-            f"the image of {reference} is withdrawn", "another tag in the site file", code="image-withdrawn"
-        )
+        return _withdrawn(str(reference))
     return NotFoundError(
         f"every tag of {reference} fails on the surveyed partitions, or is withdrawn",
         f"sifman check {reference.tagged(tags[0])}",
         code="no-compatible-tag",
     )
+
+
+def _withdrawn(image: str) -> NotFoundError:
+    return NotFoundError(f"the image of {image} is withdrawn", "another tag in the site file", code="image-withdrawn")
 
 
 def _not_surveyed(what: str) -> NotFoundError:
