@@ -63,7 +63,7 @@ def request_of(
     entrypoint: bool,
     clean_env: bool,
     runtime_args: Sequence[str],
-    presets: Sequence[str] = (),
+    presets: Sequence[str],
 ) -> ExecRequest:
     """Return the request for the arguments that `run` and `submit` share."""
     if isinstance(binds, Mapping):

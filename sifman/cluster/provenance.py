@@ -11,6 +11,7 @@ from sifman.base.files import hash_of_file
 from sifman.base.text import without_login
 from sifman.images.local import LocalImage
 from sifman.launch.explanation import pastable
+from sifman.launch.variables import identity_variables
 from sifman.scheduler.log_header import LogHeader
 
 _ADDRESS_WITH_PASSWORD = re.compile(r"://[^/@\s]*:[^/@\s]*@")
@@ -29,14 +30,13 @@ class Provenance:
     @classmethod
     def of(cls, image: LocalImage) -> Provenance:
         """Return the provenance of an image, as it is before sifman packs anything more into it for the job."""
-        stored = image.stored_files
         lock = hash_of_file(image.environment.project_file.with_suffix(".lock")) if image.environment else ""
-        return cls(image=image.name, digest=stored[-1].record.digest if stored else "", lock=lock and f"sha256:{lock}")
+        return cls(image=image.name, digest=image.top_digest, lock=lock and f"sha256:{lock}")
 
     @property
     def variables(self) -> dict[str, str]:
         """The variables that name the image inside its container."""
-        return {"SIFMAN_IMAGE": self.image, "SIFMAN_DIGEST": self.digest}
+        return identity_variables(self.image, self.digest)
 
     def header(self, command: Sequence[str]) -> LogHeader:
         """Return the start of the log of a job that runs this command."""

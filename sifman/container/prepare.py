@@ -41,6 +41,7 @@ from sifman.launch.request import ExecRequest
 from sifman.launch.runtime import Runtime
 from sifman.launch.runtime_options import RuntimeOptions, read_runtime_options
 from sifman.launch.signal_shim import fuse_signal_shim
+from sifman.launch.variables import identity_variables
 from sifman.store.store import Use
 
 
@@ -107,8 +108,8 @@ def prepare(
     # 1. Examine the node. All that can fail quickly comes before a download of minutes.
     current_folder()
     runtime = find_runtime(session.settings, session.environ, options.spare_runtime)
-    presets = Presets.choose(request.presets, session.environ, with_defaults=not options.is_build_step)
-    runtime_options = _runtime_options(runtime, presets.under(request), session.environ)
+    chosen_presets = Presets.choose(request.presets, session.environ, with_defaults=not options.is_build_step)
+    runtime_options = _runtime_options(runtime, chosen_presets.under(request), session.environ)
     mount_method = _usable_mount_method(runtime, runtime_options)
     gpus = GpuAccess.choose(options.gpu, session).checked_against_grant(session.environ, must_succeed=bool(options.gpu))
     gpus.require_within_grant(request.env, session.environ)
@@ -119,9 +120,10 @@ def prepare(
         image, session, PullOptions(on_manifest=launch_check.require_compatible, progress=progress), use=use
     )
     _require_runnable_architecture(local_image, os.fspath(image))
-    presets, libraries = presets.fitted_to(local_image, session.environ, check=launch_check.check)
+    presets, libraries = chosen_presets.fitted_to(local_image, session.environ, check=launch_check.check)
     request = presets.under(_with_environment(request, local_image, runtime_options))
-    runtime_options = _runtime_options(runtime, request, session.environ)  # a default preset may have been left out
+    if presets != chosen_presets:  # a default one is left out, and its runtime arguments with it
+        runtime_options = _runtime_options(runtime, request, session.environ)
     _require_binds_for(libraries, runtime_options)
     gpus.require_within_grant(request.env, session.environ)
     facts = local_image.facts.with_recorded_software(session) if gpus.choice.wanted else local_image.facts
@@ -153,7 +155,7 @@ def prepare(
         shared_mount=mount.shared,
         libraries=libraries,
         has_user_namespace=mount_method.needs_namespace,
-        identity={} if options.is_build_step else _identity_of(local_image),
+        identity={} if options.is_build_step else identity_variables(local_image.name, local_image.top_digest),
     )
     _warn_of_faulty_helper(mount_method, container_image, session.environ)
 
@@ -364,12 +366,6 @@ def _runtime_variables(
     if mount_method.fuse_helper:
         variables |= fuse_signal_shim(runtime, mount_method.fuse_helper, {**environ, **variables}) or {}
     return variables | gpus.runtime_variables({**environ, **variables})
-
-
-def _identity_of(image: LocalImage) -> dict[str, str]:
-    """Return the variables that name the image inside. A file outside the stores has no digest that is known."""
-    stored = image.stored_files
-    return {"SIFMAN_IMAGE": image.name, "SIFMAN_DIGEST": stored[-1].record.digest if stored else ""}
 
 
 def _warn_of_faulty_helper(mount_method: MountMethod, image: ContainerImage, environ: Mapping[str, str]) -> None:

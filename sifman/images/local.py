@@ -72,6 +72,11 @@ class LocalImage:
         return [image.stored for image in (self, self.layer) if image and image.stored]
 
     @property
+    def top_digest(self) -> str:
+        """The digest of its package layer if it has one, and otherwise its own. A file outside the stores has ""."""
+        return self.stored_files[-1].record.digest if self.stored_files else ""
+
+    @property
     def digests(self) -> frozenset[str]:
         """The digests of those images. These are the holds that the image's user must keep."""
         return frozenset(stored.record.digest for stored in self.stored_files)

@@ -186,7 +186,7 @@ def _fetch_and_name(
     fetched.image.store.mark_use(fetched.image.record.digest, use)
     if isinstance(image, ByAlias):
         return fetched.destination_store, image.digest
-    has_left_site = not digest and lookup_of(image) is not None
+    has_left_site = not digest and lookup is not None
     _record_name(image, image.name, fetched, session, moves=isinstance(image, FromArchive) or has_left_site)
     return fetched.destination_store, fetched.image.record.digest
 

@@ -121,6 +121,11 @@ def is_ruled_by_user(name: str, environ: Mapping[str, str], settings: Settings) 
     return _matches(name, (*settings.drop_env, *settings.keep_env)) or _has_injector(name, environ)
 
 
+def identity_variables(name: str, digest: str) -> dict[str, str]:
+    """Return the variables that tell a program which image it runs in."""
+    return {"SIFMAN_IMAGE": name, "SIFMAN_DIGEST": digest}
+
+
 def is_fabric_variable(name: str) -> bool:
     """Return whether a variable of this name tells MPI or NCCL how to use the network."""
     return not _reason_in(_DROPPED, name) and _matches(name, [*_KEPT["for the fabric"].split(), "OMPI_MCA_*"])

@@ -32,7 +32,7 @@ class ImageLibraries:
         contents: ImageContents[Any],
         env: Mapping[str, str],
         machine: str,
-        list_files: Callable[[], Sequence[str]] = tuple,
+        list_files: Callable[[], Sequence[str]],
     ) -> None:
         self.contents = contents
         self._env = env
