@@ -13,7 +13,7 @@ from sifman.base.files import replacing
 from sifman.base.log import logger
 from sifman.base.text import format_list, format_size
 from sifman.cluster.payloads import JobLaunch
-from sifman.cluster.provenance import Provenance
+from sifman.cluster.what_ran import NamedImage
 from sifman.gpu.nvidia.check import capability_range
 from sifman.gpu.requirements import Requirements
 from sifman.gpu.tables import format_version, tables
@@ -56,14 +56,14 @@ def container_payload(
     scheduler: Scheduler,
     *,
     requirements: Requirements,
-    provenance: Provenance,
+    named_image: NamedImage,
     sweep: Sweep | None,
 ) -> ContainerPayload:
     """Return the image, the command and the input files for a scheduler that starts the container itself."""
     _refuse_flags_of_sifman_run(launch, scheduler)
     values = sweep.values().values() if sweep else [PLACEHOLDER]
     container = _RememberingImage(**vars(image.container))
-    tasks = [_task(container, launch, job, provenance, value) for value in values]
+    tasks = [_task(container, launch, job, named_image, value) for value in values]
     has_shell = image.container.find("/bin/sh") is not PathKind.NOTHING
     env_program = _env_program(image)
     location, transfer = _location(image, job)
@@ -74,11 +74,11 @@ def container_payload(
         tasks=tasks,
         passed_variables=launch.passed_variables,
         gpu_limits=_gpu_limits(requirements),
-        header=provenance.header(launch.request.command) if has_shell else None,
+        header=named_image.header(launch.request.command) if has_shell else None,
     )
 
 
-def _task(container: ContainerImage, launch: JobLaunch, job: Job, provenance: Provenance, value: str) -> ContainerTask:
+def _task(container: ContainerImage, launch: JobLaunch, job: Job, named_image: NamedImage, value: str) -> ContainerTask:
     """Return what the task runs in which `value` stands for each placeholder."""
 
     def filled(text: str) -> str:
@@ -89,7 +89,7 @@ def _task(container: ContainerImage, launch: JobLaunch, job: Job, provenance: Pr
     inputs = [_existing_input(filled(path)) for path in job.inputs]
     words, named_files = _with_files_sent_along(words, request.command, container)
 
-    variables = provenance.variables | {
+    variables = named_image.variables | {
         name: filled(text) if f"--env={name}={text}" in launch.run_flags else text
         for name, text in request.env.items()
         if name not in launch.passed_variables

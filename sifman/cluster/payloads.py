@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from sifman.cluster.interpreter import find_interpreter
-from sifman.cluster.provenance import Provenance
+from sifman.cluster.what_ran import NamedImage
 from sifman.container.prepare import ExecOptions
 from sifman.container.user_packages import FROZEN_VARIABLE
 from sifman.images.local import LocalImage
@@ -53,7 +53,7 @@ def sifman_payload(
     job: Job,
     session: Session,
     *,
-    provenance: Provenance,
+    named_image: NamedImage,
     sweep: Sweep | None,
     is_frozen: bool,
     has_whole_nodes: bool,
@@ -72,8 +72,8 @@ def sifman_payload(
     # With --clean-env, the script's own variables would stay outside.
     passed = [*(TORCHRUN_VARIABLES if job.torchrun else ()), *([TASK_ID] if job.array else ())]
     flags = environment_flags(image, launch) + [f"--env={name}" for name in passed if launch.request.clean_env]
-    if provenance.digest:  # the node is told the image only by a digest, which may be that of frozen packages
-        flags += _flags_for((), provenance.variables)
+    if named_image.digest:  # the node is told the image only by a digest, which may be that of frozen packages
+        flags += _flags_for((), named_image.variables)
 
     def typed(word: str) -> Word:
         return Template(word) if sweep else word
@@ -82,7 +82,7 @@ def sifman_payload(
     return SifmanPayload(
         command=[*sifman, "run", *flags, *run_flags, image.pinned_reference, "--", *map(typed, launch.request.command)],
         env=env,
-        header=provenance.header(launch.request.command),
+        header=named_image.header(launch.request.command),
         sweep=sweep,
         has_whole_nodes=has_whole_nodes,
     )

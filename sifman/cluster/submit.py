@@ -19,7 +19,7 @@ from sifman.cluster.job_check import JobCheck, check_for, for_platform_of
 from sifman.cluster.job_command import read_job_command
 from sifman.cluster.job_records import JobRecord, JobRecords
 from sifman.cluster.payloads import JobLaunch, environment_flags, sifman_payload
-from sifman.cluster.provenance import Provenance, repeat_command, without_password
+from sifman.cluster.what_ran import NamedImage, repeat_command, without_password
 from sifman.container.presets.applying import require_presets_fit
 from sifman.gpu.requirements import Requirements
 from sifman.gpu.software import TOOLKIT_OF
@@ -59,7 +59,7 @@ class JobScript:
     lines: Sequence[str]
     """The lines of `--each-line`."""
     image: LocalImage
-    provenance: Provenance
+    named_image: NamedImage
     session: Session
     """The command's session, for the platform of the job's nodes."""
 
@@ -71,11 +71,11 @@ def prepare_job(
     scheduler: Scheduler,
     session: Session,
     options: PullOptions,
-    provenance: Provenance | None = None,
+    named_image: NamedImage | None = None,
 ) -> JobScript:
     """Return the script for a job, after pulling its image and checking that against the nodes that it may get.
 
-    The `provenance` is the image's own, unless the image was made for this job out of another.
+    The `named_image` is the image's own, unless the image was made for this job out of another.
     """
     require_known_options(job, scheduler)
     asked, command = job, read_job_command(job, launch)
@@ -86,7 +86,7 @@ def prepare_job(
 
     pull_options = replace(options, on_manifest=check.require_compatible, on_contents=None)
     image = _open_image(image_name, scheduler, session, pull_options)
-    provenance = provenance or Provenance.of(image)
+    named_image = named_image or NamedImage.of(image)
     requirements = _checked_requirements(image, job, check, scheduler, session)
     started = command.launch_in(image, job, session, is_checked=check.is_enabled)
     if check.has_whole_nodes and job.gpu_count:
@@ -100,7 +100,7 @@ def prepare_job(
     if scheduler.starts_container:
         _require_one_file(image, scheduler, session)
         payload = container_payload(
-            image, started, job, scheduler, requirements=requirements, provenance=provenance, sweep=command.sweep
+            image, started, job, scheduler, requirements=requirements, named_image=named_image, sweep=command.sweep
         )
     else:
         require_presets_fit(launch.request.presets, image, session.environ, check=check.is_enabled)
@@ -111,7 +111,7 @@ def prepare_job(
             started,
             job,
             session,
-            provenance=provenance,
+            named_image=named_image,
             sweep=command.sweep,
             is_frozen=is_frozen,
             has_whole_nodes=check.has_whole_nodes,
@@ -130,7 +130,7 @@ def prepare_job(
         launch=launch,
         lines=command.sweep.lines if command.sweep else (),
         image=image,
-        provenance=provenance,
+        named_image=named_image,
         session=session,
     )
 
@@ -188,10 +188,10 @@ def _record(script: JobScript, submitted: Submitted) -> None:
             job=submitted,
             name=script.job.name or "",
             submitted=now,
-            image=script.provenance.image,
+            image=script.named_image.image,
             pinned=pinned,
-            digest=script.provenance.digest,
-            lock=script.provenance.lock,
+            digest=script.named_image.digest,
+            lock=script.named_image.lock,
             command=list(map(without_password, command)),
             folder=folder,
             repeat=repeat_command(folder, flags=flags, run_flags=launch.run_flags, image=pinned, command=command),

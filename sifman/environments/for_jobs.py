@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from sifman.cluster.payloads import JobLaunch
-from sifman.cluster.provenance import Provenance
 from sifman.cluster.submit import JobScript, prepare_job
+from sifman.cluster.what_ran import NamedImage
 from sifman.environments.sync import SyncOptions, sync_if_out_of_date
 from sifman.environments.whole import store_environment
 from sifman.images.environments import find_environment, why_out_of_date
@@ -21,13 +21,13 @@ def sync_and_prepare_job(
 ) -> JobScript:
     """Return the script for a job. For a scheduler that starts the container itself, an environment becomes one SIF."""
     spec = find_environment(image, session)
-    provenance = None
+    named_image = None
     if spec and scheduler.starts_container:
         whole = store_environment(spec, session, options)
         environment = open_local(image, session, options.pull)
         job = replace(job, name=job.name or environment.name_and_version()[0])
-        provenance = Provenance.of(environment)
+        named_image = NamedImage.of(environment)
         image = whole.record.digest
     elif spec and why_out_of_date(spec, session):
         sync_if_out_of_date(spec, session, options)
-    return prepare_job(image, job, launch, scheduler, session, options.pull, provenance)
+    return prepare_job(image, job, launch, scheduler, session, options.pull, named_image)

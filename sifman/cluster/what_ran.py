@@ -18,7 +18,7 @@ _ADDRESS_WITH_PASSWORD = re.compile(r"://[^/@\s]*:[^/@\s]*@")
 
 
 @dataclass(frozen=True)
-class Provenance:
+class NamedImage:
     """The image that the user has named for a job. A text that does not apply is empty."""
 
     image: str
@@ -28,8 +28,8 @@ class Provenance:
     """The digest of an environment's lock file."""
 
     @classmethod
-    def of(cls, image: LocalImage) -> Provenance:
-        """Return the provenance of an image, as it is before sifman packs anything more into it for the job."""
+    def of(cls, image: LocalImage) -> NamedImage:
+        """Return the facts of an image as it is before sifman packs anything more into it for the job."""
         lock = hash_of_file(image.environment.project_file.with_suffix(".lock")) if image.environment else ""
         return cls(image=image.name, digest=image.top_digest, lock=lock and f"sha256:{lock}")
 
