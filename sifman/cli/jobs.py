@@ -1,227 +1,91 @@
-"""The verbs that talk to a batch scheduler: `sifman submit` and `sifman survey`."""
+"""`sifman jobs`, which lists the jobs that the user has submitted, and shows what one of them ran."""
 
 from __future__ import annotations
 
 import os
 import shlex
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from datetime import datetime, timezone
 
 import click
 
-from sifman.base.text import format_age, format_count, format_duration
-from sifman.cli import options, output, run_options
-from sifman.cli.missing_image import require_image
-from sifman.cli.pulling import pull_options
-from sifman.cli.session import open_session
-from sifman.cli.syncing import sync_options
-from sifman.cluster.payloads import JobLaunch
-from sifman.cluster.submit import submit_job, wait_for_job
-from sifman.cluster.survey import survey_from_ads, survey_with_jobs
-from sifman.container.partitions import Partition, labelled, surveyed
-from sifman.environments.for_jobs import sync_and_prepare_job
-from sifman.scheduler.job import OPTION_FIELDS, Job
-from sifman.scheduler.survey import AdSurvey, JobSurvey, SurveyOptions
-from sifman.scheduler.table import SCHEDULERS, scheduler_for_jobs, scheduler_for_survey
-
-_scheduler = click.option(
-    "--scheduler",
-    "scheduler_name",
-    type=click.Choice([scheduler.name for scheduler in SCHEDULERS], case_sensitive=False),
-    help="By default the one found.",
-)
-_account = click.option("-A", "--account", metavar="NAME", help="The account to charge.")
-_COUNT = click.IntRange(1)
-
-
-class _Submit(click.Command):
-    """A verb that knows only some of the schedulers' many options, and so tells how to give the others."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        try:
-            return super().parse_args(ctx, args)
-        except click.NoSuchOption as error:
-            message, name = error.format_message().rstrip("."), error.option_name.lstrip("-")
-            raise click.UsageError(
-                f"{message} (give the scheduler's own options as --set {name}=VALUE)", ctx
-            ) from error
-
-
-@click.command(cls=_Submit, context_settings={"allow_interspersed_args": False})
-@_scheduler
-@click.option("-p", "--partition", metavar="NAME", help="Slurm's partition.")
-@_account
-@click.option("--qos", metavar="NAME", help="Slurm: the quality of service.")
-@click.option("--constraint", metavar="LIST", help="Slurm: the features that the nodes must have.")
-@click.option("--dependency", metavar="LIST", help="Slurm: the jobs to wait for, such as afterok:12.")
-@click.option("--gres", metavar="LIST", help="Slurm: generic resources on each node, such as gpu:2.")
-@click.option("--gpus", metavar="[TYPE:]N", help="GPUs on each node.")
-@click.option("--min-capability", metavar="X.Y", help="The oldest GPU that may be used.")
-@click.option("--cpus", "--cpus-per-task", "cpus", type=_COUNT, metavar="N", help="CPUs for each task.")
-@click.option("--memory", "--mem", "memory", metavar="SIZE", help="Memory on each node, such as 16GB.")
-@click.option("--disk", metavar="SIZE", help="Local disk on each node.")
-@click.option("-t", "--time", metavar="TIME", help="Such as 30:00 (minutes), 1-12:00:00 or 2h.")
-@click.option("-N", "--nodes", type=_COUNT, metavar="N", help="Slurm: how many nodes.")
-@click.option("--tasks", "--ntasks", "tasks", type=_COUNT, metavar="N", help="Slurm: how many tasks in all.")
-@click.option("--ntasks-per-node", "tasks_per_node", type=_COUNT, metavar="N", help="Slurm: tasks on each node.")
-@click.option("--torchrun", is_flag=True, help="Slurm: COMMAND is a script for PyTorch's launcher, on each node.")
-@click.option("--mpi", metavar="TYPE", help="Slurm: srun's --mpi, such as pmix or pmi2.")
-@click.option("--array", metavar="LIST", help="Such as 0-9 or 0-99%4. Each task finds its number in SIFMAN_TASK_ID.")
-@click.option("--each", metavar="LIST", help="An array, with each task's number in the place of {}.")
-@click.option("--each-line", metavar="FILE", help="An array, with each line of FILE in the place of {}.")
-@click.option("-J", "--name", "--job-name", "name", metavar="NAME", help="The job's name.")
-@click.option("--log", metavar="FILE", help="Where the job's output goes.")
-@click.option("--input", "inputs", metavar="PATH", multiple=True, help="HTCondor: one more path to send along.")
-@click.option("--output", "outputs", metavar="PATH", multiple=True, help="HTCondor: bring back only these paths.")
-@click.option("--transfer/--no-transfer", default=None, help="HTCondor: whether the SIF travels with the job.")
-@click.option("--set", "directives", metavar="KEY=VALUE", multiple=True, help="Any other directive.")
-@run_options.launch_options
-@run_options.check
-@run_options.entrypoint
-@options.locked
-@click.option("--wait", is_flag=True, help="Wait for the job, and exit with its status.")
-@click.option("--dry-run", is_flag=True, help="Print the script or submit file; submit nothing.")
-@options.as_json
-@click.argument("image")
-@click.argument("command", nargs=-1, type=click.UNPROCESSED)
-def submit(
-    image: str,
-    command: tuple[str, ...],
-    scheduler_name: str | None,
-    locked: bool,
-    wait: bool,
-    dry_run: bool,
-    as_json: bool,
-    **flags: Any,
-) -> int:
-    """Run a command in an image as a Slurm or HTCondor job.
-
-    It pulls here, pins the digest, and prints the job's id and the path of its log. Options go before IMAGE.
-    If COMMAND is a script with #SBATCH lines, they apply, and the options outrank them.
-
-    \b
-      sifman submit --partition gpu --gpus 1 --time 30:00 pytorch:24.10-py3 python train.py
-      sifman submit --each 0-99 pytorch:24.10-py3 python train.py --seed {}
-      sifman submit --nodes 4 --gpus 4 --torchrun pytorch:24.10-py3 train.py
-    """
-    job = Job(**{field: flags.pop(field) for field in OPTION_FIELDS})
-    image, command = run_options.split_command(image, command)
-    launch = _job_launch(command, flags)
-    session = open_session()
-    require_image("submit", image, session)
-    scheduler = scheduler_for_jobs(scheduler_name, session.environ)
-    script = sync_and_prepare_job(image, job, launch, scheduler, session, sync_options(locked=locked))
-    if dry_run:
-        output.show_line(script.text.rstrip("\n"))
-        return 0
-    submitted = submit_job(script, pull_options())
-    if as_json:
-        output.show_json({"scheduler": submitted.scheduler, "id": submitted.id, "log": submitted.log})
-    else:
-        output.show_line(f"{submitted.id}\n{submitted.log}")
-    return wait_for_job(script, submitted) if wait else 0
+from sifman.base.text import format_age
+from sifman.cli import options, output
+from sifman.cluster.job_records import JobRecord, JobRecords
 
 
 @click.command()
-@_scheduler
-@click.option("-p", "--partition", "partition_lists", metavar="NAME", multiple=True, help="Only this partition.")
-@_account
-@click.option("--set", "directives", metavar="KEY=VALUE", multiple=True, help="One more option for srun.")
-@click.option("--timeout", type=_COUNT, default=300, metavar="SECONDS", help="How long to queue; by default 300.")
-@click.option("--show", is_flag=True, help="Only show what is recorded.")
-@click.option("--dry-run", is_flag=True, help="Only say what would be submitted.")
+@click.argument("job_id", metavar="[ID]", required=False)
 @options.as_json
-def survey(
-    scheduler_name: str | None,
-    partition_lists: tuple[str, ...],
-    account: str | None,
-    directives: tuple[str, ...],
-    timeout: int,
-    show: bool,
-    dry_run: bool,
-    as_json: bool,
-) -> int:
-    """Learn each partition's driver, GPU and CPU, for check and submit.
+def jobs(job_id: str | None, as_json: bool) -> None:
+    """List the jobs that you have submitted, with their state, image and log.
 
-    On Slurm that takes one short job for each; on HTCondor, none. The status is 1 if one gave no answer.
+    With an ID, show what that job ran, and the command that repeats it.
 
     \b
-      sifman survey --account myproject
+      sifman jobs
+      sifman jobs 4711
     """
-    session = open_session()
-    if show:
-        _show_partitions(surveyed(session), as_json=as_json)
-        return 0
-    scheduler = scheduler_for_survey(scheduler_name, session.environ)
-    plan = scheduler.survey(
-        SurveyOptions(
-            partitions=[name for names in partition_lists for name in names.split(",") if name],
-            account=account,
-            directives=directives,
-            queue_seconds=timeout,
-        )
-    )
-    if isinstance(plan, AdSurvey):
-        output.say(f"{scheduler.title} needs no job: the machine ads are read")
-        partitions = [] if dry_run else survey_from_ads(plan, scheduler, session)
-        is_complete = True
-    else:
-        _announce_jobs(plan, timeout, dry_run=dry_run)
-        partitions = [] if dry_run else survey_with_jobs(plan, scheduler, session)
-        is_complete = dry_run or len(partitions) == len(plan.jobs)
-        if any(partition.machine.has_gpu_driver for partition in partitions) and scheduler.lacks_gpu_resource():
-            output.say(f"{scheduler.title} has no GPU resource, so a job gets all the GPUs of its nodes without --gpus")
-    _show_partitions(partitions, as_json=as_json)
-    return 0 if is_complete else 1
-
-
-def _job_launch(command: tuple[str, ...], flags: Mapping[str, Any]) -> JobLaunch:
-    """Return how the container is to start, from the flags that `submit` shares with `run`."""
-    request, exec_options = run_options.read(**flags, command=command)
-    return JobLaunch(
-        request=request,
-        options=exec_options,
-        run_flags=list(_spelt_for_run(flags)),
-        passed_variables=[assignment for assignment in flags["env"] if "=" not in assignment],
-    )
-
-
-def _spelt_for_run(flags: Mapping[str, Any]) -> Iterator[str]:
-    """Yield the flags that were given for the container, as words for `sifman run`."""
-    for parameter in submit.params:
-        value = flags.get(parameter.name or "")
-        if isinstance(value, tuple):
-            texts = map(os.path.abspath, value) if parameter.name == "env_files" else value
-            yield from (f"{parameter.opts[-1]}={text}" for text in texts)
-        elif value is not None and not isinstance(value, bool):
-            yield f"{parameter.opts[-1]}={value}"
-        elif value:
-            yield parameter.opts[-1]
-        elif value is False and parameter.secondary_opts:
-            yield parameter.secondary_opts[-1]
-
-
-def _announce_jobs(plan: JobSurvey, timeout: int, *, dry_run: bool) -> None:
-    verb = "would submit" if dry_run else "submitting"
-    count = format_count(len(plan.jobs), "job")
-    output.say(f"{verb} {count} of a few seconds, to wait at most {format_duration(timeout)}:")
-    for job in plan.jobs:
-        output.say(shlex.join(job.command), "  ")
-
-
-def _show_partitions(partitions: Sequence[Partition], *, as_json: bool) -> None:
+    records = JobRecords(os.environ)
+    records.remove_old()
+    shown = records.with_states(records.all() if job_id is None else [records.find(job_id)])
     if as_json:
-        output.show_json(partitions)
-    elif partitions:
-        rows = [
-            (
-                label,
-                ", ".join(gpu.name or str(gpu) for gpu in partition.machine.cards) or "-",
-                partition.machine.driver or "-",
-                partition.cpu,
-                format_age(time.time() - partition.time),
-            )
-            for label, partition in labelled(partitions).items()
-        ]
-        output.show_table([("PARTITION", "GPU", "DRIVER", "CPU", "SURVEYED"), *rows])
+        output.show_json(list(map(_fields, shown)) if job_id is None else _fields(shown[0]))
+    elif job_id is None:
+        _show_list(shown)
+    else:
+        _show_one(shown[0])
+
+
+def _fields(record: JobRecord) -> dict[str, object]:
+    return {
+        "id": record.job.id,
+        "scheduler": record.job.scheduler,
+        "cluster": record.job.cluster,
+        "name": record.name,
+        "state": record.state and record.state.value,
+        "submitted": datetime.fromtimestamp(record.submitted, timezone.utc),
+        "image": record.image,
+        "pinned": record.pinned,
+        "digest": record.digest or None,
+        "lock": record.lock or None,
+        "command": record.command,
+        "folder": record.folder,
+        "log": record.job.log,
+        "repeat": record.repeat,
+    }
+
+
+def _show_list(records: Sequence[JobRecord]) -> None:
+    if not records:
+        output.say("there is no record of a job; sifman submit makes one")
+        return
+    rows = [(it.job.id, it.name, _state(it), _age(it), it.image, it.job.log) for it in records]
+    output.show_table([("ID", "NAME", "STATE", "SUBMITTED", "IMAGE", "LOG"), *rows])
+
+
+def _show_one(record: JobRecord) -> None:
+    rows = {
+        "job": f"{record.job.id} ({record.job.scheduler} on {record.job.cluster})",
+        "name": record.name,
+        "state": _state(record),
+        "submitted": _age(record),
+        "image": record.image,
+        "pinned": record.pinned,
+        "digest": record.digest,
+        "lock": record.lock,
+        "command": shlex.join(record.command),
+        "folder": record.folder,
+        "log": record.job.log,
+    }
+    output.show_table([(label, text) for label, text in rows.items() if text])
+    output.show_line(f"\nTo repeat it:\n{record.repeat}")  # a table would wrap it, and it could not be pasted
+
+
+def _state(record: JobRecord) -> str:
+    return record.state.value if record.state else "unknown"
+
+
+def _age(record: JobRecord) -> str:
+    return format_age(time.time() - record.submitted)

@@ -19,70 +19,75 @@ from sifman.cli.foreign import FOREIGN_VERBS
 
 _FAILED = 1
 _MISUSED = 2
-_SECTIONS = {
-    "Find images": {"search": "find", "tags": "find", "check": "gpus"},
-    "Get and run them": {"pull": "pull", "run": "run", "shell": "run", "gpus": "gpus", "stage": "stage"},
-    "Your project": dict.fromkeys(["init", "add", "remove", "lock", "sync"], "project"),
-    "On the cluster": {
-        "submit": "jobs",
-        "jobs": "job_records",
-        "survey": "jobs",
-        "module": "modules",
-        "kernel": "modules",
-        "service": "service",
-        "shim": "files",
-    },
-    "Make your own": {"build": "build", "push": "build"},
-    "Keep versions": {
-        "update": "versions",
-        "rollback": "versions",
-        "history": "versions",
-        "alias": "versions",
-    },
-    "Tend the store": {
-        "ls": "listing",
-        "info": "listing",
-        "path": "listing",
-        "rm": "cleanup",
-        "gc": "cleanup",
-        "hold": "cleanup",
-        "verify": "cleanup",
-        "import": "files",
-        "links": "files",
-    },
-    "Set up": {
-        "doctor": "doctor",
-        "config": "config",
-        "login": "login",
-        "logout": "login",
-        "store": "store",
-        "site": "site",
-        "runtime": "runtime",
-    },
+_MODULES = {
+    "build": ["build", "push"],
+    "cleanup": ["rm", "gc", "hold", "verify"],
+    "config": ["config"],
+    "doctor": ["doctor"],
+    "engines": ["shim", "links"],
+    "find": ["search", "tags"],
+    "gpus": ["check", "gpus"],
+    "importing": ["import"],
+    "jobs": ["jobs"],
+    "listing": ["ls", "info", "path"],
+    "login": ["login", "logout"],
+    "modules": ["module", "kernel"],
+    "project": ["init", "add", "remove", "lock", "sync"],
+    "pull": ["pull"],
+    "run": ["run", "shell"],
+    "runtime": ["runtime"],
+    "service": ["service"],
+    "site": ["site"],
+    "stage": ["stage"],
+    "store": ["store"],
+    "submit": ["submit"],
+    "survey": ["survey"],
+    "versions": ["update", "rollback", "history", "alias"],
 }
-"""The sections of `--help`, with each verb and the module of `sifman.cli` that has it."""
-_MODULES = {verb: module for verbs in _SECTIONS.values() for verb, module in verbs.items()}
+"""The modules of `sifman.cli` that have verbs, each with its verbs."""
+_MODULE_OF = {verb: module for module, verbs in _MODULES.items() for verb in verbs}
+_SECTIONS = {
+    "Run programs": "run shell submit jobs service gpus stage",
+    "Your project": "init add remove lock sync",
+    "Get images": "search tags check pull import build push",
+    "Offer them": "module kernel shim",
+    "Keep versions": "update rollback history alias",
+    "Tend the store": "ls info path rm gc hold verify",
+    "Set up": "doctor config login logout survey store site runtime",
+}
+"""The verbs that `--help` teaches. It leaves out `exec` and `links`, which `run` and `shim` serve for."""
+_FIRST_STEPS = """\
+Run a script in an NGC or Docker Hub image, on this node or as a batch job:
+  sifman run pytorch:24.10-py3 python train.py
+  sifman submit --gpus 1 pytorch:24.10-py3 python train.py
+Add your project's packages to the image, and then write . for its name:
+  sifman init --from pytorch:24.10-py3 && sifman add lightning
+"""
 
 
 class _Verbs(click.Group):
     """The top-level group, which imports only the module of the verb that is used."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_MODULES)
+        return list(_MODULE_OF)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name == "exec":  # Apptainer's spelling of `run`, which the help leaves out
+        if cmd_name == "exec":  # Apptainer's spelling of `run`
             return _load("run", "exec_", ctx)
-        if cmd_name not in _MODULES:
+        if cmd_name not in _MODULE_OF:
             if ctx.resilient_parsing:
                 return None
-            similar = [FOREIGN_VERBS[cmd_name]] if cmd_name in FOREIGN_VERBS else nearest(cmd_name, _MODULES, 1)
+            similar = [FOREIGN_VERBS[cmd_name]] if cmd_name in FOREIGN_VERBS else nearest(cmd_name, _MODULE_OF, 1)
             ctx.fail(f"there is no command '{cmd_name}'" + (f"; did you mean '{similar[0]}'?" if similar else ""))
-        return _load(_MODULES[cmd_name], f"{cmd_name}_" if iskeyword(cmd_name) else cmd_name, ctx)
+        return _load(_MODULE_OF[cmd_name], f"{cmd_name}_" if iskeyword(cmd_name) else cmd_name, ctx)
 
-    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+    def format_help(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        self.format_usage(ctx, formatter)
+        formatter.write_paragraph()
+        formatter.write(_FIRST_STEPS)
         with formatter.section("Commands, each with its own --help"):
-            formatter.write_dl([(title, "  ".join(verbs)) for title, verbs in _SECTIONS.items()])
+            formatter.write_dl([(title, "  ".join(verbs.split())) for title, verbs in _SECTIONS.items()])
+        click.Command.format_options(self, ctx, formatter)  # a group's own would list the verbs again
 
 
 def _load(module: str, function: str, context: click.Context) -> click.Command:
@@ -99,11 +104,7 @@ def _load(module: str, function: str, context: click.Context) -> click.Command:
 @click.option("--debug", is_flag=True, help="Show a traceback with an error.")
 @click.pass_context
 def sifman(context: click.Context, verbose: bool, quiet: bool, debug: bool) -> None:
-    """Pull NGC and Docker Hub images into SIF files, and run them.
-
-    \b
-      sifman run nvcr.io/nvidia/tensorflow:21.12-tf2-py3 python train.py
-    """
+    """Pull NGC and Docker Hub images into SIF files, and run them."""
     if verbose and quiet:
         raise click.UsageError("-v and -q exclude each other")
     verbosity.apply_flags(verbose=verbose, quiet=quiet)

@@ -14,6 +14,7 @@ from sifman.base.log import logger
 from sifman.base.text import format_list, format_size
 from sifman.cluster.payloads import JobLaunch
 from sifman.cluster.what_ran import NamedImage
+from sifman.container.presets.files import NO_DEFAULTS, split_names
 from sifman.gpu.nvidia.check import capability_range
 from sifman.gpu.requirements import Requirements
 from sifman.gpu.tables import format_version, tables
@@ -127,7 +128,7 @@ def _location(image: LocalImage, job: Job) -> tuple[str, bool]:
 def _refuse_flags_of_sifman_run(launch: JobLaunch, scheduler: Scheduler) -> None:
     values = {
         "--bind": launch.request.binds,
-        "--with": launch.request.presets,
+        "--with": set(split_names(launch.request.presets)) - {NO_DEFAULTS},
         "--runtime-arg": launch.request.runtime_args,
         "--stage": launch.options.stage,
         "--cuda-compat": launch.options.compat,

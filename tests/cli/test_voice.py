@@ -21,11 +21,12 @@ def command(verb):
     return top.get_command(click.Context(top), verb)
 
 
-def test_the_help_fits_one_screen_and_names_every_verb(sifman):
+def test_the_help_fits_one_screen_and_leads_with_a_first_run(sifman):
     lines = sifman("--help").stdout.splitlines()
     assert len(lines) <= 24
     assert max(map(len, lines)) <= 80
-    assert set(VERBS) <= set(" ".join(lines).split())
+    assert lines[3].split()[:2] == ["sifman", "run"]
+    assert set(VERBS) - set(" ".join(lines).split()) == {"links"}
 
 
 @pytest.mark.parametrize("verb", VERBS)
@@ -134,6 +135,11 @@ def test_gits_conflict_markers_are_named(sifman, home):
 
 
 def test_an_image_that_only_the_execute_nodes_have_can_be_submitted(sifman):
-
     text = sifman("submit", "--scheduler", "htcondor", "--dry-run", "/cvmfs/x.example.org/tf:2", "train.py").stdout
     assert "container_image = /cvmfs/x.example.org/tf:2\n" in text
+
+
+def test_htcondor_refuses_a_preset_but_not_the_lack_of_one(sifman):
+    submit, image = ("submit", "--scheduler", "htcondor", "--dry-run"), "/cvmfs/x.example.org/tf:2"
+    assert "--with" in sifman(*submit, "--with", "mpi", image, "true", status=1).stderr
+    assert f"container_image = {image}\n" in sifman(*submit, "--with", "none", image, "true").stdout

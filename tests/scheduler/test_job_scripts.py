@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 import sifman as api
-from sifman.cli.jobs import submit
+from sifman.cli.submit import submit
 from sifman.scheduler.job import OPTION_FIELDS, Directive, Job
 from sifman.scheduler.log_header import LogHeader
 from sifman.scheduler.sbatch_lines import read_sbatch_lines

@@ -1,9 +1,8 @@
-"""The verbs for image files outside the store: `sifman import`, `sifman links` and `sifman shim`."""
+"""`sifman import`, which puts SIF files into the store."""
 
 from __future__ import annotations
 
 import os
-import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,12 +11,8 @@ import click
 
 from sifman.base.errors import NotFoundError, SifmanError
 from sifman.base.text import format_list, format_size
-from sifman.cli import options, output
-from sifman.cli.pulling import pull_options
+from sifman.cli import output
 from sifman.cli.session import open_session
-from sifman.cluster import workflow_links
-from sifman.cluster.engine_files import FILE_NAMES
-from sifman.cluster.shim import write_shim
 from sifman.images.import_folder import image_files_in
 from sifman.images.import_sif import ImportOptions, import_file, plan_import
 from sifman.images.session import Session
@@ -101,42 +96,3 @@ def _files_to_import(arguments: Sequence[str]) -> tuple[list[tuple[Path, Path | 
         for file in files:
             found.setdefault(os.path.abspath(file), (file, folder))
     return list(found.values()), errors
-
-
-@click.command()
-@click.option("--for", "tool", required=True, type=click.Choice(list(FILE_NAMES), case_sensitive=False))
-@click.argument("folder", metavar="DIR")
-@click.argument("images", metavar="IMAGE...", nargs=-1, required=True)
-@options.platform
-def links(tool: str, folder: str, images: tuple[str, ...], platform: str | None) -> None:
-    """Fill a workflow manager's image folder with links into the store.
-
-    Write each IMAGE exactly as the workflow does.
-
-    \b
-      sifman links --for nextflow "$NXF_SINGULARITY_CACHEDIR" nvcr.io/nvidia/pytorch:24.10-py3
-      sifman links --for snakemake .snakemake/singularity docker://ubuntu:24.04
-    """
-    session = open_session(platform)
-    for image in images:
-        output.show_path(workflow_links.link_image(image, session, pull_options(), tool=tool, folder=folder))
-
-
-@click.command()
-@click.argument("folder", metavar="DIR")
-def shim(folder: str) -> None:
-    """Let workflow engines use the store, and print the files written.
-
-    DIR gets an `apptainer` and a `singularity`. With DIR first on PATH, what Nextflow, Snakemake, cwltool or miniwdl
-    pulls comes from the store, and all else reaches the real runtime. Run it again after changing SIFMAN_* variables.
-
-    \b
-      sifman shim ~/shim
-      PATH=~/shim:$PATH snakemake --sdm apptainer --cores 4
-    """
-    folder = os.path.abspath(folder)
-    if os.pathsep in folder:
-        raise SifmanError(f"{folder} cannot be on PATH, because its name has a colon", code="unusable-path")
-    for file in write_shim(Path(folder), open_session()):
-        output.show_path(file)
-    output.say(f"to use it: export PATH={shlex.quote(folder)}:$PATH")
