@@ -7,6 +7,7 @@ import click
 from sifman.base.oci import short_digest
 from sifman.base.text import format_count, format_size
 from sifman.cli import options, output
+from sifman.cli.mixups import if_packages_are_meant
 from sifman.cli.pulling import pull_options
 from sifman.cli.session import open_session
 from sifman.cli.syncing import sync_first
@@ -28,9 +29,10 @@ def rm(images: tuple[str, ...], platform: str | None, force: bool) -> None:
     \b
       sifman rm ubuntu:24.04
     """
-    for image, removal in remove_each(images, open_session(platform), all_platforms=platform is None, force=force):
-        outcome = f"freed {format_size(removal.freed)}" if removal.digests else "no image went with it"
-        output.say(f"removed {', '.join(removal.names) or image}; {outcome}")
+    with if_packages_are_meant(images, suggest="remove"):
+        for image, removal in remove_each(images, open_session(platform), all_platforms=platform is None, force=force):
+            outcome = f"freed {format_size(removal.freed)}" if removal.digests else "no image went with it"
+            output.say(f"removed {', '.join(removal.names) or image}; {outcome}")
 
 
 @click.command()
@@ -105,7 +107,6 @@ def verify(images: tuple[str, ...], repair: bool, platform: str | None, as_json:
     \b
       sifman verify --repair
     """
-
     results = []
     for result in verify_images(images, open_session(platform), pull_options(), repair=repair):
         results.append(result)

@@ -1,4 +1,4 @@
-"""Noticing that a command line has the user's script where IMAGE belongs."""
+"""Noticing that a command line has the user's script, or an option's value, where IMAGE belongs."""
 
 from __future__ import annotations
 
@@ -13,15 +13,23 @@ from sifman.images.resolve import resolve_alias
 from sifman.images.session import Session
 
 _SCRIPT = re.compile(r"[^:@]+\.(py|sh|bash|R|r|jl|pl|ipynb)")
+_SMALL_NUMBER = re.compile(r"[0-9]{1,2}")
 
 
 def require_image(verb: str, image: str, session: Session) -> None:
-    """Raise an error if IMAGE is a script. A registry may have an image such as `owner/tool.py`, which is let pass."""
-    if not _SCRIPT.fullmatch(image) or os.path.isdir(image) or ("/" in image and not os.path.isfile(image)):
+    """Raise an error if IMAGE is a script or a small number, unless the user has given an image that name."""
+    is_number = _SMALL_NUMBER.fullmatch(image)
+    if not is_number and not _is_script(image):
         return
     project = find_project()
     if resolve_alias(image, session) or (project and image in (*project.images, *project.environments)):
         return
+    if is_number:
+        raise SifmanError(
+            f"{image} stands where the image belongs, so the option before it takes no value",
+            f"--gpus {image}, if you meant that many GPUs",
+            code="image-missing",
+        )
     script = excerpt(image)
     where = "." if project and project.environments else "IMAGE"
     raise SifmanError(
@@ -29,3 +37,8 @@ def require_image(verb: str, image: str, session: Session) -> None:
         f"sifman {verb} {where} {shlex.quote(script)}; sifman ls lists the images that you have",
         code="image-missing",
     )
+
+
+def _is_script(word: str) -> bool:
+    """Return whether a word is a script's name. A registry may have an image such as `owner/tool.py`, which is none."""
+    return bool(_SCRIPT.fullmatch(word)) and not os.path.isdir(word) and ("/" not in word or os.path.isfile(word))

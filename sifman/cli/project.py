@@ -13,6 +13,7 @@ from sifman.base.oci import short_digest
 from sifman.base.project import DEFAULT_ENVIRONMENT, Project, require_project
 from sifman.base.text import excerpt, format_count, format_list
 from sifman.cli import options, output
+from sifman.cli.mixups import if_images_are_meant
 from sifman.cli.pulling import pull_options
 from sifman.cli.session import open_session
 from sifman.cli.syncing import sync_options
@@ -73,8 +74,10 @@ def remove(packages: tuple[str, ...], environment: str | None, share: bool) -> N
     \b
       sifman remove lightning
     """
-    spec = require_project().environment(environment)
-    _show(remove_packages(spec, packages, open_session(), sync_options(share=share)))
+    session = open_session()
+    with if_images_are_meant(packages, session, suggest="rm"):
+        spec = require_project().environment(environment)
+        _show(remove_packages(spec, packages, session, sync_options(share=share)))
 
 
 @click.command()

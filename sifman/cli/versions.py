@@ -8,6 +8,7 @@ import click
 
 from sifman.base.oci import short_digest
 from sifman.cli import options, output
+from sifman.cli.mixups import if_packages_are_meant
 from sifman.cli.pulling import pull_options
 from sifman.cli.session import open_session
 from sifman.images import aliases
@@ -42,7 +43,8 @@ def update(
         raise click.UsageError("give either IMAGE or --all")
     session = open_session(platform, jobs=jobs, compression=compression)
     if images:
-        changes = [update_tag(image, session, pull_options(share=share), check=check) for image in images]
+        with if_packages_are_meant(images, suggest="lock --update"):
+            changes = [update_tag(image, session, pull_options(share=share), check=check) for image in images]
     else:
         changes = update_all(session, pull_options(share=share), all_platforms=platform is None, check=check)
     _show_changes(changes, as_json)
@@ -89,7 +91,8 @@ def alias(context: click.Context, as_json: bool) -> None:
         context.invoke(ls, as_json=as_json)
 
 
-alias.add_command(history)
+# `alias history` is released. It still works, but the help teaches only `sifman history`.
+alias.add_command(click.Command("history", callback=history.callback, params=history.params, hidden=True))
 
 
 @alias.command()

@@ -110,8 +110,12 @@ def test_foreign_verbs_lead_to_the_right_one(sifman):
     assert sifman("help").stdout == sifman("--help").stdout
     assert sifman("help", "service", "start").stdout == sifman("service", "start", "--help").stdout
     assert "Apptainer's meaning" in sifman("help", "exec").stdout
-    for typed, meant in {"images": "ls", "ps": "service ls", "instance": "service"}.items():
+    for typed, meant in {"images": "ls", "ps": "service ls", "instance": "service", "install": "add"}.items():
         assert f"did you mean '{meant}'" in sifman(typed, status=2).stderr
+
+
+def test_a_number_after_the_switch_gpu_is_not_pulled(sifman, image):
+    assert "--gpus 2" in sifman("submit", "--gpu", "2", image, "true", status=1, code="image-missing").stderr
 
 
 def test_a_script_in_the_place_of_the_image_is_named(sifman, image):

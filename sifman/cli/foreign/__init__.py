@@ -18,5 +18,9 @@ FOREIGN_VERBS = {
     "buildx": "build",
     "save": "pull -o FILE",
     "load": "pull docker-archive:FILE",
+    **dict.fromkeys(["install", "pip", "conda"], "add"),
+    "uninstall": "remove",
+    "sbatch": "submit",
+    **dict.fromkeys(["squeue", "status"], "jobs"),
 }
-"""The verbs of Apptainer and Docker whose lines do not carry over, each with the words to suggest in its place."""
+"""The verbs of other tools whose lines do not carry over, each with the words to suggest in its place."""
