@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from datetime import date, datetime, time, timezone
 
 from sifman.cluster.module_records import Module
+from sifman.cluster.site.records import read_site_records
 from sifman.cluster.usage_records import UsageRecord
 from sifman.images.session import Session
 
@@ -71,10 +72,18 @@ def usage_rows(records: Iterable[UsageRecord], modules: Sequence[Module], sessio
     rows += [total.row(None, image) for image, total in by_image.items()]
     rows += [UsageRow(module=name, image=image) for name, image in module_images.items() if name not in by_module]
 
-    shown_digests = started_digests | {module.pinned.rpartition("@")[2] for module in modules}
+    shown_digests = started_digests | _digests_of(modules)
     unused = {names[0] for digest, names in site_images.items() if digest not in shown_digests}
     rows += [UsageRow(module=None, image=image) for image in unused - by_image.keys()]
     return sorted(rows, key=lambda row: (-row.users, -row.starts, row.module is None, row.module or row.image))
+
+
+def _digests_of(modules: Sequence[Module]) -> set[str]:
+    """Return the digests of the modules' images. A module of a site file may have one for each platform."""
+    digests = {module.pinned.rpartition("@")[2] for module in modules}
+    for folder in {module.folder for module in modules}:
+        digests.update(digest for record in read_site_records(folder).values() for digest in record.digests.values())
+    return digests
 
 
 def _image_name(record: UsageRecord, site_images: Mapping[str, Sequence[str]]) -> str:

@@ -7,7 +7,7 @@ from datetime import date, datetime, timedelta, timezone
 import pytest
 
 from sifman.cluster import usage_records
-from tests.lab.images import marked
+from tests.lab.images import HOST, Index, marked
 
 
 def day(ago=0):
@@ -60,6 +60,17 @@ def test_the_report_ends_with_the_modules_and_site_images_that_nobody_uses(sifma
     ]
     table = sifman("site", "usage", "--log", "messages", "--since", "100d").stdout.splitlines()
     assert table[3].split() == ["idle/1", "1", "1", "0", day(91), names["idle"]]
+
+
+@pytest.mark.huge
+def test_the_other_platforms_of_a_module_get_no_row_of_their_own(sifman, front):
+    other = "arm64" if HOST == "amd64" else "amd64"
+    name = front.push("nvcr.io/use/both:1", Index([marked("own"), marked("other", architecture=other)]))
+    top = f'store = "site"\nmodule_dir = "modules"\nplatforms = ["{HOST}", "{other}"]\n'
+    sifman("site", "apply", sifman.write(sifman.home / "site.toml", f'{top}[modules.both]\nimage = "{name}"'))
+    sifman.write(sifman.home / "messages", log_line(1, module="both/1", digest=marked("own").digest))
+    sifman.env["SIFMAN_SITE_STORES"] = sifman.home / "site"
+    assert report(sifman, "--log", "messages", "--dir", "modules") == [("both/1", name, 1, 1, 0)]
 
 
 def test_junk_in_the_folder_is_passed_over(sifman, folder, tmp_path):
