@@ -15,6 +15,11 @@ WRAPPERS = ".sifman"
 """The hidden folder, beside the module files, that holds their wrappers."""
 
 
+def is_wrappers_folder(folder: Path) -> bool:
+    """Return whether a folder is one that a module of sifman's puts on PATH."""
+    return folder.match(f"{WRAPPERS}/*@*/bin")
+
+
 def current_folder() -> Path:
     """Return the working directory, which may have been deleted under the user's shell."""
     try:

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import NoReturn
 
 from sifman.base.errors import SifmanError, code_of_os_error
-from sifman.base.folders import WRAPPERS, current_folder
+from sifman.base.folders import current_folder, is_wrappers_folder
 from sifman.base.log import ignoring
 from sifman.base.ulimits import EXHAUSTED, remedy_for_limits
 from sifman.cli import output, verbosity
@@ -85,7 +85,7 @@ def _for_the_user(error: Exception) -> SifmanError:
 def _drop_wrappers_from_path() -> None:
     """Make the programs that sifman calls the host's, although a module's python or nvidia-smi may lead PATH."""
     folders = os.environ.get("PATH", "").split(os.pathsep)
-    kept = [folder for folder in folders if not Path(folder).match(f"{WRAPPERS}/*@*/bin")]
+    kept = [folder for folder in folders if not is_wrappers_folder(Path(folder))]
     if kept != folders:
         os.environ["PATH"] = os.pathsep.join(kept)
 

@@ -9,13 +9,12 @@ from typing import NoReturn
 
 from sifman._launcher.call import Call
 from sifman.base.errors import SifmanError
-from sifman.base.folders import WRAPPERS
 from sifman.base.json_object import JsonObject
-from sifman.base.log import ignoring
 from sifman.base.settings import load_settings
 from sifman.cli import output, process, verbosity
 from sifman.cli.exec import record_and_exec
 from sifman.cli.syncing import sync_first
+from sifman.cluster.module_records import loaded_module_of
 from sifman.container.prepare import ExecOptions, prepare
 from sifman.container.recorder import Recorder
 from sifman.container.usage import is_usage_recorded
@@ -53,17 +52,5 @@ def _start(arguments: list[str], call: Call | None, search_path: list[str]) -> N
     launch = prepare(image, request, options, session, progress=output.progress)
     module = description.get("module", str, "") or None
     if not module and is_usage_recorded(settings):
-        module = _loaded_module_of(image, search_path)
+        module = loaded_module_of(image, search_path)
     record_and_exec(launch, request, recorder, arguments=len(words[1:]), module=module)
-
-
-def _loaded_module_of(pinned: str, search_path: list[str]) -> str | None:
-    """Return the name of the first loaded module that starts an image. The wrappers of release 0.1.0 name none."""
-    for folder in map(Path, search_path):
-        if folder.match(f"{WRAPPERS}/*@*/bin"):
-            with ignoring(OSError, SifmanError):
-                file = folder.with_name("module.json")
-                record = JsonObject.parse(file.read_bytes(), str(file))
-                if record.get("pinned", str) == pinned:
-                    return record.get("name", str)
-    return None

@@ -18,7 +18,7 @@ from pathlib import Path
 from sifman.base import client_cache, leases
 from sifman.base.errors import NotFoundError, SifmanError, wrap_os_error
 from sifman.base.files import in_subfolders, write_json
-from sifman.base.folders import WRAPPERS, personal_folder
+from sifman.base.folders import WRAPPERS, is_wrappers_folder, personal_folder
 from sifman.base.json_object import JsonObject
 from sifman.base.log import ignoring, logger
 from sifman.base.text import excerpt, nearest
@@ -147,6 +147,16 @@ def find_modules(name: str, folder: str | None, session: Session) -> list[Module
     if similar := nearest(name, [module.name for module in all_modules], 3):
         problem += f"; the nearest is {similar[0]}"
     raise NotFoundError(problem, "sifman module ls, or --dir", code="no-such-module")
+
+
+def loaded_module_of(pinned: str, search_path: Sequence[str]) -> str | None:
+    """Return the name of the first loaded module that starts an image. The wrappers of release 0.1.0 name none."""
+    for folder in filter(is_wrappers_folder, map(Path, search_path)):
+        with ignoring(SifmanError):
+            module = _read_record(folder.with_name(_RECORD), folder.parents[2])
+            if module.pinned == pinned:
+                return module.name
+    return None
 
 
 def reread(module: Module) -> Module:

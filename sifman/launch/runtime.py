@@ -41,7 +41,6 @@ class Runtime:
     """The variables that it needs: its module's, or a PATH that leads to its helpers."""
     configuration: str = ""
     """The text of its apptainer.conf or singularity.conf."""
-    configuration_file: str = ""
     control_list_file: str = ""
     """The path of its ecl.toml, with which a site allows only signed images."""
     session_folder: str = ""
@@ -152,7 +151,7 @@ def identify_runtime(program: str, variables: Mapping[str, str], environ: Mappin
             code="unsupported-runtime",
         )
     file = runtime.variable("CONFIG_FILE", environ) or built_in.get("CONF_FILE", os.devnull)
-    return replace(runtime, configuration=_read_configuration(runtime, file), configuration_file=file)
+    return replace(runtime, configuration=_read_configuration(runtime, file))
 
 
 def _read_configuration(runtime: Runtime, file: str) -> str:
