@@ -8,12 +8,10 @@ import resource
 import statistics
 import tarfile
 from collections import defaultdict
-from pathlib import Path
 
 from isal import igzip, isal_zlib
 
 from benchmarks import reference_image
-from benchmarks.chart import bar_chart
 from benchmarks.measure import cold, empty_home, installed_sifman, measure, read_into_memory, show
 from tests.lab.registry import distribution
 
@@ -118,7 +116,6 @@ def apptainer_pull(registry, home, file, name, prefix=()):
 
 
 def show_medians(runs, floors):
-    """Returns the median seconds of each label."""
     seconds = {"the floor": statistics.median(floors)}
     for label, found in runs.items():
         cost, size = statistics.median_low(found)
@@ -130,7 +127,6 @@ def show_medians(runs, floors):
     for slower, faster in _RATIOS:
         if slower in seconds:
             print(f"{slower} / {faster}: {seconds[slower] / seconds[faster]:.2f}")
-    return seconds
 
 
 def main():
@@ -139,10 +135,9 @@ def main():
         "--apptainer-rounds",
         type=int,
         choices=range(ROUNDS + 1),
-        default=ROUNDS,
+        default=1,
         help="in how many of the rounds Apptainer takes its turn, which lasts about 6 minutes",
     )
-    parser.add_argument("--chart", type=Path, help="write an SVG chart to this file")
     options = parser.parse_args()
     layers = reference_image.layers()
     sizes = (sum(item["descriptor"]["size"] for item in layers), sum(item["unpacked"] for item in layers))
@@ -159,10 +154,7 @@ def main():
                 figures += apptainer_round(registry, names, with_new_tag=number == 0)
             for label, figure in figures:
                 runs[label].append(figure)
-    seconds = show_medians(runs, floors)
-    if options.chart:
-        pulls = {label: time for label, time in seconds.items() if label.startswith(("sifman", "apptainer"))}
-        options.chart.write_text(bar_chart(pulls))
+    show_medians(runs, floors)
 
 
 if __name__ == "__main__":
