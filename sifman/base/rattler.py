@@ -427,8 +427,8 @@ def _failure(error: Exception, specs: Sequence[str], channels: Sequence[str]) ->
     """Return the error to show for one of rattler's. Another network helps only if the specs are not at fault."""
     cause = _cause_of(error)
     is_unsolvable = "Solver" in type(error).__name__ or "Spec" in type(error).__name__
-    message = f"cannot install {format_list(specs, 4)} from {without_login(format_list(channels))}"
-    message += f": {excerpt(cause, 600)}"
+    attempt = without_login(f"cannot install {format_list(specs, 4)} from {format_list(channels)}")
+    message = f"{attempt}: {excerpt(cause, 600)}"
     if is_unsolvable:
         return UnsolvableError(message, explanation=cause, code="conda-failed")
     return SifmanError(message, _NETWORK_HINT, code="conda-failed")

@@ -9,6 +9,7 @@ from sifman.base import rattler
 from sifman.builder.conda_file import parse_environment
 from sifman.environments.lists import environment_yml
 from tests.lab import micromamba
+from tests.lab.errors import fails
 
 MIRROR = "https://mirror.example.org/forge"
 
@@ -66,6 +67,13 @@ def test_conda_forge_stands_in_for_defaults_and_moves_no_other_channel(channels,
     environment = read(f"channels: [{channels}]\ndependencies:\n- {spec}")
     assert environment.channels_with(MIRROR, {}) == expected
     assert environment.specs_with(MIRROR, {}) == [spec if spec.startswith("nvidia") else "python"]
+
+
+def test_an_error_hides_the_token_of_a_channel_that_a_spec_names(tmp_path):
+    channel = micromamba.new_channel(tmp_path / "t/s3cret/private")
+    with fails("conda-failed", "private::missing") as raised:
+        rattler.install([f"{channel}::missing"], tmp_path / "ours", channels=[channel], cache=tmp_path / "cache")
+    assert "s3cret" not in str(raised.value)
 
 
 def test_a_misspelt_key_gets_a_note_and_an_empty_one_is_left_out(caplog):
