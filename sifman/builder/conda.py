@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from sifman.base import rattler
+from sifman.base.conda_archive import ListedPackage
+from sifman.base.conda_solver import own_subdir
 from sifman.base.contents import PathKind
 from sifman.base.errors import SifmanError
 from sifman.base.expansion import expand_variables
@@ -42,10 +44,10 @@ def read_environment(recipe: Recipe) -> CondaEnvironment:
 def read_lock(recipe: Recipe, arguments: Mapping[str, str], used_arguments: set[str]) -> conda_lock.CondaLock:
     """Return the exact packages that a recipe lists for this machine, in the categories that an argument chooses."""
     if re.search(conda_lock.EXPLICIT_PATTERN, recipe.text):
-        return conda_lock.parse_explicit(recipe.text, recipe.file, rattler.own_subdir())
+        return conda_lock.parse_explicit(recipe.text, recipe.file, own_subdir())
     used_arguments.add(conda_lock.CATEGORIES_ARGUMENT)
     categories = arguments.get(conda_lock.CATEGORIES_ARGUMENT, "").replace(",", " ").split() or ["main"]
-    return conda_lock.parse_conda_lock(recipe.text, recipe.file, rattler.own_subdir(), categories)
+    return conda_lock.parse_conda_lock(recipe.text, recipe.file, own_subdir(), categories)
 
 
 # 1. Plan.
@@ -160,7 +162,7 @@ class _CondaInstallation:
         pip_packages = self.pip.install(prefix) if self.pip.lines else []
         prefix.compile_modules()
 
-        listed = [rattler.ListedPackage(address=it.address, sha256=it.sha256, md5=it.md5) for it in packages]
+        listed = [ListedPackage(address=it.address, sha256=it.sha256, md5=it.md5) for it in packages]
         lock = conda_lock.CondaLock(packages=listed, pip=pip_packages, variables=self.variables)
         (folder / "packages.txt").write_text(conda_lock.format_explicit(lock), "utf-8")
         return executor.layer_on(self.base, Changes(folder, PREFIX), env={**prefix.variables(), **self.variables})
@@ -186,7 +188,7 @@ def _solve_and_install(
 
 
 def _install_listed(
-    executor: BuildExecutor, folder: Path, cache: Path, *, packages: Sequence[rattler.ListedPackage]
+    executor: BuildExecutor, folder: Path, cache: Path, *, packages: Sequence[ListedPackage]
 ) -> list[rattler.Package]:
     logger.info("downloading %s", format_count(len(packages), "conda package"))
     if unchecked := [package for package in packages if not package.sha256 and not package.md5]:

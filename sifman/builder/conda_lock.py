@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from sifman.base.conda_archive import ListedPackage
 from sifman.base.errors import PlatformError, SifmanError
 from sifman.base.log import logger
-from sifman.base.rattler import ListedPackage
 from sifman.base.text import excerpt, format_list, without_login
 from sifman.base.yaml_text import load_yaml
 from sifman.builder.conda_file import invalid_recipe

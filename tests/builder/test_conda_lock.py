@@ -7,13 +7,15 @@ import pytest
 import yaml
 
 from sifman.base import rattler
+from sifman.base.conda_archive import ListedPackage
+from sifman.base.conda_solver import own_subdir
 from sifman.builder.conda import read_lock
 from sifman.builder.conda_lock import format_explicit
 from sifman.builder.recipes import find_recipe
 from tests.lab import micromamba
 from tests.lab.errors import fails
 
-HERE, MD5, SHA256 = rattler.own_subdir(), "a" * 32, "b" * 64
+HERE, MD5, SHA256 = own_subdir(), "a" * 32, "b" * 64
 SITE = "https://channel.example.org/c"
 EXPLICIT = f"""\
 # platform: {HERE}
@@ -77,7 +79,7 @@ def test_an_explicit_list_has_hashes_pip_lines_and_variables():
 def test_of_a_conda_lock_file_this_platform_and_the_chosen_categories_count(caplog):
     caplog.set_level("INFO")
     lock = read(CONDA_LOCK)
-    assert lock.packages == [rattler.ListedPackage(f"{SITE}/{HERE}/a-1-0.conda", sha256=SHA256, md5=MD5)]
+    assert lock.packages == [ListedPackage(f"{SITE}/{HERE}/a-1-0.conda", sha256=SHA256, md5=MD5)]
     assert lock.pip == [f"wheel @ {SITE}/wheel-1.whl#sha256={SHA256}", "repo @ git+https://git.example.org/repo@abc"]
     assert "CATEGORIES=main,dev" in caplog.text
     assert [it.sha256 for it in read(CONDA_LOCK, CATEGORIES="main,dev").packages] == [SHA256, ""]
