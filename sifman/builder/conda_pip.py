@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from packaging.utils import canonicalize_name
@@ -20,8 +18,9 @@ from sifman.base.log import logger
 from sifman.base.text import excerpt
 from sifman.builder.conda_prefix import CondaPrefix
 from sifman.builder.conda_projects import LocalProject
-from sifman.builder.executor import build_bind
-from sifman.builder.pip import BUILD_FOLDER, own_requirement_lines, requirement_lines, requirements_fingerprint
+from sifman.builder.executor import BUILD_FOLDER, build_bind
+from sifman.builder.pip_origins import direct_origins, reported_origins
+from sifman.builder.pip_requirements import own_requirement_lines, requirement_lines, requirements_fingerprint
 from sifman.gpu.tables import parse_version
 from sifman.launch.binds import Bind
 
@@ -94,9 +93,9 @@ class PipSection:
         install = f'cd "$1" && python -m pip install {" ".join(options)} -r {BUILD_FOLDER}/requirements.txt'
         script = f"{install} && cd / && python -m pip list --format=freeze > {BUILD_FOLDER}/frozen"
 
-        origins_from_conda = _direct_origins(prefix.folder)
+        origins_from_conda = direct_origins(prefix.folder)
         prefix.run("pip install", script, [str(self.folder)], binds=self._copy_projects(prefix))
-        origins = {**_direct_origins(prefix.folder), **_reported_origins(work / "report.json")}
+        origins = {**direct_origins(prefix.folder), **reported_origins(work / "report.json")}
         listing = []
         for pin in (work / "frozen").read_text().splitlines():
             name = canonicalize_name(pin.partition("==")[0])
@@ -167,32 +166,3 @@ def _path_in(line: str, folder: Path, environ: Mapping[str, str]) -> Path | None
     elif ":" in place or not re.search(r"^\.|/", place):
         return None
     return Path(os.path.normpath(folder / place))
-
-
-# Finding out where pip took each package from.
-
-
-def _reported_origins(report: Path) -> dict[str, str]:
-    """Return the address of each package in pip's report, keyed by its normalised name. An old pip writes none."""
-    installed = json.loads(report.read_bytes())["install"] if report.exists() else []
-    return {canonicalize_name(entry["metadata"]["name"]): _address_of(entry["download_info"]) for entry in installed}
-
-
-def _direct_origins(prefix: Path) -> dict[str, str]:
-    """Return the address of each installed package that did not come from an index, keyed by its normalised name."""
-    return {
-        canonicalize_name(record.parent.name.partition("-")[0]): _address_of(json.loads(record.read_bytes()))
-        for record in prefix.glob("lib/python*/site-packages/*.dist-info/direct_url.json")
-    }
-
-
-def _address_of(origin: Mapping[str, Any]) -> str:
-    """Return the address, with its commit or hash, that pip's record of a package's origin gives. It has no login."""
-    address, fragments = origin["url"], []
-    if repository := origin.get("vcs_info"):
-        address = f"{repository['vcs']}+{address}@{repository['commit_id']}"
-    if archive_hash := origin.get("archive_info", {}).get("hash"):
-        fragments.append(archive_hash)
-    if subdirectory := origin.get("subdirectory"):
-        fragments.append(f"subdirectory={subdirectory}")
-    return f"{address}#{'&'.join(fragments)}" if fragments else str(address)

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sifman.builder.executor import BuildExecutor, build_bind
-from sifman.builder.pip import BUILD_FOLDER, PIP_ENV
+from sifman.builder.executor import BUILD_FOLDER, BuildExecutor, build_bind
+from sifman.builder.pip import PIP_ENV
 from sifman.gpu.tables import format_version, parse_version
 from sifman.images.local import LocalImage
 from sifman.launch.binds import Bind

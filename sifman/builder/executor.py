@@ -36,6 +36,9 @@ from sifman.sif.assembly import SifParts, read_parts
 from sifman.sif.derive import Changes
 from sifman.sif.singularity_metadata import forced_env_script
 
+BUILD_FOLDER = "/.sifman/build"
+"""Where a step sees the part of the scratch folder that it may write to."""
+
 _QUERY_SECONDS = 300
 _KEPT_LINES = 200
 _TERMINAL_CODE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")

@@ -3,25 +3,20 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 from sifman.base.errors import SifmanError
-from sifman.base.textfile import read_text
 from sifman.builder import pip_driver
-from sifman.builder.context import fingerprint_of
-from sifman.builder.executor import BuildExecutor, BuildResult, StepError, build_bind
+from sifman.builder.executor import BUILD_FOLDER, BuildExecutor, BuildResult, StepError, build_bind
+from sifman.builder.pip_requirements import requirement_lines, requirements_fingerprint
 from sifman.builder.planning import BuildPlan, PlanInputs, Recipe
 from sifman.images.local import LocalImage
 from sifman.launch.request import ExecRequest
 from sifman.sif.derive import Changes
-
-BUILD_FOLDER = "/.sifman/build"
-"""Where a step sees the part of the scratch folder that it may write to."""
 
 PIP_ENV = {
     "PYTHONNOUSERSITE": "1",
@@ -59,34 +54,6 @@ def plan(recipe: Recipe | None, inputs: PlanInputs) -> BuildPlan:
         bases=[base],
         run=partial(_install, base=base, python=python, pip_arguments=pip_arguments),
     )
-
-
-def own_requirement_lines(file: Path) -> list[str]:
-    """Return the lines of one requirements file, without comments and extra spaces."""
-    raw_lines = read_text(file).replace("\\\n", "").split("\n")
-    return list(filter(None, (" ".join(re.sub(r"(^|\s)#.*", "", line).split()) for line in raw_lines)))
-
-
-def requirement_lines(file: Path, including_files: tuple[Path, ...] = ()) -> Iterator[str]:
-    """Yield the lines of a requirements file and of the files that it includes, without comments and extra spaces."""
-    for line in own_requirement_lines(file):
-        yield line
-        if include := re.fullmatch(r"(?:-r|-c|--requirement|--constraint)[ =]*(.+)", line):
-            included = Path(os.path.realpath(file.parent / include[1]))
-            if included.is_file() and included not in including_files:
-                yield from requirement_lines(included, (*including_files, included))
-
-
-def requirements_fingerprint(lines: Sequence[str], folder: Path) -> list[dict[str, str]]:
-    """Return each line with the hash of the wheel or project on disk that it names, which may change under its name."""
-    entries = []
-    for line in lines:
-        entry = {"line": line}
-        path = re.sub(r"^(\S+ @ )?(file://)?|\[.*\]$", "", line)
-        if re.search(r"^\.|/|\.(whl|zip|tar\.gz)$", path) and os.path.exists(folder / path):
-            entry["content"] = fingerprint_of(folder / path)
-        entries.append(entry)
-    return entries
 
 
 def _install(executor: BuildExecutor, *, base: LocalImage, python: str, pip_arguments: Sequence[str]) -> BuildResult:
