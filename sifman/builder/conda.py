@@ -21,6 +21,7 @@ from sifman.builder.conda_file import CondaEnvironment, parse_environment
 from sifman.builder.conda_pip import PipSection
 from sifman.builder.conda_prefix import SCRATCH_PER_PACKAGE_BYTE, CondaPrefix, glibc_of
 from sifman.builder.executor import BuildExecutor, BuildResult
+from sifman.builder.keys import Fingerprint
 from sifman.builder.planning import BuildPlan, PlanInputs, Recipe
 from sifman.container.node_selector import NodeSelector, gpu_nodes, newest_common_cuda, selected_nodes
 from sifman.images.local import LocalImage
@@ -66,15 +67,7 @@ def plan(recipe: Recipe, inputs: PlanInputs) -> BuildPlan:
     installation = _CondaInstallation(
         base=base, install_packages=install_packages, pip=pip, variables=environment.variables
     )
-    fingerprint = {
-        "kind": "conda",
-        "channels": channels,
-        "specs": sorted(specs),
-        "pip": pip.fingerprint(),
-        "variables": dict(environment.variables),
-        "cuda": cuda,
-    }
-    return BuildPlan(fingerprint=fingerprint, bases=[base], run=installation.run)
+    return installation.plan({"kind": "conda", "channels": channels, "specs": sorted(specs), "cuda": cuda})
 
 
 def plan_locked(recipe: Recipe, inputs: PlanInputs) -> BuildPlan:
@@ -91,13 +84,8 @@ def plan_locked(recipe: Recipe, inputs: PlanInputs) -> BuildPlan:
 
     install_packages = partial(_install_listed, packages=packages)
     installation = _CondaInstallation(base=base, install_packages=install_packages, pip=pip, variables=lock.variables)
-    fingerprint = {
-        "kind": "conda-lock",
-        "packages": [asdict(package) for package in sorted(packages, key=lambda package: package.address)],
-        "pip": pip.fingerprint(),
-        "variables": dict(lock.variables),
-    }
-    return BuildPlan(fingerprint=fingerprint, bases=[base], run=installation.run)
+    by_address = sorted(packages, key=lambda package: package.address)
+    return installation.plan({"kind": "conda-lock", "packages": list(map(asdict, by_address))})
 
 
 def _open_base(inputs: PlanInputs) -> LocalImage:
@@ -146,7 +134,12 @@ class _CondaInstallation:
     pip: PipSection
     variables: Mapping[str, str]
 
-    def run(self, executor: BuildExecutor) -> BuildResult:
+    def plan(self, of_conda_packages: Fingerprint) -> BuildPlan:
+        """Return the plan. Its fingerprint is that of the conda packages, with pip's packages and the variables."""
+        fingerprint = {**of_conda_packages, "pip": self.pip.fingerprint(), "variables": dict(self.variables)}
+        return BuildPlan(fingerprint=fingerprint, bases=[self.base], run=self._run)
+
+    def _run(self, executor: BuildExecutor) -> BuildResult:
         """Install the packages on the host, and finish the environment in the base, where it will be used."""
         build_folder, folder = executor.new_folder("work"), executor.new_folder("environment")
         packages = self.install_packages(executor, folder, build_folder / "cache")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from sifman.builder.executor import BUILD_FOLDER, BuildExecutor, build_bind
 from sifman.builder.pip import PIP_ENV
-from sifman.gpu.tables import format_version, parse_version
+from sifman.gpu.tables import format_version, major_and_minor
 from sifman.images.local import LocalImage
 from sifman.launch.binds import Bind
 from sifman.launch.request import ExecRequest
@@ -91,7 +91,5 @@ class CondaPrefix:
         """Return CUDA_VERSION if a toolkit is among the packages, so that the image can be checked like any other."""
         versions = self.versions
         toolkit = versions.get("cudatoolkit") or versions.get("cuda-version") or versions.get("pytorch-cuda")
-        if not toolkit:
-            return {}
-        major_and_minor = (*parse_version(toolkit), 0)[:2]
-        return {"CUDA_VERSION": format_version(major_and_minor)}
+        cuda = major_and_minor(toolkit or "")
+        return {"CUDA_VERSION": format_version(cuda)} if cuda else {}

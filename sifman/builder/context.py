@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -54,14 +54,11 @@ class BuildContext(SourceTree):
         """Return where a path leads on disk, if the root is taken for /. It need not exist."""
         return self.root / self.resolve(path)
 
-    def walk(self, path: str, excludes: Sequence[IgnoreRule] = ()) -> Iterator[tuple[str, Path]]:
-        """Yield what `files` does, each with its path on disk."""
-        return ((relative, self._on_disk(file)) for relative, file in self.files(path, excludes))
-
     def fingerprint(self, path: str, excludes: Sequence[IgnoreRule] = ()) -> str:
         """Return a hash of the names, modes and contents at and below `path`. It is part of released build keys."""
         digest = hashlib.sha256()
-        for relative, file in self.walk(path, excludes):
+        for relative, source in self.files(path, excludes):
+            file = self._on_disk(source)
             with wrap_os_error(f"read {file}"):
                 status = os.lstat(file) if relative else file.stat()
                 content = ""

@@ -24,7 +24,6 @@ from sifman.builder.executor import BuildExecutor, BuildResult, StepError, build
 from sifman.builder.planning import BuildOptions, BuildPlan, OpenBase, PlanInputs, Recipe
 from sifman.images.local import LocalImage, open_pinned
 from sifman.launch.binds import bind_flags
-from sifman.launch.request import ExecRequest
 from sifman.sif.derive import Changes
 
 _AGENTS_OF_SIFMAN = ("docker", "oras", "localimage", "docker-archive", "oci-archive")
@@ -171,5 +170,5 @@ def _config_of(sandbox: Path, stage: _DefinitionStage, executor: BuildExecutor) 
     if not names or not os.path.lexists(sandbox / "bin/sh"):
         return config
     built = open_pinned(str(sandbox), executor.session, executor.pull_options)
-    variables = executor.environment_in(built, ExecRequest(env={"PYTHONUSERBASE": os.devnull}))
+    variables = executor.own_variables_of(built)
     return config.changed(env={name: variables[name] for name in names if name in variables})

@@ -164,6 +164,10 @@ class BuildExecutor:
             variables[name] = value
         return variables
 
+    def own_variables_of(self, image: LocalImage) -> dict[str, str]:
+        """Return the variables after an image's own start-up scripts, without the user's packages on the PATH."""
+        return self.environment_in(image, ExecRequest(env={"PYTHONUSERBASE": os.devnull}))
+
     def new_sandbox(self, image: LocalImage, name: str) -> Path:
         """Return an unpacked copy of an image, which steps may change. It lies under `name` in the scratch folder."""
         path = image.container.path

@@ -21,7 +21,6 @@ from sifman.builder.dockerfile.step_cache import state_after, state_of_base, ste
 from sifman.builder.dockerfile.steps import Stage
 from sifman.builder.planning import AbsentBase, BuildPlan, PlanInputs, PlannedStep, Recipe
 from sifman.images.local import LocalImage
-from sifman.launch.request import ExecRequest
 from sifman.sif.segment_file import read_segment_file
 
 _SHELL_VARIABLES = ("HOME", "PWD", "OLDPWD", "SHLVL", "_", "PS1", "TERM", "LANG")
@@ -79,7 +78,7 @@ def _base_and_config(image: str, *, downloads: bool, inputs: PlanInputs) -> tupl
 def _variables_of(base: LocalImage, inputs: PlanInputs) -> dict[str, str]:
     """Start an image whose scripts sifman does not know, and return the variables that come from the image itself."""
     with inputs.open_executor() as executor:
-        variables = executor.environment_in(base, ExecRequest(env={"PYTHONUSERBASE": os.devnull}))
+        variables = executor.own_variables_of(base)
 
     def is_from_image(name: str, value: str) -> bool:
         is_from_caller = name != "PATH" and inputs.session.environ.get(name) == value

@@ -12,7 +12,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from sifman.base.errors import NotFoundError, SifmanError
-from sifman.base.files import private_opener, remove_tree
+from sifman.base.files import private_opener, read_range, remove_tree
 from sifman.base.programs import find_program, run_command
 from sifman.base.reference import WebAddress
 from sifman.base.text import excerpt, without_login
@@ -26,7 +26,6 @@ from sifman.registry.web_file import WebFile
 
 _GIT_SECONDS = 3600
 _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
-_CHUNK_BYTES = 1 << 20
 
 
 class RemoteSources:
@@ -53,12 +52,11 @@ class RemoteSources:
             for piece in file.pieces(0):
                 output.seek(piece.offset)
                 output.write(piece.data)
-            output.truncate()
+            size = output.truncate()
             if not source.checksum:
                 return
             digest = hashlib.new(source.checksum.partition(":")[0])
-            output.seek(0)
-            while chunk := output.read(_CHUNK_BYTES):
+            for chunk in read_range(output, 0, size):
                 digest.update(chunk)
         if (found := f"{digest.name}:{digest.hexdigest()}") != source.checksum:
             problem = f"{excerpt(without_login(source.url))} has the checksum {found}, not {source.checksum}"

@@ -263,7 +263,7 @@ def test_dockerignore(tmp_path):
         (tmp_path / "context" / name).touch()
     (tmp_path / "context/.dockerignore").write_text("*.log\r\n**/*.pyc\r\n/data\r\n!data/README\r\n.*\r\n")
     context = BuildContext.of(tmp_path / "Dockerfile", tmp_path / "context")
-    assert [name for name, path in context.walk("") if path.is_file()] == ["data/README", "keep.py", "src/b.log"]
+    assert [name for name, file in context.files("") if not file.is_folder] == ["data/README", "keep.py", "src/b.log"]
 
 
 PIECES = [
