@@ -5,30 +5,19 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 from urllib.parse import unquote
 
 from sifman.base.log import logger
 from sifman.base.text import excerpt
-from sifman.builder.context import BuildContext
 from sifman.builder.dockerfile.archives import is_archive
 from sifman.builder.dockerfile.faults import InstructionError
 from sifman.builder.dockerfile.modes import changed_mode
 from sifman.builder.dockerfile.parse import Instruction, is_true
 from sifman.builder.dockerfile.scope import Scope
-from sifman.builder.dockerfile.steps import (
-    BindMount,
-    Context,
-    CopyStep,
-    Download,
-    GitCheckout,
-    InlineFile,
-    RunStep,
-    Step,
-)
+from sifman.builder.dockerfile.sources import hashed_sources_of, source_paths
+from sifman.builder.dockerfile.steps import Context, CopyStep, Download, GitCheckout, InlineFile
 from sifman.builder.dockerfile.words import expand
-from sifman.builder.source_tree import IgnoreRule, SourceTree
 
 _REPOSITORY = re.compile(r"(?:(?:git|ssh)://.+|git@[\w.-]+:.+|https?://[^#]+\.git(?:#.*)?)")
 _WEB_ADDRESS = re.compile(r"https?://[^/?#]+(?P<path>[^?#]*).*", re.DOTALL)
@@ -71,55 +60,6 @@ def evaluate_add(instruction: Instruction, scope: Scope) -> None:
     scope.stage.steps += inline_steps
 
 
-def source_paths(sources: Sequence[str], tree: SourceTree, *, deep: bool = False) -> list[str]:
-    """Return the paths in a tree that the sources match. Only a source with a wildcard may match nothing.
-
-    With `deep`, ** stands for any number of folders.
-    """
-    paths = []
-    for source in sources:
-        matches = tree.matches(source, deep=deep)
-        if not matches and not re.search(r"[*?\[]", source):
-            raise InstructionError(f"{excerpt(source)} is not in {tree.description}")
-        paths += matches
-    return paths
-
-
-def exclude_rules(patterns: Sequence[str]) -> list[IgnoreRule]:
-    """Return the rules for the values of --exclude."""
-    try:
-        return [IgnoreRule.parse(pattern) for pattern in patterns]
-    except ValueError as error:
-        raise InstructionError(f"--exclude: {error}") from error
-
-
-def context_with(sources: Sequence[str], scope: Scope) -> Context:
-    """Return the build context as the origin of these sources."""
-    return _hashed(scope.surroundings.context, sources)
-
-
-def is_as_planned(step: Step, context: BuildContext) -> bool:
-    """Return whether the files that a step takes from the build context still have the hashes in its key."""
-    if isinstance(step, CopyStep):
-        return not isinstance(step.origin, Context) or step.origin == _context_of(step, context)
-    binds = (mount for mount in step.mounts if isinstance(mount, BindMount)) if isinstance(step, RunStep) else ()
-    return all(bind.origin == _hashed(context, [bind.source]) for bind in binds if isinstance(bind.origin, Context))
-
-
-def _context_of(step: CopyStep, context: BuildContext) -> Context:
-    if step.keeps_parents:  # its excludes start at another folder than the hash would take them to
-        return _hashed(context, step.sources, deep=True)
-    return _hashed(context, step.sources, step.excludes)
-
-
-def _hashed(
-    context: BuildContext, sources: Sequence[str], excludes: Sequence[str] = (), *, deep: bool = False
-) -> Context:
-    rules = exclude_rules(excludes)
-    paths = source_paths(sources, context, deep=deep)
-    return Context(contents=[f"{path} {context.fingerprint(path, rules)}" for path in paths])
-
-
 def _steps_as_written(instruction: Instruction, scope: Scope) -> tuple[CopyStep, list[CopyStep]]:
     """Return a step for the named sources, whose origin is still open, and a step for each here-document."""
     variables = scope.variables
@@ -151,7 +91,7 @@ def _steps_as_written(instruction: Instruction, scope: Scope) -> tuple[CopyStep,
 
 
 def _from_context(step: CopyStep, scope: Scope) -> CopyStep:
-    return replace(step, origin=_context_of(step, scope.surroundings.context))
+    return replace(step, origin=hashed_sources_of(step, scope.surroundings.context))
 
 
 def _from_web(address: str, step: CopyStep, scope: Scope) -> CopyStep:

@@ -10,9 +10,9 @@ from functools import partial
 from sifman.base.text import excerpt
 from sifman.builder.context import BuildContext
 from sifman.builder.dockerfile.archives import is_archive, read_archive
-from sifman.builder.dockerfile.copy_instruction import exclude_rules, source_paths
 from sifman.builder.dockerfile.faults import InstructionError
 from sifman.builder.dockerfile.modes import changed_mode
+from sifman.builder.dockerfile.sources import exclude_rules, source_paths
 from sifman.builder.dockerfile.steps import CopyStep
 from sifman.builder.source_tree import SourceFile, SourceTree
 from sifman.sif.folders import EntriesWithContent

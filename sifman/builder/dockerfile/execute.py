@@ -16,12 +16,12 @@ from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.files import remove_tree
 from sifman.base.log import logger
 from sifman.builder.context import BuildContext
-from sifman.builder.dockerfile.copy_instruction import is_as_planned
 from sifman.builder.dockerfile.copying import StageTree, copied_entries, folder_entries
 from sifman.builder.dockerfile.faults import InstructionError
 from sifman.builder.dockerfile.mounts import MountMaker
 from sifman.builder.dockerfile.remote import RemoteSources
 from sifman.builder.dockerfile.running import StepRunner
+from sifman.builder.dockerfile.sources import is_as_planned
 from sifman.builder.dockerfile.step_cache import StepCache, open_step_cache, state_after, state_of_base, step_key
 from sifman.builder.dockerfile.steps import Context, CopyStep, Download, FolderStep, GitCheckout, RunStep, Stage, Step
 from sifman.builder.executor import BuildExecutor, BuildResult, parts_of

@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping
 
 from sifman.base.log import logger
 from sifman.base.text import excerpt, format_list
-from sifman.builder.dockerfile.copy_instruction import context_with
 from sifman.builder.dockerfile.faults import InstructionError, UnsupportedError
 from sifman.builder.dockerfile.parse import Instruction, is_true
 from sifman.builder.dockerfile.scope import Scope
+from sifman.builder.dockerfile.sources import hashed_sources
 from sifman.builder.dockerfile.steps import BindMount, CacheMount, Mount, RunStep, SecretMount, TemporaryMount
 from sifman.builder.dockerfile.words import split_words
 from sifman.builder.planning import NETWORKS
@@ -82,10 +82,10 @@ def _mount_of(text: str, instruction: Instruction, scope: Scope) -> Mount | None
 
 
 def _bind_mount(options: _MountOptions, scope: Scope) -> Mount:
-    source = options.get("source", "/")
+    source, context = options.get("source", "/"), scope.surroundings.context
     return BindMount(
         target=_target(options.get("target", ""), scope),
-        origin=scope.stage_called(options["from"]) if options.get("from") else context_with([source], scope),
+        origin=scope.stage_called(options["from"]) if options.get("from") else hashed_sources(context, [source]),
         source=source,
         is_writable=_is_writable(options, by_default=False),
     )
