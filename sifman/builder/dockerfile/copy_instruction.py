@@ -13,7 +13,7 @@ from sifman.base.text import excerpt
 from sifman.builder.dockerfile.archives import is_archive
 from sifman.builder.dockerfile.faults import InstructionError
 from sifman.builder.dockerfile.modes import changed_mode
-from sifman.builder.dockerfile.parse import Instruction, is_true
+from sifman.builder.dockerfile.parse import Instruction
 from sifman.builder.dockerfile.scope import Scope
 from sifman.builder.dockerfile.sources import hashed_sources_of, source_paths
 from sifman.builder.dockerfile.steps import Context, CopyStep, Download, GitCheckout, InlineFile
@@ -29,7 +29,7 @@ _UNNAMED_DOWNLOAD = "__unnamed__"
 def evaluate_copy(instruction: Instruction, scope: Scope) -> None:
     """Add the steps of a COPY to the stage."""
     step, inline_steps = _steps_as_written(instruction, scope)
-    step = replace(step, keeps_parents=is_true(instruction.flag("parents", {}), "--parents"))
+    step = replace(step, keeps_parents=instruction.is_on("parents"))
     if step.sources and "from" in instruction.flags:
         scope.stage.steps.append(replace(step, origin=scope.stage_called(instruction.flags["from"][-1])))
     elif step.sources:
@@ -45,18 +45,17 @@ def evaluate_add(instruction: Instruction, scope: Scope) -> None:
     addresses = [source for source in step.sources if _REPOSITORY.fullmatch(source) or _WEB_ADDRESS.fullmatch(source)]
     if "checksum" in instruction.flags and (len(addresses), len(step.sources)) != (1, 1):
         raise InstructionError("--checksum goes with one source, which is an address")
-    unpack = instruction.flag("unpack", {})
 
     if local_sources := [source for source in step.sources if source not in addresses]:
         context = scope.surroundings.context
         files = (context.file_at(path) for path in source_paths(local_sources, context))
-        unpacks = is_true(unpack or "true", "--unpack") and any(map(is_archive, files))
+        unpacks = instruction.is_on("unpack", by_default=True) and any(map(is_archive, files))
         scope.stage.steps.append(_from_context(replace(step, sources=local_sources, unpacks=unpacks), scope))
     for address in addresses:
         if _REPOSITORY.fullmatch(address):
             scope.stage.steps.append(_from_repository(address, step, scope))
         else:
-            scope.stage.steps.append(_from_web(address, replace(step, unpacks=is_true(unpack, "--unpack")), scope))
+            scope.stage.steps.append(_from_web(address, replace(step, unpacks=instruction.is_on("unpack")), scope))
     scope.stage.steps += inline_steps
 
 
@@ -113,8 +112,7 @@ def _from_repository(address: str, step: CopyStep, scope: Scope) -> CopyStep:
     expected = step.instruction.flag("checksum", scope.variables).lower()
     if not commit.startswith(expected):
         raise InstructionError(f"{excerpt(reference)} is the commit {commit}, and --checksum says {excerpt(expected)}")
-    keeps_git_folder = is_true(step.instruction.flag("keep-git-dir", {}), "--keep-git-dir")
-    checkout = GitCheckout(url=url, commit=commit, keeps_git_folder=keeps_git_folder)
+    checkout = GitCheckout(url=url, commit=commit, keeps_git_folder=step.instruction.is_on("keep-git-dir"))
     return replace(step, origin=checkout, sources=[folder or "."])
 
 

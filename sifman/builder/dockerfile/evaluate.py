@@ -18,13 +18,12 @@ from sifman.base.text import excerpt, format_list
 from sifman.builder.dockerfile.faults import Faults, InstructionError, UnsupportedError
 from sifman.builder.dockerfile.instructions import INSTRUCTIONS, require_well_formed
 from sifman.builder.dockerfile.parse import Instruction, parse_trigger
-from sifman.builder.dockerfile.scope import Scope, Surroundings
+from sifman.builder.dockerfile.scope import Scope, Surroundings, proxies_among
 from sifman.builder.dockerfile.steps import Stage
 from sifman.builder.planning import AbsentBase
 from sifman.images.local import LocalImage
 
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-PROXY_VARIABLE = re.compile(r"(?i)(https?|ftp|no|all)_proxy")
 _MOST_STAGES_DEEP = 100
 
 
@@ -60,7 +59,7 @@ class Evaluator:
         self._evaluated: dict[int, Stage] = {}
         self._begun: set[int] = set()
         self._finished: list[Stage] = []
-        self.declared_arguments = {name for name in arguments if PROXY_VARIABLE.fullmatch(name)}
+        self.declared_arguments = set(proxies_among(arguments))
         """The names of the ARGs in all stages. As in Docker, the proxy variables need none."""
 
     def evaluate(self, instructions: Sequence[Instruction], file: str, target: str | None) -> list[Stage]:
@@ -128,7 +127,7 @@ class Evaluator:
         with self._faults.noting(written.start.line):
             stage = self._start_of(written, number)
         stage.name = written.name
-        stage.arguments |= {name: it for name, it in self._given_arguments.items() if PROXY_VARIABLE.fullmatch(name)}
+        stage.arguments |= proxies_among(self._given_arguments)
         scope = Scope(stage, self._surroundings, stage_called=partial(self._stage_called, cause=written.start))
         for instruction in [*self._triggers_of(scope), *written.body]:
             scope.stage_called = partial(self._stage_called, cause=instruction)

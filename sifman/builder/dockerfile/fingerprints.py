@@ -29,11 +29,11 @@ Identify = Callable[[Stage], object]
 
 def in_written_order(stages: Sequence[Stage]) -> list[Stage]:
     """Return the stages in the file's order. An image that a stage copies from comes just before that stage."""
-    starts = sorted(stage.instruction.line for stage in stages if stage.name != "")
+    starts = sorted(stage.instruction.line for stage in stages if not stage.is_image)
 
     def position(stage: Stage) -> tuple[int, bool, int]:
         line = stage.instruction.line
-        return max(start for start in starts if start <= line), stage.name != "", line
+        return max(start for start in starts if start <= line), not stage.is_image, line
 
     return sorted(stages, key=position)
 

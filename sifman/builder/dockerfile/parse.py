@@ -76,6 +76,11 @@ class Instruction:
         """Return the expanded value of a flag, or "" if the instruction does not have it."""
         return self.expand(self.flags.get(name, [""])[-1], variables)
 
+    def is_on(self, name: str, *, by_default: bool = False) -> bool:
+        """Return the value of a flag that is on or off. It sees no variables."""
+        value = self.flag(name, {})
+        return is_true(value, f"--{name}") if value else by_default
+
 
 def json_words_of(text: str) -> list[str] | None:
     """Return the words of a JSON list of texts, or None if the text is anything else."""

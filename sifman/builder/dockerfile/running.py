@@ -22,8 +22,8 @@ from sifman.base.programs import own_program, run_command
 from sifman.builder.context import BuildContext
 from sifman.builder.dockerfile import step_container
 from sifman.builder.dockerfile.accounts import Account, account_of
-from sifman.builder.dockerfile.evaluate import PROXY_VARIABLE
 from sifman.builder.dockerfile.scaffold import Scaffold, scaffolding
+from sifman.builder.dockerfile.scope import proxies_among
 from sifman.builder.dockerfile.step_container import StepOrder
 from sifman.builder.dockerfile.steps import RunStep
 from sifman.builder.executor import BuildExecutor, build_bind
@@ -97,7 +97,7 @@ class StepRunner:
         return trial.status == 0
 
     def _variables_of(self, step: RunStep, account: Account, mounts: StepMounts) -> dict[str, str]:
-        proxies = {name: it for name, it in self._executor.session.environ.items() if PROXY_VARIABLE.fullmatch(name)}
+        proxies = proxies_among(self._executor.session.environ)
         defaults = {**proxies, "HOME": account.home, "PIP_ROOT_USER_ACTION": "ignore"}
         return {**defaults, **step.inherited, **step.env, **mounts.variables}
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Container, Sequence
+import re
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,6 +12,12 @@ from sifman.builder.context import BuildContext
 from sifman.builder.dockerfile.steps import Stage
 
 _DEFAULT_SHELL = ("/bin/sh", "-c")
+_PROXY_VARIABLE = re.compile(r"(?i)(https?|ftp|no|all)_proxy")
+
+
+def proxies_among(variables: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that name a proxy. As in Docker, a step sees them without an ARG."""
+    return {name: value for name, value in variables.items() if _PROXY_VARIABLE.fullmatch(name)}
 
 
 class RemoteVersions(Protocol):

@@ -24,11 +24,17 @@ class Stage:
     parent: Stage | None = None
     """The earlier stage that this one goes on from, if it does."""
     name: str | None = None
+    """What follows AS, or None without that. It is "" for an image, and is part of build keys."""
     steps: list[Step] = field(default_factory=list)
     arguments: dict[str, str] = field(default_factory=dict, repr=False)
     """The values of the ARGs that it has declared."""
     inherited: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """Those of the earlier stages that it goes on from."""
+    """The values of the ARGs of the earlier stages that it goes on from."""
+
+    @property
+    def is_image(self) -> bool:
+        """Whether it is an image that an instruction copies from, and so has no FROM."""
+        return self.name == ""
 
 
 @dataclass(frozen=True)
