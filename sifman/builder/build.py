@@ -22,8 +22,8 @@ from sifman.builder import apt
 from sifman.builder.executor import BuildExecutor
 from sifman.builder.keys import build_key, first_release_key
 from sifman.builder.planning import AbsentBase, BuildOptions, BuildPlan, PlanInputs, PlannedStep, Recipe
-from sifman.builder.recipes import default_name, find_recipe, plan_build, shipped
-from sifman.builder.secrets import fit_to_record
+from sifman.builder.recipes import default_name, find_recipe, plan_build, shipped_recipes
+from sifman.builder.secrets import without_secrets
 from sifman.container.check import facts_of_resolved
 from sifman.images.aliases import point_alias, require_alias_name
 from sifman.images.export import writable_path, write_copy
@@ -135,7 +135,7 @@ class _Builder:
         self.warn_of_unused(request.options)
         bases = [PlannedStep(action="stored", text=f"FROM {base.name}") for base in plan.bases]
         steps = list(plan.steps()) if plan.steps else [*bases, whole]
-        if self._built_under(self._keys_of(plan, request), request):
+        if self._find_built(self._keys_of(plan, request), request):
             return [replace(step, action="cached") if step.action == "run" else step for step in steps]
         return steps
 
@@ -213,6 +213,7 @@ class _Builder:
         return replace(opened, facts=replace(opened.facts, name=name))
 
     def _require_stored(self, base: str) -> None:
+        """Raise _AbsentBaseError, with what the base's manifest says, unless a store has the base."""
         resolved = settle_with_server(resolve(base, self._session), self._session)
         if not resolved.digest or not self._session.stores.image(resolved.digest):
             facts = facts_of_resolved(resolved, self._session)
@@ -224,7 +225,7 @@ class _Builder:
         looks_like_recipe = base.endswith(".def") or "dockerfile" in os.path.basename(base).lower()
         if looks_like_recipe and file.is_file():
             return str(file)
-        is_shipped = base in shipped() and base not in catalogue.load(self._session.settings.catalogues)
+        is_shipped = base in shipped_recipes() and base not in catalogue.load(self._session.settings.catalogues)
         if is_shipped and not resolve_alias(base, self._session):
             return base
         return None
@@ -232,9 +233,9 @@ class _Builder:
     # 2. Look for the build key, under a lease.
 
     def _reuse_or_execute(self, plan: BuildPlan, request: _Request) -> StoredImage:
-        """Of many who build the same recipe at the same time, one runs it under a lease, and the others wait."""
+        """Return the image of a plan. Of many who build it at the same time, one runs it and the others wait."""
         keys, name = self._keys_of(plan, request), request.title
-        find_built = partial(self._built_under, keys, request)
+        find_built = partial(self._find_built, keys, request)
         if request.options.is_dry_run:
             if image := find_built():
                 return image
@@ -266,7 +267,7 @@ class _Builder:
         stored_bases = [base.stored for base in plan.bases if base.stored]
         return self._session.stores.privacy.is_private_build(request.title, stored_bases, share=request.options.share)
 
-    def _built_under(self, keys: Sequence[str], request: _Request) -> StoredImage | None:
+    def _find_built(self, keys: Sequence[str], request: _Request) -> StoredImage | None:
         stores = self._session.stores
         for key in () if request.options.force else keys:
             if image := stores.built_image(stores.writable, key, str(self._session.platform)):
@@ -284,16 +285,7 @@ class _Builder:
         origin, digest = "scratch", ""
         if base and base.stored:
             origin, digest = base.stored.record.origin or origin, base.stored.record.digest
-        arguments = {name: it for name, it in request.options.arguments.items() if name in self._used_arguments}
-        record = BuildRecord(
-            name=request.name,
-            base=base.name if base else None,
-            base_digest=digest or None,
-            recipe=str(request.recipe.file) if request.recipe else None,
-            arguments=fit_to_record(arguments),
-            options=_content_options(request.options),
-        )
-        private = self._is_private(plan, request)
+        record, private = self._record_of(request, base), self._is_private(plan, request)
         with self._open_executor() as executor:
             result = plan.run(executor)
             description = OciImage.built_now(
@@ -304,6 +296,18 @@ class _Builder:
             session.stores.writable.record_index(key, str(session.platform), image.record.digest)
         logger.info("built %s in %.1f s", request.title, time.monotonic() - began)
         return image
+
+    def _record_of(self, request: _Request, base: LocalImage | None) -> BuildRecord:
+        """Return what the store is to remember of how an image was built."""
+        arguments = {name: value for name, value in request.options.arguments.items() if name in self._used_arguments}
+        return BuildRecord(
+            name=request.name,
+            base=base.name if base else None,
+            base_digest=base.stored.record.digest if base and base.stored else None,
+            recipe=str(request.recipe.file) if request.recipe else None,
+            arguments=without_secrets(arguments),
+            options=_content_options(request.options),
+        )
 
     @contextmanager
     def _open_executor(self) -> Iterator[BuildExecutor]:
@@ -318,6 +322,7 @@ class _Builder:
 
 
 def _what_is_built(request: _Request) -> list[str]:
+    """Return the recipe and the options of a request, as words of a command line."""
     return [*([str(request.recipe.file)] if request.recipe else []), *_content_options(request.options)]
 
 

@@ -27,7 +27,7 @@ from sifman.launch.binds import Bind
 _EDITABLE = re.compile(r"(?:-e|--editable)[\s=]*(?P<target>.+?)(?P<options>\s+--\w.*)?")
 _FILE_OPTION = re.compile(r"(-r|-c|-f|--requirement|--constraint|--find-links)[\s=]*(?:file:(?://)?)?(.+)")
 _PLACE = re.compile(r"(?:[\w.-]+(?:\[[^]]*\])?\s*@\s*)?(?P<place>[^;#[]*?)\s*(?:[;#[].*|\s--\w.*)?")
-"""It finds the path or the address in a requirement, between any name and any extras, marker or options."""
+"""Matches the path or the address in a requirement, between any name and any extras, marker or options."""
 _ADDRESS = re.compile(r"[a-z][a-z0-9+]*://", re.IGNORECASE)
 _ORIGINALS = "/.sifman/projects"
 """Where pip sees the user's own projects, read-only. Under their usual paths it sees copies."""

@@ -19,11 +19,11 @@ class Section:
     """A line such as `%files from build`, with all that follows it up to the next section."""
 
     name: str
-    """It is in lower case, and has no percent sign."""
+    """The section's name in lower case, without the percent sign."""
     options: str
     """The rest of the first line."""
     body: str
-    """It begins with the end of the first line."""
+    """The text after the first line, beginning with that line's end."""
 
     def __str__(self) -> str:
         return f"%{self.name}{self.options}{self.body}"

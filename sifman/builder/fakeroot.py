@@ -77,6 +77,15 @@ class Fakeroot:
         result = run_command(argv, _COMMAND_SECONDS, env=self.environment())
         logger.debug("taking back the files of other ids in %s ended with status %s", sandbox, result.status)
 
+    def has_id_range(self) -> bool:
+        """Return whether the site has given the user a range of subordinate ids, and the runtime can map them."""
+        owners = []
+        with ignoring(OSError), suppress(FileNotFoundError):
+            owners = re.findall(r"(?m)^([^:\n]+):", Path("/etc/subuid").read_text("utf-8", errors="replace"))
+        if user_name() not in owners and str(os.getuid()) not in owners:
+            return False
+        return self._runtime.is_setuid or find_program("newuidmap", self._environ) is not None
+
     def _choose_way(self, verb: str, trial_image: Path | None) -> _WayToRoot:
         """Return the first way that works. If none does, the first is taken, and the step will show its fault."""
         ways = [self._way_for_root(verb)] if os.geteuid() == 0 else self._ways_for_user()
@@ -121,12 +130,3 @@ class Fakeroot:
         """Return the flag that turns off SingularityCE's OCI mode: 4.0 has one for starts, and 4.1 for builds too."""
         has_mode = self._runtime.has_oci_mode and (verb != "build" or self._runtime.version >= (4, 1))
         return ["--no-oci"] if has_mode else []
-
-    def has_id_range(self) -> bool:
-        """Return whether the site has given the user a range of subordinate ids, and the runtime can map them."""
-        owners = []
-        with ignoring(OSError), suppress(FileNotFoundError):
-            owners = re.findall(r"(?m)^([^:\n]+):", Path("/etc/subuid").read_text("utf-8", errors="replace"))
-        if user_name() not in owners and str(os.getuid()) not in owners:
-            return False
-        return self._runtime.is_setuid or find_program("newuidmap", self._environ) is not None

@@ -80,7 +80,7 @@ KINDS = (
 """A file is of the first kind that recognises it. Of several recipes in one folder, that of the last kind is built."""
 
 
-def shipped() -> list[str]:
+def shipped_recipes() -> list[str]:
     """Return the names of the recipes that ship with sifman."""
     return sorted(folder.name for folder in RECIPES.iterdir() if folder.is_dir() and _recipe_in(folder))
 
@@ -122,9 +122,9 @@ def plan_build(recipe: Recipe | None, inputs: PlanInputs) -> BuildPlan:
         raise SifmanError(f"{recipe.file} has its own steps, so --apt cannot add any", code="conflicting-options")
     if not recipe:
         return pip.plan(None, inputs) if options.packages else apt.plan_alone(inputs)
-    if inputs.options.packages and not recipe.kind.takes_packages:
+    if options.packages and not recipe.kind.takes_packages:
         raise SifmanError("--pip goes with --from IMAGE, not with a recipe of another kind", code="conflicting-options")
-    if inputs.options.base and not recipe.kind.takes_base:
+    if options.base and not recipe.kind.takes_base:
         raise SifmanError(
             f"{recipe.file} names its own base, so --from cannot",
             "--build-arg, if it has an argument",
@@ -139,13 +139,13 @@ def _file_of(argument: str) -> Path:
         return path
     if path.is_dir() and (file := _recipe_in(path)):
         return file
-    if argument.lower() in shipped() and (file := _recipe_in(RECIPES / argument.lower())):
+    if argument.lower() in shipped_recipes() and (file := _recipe_in(RECIPES / argument.lower())):
         return file
 
     expected = [kind.names_in_folder[0] for kind in reversed(KINDS) if kind.names_in_folder]
     problem = f"holds no {_alternatives(expected)}" if path.is_dir() else "is no file"
     raise NotFoundError(
-        f"{excerpt(argument)} {problem}, nor one of sifman's recipes: {format_list(shipped())}",
+        f"{excerpt(argument)} {problem}, nor one of sifman's recipes: {format_list(shipped_recipes())}",
         code="no-such-recipe",
     )
 

@@ -45,6 +45,6 @@ def read_secret(file: str) -> bytes:
     return value
 
 
-def fit_to_record(arguments: Mapping[str, str]) -> dict[str, str]:
+def without_secrets(arguments: Mapping[str, str]) -> dict[str, str]:
     """Return build arguments without the logins in addresses, and with *** for a value whose name suggests a secret."""
     return {name: "***" if _SECRET_NAME.search(name) else without_login(value) for name, value in arguments.items()}

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from sifman import SifmanError
-from sifman.builder.secrets import fit_to_record, parse_secret
+from sifman.builder.secrets import parse_secret, without_secrets
 from tests.lab.errors import fails
 from tests.lab.images import file
 
@@ -62,7 +62,7 @@ def test_a_record_keeps_no_value_that_looks_secret():
         "DB_PASSWORD": "p",
         "KEYRING_VERSION": "1",
     }
-    assert list(fit_to_record(arguments).values()) == ["https://example.org/simple", "***", "***", "1"]
+    assert list(without_secrets(arguments).values()) == ["https://example.org/simple", "***", "***", "1"]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 
 from sifman.base.folders import RECIPES
 from sifman.builder.conda import read_environment
-from sifman.builder.recipes import find_recipe, shipped
+from sifman.builder.recipes import find_recipe, shipped_recipes
 from sifman.cli.build import build
 from sifman.container.service.profiles import read_profile
 from tests.lab import software
@@ -155,7 +155,7 @@ def test_cuda_base_builds_by_name_and_its_device_query_works(user, with_pip, out
 
 
 def test_what_ships_is_readable_and_named_in_the_help():
-    assert all(name in build.help for name in shipped())
+    assert all(name in build.help for name in shipped_recipes())
     assert read_environment(find_recipe("conda-example")).pip
     assert all(read_profile(path.stem, {}).ready for path in RECIPES.glob("*.toml"))
 

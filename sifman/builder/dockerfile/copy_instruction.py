@@ -98,7 +98,7 @@ def _from_web(address: str, step: CopyStep, scope: Scope) -> CopyStep:
     parts = _CHECKSUM.fullmatch(checksum)
     if checksum and not (parts and len(parts["digits"]) == 2 * hashlib.new(parts["algorithm"]).digest_size):
         raise InstructionError(f"--checksum={excerpt(checksum)} is not a digest such as sha256: and 64 hex digits")
-    version = checksum or scope.surroundings.remote_versions.of_file(address)
+    version = checksum or scope.surroundings.remote_versions.version_of_file(address)
     name = _file_name(unquote(_WEB_ADDRESS.sub(r"\g<path>", address)))
     return replace(step, origin=Download(url=address, checksum=checksum, version=version), sources=[name])
 
@@ -108,7 +108,7 @@ def _from_repository(address: str, step: CopyStep, scope: Scope) -> CopyStep:
     url, _, fragment = address.partition("#")
     reference, _, folder = fragment.partition(":")
     reference = reference or "HEAD"
-    commit = scope.surroundings.remote_versions.of_repository(url, reference)
+    commit = scope.surroundings.remote_versions.commit_of(url, reference)
     expected = step.instruction.flag("checksum", scope.variables).lower()
     if not commit.startswith(expected):
         raise InstructionError(f"{excerpt(reference)} is the commit {commit}, and --checksum says {excerpt(expected)}")

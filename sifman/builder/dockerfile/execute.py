@@ -37,12 +37,13 @@ from sifman.sif.working_copy import WorkingCopy
 
 
 @dataclass(frozen=True)
-class _Base:
+class _BaseFiles:
     """The files at the bottom of a stage."""
 
     packed: SifParts | Segment | None
+    """What the new image is written on. None for `FROM scratch`."""
     segments: Sequence[Segment]
-    """Those that the steps see, in order."""
+    """The segments that the steps see, lowest first."""
 
 
 def execute(
@@ -101,7 +102,7 @@ class _StageBuilder:
         self._executor = executor
         self._cache = cache
         self._context = context
-        self._bases: dict[str, _Base] = {}
+        self._bases: dict[str, _BaseFiles] = {}
         self._states: dict[Stage, str] = {}
         self.stacks: dict[Stage, SegmentStack] = {}
         self.mounts = MountMaker(executor, cache, context=context, stacks=self.stacks, secrets=secrets)
@@ -119,17 +120,19 @@ class _StageBuilder:
             state = state_after(state, self._apply(step, step_key(step, state, self._states), stack))
         self.stacks[stage], self._states[stage] = stack, state
 
-    def base_of(self, image: LocalImage | None) -> _Base:
+    def base_of(self, image: LocalImage | None) -> _BaseFiles:
         """Return an image's files as segments. One that another program wrote must be packed first, once."""
         if not image:
-            return _Base(packed=None, segments=())
+            return _BaseFiles(packed=None, segments=())
         if image.identity not in self._bases:
             if parts := parts_of(image):
                 order = parts.order[:-1] if image.container.converted else parts.order  # without the old metadata
-                self._bases[image.identity] = _Base(packed=parts, segments=[parts.segments[it] for it in order])
+                self._bases[image.identity] = _BaseFiles(
+                    packed=parts, segments=[parts.segments[number] for number in order]
+                )
             else:
                 segment = self._repacked(image)
-                self._bases[image.identity] = _Base(packed=segment, segments=[segment])
+                self._bases[image.identity] = _BaseFiles(packed=segment, segments=[segment])
         return self._bases[image.identity]
 
     def _repacked(self, image: LocalImage) -> Segment:

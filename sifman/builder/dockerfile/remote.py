@@ -36,7 +36,7 @@ class RemoteSources:
 
     # Files.
 
-    def of_file(self, url: str) -> str:
+    def version_of_file(self, url: str) -> str:
         """Return the server's own version of a file, or else the hash of its content."""
         with self._opened(url) as file:
             if file.version:
@@ -76,7 +76,7 @@ class RemoteSources:
 
     # Repositories.
 
-    def of_repository(self, url: str, reference: str) -> str:
+    def commit_of(self, url: str, reference: str) -> str:
         """Return the commit of a branch or a tag. A commit's full name needs no question."""
         if _COMMIT.fullmatch(reference):
             return reference

@@ -51,7 +51,7 @@ def evaluate_run(instruction: Instruction, scope: Scope) -> None:
         instruction=instruction,
         command=command,
         env=scope.own_variables,
-        inherited={name: it for name, it in scope.stage.inherited.items() if name not in scope.own_variables},
+        inherited={name: value for name, value in scope.stage.inherited.items() if name not in scope.own_variables},
         workdir=scope.stage.config.working_dir or "/",
         user="" if _ROOT.fullmatch(user) else user,
         mounts=[mount for mount in mounts if mount],

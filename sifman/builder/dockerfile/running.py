@@ -46,7 +46,7 @@ exec unshare -r /usr/bin/sudo "$@"
 
 @dataclass(frozen=True)
 class StepMounts:
-    """What the mounts of a step come to."""
+    """The binds and the variables that carry out a step's mounts."""
 
     binds: Sequence[Bind]
     variables: Mapping[str, str] = field(repr=False)

@@ -23,10 +23,10 @@ def proxies_among(variables: Mapping[str, str]) -> dict[str, str]:
 class RemoteVersions(Protocol):
     """Tells what the addresses of ADD stand for at this moment."""
 
-    def of_file(self, url: str) -> str:
+    def version_of_file(self, url: str) -> str:
         """Return a text that changes whenever the file at the address does."""
 
-    def of_repository(self, url: str, reference: str) -> str:
+    def commit_of(self, url: str, reference: str) -> str:
         """Return the commit that a branch, a tag or a commit's name means in a git repository."""
 
 
@@ -62,7 +62,7 @@ class Scope:
 
     @property
     def own_variables(self) -> dict[str, str]:
-        """Those variables, without the ARGs of earlier stages."""
+        """The stage's own ARGs and its ENVs, without the ARGs of earlier stages."""
         return {**self.stage.arguments, **self.stage.config.env}
 
     @property

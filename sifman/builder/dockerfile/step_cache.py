@@ -60,6 +60,7 @@ class StepCache:
     def __init__(self, files: BuildCache, folder: Path, pool: Executor, packing: PackOptions, *, reads: bool) -> None:
         self.pool = pool
         self.used_keys: list[str] = []
+        """The keys that this build has found or kept."""
         self._files = files
         self._packing = packing
         self._reads = reads

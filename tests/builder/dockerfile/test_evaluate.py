@@ -28,10 +28,10 @@ WITH_TRIGGERS = BASE.changed(OnBuild=["ENV A=triggered", "RUN <<END\necho $A\nEN
 class Unchanging:
     """The versions of addresses, without asking any server."""
 
-    def of_file(self, url):
+    def version_of_file(self, url):
         return "1"
 
-    def of_repository(self, url, reference):
+    def commit_of(self, url, reference):
         return "a" * 40
 
 
