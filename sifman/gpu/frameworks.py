@@ -14,7 +14,7 @@ from typing import Any
 from sifman.base.contents import ImageContents
 from sifman.gpu.binaries import read_code
 from sifman.gpu.software import AMD, NVIDIA, CodeGroup, Component
-from sifman.gpu.tables import format_version, parse_version
+from sifman.gpu.tables import toolkit_release
 
 _RECORD = re.compile(r"(?P<name>[\w.]+)-(?P<version>[^-]+)(?:-py[0-9.]+)?\.(?:dist|egg)-info")
 _REQUIRES_TOOLKIT = re.compile(r"(?mi)^Requires-Dist: *(?:nvidia[-_]cuda[-_]runtime|cuda[-_]toolkit)")
@@ -74,9 +74,9 @@ def _pytorch(site: SiteFolder) -> Component | None:
         return None
     record = site.record("torch")
     build = Component("PyTorch", record["version"] if record else facts["__version__"], site.path)
-    if cuda := _release(facts.get("cuda")):
+    if cuda := toolkit_release(facts.get("cuda", "")):
         build = replace(build, vendor=NVIDIA, toolkit=cuda, needs_toolkit=site.requires_toolkit(record))
-    elif rocm := _release(facts.get("rocm")) or _release(facts.get("hip")):
+    elif rocm := toolkit_release(facts.get("rocm", "")) or toolkit_release(facts.get("hip", "")):
         build = replace(build, vendor=AMD, toolkit=rocm)
     else:
         return build
@@ -97,9 +97,9 @@ def _tensorflow(site: SiteFolder) -> Component | None:
         # Newer releases state the version only in a header.
         header = site.text(f"{package}/include/third_party/gpus/cuda/cuda_config.h")
         cuda = _setting(build_info, "cuda_version(?:_number)?") or _setting(header, "TF_CUDA_VERSION")
-        build = replace(build, vendor=NVIDIA, toolkit=_release(cuda))
+        build = replace(build, vendor=NVIDIA, toolkit=toolkit_release(cuda))
     elif _setting(build_info, "is_rocm_build") == "True":
-        build = replace(build, vendor=AMD, toolkit=_release(_setting(build_info, "rocm_version(?:_number)?")))
+        build = replace(build, vendor=AMD, toolkit=toolkit_release(_setting(build_info, "rocm_version(?:_number)?")))
     else:
         return build
 
@@ -169,12 +169,7 @@ def toolkit_in_name(number: str) -> str:
     return ".".join(filter(None, match.groups())) if match else ""
 
 
-def _setting(text: str, name_pattern: str) -> str | None:
-    """Return the word after a name, whether the two stand in an assignment, a dictionary, a pair or a #define."""
+def _setting(text: str, name_pattern: str) -> str:
+    """Return the word after a name in an assignment, a dictionary, a pair or a #define, or "" if there is none."""
     match = re.search(rf"""\b{name_pattern}["']?[ =:,]+["']?([\w.]+)""", text)
-    return match[1] if match else None
-
-
-def _release(version: str | None) -> str:
-    """Return the major and the minor number of a toolkit's version, or "" for None and for Python's "None"."""
-    return format_version(parse_version(version or "")[:2])
+    return match[1] if match else ""

@@ -78,6 +78,22 @@ class CheckResult:
         return any(reason.code == code for reason in self.reasons)
 
 
+def code_unread(component: Component) -> Reason:
+    """Return the reason for a component whose GPU code is not known."""
+    return Reason("unknown", f"sifman has not read the GPU code of {component}", code="gpu-code-unknown")
+
+
+def code_present(component: Component, gpu: GpuDevice) -> Reason:
+    """Return the reason for a component that has machine code for a GPU in nearly all of its parts."""
+    return Reason("ok", f"{component} has code for {gpu}", code="code-ok")
+
+
+def code_partly_missing(component: Component, gpu: GpuDevice, *, usable_parts: int) -> Reason:
+    """Return the reason for a component of which only some parts run on a GPU."""
+    text = f"only {usable_parts} of the {component.part_count} parts of {component} have code for {gpu}"
+    return Reason("warn", text, doubt="other", code="code-partly-missing")
+
+
 def about_code_of(component: Component, reason: Reason) -> Reason:
     """Return a reason about the code that a component brings. It is no failure if the component can do without."""
     if reason.level != "fail" or not component.compiles_at_run_time:
@@ -85,20 +101,11 @@ def about_code_of(component: Component, reason: Reason) -> Reason:
     return replace(reason.softened(), text=f"{reason.text}, so only what it compiles at run time can work")
 
 
-def while_one_serves(alternatives: Iterable[Iterable[Reason]]) -> list[Reason]:
-    """Return the reasons about all the alternatives. While one of them serves, the others' failures are warnings."""
-    reasons_by_alternative = [list(reasons) for reasons in alternatives]
-    all_reasons = [reason for reasons in reasons_by_alternative for reason in reasons]
-    if any(all(reason.level != "fail" for reason in reasons) for reasons in reasons_by_alternative):
-        return [reason.softened() for reason in all_reasons]
-    return all_reasons
-
-
 def for_each_gpu(gpus: Sequence[GpuDevice], check: Callable[[GpuDevice], Iterable[Reason]]) -> list[Reason]:
     """Return the reasons about a node's GPUs, any one of which may serve."""
     if not gpus:
         return [Reason("unknown", "the GPU is not known", code="gpu-unknown")]
-    return while_one_serves(map(check, gpus))
+    return _while_one_serves(map(check, gpus))
 
 
 def for_each_component(components: Sequence[Component], check: Callable[[Component], Iterable[Reason]]) -> list[Reason]:
@@ -106,5 +113,14 @@ def for_each_component(components: Sequence[Component], check: Callable[[Compone
     return [
         reason
         for name in dict.fromkeys(component.name for component in components)
-        for reason in while_one_serves(check(component) for component in components if component.name == name)
+        for reason in _while_one_serves(check(component) for component in components if component.name == name)
     ]
+
+
+def _while_one_serves(alternatives: Iterable[Iterable[Reason]]) -> list[Reason]:
+    """Return the reasons about all the alternatives. While one of them serves, the others' failures are warnings."""
+    reasons_by_alternative = [list(reasons) for reasons in alternatives]
+    all_reasons = [reason for reasons in reasons_by_alternative for reason in reasons]
+    if any(all(reason.level != "fail" for reason in reasons) for reasons in reasons_by_alternative):
+        return [reason.softened() for reason in all_reasons]
+    return all_reasons

@@ -12,7 +12,7 @@ from sifman.base.oci import ImageConfig
 from sifman.base.reference import Reference
 from sifman.gpu.reasons import Basis
 from sifman.gpu.software import AMD, NVIDIA, Component, GpuSoftware, LockedFramework
-from sifman.gpu.tables import Version, format_version, major_and_minor, parse_version, tables
+from sifman.gpu.tables import Version, format_version, major_and_minor, parse_version, tables, toolkit_release
 
 COMPAT_FOLDERS = ("/usr/local/cuda/compat/lib.real", "/usr/local/cuda/compat")
 """Where images keep NVIDIA's forward-compatibility libraries, which let a new CUDA run on an older driver."""
@@ -232,7 +232,7 @@ def _infer_rocm(env: Mapping[str, str], repository: str, tag: str) -> tuple[str 
     if match := re.search(r"(?i)(?:^|[-_.])rocm-?([0-9]{1,2}\.[0-9]{1,2})", tag):
         return match[1], "its tag"
     if any(map(env.get, _ROCM_VARIABLES)):
-        return format_version(parse_version(env.get("ROCM_VERSION", ""))[:2]), "its variables"
+        return toolkit_release(env.get("ROCM_VERSION", "")), "its variables"
     return ("", "its name") if repository.startswith("docker.io/rocm/") else (None, None)
 
 
@@ -254,7 +254,10 @@ def _release_driver(env: Mapping[str, str]) -> str | None:
 
 
 def _may_have_compat(env: Mapping[str, str]) -> bool | None:
-    """Only the image's files can show that the libraries are missing. Its variables can suggest that they are there."""
+    """Return True if the variables suggest forward-compatibility libraries, and else None.
+
+    Only the image's files can show that they are missing.
+    """
     if any(map(env.get, _COMPAT_VARIABLES)) or "driver>=" in env.get("NVIDIA_REQUIRE_CUDA", ""):
         return True
     return None

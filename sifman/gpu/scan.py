@@ -12,7 +12,7 @@ from sifman.base.contents import ImageContents
 from sifman.gpu.binaries import read_code
 from sifman.gpu.frameworks import SiteFolder, find_frameworks
 from sifman.gpu.software import AMD, NVIDIA, CodeGroup, Component, GpuSoftware, sorted_targets
-from sifman.gpu.tables import format_version, parse_version
+from sifman.gpu.tables import parse_version, toolkit_release
 
 LANDMARKS = re.compile(
     r"(site|dist)-packages$|libcudart[.-]|libamdhip64|libhsa-runtime64|librocrand\.so|TensileLibrary_(lazy_)?gfx"
@@ -46,7 +46,7 @@ def read_gpu_software(contents: ImageContents[Any], landmarks: Sequence[str]) ->
         frameworks=tuple(frameworks),
         libraries=(*_rocblas(landmarks), *_rocrand(contents, landmarks)),
         cuda_runtimes=tuple(sorted(set(runtimes.values()), key=parse_version, reverse=True)),
-        rocm=format_version(parse_version(contents.read_text("/opt/rocm/.info/version"))[:2]),
+        rocm=toolkit_release(contents.read_text("/opt/rocm/.info/version")),
         has_rocm_runtime=any(posixpath.basename(path).startswith(("libamdhip64", "libhsa-")) for path in landmarks),
     )
 

@@ -86,14 +86,18 @@ class Component:
         return self.name == "CuPy"
 
     @property
+    def part_count(self) -> int:
+        """How many parts its GPU code has, which is one for each source file."""
+        return sum(group.count for group in self.code)
+
+    @property
     def main_targets(self) -> Sequence[str]:
         """The targets that most of its parts have, or all targets if the parts have little in common."""
-        total = sum(group.count for group in self.code)
         targets = sorted_targets(target for group in self.code for target in group.targets)
         common = [
             target
             for target in targets
-            if 2 * sum(group.count for group in self.code if target in group.targets) >= total
+            if 2 * sum(group.count for group in self.code if target in group.targets) >= self.part_count
         ]
         return common or targets
 

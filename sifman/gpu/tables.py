@@ -33,6 +33,11 @@ def format_version(numbers: Version) -> str:
     return ".".join(map(str, numbers))
 
 
+def toolkit_release(text: str) -> str:
+    """Return at most the first two numbers of a version, such as "6.1" for "6.1.2-119", or "" if it has none."""
+    return format_version(parse_version(text)[:2])
+
+
 def is_at_least(driver: str, minimum: str) -> bool:
     """Return whether a driver is `minimum` or newer. A bare branch, such as 535, stands for any of its releases."""
     numbers = parse_version(driver)

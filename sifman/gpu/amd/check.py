@@ -6,7 +6,15 @@ from collections.abc import Iterator
 
 from sifman.base.text import format_list
 from sifman.gpu.node_info import GpuDevice, NodeInfo
-from sifman.gpu.reasons import Reason, about_code_of, for_each_component, for_each_gpu
+from sifman.gpu.reasons import (
+    Reason,
+    about_code_of,
+    code_partly_missing,
+    code_present,
+    code_unread,
+    for_each_component,
+    for_each_gpu,
+)
 from sifman.gpu.requirements import Requirements
 from sifman.gpu.software import AMD, NEARLY_ALL, Component
 from sifman.gpu.tables import format_version, parse_version, tables
@@ -47,23 +55,21 @@ def _check_code(component: Component, gpu: GpuDevice) -> Reason:
     if not gpu.gfx_target:
         return Reason("unknown", f"the gfx target of {gpu} is not known", code="gpu-not-in-tables")
     if not component.code:
-        return Reason("unknown", f"sifman has not read the GPU code of {component}", code="gpu-code-unknown")
+        return code_unread(component)
     processor, *stated_features = gpu.gfx_target.split(":")
     features = stated_features or list(_DEFAULT_FEATURES)
-    total = sum(group.count for group in component.code)
     fitting = sum(
         group.count for group in component.code if any(_runs_on(name, processor, features) for name in group.targets)
     )
-    if fitting >= NEARLY_ALL * total:
-        return Reason("ok", f"{component} has code for {gpu}", code="code-ok")
+    if fitting >= NEARLY_ALL * component.part_count:
+        return code_present(component, gpu)
 
     targets = [name for group in component.code for name in group.targets]
     text = f"{component} has code for {format_list(component.main_targets, _MOST_TARGETS_NAMED)}"
     if any("generic" in name or "spirv" in name for name in targets):
         return Reason("unknown", f"{text}; sifman cannot tell whether that serves {gpu}", code="gpu-code-unknown")
     if fitting:
-        text = f"only {fitting} of the {total} parts of {component} have code for {gpu}"
-        return Reason("warn", text, doubt="other", code="code-partly-missing")
+        return code_partly_missing(component, gpu, usable_parts=fitting)
     if not stated_features and any(name.startswith(f"{processor}:") for name in targets):
         return Reason("warn", f"{text}, so it runs on {gpu} only with HSA_XNACK=1", doubt="other", code="code-xnack")
     text += f"; {gpu.subject} is {gpu.gfx_target}"
@@ -71,7 +77,7 @@ def _check_code(component: Component, gpu: GpuDevice) -> Reason:
 
 
 def _runs_on(target: str, processor: str, features: list[str]) -> bool:
-    """A target that leaves a feature out suits either mode of it."""
+    """Return whether code for a target runs on a GPU. A target that leaves a feature out suits either mode of it."""
     built_for, *required = target.split(":")
     opposite = {feature[:-1] + ("-" if feature.endswith("+") else "+") for feature in features}
     return built_for == processor and opposite.isdisjoint(required)

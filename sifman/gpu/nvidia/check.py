@@ -8,7 +8,17 @@ from dataclasses import replace
 from sifman.gpu.node_info import GpuDevice, NodeInfo
 from sifman.gpu.nvidia.code import Coverage, Target, describe_code
 from sifman.gpu.nvidia.driver_check import check_driver, check_forward_compatibility
-from sifman.gpu.reasons import CheckResult, Doubt, Reason, about_code_of, for_each_component, for_each_gpu
+from sifman.gpu.reasons import (
+    CheckResult,
+    Doubt,
+    Reason,
+    about_code_of,
+    code_partly_missing,
+    code_present,
+    code_unread,
+    for_each_component,
+    for_each_gpu,
+)
 from sifman.gpu.requirements import Requirements, TorchTargets
 from sifman.gpu.software import NVIDIA, Component, LockedFramework
 from sifman.gpu.tables import Version, format_version, parse_version, tables
@@ -165,7 +175,7 @@ def _check_code(framework: Component, requirements: Requirements, gpu: GpuDevice
     capability = gpu.compute_capability
     coverage = Coverage.of(framework, capability)
     if coverage.is_nearly_all(coverage.with_cubin):
-        yield Reason("ok", f"{framework} has code for {gpu}", code="code-ok")
+        yield code_present(framework, gpu)
         return
 
     if not coverage.usable:
@@ -173,8 +183,7 @@ def _check_code(framework: Component, requirements: Requirements, gpu: GpuDevice
         text = f"{framework} has {describe_code(framework, capability)}; {gpu.subject} is {format_version(capability)}"
         reason = Reason("fail", text, doubt="too new" if capability < oldest else "other", code="code-missing")
     elif not coverage.is_nearly_all(coverage.usable):
-        text = f"only {coverage.usable} of the {coverage.total} parts of {framework} have code for {gpu}"
-        reason = Reason("warn", text, doubt="other", code="code-partly-missing")
+        reason = code_partly_missing(framework, gpu, usable_parts=coverage.usable)
     else:
         reason = _check_ptx(framework, requirements, coverage, gpu, node)
     yield about_code_of(framework, reason)
@@ -210,6 +219,6 @@ def _check_unread_code(framework: Component, requirements: Requirements, gpu: Gp
         text += f"; {gpu.subject} is {format_version(capability)}"
         yield Reason("fail", text, doubt="too new", code="code-missing")
     else:
-        yield Reason("unknown", f"sifman has not read the GPU code of {framework}", code="gpu-code-unknown")
+        yield code_unread(framework)
     if requirements.cuda:
         yield _check_toolkit(requirements, gpu)

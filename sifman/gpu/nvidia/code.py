@@ -76,8 +76,7 @@ class Coverage:
             elif fitting:
                 with_ptx += group.count
                 ptx_cuda = max(ptx_cuda, min(tables().cuda_of_ptx(target.ptx_version) or cuda for target in fitting))
-        total = sum(group.count for group in component.code)
-        return cls(total=total, with_cubin=with_cubin, with_ptx=with_ptx, ptx_cuda=ptx_cuda)
+        return cls(total=component.part_count, with_cubin=with_cubin, with_ptx=with_ptx, ptx_cuda=ptx_cuda)
 
     @property
     def usable(self) -> int:
