@@ -38,7 +38,7 @@ class QueriedGpu:
 
     @classmethod
     def of(cls, gpu: GpuDevice) -> QueriedGpu:
-        """Return the record for a GPU that only nvidia-smi has seen, so that no kernel was tried on it."""
+        """Return the record for a GPU that only nvidia-smi or AMD's topology has shown. No kernel was tried on it."""
         return cls(
             name=gpu.name,
             uuid=gpu.uuid,

@@ -8,7 +8,6 @@ from dataclasses import replace
 from sifman.base.programs import CommandResult
 from sifman.base.text import excerpt
 from sifman.gpu.amd import topology
-from sifman.gpu.amd.vendor import CLOSED_DEVICE_REMEDY, devices_of
 from sifman.gpu.grant import ANOTHER_NODE
 from sifman.gpu.report import DeviceReport, Problem, QueriedGpu
 
@@ -33,18 +32,18 @@ def query_devices(
         gpus=[replace(QueriedGpu.of(gpu.device), multiprocessors=gpu.compute_units) for gpu in gpus],
         unchecked=["whether a kernel of sifman's own runs, because it has one only for NVIDIA's GPUs"],
     )
-    filters = topology.filters_in(variables)
-    if len(gpus) < max(1, min((len(topology.parse_list(listed)) for listed in filters), default=0)):
+    if len(gpus) < max(1, topology.count_named(variables)):
+        filters = topology.filters_in(variables)
         lists = ", ".join(f"{name} is '{excerpt(value)}'" for name, value in variables.items() if value in filters)
         cause = f"found {len(gpus)} of AMD's GPUs" + (f", and {lists}" if lists else "")
         report.problems.append(Problem(cause, f"check {topology.FIRST_FILTER}, and that the job asked for GPUs"))
 
-    lines = run(["/bin/sh", "-c", _TRY_DEVICES, "sh", *devices_of(gpus)]).out.splitlines()
+    lines = run(["/bin/sh", "-c", _TRY_DEVICES, "sh", *topology.devices_of(gpus)]).out.splitlines()
     for state, _, device in (line.partition(" ") for line in lines):
         if state == "@missing":
             report.problems.append(Problem(f"{device} is missing", ANOTHER_NODE))
         elif state == "@closed":
-            report.problems.append(Problem(f"{device} is closed to you", CLOSED_DEVICE_REMEDY))
+            report.problems.append(Problem(f"{device} is closed to you", topology.CLOSED_DEVICE_REMEDY))
     if "@finished" not in lines:
         report.unchecked.append("whether the devices can be opened, because /bin/sh did not start")
     return report

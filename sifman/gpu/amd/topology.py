@@ -17,6 +17,7 @@ NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 DRIVER_VERSION = Path("/sys/module/amdgpu/version")
 KFD_DEVICE = "/dev/kfd"
 RENDER_DEVICES = "/dev/dri"
+CLOSED_DEVICE_REMEDY = "ask your administrator to add you to the group of that device, which is often render or video"
 
 FIRST_FILTER = "ROCR_VISIBLE_DEVICES"
 """The variable that picks among the node's GPUs."""
@@ -90,6 +91,16 @@ def driver_version() -> str | None:
     return None
 
 
+def job_gpus(environ: Mapping[str, str]) -> list[AmdGpu]:
+    """Return the GPUs that a container gets, in the order in which its programs count them."""
+    return visible_gpus(read_topology().gpus, without_double_filter(environ))
+
+
+def devices_of(gpus: Sequence[AmdGpu]) -> list[str]:
+    """Return the files in /dev that a program must be able to open, in order to use these GPUs."""
+    return [KFD_DEVICE, *(gpu.render_device for gpu in gpus if gpu.render_device)]
+
+
 def without_double_filter(environ: Mapping[str, str]) -> dict[str, str]:
     """Return the variables that list the job's GPUs, such that they leave all that the job was granted.
 
@@ -124,13 +135,18 @@ def filters_in(variables: Mapping[str, str]) -> list[str]:
     return [variables[FIRST_FILTER], *second] if FIRST_FILTER in variables else second
 
 
+def count_named(variables: Mapping[str, str]) -> int:
+    """Return how many GPUs the variables promise a program, or 0 if they list none."""
+    return min((len(parse_list(listed)) for listed in filters_in(variables)), default=0)
+
+
 def parse_list(listed: str) -> list[str]:
     """Return the numbers and UUIDs in a list of GPUs, up to the first word that is neither."""
     match = re.match(r"(?:\s*(?:[0-9]{1,3}|GPU-[0-9a-fA-F]+)\s*(?:,|$))*", listed)
     return re.findall(r"[^\s,]+", match[0]) if match else []
 
 
-def as_it_poses(device: GpuDevice, environ: Mapping[str, str]) -> GpuDevice:
+def with_overridden_target(device: GpuDevice, environ: Mapping[str, str]) -> GpuDevice:
     """Return the GPU with the target that HSA_OVERRIDE_GFX_VERSION makes it pose as, if that is set."""
     match = re.fullmatch(r"([0-9]{1,2})\.([0-9]{1,2})\.([0-9]{1,3})", environ.get(_OVERRIDE, "").strip())
     return replace(device, capability=_target(*map(int, match.groups()))) if match else device

@@ -9,15 +9,19 @@ from dataclasses import replace
 from sifman.base.gpu_setup import GpuSetup
 from sifman.base.text import format_count
 from sifman.gpu.amd import check, topology
-from sifman.gpu.amd.topology import FIRST_FILTER, KFD_DEVICE, RENDER_DEVICES, SECOND_FILTERS, AmdGpu
+from sifman.gpu.amd.topology import (
+    CLOSED_DEVICE_REMEDY,
+    FIRST_FILTER,
+    KFD_DEVICE,
+    RENDER_DEVICES,
+    SECOND_FILTERS,
+)
 from sifman.gpu.grant import ANOTHER_NODE, GpuShortfallError, not_granted
 from sifman.gpu.node_info import NodeInfo
 from sifman.gpu.reasons import Reason
 from sifman.gpu.requirements import Requirements
 from sifman.gpu.software import AMD, GpuSoftware
 from sifman.gpu.vendor import Vendor
-
-CLOSED_DEVICE_REMEDY = "ask your administrator to add you to the group of that device, which is often render or video"
 
 
 class Amd(Vendor):
@@ -33,8 +37,8 @@ class Amd(Vendor):
 
     def describe(self, node: NodeInfo, environ: Mapping[str, str], *, quick: bool) -> NodeInfo:
         """Return the node with the GPUs of the kernel's topology, which is always quick to read."""
-        gpus = job_gpus(environ) or topology.read_topology().gpus
-        cards = tuple(topology.as_it_poses(gpu.device, environ) for gpu in gpus)
+        gpus = topology.job_gpus(environ) or topology.read_topology().gpus
+        cards = tuple(topology.with_overridden_target(gpu.device, environ) for gpu in gpus)
         return replace(node, driver=topology.driver_version() if cards else None, cards=cards)
 
     def leaves_any_gpu(self, environ: Mapping[str, str]) -> bool:
@@ -54,16 +58,16 @@ class Amd(Vendor):
 
     def find_shortfall(self, environ: Mapping[str, str]) -> GpuShortfallError | None:
         """Return the device that this user cannot open, or how many of the job's GPUs are missing, if any are."""
-        gpus = job_gpus(environ)
-        for device in devices_of(gpus):
+        gpus = topology.job_gpus(environ)
+        for device in topology.devices_of(gpus):
             if not os.path.exists(device):
                 return GpuShortfallError.total(f"{device} is missing", ANOTHER_NODE)
             if not os.access(device, os.R_OK | os.W_OK):
                 return GpuShortfallError.total(f"{device} is closed to you", CLOSED_DEVICE_REMEDY)
-        filters = topology.filters_in(topology.without_double_filter(environ))
-        named = min((len(topology.parse_list(listed)) for listed in filters), default=0)
-        if len(gpus) < named:
-            message = f"this job was granted the GPUs {filters[0]}, but that leaves {format_count(len(gpus), 'GPU')}"
+        variables = topology.without_double_filter(environ)
+        if len(gpus) < topology.count_named(variables):
+            granted = topology.filters_in(variables)[0]
+            message = f"this job was granted the GPUs {granted}, but that leaves {format_count(len(gpus), 'GPU')}"
             return GpuShortfallError(message, ANOTHER_NODE)
         return None
 
@@ -85,13 +89,3 @@ class Amd(Vendor):
     def check(self, requirements: Requirements, node: NodeInfo) -> list[Reason]:
         """Return the reasons about each GPU, and about the driver if its release is known."""
         return check.check(requirements, node)
-
-
-def job_gpus(environ: Mapping[str, str]) -> list[AmdGpu]:
-    """Return the GPUs that a container gets, in the order in which its programs count them."""
-    return topology.visible_gpus(topology.read_topology().gpus, topology.without_double_filter(environ))
-
-
-def devices_of(gpus: list[AmdGpu]) -> list[str]:
-    """Return the files in /dev that a program must be able to open, in order to use these GPUs."""
-    return [KFD_DEVICE, *(gpu.render_device for gpu in gpus if gpu.render_device)]
