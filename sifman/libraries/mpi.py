@@ -56,10 +56,10 @@ def family_of(library: Library) -> Family | None:
 
 def can_stand_in(replacement: Library, original: Library) -> bool:
     """Return whether an MPI library serves the programs that ask for another, such as libmpi for Debian's libmpich."""
-    ours, theirs = _SONAME.fullmatch(replacement.soname), _SONAME.fullmatch(original.soname)
-    if not ours or not theirs:
+    offered, wanted = _SONAME.fullmatch(replacement.soname), _SONAME.fullmatch(original.soname)
+    if not offered or not wanted:
         return False
-    is_same_part = ours.group("binding", "number") == theirs.group("binding", "number")
+    is_same_part = offered.group("binding", "number") == wanted.group("binding", "number")
     return is_same_part and family_of(replacement) == family_of(original)
 
 

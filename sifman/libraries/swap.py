@@ -54,12 +54,13 @@ class LibrarySwap:
 
 
 def plan_swap(listed: Sequence[Library], image: ImageLibraries | None, environ: Mapping[str, str]) -> LibrarySwap:
-    """Return how the listed libraries and what they need get into an image. It is None if sifman cannot read it."""
+    """Return how the listed libraries and what they need get into an image. `image` is None if it cannot be read."""
     images_mpi = image.copies(mpi.is_mpi) if image else []
     listed = [*listed, *_bindings_beside(listed, images_mpi, environ)]
     dependencies = dependencies_of(listed, environ)
     linked = [*listed, *dependencies.libraries, *dependencies.plugins]
-    brought = [*listed, *(it for it in dependencies.libraries if not _is_served_by_image(it, linked, image))]
+    needed = [library for library in dependencies.libraries if not _is_served_by_image(library, linked, image)]
+    brought = [*listed, *needed]
     essential = _linked_from(listed, brought)
     # What only a plug-in needs is left out if it cannot be loaded, since it might hide the image's own copy.
     brought = [library for library in brought if library in essential or not (image and why_unloadable(library, image))]
