@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from sifman.base import rattler
+from sifman.base.conda_archive import ListedPackage
+from sifman.base.conda_solver import own_subdir
 from sifman.base.contents import PathKind
 from sifman.base.errors import SifmanError
 from sifman.base.expansion import expand_variables
@@ -19,6 +21,7 @@ from sifman.builder.conda_file import CondaEnvironment, parse_environment
 from sifman.builder.conda_pip import PipSection
 from sifman.builder.conda_prefix import SCRATCH_PER_PACKAGE_BYTE, CondaPrefix, glibc_of
 from sifman.builder.executor import BuildExecutor, BuildResult
+from sifman.builder.keys import Fingerprint
 from sifman.builder.planning import BuildPlan, PlanInputs, Recipe
 from sifman.container.node_selector import NodeSelector, gpu_nodes, newest_common_cuda, selected_nodes
 from sifman.images.local import LocalImage
@@ -42,10 +45,10 @@ def read_environment(recipe: Recipe) -> CondaEnvironment:
 def read_lock(recipe: Recipe, arguments: Mapping[str, str], used_arguments: set[str]) -> conda_lock.CondaLock:
     """Return the exact packages that a recipe lists for this machine, in the categories that an argument chooses."""
     if re.search(conda_lock.EXPLICIT_PATTERN, recipe.text):
-        return conda_lock.parse_explicit(recipe.text, recipe.file, rattler.own_subdir())
+        return conda_lock.parse_explicit(recipe.text, recipe.file, own_subdir())
     used_arguments.add(conda_lock.CATEGORIES_ARGUMENT)
     categories = arguments.get(conda_lock.CATEGORIES_ARGUMENT, "").replace(",", " ").split() or ["main"]
-    return conda_lock.parse_conda_lock(recipe.text, recipe.file, rattler.own_subdir(), categories)
+    return conda_lock.parse_conda_lock(recipe.text, recipe.file, own_subdir(), categories)
 
 
 # 1. Plan.
@@ -64,15 +67,7 @@ def plan(recipe: Recipe, inputs: PlanInputs) -> BuildPlan:
     installation = _CondaInstallation(
         base=base, install_packages=install_packages, pip=pip, variables=environment.variables
     )
-    fingerprint = {
-        "kind": "conda",
-        "channels": channels,
-        "specs": sorted(specs),
-        "pip": pip.fingerprint(),
-        "variables": dict(environment.variables),
-        "cuda": cuda,
-    }
-    return BuildPlan(fingerprint=fingerprint, bases=[base], run=installation.run)
+    return installation.plan({"kind": "conda", "channels": channels, "specs": sorted(specs), "cuda": cuda})
 
 
 def plan_locked(recipe: Recipe, inputs: PlanInputs) -> BuildPlan:
@@ -89,13 +84,8 @@ def plan_locked(recipe: Recipe, inputs: PlanInputs) -> BuildPlan:
 
     install_packages = partial(_install_listed, packages=packages)
     installation = _CondaInstallation(base=base, install_packages=install_packages, pip=pip, variables=lock.variables)
-    fingerprint = {
-        "kind": "conda-lock",
-        "packages": [asdict(package) for package in sorted(packages, key=lambda package: package.address)],
-        "pip": pip.fingerprint(),
-        "variables": dict(lock.variables),
-    }
-    return BuildPlan(fingerprint=fingerprint, bases=[base], run=installation.run)
+    by_address = sorted(packages, key=lambda package: package.address)
+    return installation.plan({"kind": "conda-lock", "packages": list(map(asdict, by_address))})
 
 
 def _open_base(inputs: PlanInputs) -> LocalImage:
@@ -144,7 +134,12 @@ class _CondaInstallation:
     pip: PipSection
     variables: Mapping[str, str]
 
-    def run(self, executor: BuildExecutor) -> BuildResult:
+    def plan(self, of_conda_packages: Fingerprint) -> BuildPlan:
+        """Return the plan. Its fingerprint is that of the conda packages, with pip's packages and the variables."""
+        fingerprint = {**of_conda_packages, "pip": self.pip.fingerprint(), "variables": dict(self.variables)}
+        return BuildPlan(fingerprint=fingerprint, bases=[self.base], run=self._run)
+
+    def _run(self, executor: BuildExecutor) -> BuildResult:
         """Install the packages on the host, and finish the environment in the base, where it will be used."""
         build_folder, folder = executor.new_folder("work"), executor.new_folder("environment")
         packages = self.install_packages(executor, folder, build_folder / "cache")
@@ -160,7 +155,7 @@ class _CondaInstallation:
         pip_packages = self.pip.install(prefix) if self.pip.lines else []
         prefix.compile_modules()
 
-        listed = [rattler.ListedPackage(address=it.address, sha256=it.sha256, md5=it.md5) for it in packages]
+        listed = [ListedPackage(address=it.address, sha256=it.sha256, md5=it.md5) for it in packages]
         lock = conda_lock.CondaLock(packages=listed, pip=pip_packages, variables=self.variables)
         (folder / "packages.txt").write_text(conda_lock.format_explicit(lock), "utf-8")
         return executor.layer_on(self.base, Changes(folder, PREFIX), env={**prefix.variables(), **self.variables})
@@ -186,7 +181,7 @@ def _solve_and_install(
 
 
 def _install_listed(
-    executor: BuildExecutor, folder: Path, cache: Path, *, packages: Sequence[rattler.ListedPackage]
+    executor: BuildExecutor, folder: Path, cache: Path, *, packages: Sequence[ListedPackage]
 ) -> list[rattler.Package]:
     logger.info("downloading %s", format_count(len(packages), "conda package"))
     if unchecked := [package for package in packages if not package.sha256 and not package.md5]:

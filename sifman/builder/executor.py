@@ -36,6 +36,9 @@ from sifman.sif.assembly import SifParts, read_parts
 from sifman.sif.derive import Changes
 from sifman.sif.singularity_metadata import forced_env_script
 
+BUILD_FOLDER = "/.sifman/build"
+"""Where a step sees the part of the scratch folder that it may write to."""
+
 _QUERY_SECONDS = 300
 _KEPT_LINES = 200
 _TERMINAL_CODE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
@@ -160,6 +163,10 @@ class BuildExecutor:
                 value = value.removesuffix("/.singularity.d/libs").rstrip(":")
             variables[name] = value
         return variables
+
+    def own_variables_of(self, image: LocalImage) -> dict[str, str]:
+        """Return the variables after an image's own start-up scripts, without the user's packages on the PATH."""
+        return self.environment_in(image, ExecRequest(env={"PYTHONUSERBASE": os.devnull}))
 
     def new_sandbox(self, image: LocalImage, name: str) -> Path:
         """Return an unpacked copy of an image, which steps may change. It lies under `name` in the scratch folder."""

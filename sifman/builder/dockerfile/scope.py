@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Container, Sequence
+import re
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,15 +12,21 @@ from sifman.builder.context import BuildContext
 from sifman.builder.dockerfile.steps import Stage
 
 _DEFAULT_SHELL = ("/bin/sh", "-c")
+_PROXY_VARIABLE = re.compile(r"(?i)(https?|ftp|no|all)_proxy")
+
+
+def proxies_among(variables: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that name a proxy. As in Docker, a step sees them without an ARG."""
+    return {name: value for name, value in variables.items() if _PROXY_VARIABLE.fullmatch(name)}
 
 
 class RemoteVersions(Protocol):
     """Tells what the addresses of ADD stand for at this moment."""
 
-    def of_file(self, url: str) -> str:
+    def version_of_file(self, url: str) -> str:
         """Return a text that changes whenever the file at the address does."""
 
-    def of_repository(self, url: str, reference: str) -> str:
+    def commit_of(self, url: str, reference: str) -> str:
         """Return the commit that a branch, a tag or a commit's name means in a git repository."""
 
 
@@ -55,7 +62,7 @@ class Scope:
 
     @property
     def own_variables(self) -> dict[str, str]:
-        """Those variables, without the ARGs of earlier stages."""
+        """The stage's own ARGs and its ENVs, without the ARGs of earlier stages."""
         return {**self.stage.arguments, **self.stage.config.env}
 
     @property
