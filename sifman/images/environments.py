@@ -27,8 +27,9 @@ from sifman.launch.binds import Bind, parse_bind
 from sifman.launch.envfile import require_variable_name
 from sifman.launch.request import WrapperDefaults
 from sifman.registry import catalogue
+from sifman.store.layout import index_file
 from sifman.store.records import read_index
-from sifman.store.store import StoredImage, index_file
+from sifman.store.store import StoredImage
 
 _WELL_KNOWN_IMAGES = "almalinux alpine amazonlinux bash busybox centos debian fedora gcc julia node perl python r-base "
 _WELL_KNOWN_IMAGES += "rockylinux rust ubuntu"

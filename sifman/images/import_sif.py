@@ -126,7 +126,7 @@ def _stored_already(plan: ImportPlan, digest: str, session: Session) -> StoredIm
     if plan.transfer != "move":
         return next(filter(None, (store.use(digest, "found") for store in session.stores.common)), None)
     image = session.stores.writable.use(digest, "found")
-    return image if image and not image.store.damage(image, thorough=True) else None
+    return image if image and not image.damage(thorough=True) else None
 
 
 def _add(plan: ImportPlan, hashed: os.stat_result, digest: str, session: Session, progress: Progress) -> StoredImage:

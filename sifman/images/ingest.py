@@ -31,8 +31,9 @@ from sifman.sif.package_layer import LayerFiles, write_package_layer
 from sifman.sif.reader import open_image
 from sifman.sif.resume import resume_file_names
 from sifman.sif.segments import PackOptions, Segment
+from sifman.store.damage import sample_of
 from sifman.store.records import BUILT_PREFIX, BuildRecord, ImageRecord
-from sifman.store.store import Store, StoredImage, sample_of
+from sifman.store.store import Store, StoredImage
 from sifman.store.workspaces import RESUMABLE_SUFFIX, workspace
 
 _CHUNK_BYTES = 1 << 20

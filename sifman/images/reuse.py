@@ -35,7 +35,7 @@ def stored_segments(
         with ignoring(OSError, SifmanError):
             if not _is_trusted(donor, stores):
                 logger.debug("taking no layers from %s, which is another user's", donor.path)
-            elif not donor.store.damage(donor):
+            elif not donor.damage():
                 logger.debug("%s has %d of the layers", donor.path, len(missing))
                 segments |= reusable_segments(donor.path, missing, deflate)
     return segments

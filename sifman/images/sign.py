@@ -17,9 +17,10 @@ from sifman.images.site_store import administered_sessions, find_in_stores
 from sifman.launch.discovery import find_runtime
 from sifman.launch.runtime import Runtime
 from sifman.sif.sif_format import is_sif
+from sifman.store.damage import sample_of
 from sifman.store.layout import folder_of
 from sifman.store.records import FileSums
-from sifman.store.store import Store, StoredImage, sample_of
+from sifman.store.store import Store, StoredImage
 from sifman.store.swapping import swap_sif
 from sifman.store.workspaces import workspace
 
@@ -47,8 +48,7 @@ def _sound_image(store: Store, digest: str, name: str) -> StoredImage:
     if not image:
         raise NotFoundError(f"{name} is not in the store {store.root}", f"sifman pull {name}", code="not-stored")
     refuse_package_layer(image, name)
-    if damage := store.damage(image, thorough=True):
-        raise SifmanError(f"{image.path} {damage}", "sifman verify --repair", code="damaged-image")
+    image.require_sound()
     return image
 
 

@@ -6,7 +6,7 @@ import grp
 import os
 import stat
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from sifman.base.errors import SifmanError, wrap_os_error
@@ -14,7 +14,7 @@ from sifman.base.log import logger
 from sifman.base.text import excerpt, format_count
 from sifman.images.session import Session
 from sifman.store.disk import Disk
-from sifman.store.layout import CONTENTS, FOLDERS, FORMAT, IMAGES, MARKER, SIF, STEPS, SURVEY, TMP, digest_in
+from sifman.store.layout import CONTENTS, FOLDERS, IMAGES, MARKER, SIF, STEPS, SURVEY, TMP, digest_in
 from sifman.store.records import StoreConfig
 from sifman.store.store import Store
 
@@ -69,14 +69,14 @@ def init_store(
             _open_root(store.disk, gid, is_public=site or store.config.site)
         _spread_permissions(store)
     with store.disk.changing(MARKER, "rules", "changing the store's rules"):
-        old = Store(root).config  # read again, now that nobody else can change it
+        old = store.disk.read_config()  # read again, now that nobody else can change it
         config = StoreConfig(
             quota=old.quota if quota is None else quota,
             grace=old.grace if grace is None else grace,
             site=old.site or site,
             reuse=old.reuse if reuse is None else reuse,
         )
-        store.disk.write(MARKER, {"format": FORMAT, **asdict(config)})
+        store.disk.write_config(config)
     _warn_of_closed_parent(root)
     return _summarise(Store(root), writable=True)
 

@@ -100,7 +100,7 @@ def _check_records(store: Store, *, repair: bool) -> Iterator[VerifyResult]:
 
 def _check_image(store: Store, digest: str, names: Sequence[NameLookup]) -> VerifyResult:
     if image := store.recorded_image(digest):
-        damage = store.damage(image, thorough=True)
+        damage = image.damage(thorough=True)
         problem = f"{image.path} {damage}" if damage else _check_signatures(store, digest)
     else:
         record = store.path(digest).with_name(RECORD)
@@ -133,7 +133,7 @@ def _repair(store: Store, digest: str, names: Sequence[NameLookup], session: Ses
     if invalid := _invalid_signatures(store, digest):
         for signature in invalid:  # whoever needs it next asks the registry
             store.signatures.remove(digest, signature.key)
-        if image and not store.damage(image, thorough=True):
+        if image and not image.damage(thorough=True):
             return
     if not image and not names:
         store.remove_image(digest)  # nothing says what it was

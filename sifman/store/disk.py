@@ -7,6 +7,7 @@ import stat
 import subprocess
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import asdict
 from io import FileIO
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,11 +19,13 @@ from sifman.base.errors import SifmanError, StoreError, wrap_os_error
 from sifman.base.files import set_mode, write_json
 from sifman.base.json_object import JsonObject
 from sifman.base.log import ignoring, logger
+from sifman.base.text import format_size
 from sifman.store.layout import FOLDERS, FORMAT, LEASES, MARKER, TMP
+from sifman.store.records import StoreConfig
 
 T = TypeVar("T")
 
-REMEDY_FOR_NO_ROOM = (
+_REMEDY_FOR_NO_ROOM = (
     "free some space there (sifman gc), or set SIFMAN_STORE to a folder with room that you can write to"
 )
 _SHARED_BITS = stat.S_ISGID | stat.S_IWGRP
@@ -92,11 +95,48 @@ class Disk:
                 return []
         return sorted(entry for entry in entries if entry.startswith(prefix))
 
+    def read_config(self) -> StoreConfig:
+        """Return the rules in store.json, or the defaults if there is none. A store of another format is an error."""
+        hint = "set SIFMAN_STORE to a folder that you can use"
+        with wrap_os_error(f"read {self.root / MARKER}", when_unusable=hint, kind=StoreError):
+            data = self.read(MARKER)
+        if data is None:
+            return StoreConfig()
+        try:
+            marker = JsonObject.parse(data, str(self.root / MARKER))
+            store_format = marker.fields.get("format")
+            if store_format == FORMAT:
+                return StoreConfig.read(marker)
+        except SifmanError as error:
+            logger.warning("%s; sifman store init %s writes it again", error, self.root)
+            return StoreConfig(site=True)  # a clean-up is most cautious in a site's store
+        raise StoreError(
+            f"the store {self.root} has format {store_format}, and this sifman knows only format {FORMAT}",
+            "upgrade sifman, or set SIFMAN_STORE to another folder",
+            code="newer-format",
+        )
+
     # Writing.
 
     def writing(self) -> AbstractContextManager[None]:
         """Return a context that turns an OSError into a StoreError about writing to this store."""
-        return wrap_os_error(f"write to the store {self.root}", when_unusable=REMEDY_FOR_NO_ROOM, kind=StoreError)
+        return wrap_os_error(f"write to the store {self.root}", when_unusable=_REMEDY_FOR_NO_ROOM, kind=StoreError)
+
+    def require_free_space(self, purpose: str, size: int) -> None:
+        """Raise an error unless the file system has `size` bytes free. `purpose` starts the error's message."""
+        with self.writing():
+            usage = os.statvfs(self.root)
+        if not usage.f_blocks:  # as on some FUSE file systems
+            logger.debug("the file system of %s does not report its free space", self.root)
+            return
+        free = usage.f_bavail * usage.f_frsize
+        logger.debug("%s needs %d bytes, and %s has %d free", purpose, size, self.root, free)
+        if free < size:
+            raise StoreError(
+                f"{purpose} needs about {format_size(size)}, but {self.root} has {format_size(free)} free",
+                _REMEDY_FOR_NO_ROOM,
+                code="no-space",
+            )
 
     def create(self) -> None:
         """Make whatever is missing of an empty store. In a group's folder, a new store is the group's."""
@@ -128,6 +168,10 @@ class Disk:
             self.create()
             write_json(self.root / name, fields, via=self.tmp, mode=0o600 if private else self.file_mode)
         logger.debug("wrote %s/%s", self.root, name)
+
+    def write_config(self, config: StoreConfig) -> None:
+        """Replace the rules in store.json."""
+        self.write(MARKER, {"format": FORMAT, **asdict(config)})
 
     def remove(self, name: str) -> None:
         """Remove a file if it is there."""

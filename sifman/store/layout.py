@@ -68,6 +68,21 @@ def folder_of(digest: str) -> str:
     return digest.replace(":", "-")
 
 
+def record_file(digest: str) -> str:
+    """Return the path, within a store, of an image's record."""
+    return f"{IMAGES}/{folder_of(digest)}/{RECORD}"
+
+
+def marker_file(digest: str, use: str) -> str:
+    """Return the path, within a store, of one of an image's use markers."""
+    return f"{USED}/{folder_of(digest)}.{use}"
+
+
+def index_file(index: str, platform: str) -> str:
+    """Return the path, within a store, of the record that says which image `index` stands for on a platform."""
+    return f"{INDEXES}/{name_hash(index, platform)}.json"
+
+
 def digest_in(entry: str) -> str | None:
     """Return the digest of the image that a folder, a hold or a use marker is named after, if any."""
     match = re.match(r"sha256-([0-9a-f]{64})(\.|$)", entry)

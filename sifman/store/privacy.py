@@ -127,8 +127,7 @@ class Privacy:
         store = self.writable
         record = replace(image.record, private=False, stored=int(time.time()))
         logger.info("copying %s from %s to %s", record.origin, image.store.root, store.root)
-        if damage := image.store.damage(image, thorough=True):
-            raise SifmanError(f"{image.path} {damage}", "sifman verify --repair", code="damaged-image")
+        image.require_sound()
         with workspace(store.disk) as folder:
             store.require_space(f"storing {record.origin}", peak=record.size, final=record.size)
             draft = folder / "draft.sif"

@@ -12,36 +12,33 @@ import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
-from io import FileIO
 from pathlib import Path
-from typing import BinaryIO, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from sifman._launcher.files import refresh
 from sifman.base import client_cache, leases
-from sifman.base.errors import SifmanError, StoreError, wrap_os_error
-from sifman.base.files import discard_tree, flush_folder, replacing, set_mode, sha256_hex, sha256_of, write_json
-from sifman.base.json_object import JsonObject
+from sifman.base.errors import SifmanError, StoreError
+from sifman.base.files import discard_tree, flush_folder, replacing, set_mode, write_json
 from sifman.base.log import ignoring, logger
 from sifman.base.oci import short_digest
 from sifman.base.process_id import owner_token
 from sifman.base.text import format_size
 from sifman.store.build_cache import BuildCache
 from sifman.store.contents import ContentsRecords
-from sifman.store.disk import REMEDY_FOR_NO_ROOM, Disk
+from sifman.store.damage import find_damage
+from sifman.store.disk import Disk
 from sifman.store.holds import Holds, alias_holder
 from sifman.store.layout import (
     ALIASES,
-    FORMAT,
     IMAGES,
-    INDEXES,
-    MARKER,
     NAMES,
     RECORD,
     SIF,
-    USED,
     digest_in,
     folder_of,
-    name_hash,
+    index_file,
+    marker_file,
+    record_file,
 )
 from sifman.store.names import Names
 from sifman.store.records import HistoryEntry, ImageRecord, NameRecord, StoreConfig, read_index
@@ -51,7 +48,6 @@ from sifman.store.withdrawals import Withdrawals
 Use = Literal["found", "started", "unnamed"]
 """The kinds of use that a store marks. Each is the ending of a marker's file name, and a field of `Uses`."""
 
-_SAMPLE_BYTES = 64 << 10
 _NANOSECONDS = 1e9
 
 
@@ -74,6 +70,15 @@ class StoredImage:
     record: ImageRecord
     store: Store = field(compare=False)
 
+    def damage(self, *, thorough: bool = False) -> str | None:
+        """Return what is wrong with the SIF, or None if it is sound. A `thorough` check reads every byte."""
+        return find_damage(self.path, self.record, thorough=thorough)
+
+    def require_sound(self) -> None:
+        """Raise an error unless every byte of the SIF matches the record."""
+        if damage := self.damage(thorough=True):
+            raise SifmanError(f"{self.path} {damage}", "sifman verify --repair", code="damaged-image")
+
 
 @dataclass(frozen=True)
 class NameLookup:
@@ -89,16 +94,6 @@ class NameLookup:
         return self.record.current.digest
 
 
-def sample_of(file: BinaryIO) -> str:
-    """Return the SHA-256 of a file's start and end, which is cheap enough to check before every run.
-
-    The start holds the SIF's header and the superblock. The end is what a broken copy loses first.
-    """
-    descriptor = file.fileno()
-    end_offset = max(os.fstat(descriptor).st_size - _SAMPLE_BYTES, 0)
-    return sha256_hex(os.pread(descriptor, _SAMPLE_BYTES, 0) + os.pread(descriptor, _SAMPLE_BYTES, end_offset))
-
-
 class Store:
     """One folder of images, with their names, aliases, holds and use markers. It is made by the first write."""
 
@@ -109,7 +104,7 @@ class Store:
         """
         self.root = root
         self.disk = Disk(root)
-        config = self._read_config() if is_reachable else StoreConfig()
+        config = self.disk.read_config() if is_reachable else StoreConfig()
         self.config = replace(config, site=config.site or site)
         self.holds = Holds(self.disk)
         self.signatures = Signatures(self.disk)
@@ -175,7 +170,7 @@ class Store:
         if index != digest and self.indexed_digest(index, platform) != digest:
             self.disk.write(index_file(index, platform), {"digest": digest})
 
-    # Finding and checking images.
+    # Finding images.
 
     def digests(self, start: str = "") -> list[str]:
         """Return the sorted digests of the images whose hex digits begin with `start`."""
@@ -197,7 +192,7 @@ class Store:
 
     def recorded_image(self, digest: str) -> StoredImage | None:
         """Return the image if it has a sound record, whatever the state of its SIF."""
-        record = self.disk.record(f"{IMAGES}/{folder_of(digest)}/{RECORD}", ImageRecord.read)
+        record = self.disk.record(record_file(digest), ImageRecord.read)
         if not record or record.digest != digest:
             return None
         return StoredImage(path=self.path(digest), record=record, store=self)
@@ -207,7 +202,7 @@ class Store:
         image = self.recorded_image(digest)
         if not image:
             return None
-        damage = self.damage(image)
+        damage = image.damage()
         if not damage:
             return image
         if (latest := self.recorded_image(digest)) and latest != image:  # it has been signed since its record was read
@@ -217,21 +212,6 @@ class Store:
             logger.warning("%s %s", image.path, damage)
             self.disk.damaged[str(image.path)] = damage
         return None
-
-    def damage(self, image: StoredImage, *, thorough: bool = False) -> str | None:
-        """Return what is wrong with an image's SIF, as the end of a sentence, or None if it is sound.
-
-        The cheap check looks at the file's size, its start and its end. A `thorough` one reads every byte.
-        """
-        try:
-            with client_cache.confirming_absence(FileIO, image.path) as file:
-                record = image.record.for_file_of(os.fstat(file.fileno()).st_size)
-                damage = _check_size_and_sample(file, record)
-                if thorough and not damage:
-                    damage = _check_every_byte(file, record)
-                return damage
-        except OSError as error:
-            return "is missing" if error.errno == errno.ENOENT else f"cannot be read: {error.strerror}"
 
     # Uses.
 
@@ -256,7 +236,7 @@ class Store:
 
     def marker(self, digest: str, use: str) -> Path:
         """Return the path of one of an image's use markers, which need not exist."""
-        return self.root / _marker_file(digest, use)
+        return self.root / marker_file(digest, use)
 
     def uses(self, digest: str, *, fresh: bool = False) -> Uses:
         """Return when the image was last used. Unless `fresh`, a network file system may be a minute out of date."""
@@ -279,19 +259,7 @@ class Store:
         `purpose` starts the error's message, as in "pulling IMAGE".
         """
         self._require_quota(purpose, final)
-        with self.disk.writing():
-            usage = os.statvfs(self.root)
-        if not usage.f_blocks:  # as on some FUSE file systems
-            logger.debug("the file system of %s does not report its free space", self.root)
-            return
-        free = usage.f_bavail * usage.f_frsize
-        logger.debug("%s needs %d bytes, and %s has %d free", purpose, peak, self.root, free)
-        if free < peak:
-            raise StoreError(
-                f"{purpose} needs about {format_size(peak)}, but {self.root} has {format_size(free)} free",
-                REMEDY_FOR_NO_ROOM,
-                code="no-space",
-            )
+        self.disk.require_free_space(purpose, peak)
 
     def add(self, sif: Path, record: ImageRecord) -> StoredImage:
         """Commit a flushed SIF from a workspace by one rename, and return the stored image.
@@ -307,7 +275,7 @@ class Store:
         while not _rename_unless_taken(draft, target):
             refresh(target)
             rival = self.recorded_image(record.digest)
-            damage = self.damage(rival, thorough=True) if rival else "has no sound record"
+            damage = rival.damage(thorough=True) if rival else "has no sound record"
             if rival and not damage:
                 logger.debug("another writer has committed %s first, and that copy stands", target)
                 return rival
@@ -369,7 +337,7 @@ class Store:
         self.mark_use(digest, "unnamed")
 
     def _marker_time(self, digest: str, use: Use, *, fresh: bool) -> float:
-        marker = f"{self.root}/{_marker_file(digest, use)}"  # a Path would slow the listing of a large store
+        marker = f"{self.root}/{marker_file(digest, use)}"  # a Path would slow the listing of a large store
         if fresh and (nanoseconds := client_cache.modified_ns(marker)):
             return nanoseconds / _NANOSECONDS
         try:
@@ -401,35 +369,6 @@ class Store:
         set_mode(folder / SIF, self.disk.file_mode & allowed_bits & 0o444)
         write_json(folder / RECORD, record.fields(), via=self.disk.tmp, mode=self.disk.file_mode & allowed_bits)
 
-    def _read_config(self) -> StoreConfig:
-        hint = "set SIFMAN_STORE to a folder that you can use"
-        with wrap_os_error(f"read {self.root / MARKER}", when_unusable=hint, kind=StoreError):
-            data = self.disk.read(MARKER)
-        if data is None:
-            return StoreConfig()
-        try:
-            marker = JsonObject.parse(data, str(self.root / MARKER))
-            store_format = marker.fields.get("format")
-            if store_format == FORMAT:
-                return StoreConfig.read(marker)
-        except SifmanError as error:
-            logger.warning("%s; sifman store init %s writes it again", error, self.root)
-            return StoreConfig(site=True)  # a clean-up is most cautious in a site's store
-        raise StoreError(
-            f"the store {self.root} has format {store_format}, and this sifman knows only format {FORMAT}",
-            "upgrade sifman, or set SIFMAN_STORE to another folder",
-            code="newer-format",
-        )
-
-
-def index_file(index: str, platform: str) -> str:
-    """Return the path, within a store, of the record that says which image `index` stands for on a platform."""
-    return f"{INDEXES}/{name_hash(index, platform)}.json"
-
-
-def _marker_file(digest: str, use: str) -> str:
-    return f"{USED}/{folder_of(digest)}.{use}"
-
 
 def _removing_key(digest: str) -> str:
     return f"removing-{folder_of(digest)}"
@@ -437,25 +376,6 @@ def _removing_key(digest: str) -> str:
 
 def _sparing_key(digest: str) -> str:
     return f"sparing-{folder_of(digest)}"
-
-
-def _check_size_and_sample(file: BinaryIO, record: ImageRecord) -> str | None:
-    size = os.fstat(file.fileno()).st_size
-    if size != record.size:
-        fault = "cut short" if size < record.size else "too long"
-        return f"is {fault}: {size} bytes, not {record.size}"
-    if sample_of(file) != record.sample:
-        return "is damaged at its start or its end"
-    return None
-
-
-def _check_every_byte(file: BinaryIO, record: ImageRecord) -> str | None:
-    offset = 0
-    for size, sha256 in record.checksums:
-        if sha256_of(file, offset, size) != sha256:
-            return f"is damaged between bytes {offset} and {offset + size}"
-        offset += size
-    return None
 
 
 def _rename_unless_taken(draft: Path, target: Path) -> bool:

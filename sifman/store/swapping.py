@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sifman.base.files import flush_folder, in_subfolders, set_mode
 from sifman.base.log import logger
-from sifman.store.layout import IMAGES, RECORD, folder_of
+from sifman.store.layout import IMAGES, record_file
 from sifman.store.records import FileSums
 from sifman.store.store import Store, StoredImage
 
@@ -27,7 +27,7 @@ def swap_sif(image: StoredImage, sif: Path, sums: FileSums) -> StoredImage:
         record = image.record.with_sums(sums, before_signing=image.record.for_file_of(status.st_size).sums)
         set_mode(sif, store.disk.file_mode & (0o400 if record.private else 0o444))
         _keep_for_running_jobs(image.path)
-        store.disk.write(f"{IMAGES}/{folder_of(digest)}/{RECORD}", record.fields(), private=record.private)
+        store.disk.write(record_file(digest), record.fields(), private=record.private)
         sif.rename(image.path)
         flush_folder(image.path.parent)
     return StoredImage(path=image.path, record=record, store=store)

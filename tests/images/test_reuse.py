@@ -12,7 +12,7 @@ import sifman as api
 from sifman.base.cpus import usable_cpus
 from sifman.registry import ranges
 from sifman.sif.assembly import read_parts
-from sifman.store.store import sample_of
+from sifman.store.damage import sample_of
 from tests.lab.images import Image, file, layer
 from tests.lab.people import need_root
 from tests.lab.trees import unsquash

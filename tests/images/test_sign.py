@@ -12,8 +12,9 @@ import sifman as api
 from sifman.base.files import sha256_of
 from sifman.images.gc import collect_garbage
 from sifman.images.verify import verify_images
+from sifman.store.damage import sample_of
 from sifman.store.records import FileSums
-from sifman.store.store import sample_of
+from sifman.store.store import StoredImage
 from sifman.store.swapping import swap_sif
 from tests.lab.images import marked
 from tests.lab.sessions import PULL, new_session
@@ -117,14 +118,14 @@ def test_a_stop_between_the_record_and_the_file_leaves_the_image_sound(longer, m
 def test_a_reader_who_has_the_old_record_finds_no_damage(longer, monkeypatch, caplog):
     image, copy, sums = longer
     store = new_session().stores.writable
-    check = store.damage
+    check = StoredImage.damage
 
     def swap_and_check(found):
         if copy.exists():
             swap_sif(image, copy, sums)
         return check(found)
 
-    monkeypatch.setattr(store, "damage", swap_and_check)
+    monkeypatch.setattr(StoredImage, "damage", swap_and_check)
     assert store.image(image.record.digest).record.sums == sums
     assert "too long" not in caplog.text
 
