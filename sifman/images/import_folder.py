@@ -9,7 +9,7 @@ from pathlib import Path
 from sifman.base.errors import SifmanError, code_of_os_error
 from sifman.base.log import ignoring, logger
 from sifman.sif.sif_format import is_sif
-from sifman.store.layout import IMAGES, MARKER
+from sifman.store.layout import is_store
 
 _SUFFIXES = (".sif", ".simg")
 """A file with another ending must be a SIF by its content. A bare .img or .sqsh may be an overlay or a data set."""
@@ -33,11 +33,6 @@ def image_files_in(folder: Path, on_error: Callable[[SifmanError], None]) -> Ite
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         paths = (Path(parent, name) for name in sorted(files) if not name.startswith("."))
         yield from filter(_is_meant_as_image, paths)
-
-
-def is_store(folder: Path) -> bool:
-    """Return whether a folder is a store, whoever uses it."""
-    return os.path.isfile(folder / MARKER) and os.path.isdir(folder / IMAGES)
 
 
 def _is_meant_as_image(path: Path) -> bool:

@@ -15,14 +15,13 @@ from sifman.base.oci import Progress
 from sifman.base.platform import Platform
 from sifman.base.reference import Reference
 from sifman.images.aliases import point_alias, warn_if_others_are_affected
-from sifman.images.import_folder import is_store
 from sifman.images.import_link import add_link, is_unchanged
 from sifman.images.import_names import ImportNames, names_for
 from sifman.images.ingest import add_file
 from sifman.images.resolve import lookup_of, resolve_reference, stored_digest
 from sifman.images.session import Session
 from sifman.sif.reader import open_image
-from sifman.store.layout import IMAGES, name_hash
+from sifman.store.layout import IMAGES, is_store, name_hash
 from sifman.store.records import HistoryEntry
 from sifman.store.store import StoredImage
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from sifman.base.errors import SifmanError
 from sifman.base.log import ignoring, logger
 from sifman.images.session import Session
-from sifman.store.layout import SIF, digest_in
+from sifman.store.layout import digest_of_sif
 from sifman.store.store import StoredImage
 
 
@@ -34,11 +34,8 @@ def release_unlinked(session: Session) -> None:
 
 
 def linked_digest(path: Path) -> str | None:
-    """Return the image that a link into a store points to, even if that is gone. Any other path has None."""
-    if not path.is_symlink():
-        return None
-    destination = path.readlink()
-    return digest_in(destination.parent.name) if destination.name == SIF else None
+    """Return the digest of the image that a link into a store points to, even if that is gone, or else None."""
+    return digest_of_sif(path.readlink()) if path.is_symlink() else None
 
 
 def _may_link_to(folder: str, digest: str) -> bool:

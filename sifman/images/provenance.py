@@ -10,7 +10,7 @@ from sifman.base.reference import Reference
 from sifman.images.resolve import parse_origin, reference_in
 from sifman.images.session import Session
 from sifman.sif.identity import SifIdentity
-from sifman.store.layout import SIF, digest_in
+from sifman.store.layout import digest_of_sif
 from sifman.store.records import BUILT_PREFIX, ImageRecord
 from sifman.store.store import StoredImage
 
@@ -49,9 +49,8 @@ def declared_origin(identity: SifIdentity) -> Reference | None:
 
 
 def digest_by_place(path: Path) -> str | None:
-    """Return the image whose SIF a path is, or links to, if it lies in any store."""
-    real_path = Path(os.path.realpath(path))
-    return digest_in(real_path.parent.name) if real_path.name == SIF else None
+    """Return the digest of the image whose SIF a path is, or links to, if it lies in any store."""
+    return digest_of_sif(Path(os.path.realpath(path)))
 
 
 def stored_as(path: Path, session: Session) -> StoredImage | None:

@@ -20,7 +20,9 @@ tmp/                             writers' private files and workspaces
 
 from __future__ import annotations
 
+import os
 import re
+from pathlib import Path
 
 from sifman.base.files import sha256_hex
 
@@ -87,3 +89,13 @@ def digest_in(entry: str) -> str | None:
     """Return the digest of the image that a folder, a hold or a use marker is named after, if any."""
     match = re.match(r"sha256-([0-9a-f]{64})(\.|$)", entry)
     return f"sha256:{match[1]}" if match else None
+
+
+def digest_of_sif(path: Path) -> str | None:
+    """Return the digest of the image whose SIF has this path in some store, if it is such a path. No file is read."""
+    return digest_in(path.parent.name) if path.name == SIF else None
+
+
+def is_store(folder: Path) -> bool:
+    """Return whether a folder is a store, whoever uses it."""
+    return os.path.isfile(folder / MARKER) and os.path.isdir(folder / IMAGES)
