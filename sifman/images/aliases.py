@@ -12,7 +12,7 @@ from sifman.base.text import excerpt
 from sifman.images.environments import refuse_package_layer
 from sifman.images.listing import utc_time
 from sifman.images.pull import PullOptions, ensure_pulled, settle_with_server
-from sifman.images.resolve import alias_name, lookup_of, not_stored, parse_origin, resolve, source_of
+from sifman.images.resolve import alias_name, parse_origin, require_lookup, resolve, source_of
 from sifman.images.session import Session
 from sifman.images.user_packages import warn_of_packages_left_behind
 from sifman.store.records import HistoryEntry
@@ -99,11 +99,7 @@ def list_aliases(session: Session) -> list[HistoryStep]:
 
 def history_of(image: str, session: Session) -> list[HistoryStep]:
     """Return the history of an alias or a tag, newest first."""
-    resolved = resolve(image, session)
-    lookup = lookup_of(resolved)
-    if not lookup:
-        raise not_stored(resolved, session)
-    record = lookup.record
+    record = require_lookup(resolve(image, session), session).record
     return [_step(record.name, record.platform, entry, session) for entry in reversed(record.history)]
 
 

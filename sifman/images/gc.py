@@ -64,7 +64,7 @@ def collect_garbage(
     release_unlinked(session)
     leftovers = _remove_leftovers(session, dry_run=dry_run, force=force)  # first: on a full disk it makes room
 
-    images = list(filter(None, map(store.recorded_image, store.digests())))
+    images = store.recorded_images()
     plan = cleanup.plan(
         _candidates(store, images), store.config, time.time(), unused_for=unused_for, max_size=max_size, force=force
     )

@@ -6,7 +6,7 @@ from sifman.base.errors import SifmanError
 from sifman.base.process_id import user_name
 from sifman.base.reference import DIGEST
 from sifman.images.pull import PullOptions, ensure_pulled, settle_with_server
-from sifman.images.resolve import ResolvedImage, local_path, not_stored, resolve
+from sifman.images.resolve import ResolvedImage, local_path, require_digest, resolve
 from sifman.images.session import Session
 from sifman.store.holds import is_alias_hold
 from sifman.store.layout import folder_of
@@ -32,12 +32,7 @@ def pull_and_hold(
 
 def release_all(session: Session, holder: str, *, keep: frozenset[str] = frozenset()) -> int:
     """Lift a holder's holds, except those on the digests in `keep`, and return how many there were."""
-    count = 0
-    for store in session.stores.own:
-        for digest in store.holds.held_by(holder) - keep:
-            store.holds.release(digest, holder)
-            count += 1
-    return count
+    return sum(store.holds.release_all(holder, keep=keep) for store in session.stores.own)
 
 
 def hold_by_hand(image: str, reason: str, session: Session, options: PullOptions) -> None:
@@ -52,17 +47,15 @@ def hold_by_hand(image: str, reason: str, session: Session, options: PullOptions
 
 def release_by_hand(image: str, session: Session, *, everybody: bool) -> list[str]:
     """Lift the user's holds on an image, or everybody's, and return them in words. An alias keeps its hold."""
-    resolved = resolve(image, session)
-    if not resolved.digest:
-        raise not_stored(resolved, session)
+    digest = require_digest(resolve(image, session), session)
     lifted = []
     for store in session.stores.own:
         aliases = store.aliases.all()
-        for file, hold in store.holds.on(resolved.digest).items():
+        for file, hold in store.holds.on(digest).items():
             if (everybody or hold.owner == user_name()) and not is_alias_hold(file, aliases):
                 store.disk.remove(file)
                 lifted.append(str(hold))
-                _release_base(resolved.digest, file, session)
+                _release_base(digest, file, session)
     return lifted
 
 

@@ -115,7 +115,7 @@ def list_images(session: Session) -> list[Image]:
         for digest, holds_by_file in store.holds.all().items():
             holds.setdefault(digest, []).extend(holds_by_file.values())
 
-    lookups = [lookup for lookup in (*stores.names(), *stores.aliases()) if lookup.digest in images]
+    lookups = [lookup for lookup in stores.names_and_aliases() if lookup.digest in images]
     rows = [describe(images[lookup.digest], lookup.record.name, holds.get(lookup.digest, ())) for lookup in lookups]
     named_digests = {lookup.digest for lookup in lookups}
     for digest, image in images.items():
@@ -143,7 +143,7 @@ def image_info(image: str, session: Session) -> ImageInfo:
         described = replace(described, cuda=config.cuda or None)
     else:
         added = installed_by_pip(short_digest(stored.record.digest), session.environ)
-    lookups = (*session.stores.names(), *session.stores.aliases())
+    lookups = session.stores.names_and_aliases()
     return ImageInfo(
         **vars(described),
         names=tuple(sorted({lookup.record.name for lookup in lookups if lookup.digest == stored.record.digest})),

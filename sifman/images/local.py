@@ -134,6 +134,12 @@ def open_local(
     return replace(layered, environment=resolved.spec, defaults=defaults)
 
 
+def open_pinned(image: str, session: Session, options: PullOptions) -> LocalImage:
+    """Return what `open_local` does, for a module, a kernel or a job: a file goes by its absolute path."""
+    path = local_path(image)
+    return open_local(Path(os.path.abspath(path)) if path else image, session, options)
+
+
 def open_file(path: Path, name: str) -> LocalImage:
     """Return an image file or folder, whatever the site's rules say about it. It is for looking, and not for starts."""
     key, opened = key_of(path), open_image(path)
@@ -178,12 +184,6 @@ def _of_stored(stored: StoredImage, opened: OpenedImage, name: str) -> LocalImag
         squashfs_offset=opened.squashfs_offset,
         stored=stored,
     )
-
-
-def open_pinned(image: str, session: Session, options: PullOptions) -> LocalImage:
-    """Return what `open_local` does, for a module, a kernel or a job: a file goes by its absolute path."""
-    path = local_path(image)
-    return open_local(Path(os.path.abspath(path)) if path else image, session, options)
 
 
 def _file_name_from(text: str) -> str:

@@ -63,8 +63,7 @@ class _Inventory:
 
     @cached_property
     def names(self) -> list[NameLookup]:
-        tags = [NameLookup(self.store, record) for record in self.store.names.all()]
-        return tags + [NameLookup(self.store, record, is_alias=True) for record in self.store.aliases.all()]
+        return self.store.names_and_aliases()
 
     @cached_property
     def digests(self) -> set[str]:

@@ -275,6 +275,21 @@ def lookup_of(image: ResolvedImage) -> NameLookup | None:
     return None if isinstance(image, (ById, ByPattern)) else image.lookup
 
 
+def require_digest(image: ResolvedImage, session: Session) -> str:
+    """Return the digest that the stores have for the image, or raise an error if they know of none."""
+    if not image.digest:
+        raise not_stored(image, session)
+    return image.digest
+
+
+def require_lookup(image: ResolvedImage, session: Session) -> NameLookup:
+    """Return the record of the image's name, or raise an error if no store has one."""
+    lookup = lookup_of(image)
+    if not lookup:
+        raise not_stored(image, session)
+    return lookup
+
+
 def not_stored(image: ResolvedImage, session: Session) -> NotFoundError:
     """Return the error for an image that no store has. It says so if another platform's image is there."""
     name = image.name or f"the image {image.digest}"

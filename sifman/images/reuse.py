@@ -6,7 +6,8 @@ A layer segment cannot be checked against its layer's digest, so reuse is a matt
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
+from itertools import chain
 from pathlib import Path
 
 from sifman.base.errors import SifmanError
@@ -27,7 +28,7 @@ def stored_segments(
     """
     wanted = set(layers)
     segments: dict[str, Segment] = {}
-    for donor in _recorded_images(stores):
+    for donor in chain.from_iterable(store.recorded_images() for store in stores.all):
         # Only an image that sifman wrote has layers in its record: never an imported file, nor one from oras://.
         missing = wanted.intersection(donor.record.layers) - set(segments)
         if not missing or donor.path in skip or not may_lend_layers(donor, to_private_image=private):
@@ -39,10 +40,6 @@ def stored_segments(
                 logger.debug("%s has %d of the layers", donor.path, len(missing))
                 segments |= reusable_segments(donor.path, missing, deflate)
     return segments
-
-
-def _recorded_images(stores: Stores) -> Iterator[StoredImage]:
-    return filter(None, (store.recorded_image(digest) for store in stores.all for digest in store.digests()))
 
 
 def _is_trusted(image: StoredImage, stores: Stores) -> bool:

@@ -65,5 +65,6 @@ def _with_only(store: Store, session: Session) -> Session:
 
 
 def _platforms_in(store: Store, session: Session) -> list[Platform]:
-    records = (*store.names.all(), *store.aliases.all())
-    return list(dict.fromkeys([session.platform, *(Platform.read(record.platform) for record in records)]))
+    """Return the session's platform, and then each other one for which the store has a name."""
+    platforms = (Platform.read(lookup.record.platform) for lookup in store.names_and_aliases())
+    return list(dict.fromkeys([session.platform, *platforms]))

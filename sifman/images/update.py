@@ -20,6 +20,7 @@ from sifman.images.resolve import (
     lookup_of,
     not_stored,
     reference_in,
+    require_lookup,
     resolve,
     stored_digest,
 )
@@ -86,9 +87,7 @@ def update_all(session: Session, options: PullOptions, *, all_platforms: bool, c
 def roll_back(image: str, session: Session, options: PullOptions) -> NameChange:
     """Return a tag or an alias to the image that it had before, which is pulled again if need be."""
     resolved = resolve(image, session)
-    lookup = lookup_of(resolved)
-    if not lookup:
-        raise not_stored(resolved, session)
+    lookup = require_lookup(resolved, session)
     record, earlier = lookup.record, lookup.record.previous
     if not earlier:
         raise SifmanError(f"{record.name} has no earlier version to go back to", code="no-earlier-version")

@@ -16,7 +16,7 @@ from sifman.base.reference import Reference
 from sifman.base.signature import Signature
 from sifman.images.ingest import add_file
 from sifman.images.pull import PullOptions, fetch
-from sifman.images.resolve import not_stored, parse_origin, resolve
+from sifman.images.resolve import parse_origin, require_digest, resolve
 from sifman.images.session import Session
 from sifman.registry.signatures import is_valid
 from sifman.store.layout import ALIASES, HOLDS, NAMES, RECORD
@@ -38,9 +38,9 @@ def verify_images(
 ) -> Iterator[VerifyResult]:
     """Yield the state of each image named, or else of every image and damaged record in the user's own stores."""
     stores = session.stores
-    all_names = [*stores.names(), *stores.aliases()]
+    all_names = stores.names_and_aliases()
     if images:
-        digests = [_require_digest(image, session) for image in images]
+        digests = [require_digest(resolve(image, session), session) for image in images]
     else:
         digests = stores.writable.digests() + [name.digest for name in all_names if name.store not in stores.sites]
 
@@ -67,13 +67,6 @@ def verify_images(
     if not images:
         for store in stores.own:
             yield from _check_records(store, repair=repair)
-
-
-def _require_digest(image: str, session: Session) -> str:
-    resolved = resolve(image, session)
-    if not resolved.digest:
-        raise not_stored(resolved, session)
-    return resolved.digest
 
 
 def _is_unchanged(name: NameLookup) -> bool:

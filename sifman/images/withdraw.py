@@ -46,12 +46,12 @@ def withdraw_image(image: str, reason: str, session: Session, *, all_platforms: 
         raise SifmanError(f"a reason has 1 to {_LONGEST_REASON} characters, not {len(reason)}", code="invalid-argument")
     session, digests = find_in_stores(image, administered_sessions(session), all_platforms=all_platforms)
     store = session.stores.writable
-    records = (*store.names.all(), *store.aliases.all())
+    lookups = store.names_and_aliases()
     unstored = {} if digests else _digests_outside(image, session, all_platforms=all_platforms)
 
     withdrawn = []
     for digest in digests or unstored:
-        names = sorted({record.name for record in records if record.current.digest == digest})
+        names = sorted({lookup.record.name for lookup in lookups if lookup.digest == digest})
         withdrawal = Withdrawal(digest=digest, reason=reason, names=names or unstored.get(digest, []))
         store.withdrawals.add(withdrawal, read_identity(store.path(digest)).uuid)
         withdrawn.append(_describe(withdrawal, store))

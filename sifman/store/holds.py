@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import asdict
 
 from sifman.base.log import logger
@@ -30,6 +30,13 @@ class Holds:
         """Remove this holder's hold on an image, if it has one."""
         logger.debug("releasing the hold of %s on %s", holder, digest)
         self._disk.remove(_hold_file(digest, holder))
+
+    def release_all(self, holder: str, *, keep: Collection[str] = ()) -> int:
+        """Remove this holder's holds, except those on the digests in `keep`, and return how many there were."""
+        digests = self.held_by(holder).difference(keep)
+        for digest in digests:
+            self.release(digest, holder)
+        return len(digests)
 
     def held_by(self, holder: str) -> set[str]:
         """Return the digests of the images that this holder holds."""

@@ -119,6 +119,11 @@ class Store:
 
     # Names.
 
+    def names_and_aliases(self) -> list[NameLookup]:
+        """Return all of the store's names, and then its aliases, for every platform."""
+        names = [NameLookup(self, record) for record in self.names.all()]
+        return names + [NameLookup(self, record, is_alias=True) for record in self.aliases.all()]
+
     def point(
         self,
         name: str,
@@ -141,8 +146,7 @@ class Store:
             # The new image is held first, so that a kill leaves one hold too many, and never one too few.
             self.holds.add(entry.digest, holder, f"alias {name}")
             self.aliases.point(name, platform, entry, earlier)
-            for digest in self.holds.held_by(holder) - {entry.digest}:
-                self.holds.release(digest, holder)
+            self.holds.release_all(holder, keep={entry.digest})
 
     def remove_name(self, record: NameRecord, *, alias: bool = False) -> None:
         """Remove a name or an alias, unless somebody has pointed it at another image since `record` was read."""
@@ -154,9 +158,7 @@ class Store:
                 return
             names.remove(record)
             if alias:
-                holder = alias_holder(record.name, record.platform)
-                for digest in self.holds.held_by(holder):
-                    self.holds.release(digest, holder)
+                self.holds.release_all(alias_holder(record.name, record.platform))
 
     def indexed_digest(self, index: str, platform: str) -> str | None:
         """Return the digest of the image that `index` stands for on a platform, if that is recorded.
@@ -196,6 +198,10 @@ class Store:
         if not record or record.digest != digest:
             return None
         return StoredImage(path=self.path(digest), record=record, store=self)
+
+    def recorded_images(self) -> list[StoredImage]:
+        """Return all images that have a sound record, in the order of their digests."""
+        return list(filter(None, map(self.recorded_image, self.digests())))
 
     def image(self, digest: str) -> StoredImage | None:
         """Return the image if it is there and passes the cheap check. A damaged one gets one warning."""
@@ -250,8 +256,8 @@ class Store:
 
     def size(self) -> int:
         """Return the bytes that all images take together, according to their records. A shared file counts once."""
-        images = (self.recorded_image(digest) for digest in self.digests())
-        return sum({self.file_identity(image.record.digest): image.record.size for image in images if image}.values())
+        sizes = {self.file_identity(image.record.digest): image.record.size for image in self.recorded_images()}
+        return sum(sizes.values())
 
     def require_space(self, purpose: str, *, peak: int, final: int) -> None:
         """Raise an error unless the quota allows `final` more bytes, and the file system has `peak` bytes free.

@@ -105,6 +105,10 @@ class Stores:
             NameLookup(store, record, is_alias=True) for store in self.common for record in store.aliases.all(prefix)
         )
 
+    def names_and_aliases(self) -> list[NameLookup]:
+        """Return all names that count, and then all aliases."""
+        return [*self.names(), *self.aliases()]
+
     def indexed_digest(self, index: str, platform: str) -> str | None:
         """Return the digest of the image that an index has for a platform, if a store has recorded it."""
         return next(filter(None, (store.indexed_digest(index, platform) for store in self.all)), None)
