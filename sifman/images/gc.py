@@ -19,6 +19,7 @@ from sifman.launch.shared_mount import running_keepers
 from sifman.store import cleanup, workspaces
 from sifman.store.cleanup import GcCandidate
 from sifman.store.orphans import remove_orphans
+from sifman.store.records import NameRecord
 from sifman.store.store import Store, StoredImage
 from sifman.store.swapping import replaced_sifs
 
@@ -68,21 +69,15 @@ def collect_garbage(
     plan = cleanup.plan(
         _candidates(store, images), store.config, time.time(), unused_for=unused_for, max_size=max_size, force=force
     )
-    aliases, built_names = _aliases_and_built_names(store, images)
     files = {image.digest: store.file_identity(image.digest) for image, _ in plan}
-    decisions = []
-    for image, reason in plan:
-        if not reason and not dry_run:
-            reason = _remove_unless_taken(store, image)
-        logger.debug("%s %s", image.digest, f"stays: it {reason}" if reason else "goes")
-        names = sorted({*image.names, *aliases.get(image.digest, ())})
-        built_as = built_names.get(image.digest)
-        decisions.append(
-            GcDecision(digest=image.digest, names=names, size=image.size, reason=reason, built_as=built_as)
-        )
+    decisions = _carry_out(plan, store, images, dry_run=dry_run)
     kept = [decision for decision in decisions if decision.reason]
-    kept_sizes = {files[decision.digest]: decision.size for decision in kept}
-    freed_sizes = {files[it.digest]: it.size for it in decisions if files[it.digest] not in kept_sizes}
+    removed = [decision for decision in decisions if not decision.reason]
+
+    # Two images may be hard links to one file, which counts once, and is freed only if both go.
+    kept_sizes = {files[image.digest]: image.size for image in kept}
+    freed_sizes = {files[image.digest]: image.size for image in removed if files[image.digest] not in kept_sizes}
+
     room = None if max_size is None else max_size - sum(kept_sizes.values())
     steps = store.build_cache.unwanted(store.config.grace if unused_for is None else unused_for, room)
     if not dry_run:
@@ -90,16 +85,14 @@ def collect_garbage(
         remove_orphans(store)
         _remove_stale_contents(session)
         _remove_stale_signatures(session, images)
-
-    removed = [decision for decision in decisions if not decision.reason]
-    if not dry_run:
         say_where_packages_stay((decision.digest for decision in removed), session)
+    size_of_steps = sum(step.size for step in steps)
     return GcResult(
         removed=removed,
         kept=kept,
         leftovers=leftovers,
-        freed=leftovers + sum(freed_sizes.values()) + sum(step.size for step in steps),
-        build_cache=sum(step.size for step in steps),
+        freed=leftovers + sum(freed_sizes.values()) + size_of_steps,
+        build_cache=size_of_steps,
     )
 
 
@@ -115,27 +108,52 @@ def _remove_leftovers(session: Session, *, dry_run: bool, force: bool) -> int:
     return sum(sizes.values())
 
 
-def _aliases_and_built_names(
-    store: Store, images: Sequence[StoredImage]
-) -> tuple[dict[str, list[str]], dict[str, str]]:
-    """Return the aliases of each image, and the name under which each built one was built. Both are keyed by digest."""
-    aliases: dict[str, list[str]] = {}
-    built_names = {}
+def _carry_out(
+    plan: Sequence[tuple[GcCandidate, str | None]], store: Store, images: Sequence[StoredImage], *, dry_run: bool
+) -> list[GcDecision]:
+    """Remove the images that the plan has no reason to keep, and return what has become of each image."""
+    aliases = store.aliases.all()
+    alias_names, built_names = _names_by_digest(aliases), _built_names(images, aliases)
+    decisions = []
+    for image, reason in plan:
+        if not reason and not dry_run:
+            reason = _remove_unless_taken(store, image)
+        logger.debug("%s %s", image.digest, f"stays: it {reason}" if reason else "goes")
+        decisions.append(
+            GcDecision(
+                digest=image.digest,
+                names=sorted({*image.names, *alias_names.get(image.digest, ())}),
+                size=image.size,
+                reason=reason,
+                built_as=built_names.get(image.digest),
+            )
+        )
+    return decisions
+
+
+def _names_by_digest(records: Sequence[NameRecord]) -> dict[str, list[str]]:
+    names: dict[str, list[str]] = {}
+    for record in records:
+        names.setdefault(record.current.digest, []).append(record.name)
+    return names
+
+
+def _built_names(images: Sequence[StoredImage], aliases: Sequence[NameRecord]) -> dict[str, str]:
+    """Return the name under which each built image was built, keyed by digest."""
+    names = {}
     for image in images:
         if image.record.build and image.record.build.name:
-            built_names[image.record.digest] = image.record.build.name
-    for record in store.aliases.all():
-        aliases.setdefault(record.current.digest, []).append(record.name)
-        for entry in record.history:
+            names[image.record.digest] = image.record.build.name
+    for alias in aliases:
+        for entry in alias.history:
             if entry.action == "build":  # release 0.1.0 wrote the name nowhere else
-                built_names.setdefault(entry.digest, record.name)
-    return aliases, built_names
+                names.setdefault(entry.digest, alias.name)
+    return names
 
 
 def _candidates(store: Store, images: Sequence[StoredImage]) -> list[GcCandidate]:
-    names: dict[str, list[str]] = {}
-    for record in store.names.all():
-        names.setdefault(record.current.digest, []).append(record.name)
+    """Return each image with the facts that may speak for keeping it."""
+    names = _names_by_digest(store.names.all())
     if store.config.site and (damaged := store.names.damaged()):
         raise SifmanError(
             f"cannot tell which images have a name: {format_list(list(damaged.values()), 2)}",

@@ -42,7 +42,7 @@ from sifman.store.records import HistoryEntry
 from sifman.store.store import Store, StoredImage, Use
 
 if TYPE_CHECKING:
-    from sifman.images.download import Remote
+    from sifman.images.download import Download, Remote
     from sifman.images.web_sif import OnWebServer
 
 OnManifest = Callable[[ImageFacts, Session], object]
@@ -149,6 +149,7 @@ def _has_left_site(image: ResolvedImage, session: Session) -> bool:
 def _take_from_stores(
     image: ResolvedImage, digest: str, session: Session, options: PullOptions, use: Use
 ) -> StoredImage | None:
+    """Return the image if a store has a sound copy, after recording its use. One that may not be used is an error."""
     stored = session.stores.image(digest, use)
     if not stored:
         logger.debug("no store has a sound copy of %s", digest)
@@ -225,7 +226,7 @@ class _Fetch:
         self._signed_digest = remote.signed_digest(self._store)
 
     def run(self) -> Fetched:
-        """Of many who want an image at the same time, one downloads it under a lease, and the others wait."""
+        """Return the image. Of many who want it at the same time, one downloads it under a lease, and the rest wait."""
         root_digest, platform = self._remote.root_digest, str(self._session.platform)
         logger.debug(
             "%s is %s; it belongs in %s, private: %s", self._name, root_digest, self._store.root, self._private
@@ -255,6 +256,7 @@ class _Fetch:
         return self._stored(digest) if digest else None
 
     def _stored(self, digest: str) -> StoredImage | None:
+        """Return a store's copy of an image, which is shared first unless this pull is private. A repair takes none."""
         stores = self._session.stores
         image = None if self._is_repair else stores.image(digest)
         return stores.privacy.share(image) if image and not self._private else image
@@ -274,11 +276,14 @@ class _Fetch:
                 logger.warning("%s; fetching it once more", error)
 
     def _download(self) -> StoredImage:
+        """Return the stored image. Its blobs are read only if its manifest leads to nothing that a store has."""
         from sifman.images import ingest, web_sif  # noqa: PLC0415
 
         session, store, private, progress = self._session, self._store, self._private, self._options.progress
         if isinstance(self._remote, web_sif.OnWebServer):
-            return self._shown(ImageFacts(self._name), self._remote.download(store, session, progress, private=private))
+            from_web = self._remote.download(store, session, progress, private=private)
+            self._show_contents(ImageFacts(self._name), from_web)
+            return from_web
         with self._remote.open(store) as download:
             manifest = download.manifest
             blob = manifest.blob if isinstance(manifest, SifArtifact) else None
@@ -292,33 +297,40 @@ class _Fetch:
             if private and store is not session.stores.writable:
                 logger.info("%s needs a login, so it goes to your own store; --share would share it", self._name)
             described = ImageFacts.of_manifest(manifest, self._name)
-            if isinstance(manifest, SifArtifact):
-                chunks = download.read_blob(manifest.blob, manifest.size)
-                image = ingest.add_artifact(
-                    store, manifest, chunks, session, progress, name=self._name, origin=download.origin, private=private
-                )
-            else:
-                self._options.on_manifest(described, session)
-                # Each layer streams from the network into the SIF, and one rename then commits that to the store.
-                image = ingest.add_converted(
-                    store,
-                    manifest,
-                    lambda layer: download.read_blob(layer.digest, layer.size),
-                    session,
-                    progress,
-                    name=self._name,
-                    origin=download.origin,
-                    private=private,
-                )
-        return self._shown(described, image)
+            image = self._ingest(download, described)
+        self._show_contents(described, image)
+        return image
 
-    def _shown(self, described: ImageFacts, image: StoredImage) -> StoredImage:
-        """Return a new image, after showing it to the caller's `on_contents`."""
+    def _ingest(self, download: Download, described: ImageFacts) -> StoredImage:
+        """Read the blobs of an image that no store has, and return it once it is committed."""
+        from sifman.images import ingest  # noqa: PLC0415
+
+        session, store, private, progress = self._session, self._store, self._private, self._options.progress
+        manifest, origin = download.manifest, download.origin
+        if isinstance(manifest, SifArtifact):
+            chunks = download.read_blob(manifest.blob, manifest.size)
+            return ingest.add_artifact(
+                store, manifest, chunks, session, progress, name=self._name, origin=origin, private=private
+            )
+        self._options.on_manifest(described, session)
+        # Each layer streams from the network into the SIF, and one rename then commits that to the store.
+        return ingest.add_converted(
+            store,
+            manifest,
+            lambda layer: download.read_blob(layer.digest, layer.size),
+            session,
+            progress,
+            name=self._name,
+            origin=origin,
+            private=private,
+        )
+
+    def _show_contents(self, described: ImageFacts, image: StoredImage) -> None:
+        """Show a new image to the caller's `on_contents`."""
         if self._options.on_contents:
             with ignoring(SifmanError):  # a clean-up may have taken the image already
                 stored = ImageFacts.of_stored(image, self._name).with_recorded_software(self._session)
                 self._options.on_contents(described, stored, self._session)
-        return image
 
 
 # 5. Record the name.
