@@ -6,12 +6,11 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from sifman.base.errors import SifmanError, wrap_os_error
-from sifman.base.limits import TEXT_FILE_BYTES
+from sifman.base.errors import SifmanError
 from sifman.base.log import ignoring
 from sifman.base.reference import TAG, Reference, parse_reference
 from sifman.images.aliases import require_alias_name
-from sifman.sif import sif_format
+from sifman.sif.identity import read_identity
 from sifman.store.layout import name_hash
 
 _NAMESPACE = "imported"
@@ -20,8 +19,6 @@ _LONGEST_NAME = 100
 _HASH_LENGTH = 8
 _WITH_HOST = re.compile(r"(localhost|[\w\[][^/]*[.:][^/]*)/")
 """How a name starts that has a host or a scheme, and so can be no alias."""
-_PLAIN_PULL = re.compile(r"\s*bootstrap:[ \t]*docker\s+from:[ \t]*(?P<source>\S+)\s*", re.IGNORECASE)
-"""The whole definition of a SIF that was pulled. One with any other line was built on top of that image."""
 _SHPC_ENDING = re.compile(r"sha256:[0-9a-f]{64}\.sif$")
 """shpc keeps an image as REPOSITORY/TAG/...sha256:HEX.sif, and pulls it by that digest."""
 
@@ -89,11 +86,11 @@ def _as_name_part(text: str) -> str:
 
 def _pulled_as(file: Path) -> tuple[Reference | None, str | None]:
     """Return the reference that a SIF was pulled as, with a tag if that can be told, and the digest in it."""
-    pull = _PLAIN_PULL.fullmatch(_definition_of(file))
-    if not pull:
+    identity = read_identity(file)
+    if not identity.made_from or not identity.is_plain_pull:
         return None, None
     with ignoring(SifmanError):
-        source = pull["source"].removeprefix("//")
+        source = identity.made_from.removeprefix("//")
         reference = parse_reference(source)
         before_digest = source.partition("@")[0]
         if ":" in before_digest.rpartition("/")[2]:
@@ -103,21 +100,3 @@ def _pulled_as(file: Path) -> tuple[Reference | None, str | None]:
             return reference.tagged(tag), reference.digest
         return reference, reference.digest
     return None, None
-
-
-def _definition_of(file: Path) -> str:
-    """Return the definition that a SIF was made from, or "" if it has none that tells the whole of its content.
-
-    A second partition is an overlay. A generic object is sifman's own, whose builds have their base's definition.
-    """
-    with wrap_os_error(f"read {file}"), open(file, "rb") as stream:
-        if not sif_format.is_sif(stream):
-            return ""
-        descriptors = sif_format.read_header(stream).descriptors
-        types = [descriptor.type for descriptor in descriptors]
-        if types.count(sif_format.PARTITION) != 1 or sif_format.GENERIC in types:
-            return ""
-        definitions = [descriptor for descriptor in descriptors if descriptor.type == sif_format.DEFINITION]
-        if len(definitions) != 1 or definitions[0].size > TEXT_FILE_BYTES:
-            return ""
-        return sif_format.read_object(stream, definitions[0]).decode(errors="replace")

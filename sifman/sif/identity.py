@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from sifman.base.limits import TEXT_FILE_BYTES
 from sifman.base.log import ignoring
 from sifman.sif import sif_format
 
-_FROM_A_REGISTRY = re.compile(rb"(?i)\s*bootstrap: *(?:docker|oras)\s+from: *(\S+)")
+_FROM_A_REGISTRY = re.compile(rb"(?i)\s*bootstrap:[ \t]*(?P<agent>docker|oras)\s+from:[ \t]*(?P<image>\S+)")
 _SECOND_STAGE = re.compile(rb"(?i)\nbootstrap:")
 
 
@@ -24,6 +25,8 @@ class SifIdentity:
     """The UUID in its header, in hex digits."""
     made_from: str | None = None
     """The image that its definition names as its source."""
+    is_plain_pull: bool = False
+    """Whether it is that Docker image and nothing more, as the runtime's own `pull` writes it."""
 
 
 def read_identity(path: Path) -> SifIdentity:
@@ -39,9 +42,22 @@ def _identity_of(path: Path) -> SifIdentity:
         header = sif_format.read_header(file)
         found = next((it for it in header.descriptors if it.type == sif_format.DEFINITION), None)
         definition = sif_format.read_object(file, found) if found and found.size <= TEXT_FILE_BYTES else b""
+    uuid = header.uuid.hex() if any(header.uuid) else None  # all reproducible builds have zeros
     source = _FROM_A_REGISTRY.match(definition)
-    is_only_source = source and not _SECOND_STAGE.search(definition, source.end())
+    if not source or _SECOND_STAGE.search(definition, source.end()):
+        return SifIdentity(uuid=uuid)
+    builds_on_it = bool(definition[source.end() :].strip())
     return SifIdentity(
-        uuid=header.uuid.hex() if any(header.uuid) else None,  # all reproducible builds have zeros
-        made_from=os.fsdecode(source[1]) if source and is_only_source else None,
+        uuid=uuid,
+        made_from=os.fsdecode(source["image"]),
+        is_plain_pull=source["agent"].lower() == b"docker" and not builds_on_it and _definition_tells_all(header),
     )
+
+
+def _definition_tells_all(header: sif_format.SifHeader) -> bool:
+    """Return whether a SIF has nothing that its definition leaves out.
+
+    A second partition is an overlay. A generic object is sifman's own, whose builds have their base's definition.
+    """
+    counts = Counter(descriptor.type for descriptor in header.descriptors)
+    return counts[sif_format.DEFINITION] == counts[sif_format.PARTITION] == 1 and not counts[sif_format.GENERIC]

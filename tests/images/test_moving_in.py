@@ -16,6 +16,7 @@ from sifman.images.import_names import names_for
 from sifman.images.import_sif import ImportOptions, import_file
 from sifman.images.local import open_local
 from sifman.images.lock import lock_image
+from sifman.images.withdrawals import marks_of_file
 from sifman.sif import sif_format
 from tests.lab.errors import fails
 from tests.lab.images import marked
@@ -225,6 +226,11 @@ def with_definition(path, text):
 def test_only_a_plain_pull_tells_a_registry_name(home, path, source, expected):
     file = with_definition(home / path, f"Bootstrap: docker\r\nFrom: {source}\n\n")
     assert str(names_for(file, folder=None, name=None, from_file=True).reference) == expected
+
+
+def test_a_definition_with_tabs_tells_what_the_file_was_built_on(home):
+    file = with_definition(home / "x.sif", f"Bootstrap:\tdocker\nFrom:\tquay.io/a@{DIGEST}\n%post\ntrue\n")
+    assert DIGEST in marks_of_file(file)
 
 
 def test_a_name_that_the_file_tells_replaces_no_stored_image(home, image, caplog):
