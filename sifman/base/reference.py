@@ -10,7 +10,7 @@ from typing import Union
 
 from sifman.base import pasted
 from sifman.base.errors import SifmanError
-from sifman.base.text import excerpt
+from sifman.base.text import address_without_login, excerpt
 
 DOCKER_HUB = "docker.io"
 NGC = "nvcr.io"
@@ -88,7 +88,7 @@ class WebAddress:
     url: str
 
     def __str__(self) -> str:
-        return re.sub(r"^(\w+://)[^/]*@", r"\1", self.url)  # without any login
+        return address_without_login(self.url)
 
 
 Source = Union[Reference, Archive, WebAddress]

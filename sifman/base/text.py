@@ -25,7 +25,13 @@ def excerpt(text: str | bytes, length: int = 120) -> str:
 
 def without_login(text: str) -> str:
     """Return the text without the USER:PASSWORD@ of any address in it, and without a conda channel's /t/TOKEN."""
-    return re.sub(r"(?<=://)[^/@\s]*@|/t/[^/\s]+", "", text)
+    # The user or the password may hold an @ too. One in a query that follows the host ends no login.
+    return re.sub(r"(?<=://)[^/@\s]*@(?:[^/?#@\s]*@)*|/t/[^/\s]+", "", text)
+
+
+def address_without_login(address: str) -> str:
+    """Return one address, which may lack a scheme, without its USER:PASSWORD@. Its path and its query stay whole."""
+    return re.sub(r"^(\w+://)?[^/]*@", r"\1", address)
 
 
 def is_utf8(text: str) -> bool:

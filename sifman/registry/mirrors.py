@@ -15,6 +15,7 @@ from sifman.base.log import logger, warn_once
 from sifman.base.policy import Policy
 from sifman.base.reference import Reference, canonical_host
 from sifman.base.settings import Settings
+from sifman.base.text import address_without_login
 from sifman.base.textfile import read_text
 from sifman.base.toml import parse_toml
 
@@ -34,7 +35,7 @@ class Endpoint:
     @property
     def reference(self) -> Reference:
         """The repository under the name that it has at this place, without any login."""
-        return Reference(host=self.host.rpartition("@")[2], path=self.path)
+        return Reference(host=address_without_login(self.host), path=self.path)
 
     def __str__(self) -> str:
         """Return the endpoint for the debug log, without any login that was written into a mirror's address."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ipaddress
 from urllib.parse import urlsplit
 
-from sifman.base.text import excerpt
+from sifman.base.text import address_without_login, excerpt
 
 _HTTP_PORT = 80
 _HTTPS_PORT = 443
@@ -38,7 +38,7 @@ def same_origin(url: str, other: str) -> bool:
 
 def host_of(url: str) -> str:
     """Return the URL's host and port. Messages show no other part, because the rest may be signed."""
-    return excerpt(urlsplit(url).netloc.rpartition("@")[2])
+    return excerpt(address_without_login(urlsplit(url).netloc))
 
 
 def host_of_proxy(proxy: str) -> str:

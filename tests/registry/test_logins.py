@@ -12,6 +12,7 @@ import pytest
 
 import sifman as api
 from sifman import NotFoundError
+from sifman.base.text import address_without_login, without_login
 from sifman.registry import auth_session
 from tests.lab.errors import fails
 from tests.lab.front import LOGINS, Reply
@@ -261,3 +262,11 @@ def test_login_to_ngc_asks_only_for_the_key_and_does_not_echo_it(sifman, front):
 def test_logout_says_which_login_remains(sifman):
     notes = sifman("logout", "nvcr.io", env={"NGC_API_KEY": "k"}).stderr
     assert {"still", "$oauthtoken", "NGC_API_KEY"} <= set(notes.split())
+
+
+@pytest.mark.parametrize("login", ["token", "me:secret", "me:sec@ret", "me@site.org:secret"])
+def test_no_part_of_a_login_in_an_address_is_shown(login):
+    address = f"https://{login}@host.org/repo@v1"
+    assert without_login(f"cannot fetch {address} now") == "cannot fetch https://host.org/repo@v1 now"
+    assert address_without_login(address) == "https://host.org/repo@v1"
+    assert address_without_login(f"{login}@host.org:5000") == "host.org:5000"
