@@ -14,7 +14,7 @@ from sifman.images.contents import ImageFile, files_of, read_software
 from sifman.images.environments import refuse_package_layer
 from sifman.images.job_holds import release_ended_jobs
 from sifman.images.kept_signatures import signer_of
-from sifman.images.resolve import key_of, local_path, not_stored, resolve
+from sifman.images.resolve import ResolvedImage, key_of, local_path, not_stored, resolve
 from sifman.images.session import Session
 from sifman.images.user_packages import installed_by_pip
 from sifman.images.withdrawals import marks_of_file, marks_of_stored, reason_of_withdrawal
@@ -126,9 +126,10 @@ def list_images(session: Session) -> list[Image]:
 
 def image_path(image: str, session: Session) -> Path:
     """Return the path of a stored image's SIF. That counts as a use, because the caller may now start it."""
-    stored, _ = require_stored(image, session, "found")
+    resolved = resolve(image, session)
+    stored = _require_copy(resolved, session, "found")
     refuse_package_layer(stored, image)
-    admit_stored(stored, resolve(image, session), session)
+    admit_stored(stored, resolved, session)
     return stored.path
 
 
@@ -229,9 +230,13 @@ def describe(image: StoredImage, name: str | None, holds: Iterable[Hold] | None 
 def require_stored(image: str, session: Session, use: Use | None = None) -> tuple[StoredImage, str | None]:
     """Return a stored image with its full name. It is never pulled."""
     resolved = resolve(image, session)
-    if resolved.digest and (stored := session.stores.image(resolved.digest, use)):
-        return stored, resolved.name
-    raise not_stored(resolved, session)
+    return _require_copy(resolved, session, use), resolved.name
+
+
+def _require_copy(image: ResolvedImage, session: Session, use: Use | None) -> StoredImage:
+    if image.digest and (stored := session.stores.image(image.digest, use)):
+        return stored
+    raise not_stored(image, session)
 
 
 def utc_time(seconds: float) -> datetime:

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import logging
 import os
 import time
 from collections import Counter
@@ -134,3 +135,10 @@ def test_removing_many_names_reads_the_store_once(pulled, monkeypatch):
     assert [len(removal.digests) for removal in removals] == [0, 1, 0, 1]
     assert [count for file, count in reads.items() if file.startswith("names/") and "many=5" in file] == [1]
     assert [image.name for image in sifman.ls()] == names[4:]
+
+
+def test_path_says_once_which_tag_a_pattern_stands_for(pulled, caplog):
+    image = pulled("pattern:1.2")
+    with caplog.at_level(logging.INFO, "sifman"):
+        assert sifman.path(image.name.replace(":1.2", ":1.*")) == image.path
+    assert caplog.text.count("newest stored match") == 1
