@@ -100,6 +100,7 @@ def roll_back(image: str, session: Session, options: PullOptions) -> NameChange:
         resolved=earlier.resolved,
         action="rollback",
         source=earlier.source,
+        origin=earlier.origin,
         private=earlier.private,
     )
     store.point(record.name, record.platform, entry, record.history, alias=lookup.is_alias)

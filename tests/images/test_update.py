@@ -6,8 +6,12 @@ import pytest
 
 import sifman as api
 from sifman import NotFoundError
+from sifman.images.aliases import history_of
+from sifman.images.update import roll_back
+from sifman.store.records import HistoryEntry
 from tests.lab.errors import fails
 from tests.lab.images import Attestation, Index, marked
+from tests.lab.sessions import PULL, new_session
 from tests.lab.trees import mark_in
 
 TAG = "docker.io/team/moving:latest"
@@ -103,3 +107,13 @@ def test_a_typo_in_a_namespace_with_aliases_fetches_no_strangers_image(sifman, f
 )
 def test_an_alias_cannot_look_like_something_else(sifman, name):
     assert name in sifman("alias", "set", name, "ubuntu", status=1, code="invalid-name").stderr
+
+
+def test_a_rollback_keeps_what_the_history_says_of_a_build(front):
+    first, second = (api.pull(front.push(f"docker.io/team/{text}:1", marked(text))) for text in ("one", "two"))
+    session = new_session()
+    for image, origin in ((first, "old.def on scratch"), (second, "new.def on scratch")):
+        entry = HistoryEntry(digest=image.digest, resolved=image.digest, action="build", origin=origin)
+        session.stores.writable.point("tool", image.platform, entry, alias=True)
+    roll_back("tool", session, PULL)
+    assert history_of("tool", session)[0].origin == "old.def on scratch"
