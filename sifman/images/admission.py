@@ -35,7 +35,7 @@ def admit_stored(stored: StoredImage, asked: ResolvedImage | None, session: Sess
     refuse_withdrawn(chain([lookup.record.current.resolved] if lookup else [], marks_of_stored(stored)), name, session)
     if not session.policy.limits_images or stored.record.base:  # a package layer is judged by its base
         return
-    require_from = partial(_require_fit, stored, name=name, session=session)
+    require_from = partial(_require_allowed_and_signed, stored, name=name, session=session)
     if isinstance(asked, (ByTag, FromWeb, FromArchive)):
         require_from(source_of(asked))
         return
@@ -92,7 +92,10 @@ def _provenances(stored: StoredImage, session: Session) -> Iterator[Provenance |
         yield from filter(None, (origin, declared_origin(read_identity(stored.path))))
 
 
-def _require_fit(stored: StoredImage, provenance: Provenance | None, *, name: str, session: Session) -> None:
+def _require_allowed_and_signed(
+    stored: StoredImage, provenance: Provenance | None, *, name: str, session: Session
+) -> None:
+    """Raise an error unless images may come from a place, and this one has the signatures that its rules demand."""
     if provenance:  # an image that was built from nothing is the user's own work
         is_as_named = str(provenance) == name
         session.policy.require_allowed(provenance, name if is_as_named else f"{name}, from {provenance},")

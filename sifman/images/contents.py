@@ -86,7 +86,7 @@ def read_packages(files: Sequence[ImageFile], session: Session) -> PackageList:
 
 
 def record_new_image(image: StoredImage, session: Session) -> StoredImage:
-    """Read an image that has just been stored, while it is still in memory, and return it. A failure is put off."""
+    """Record what a new image holds while it is still in memory, and return it. If that fails, it is read later."""
     began = time.monotonic()
     with ignoring(SifmanError):
         _inspect(ImageFile.of(image), session)
@@ -95,6 +95,7 @@ def record_new_image(image: StoredImage, session: Session) -> StoredImage:
 
 
 def _joined(parts: Sequence[GpuSoftware | None]) -> GpuSoftware | None:
+    """Return the software of a base and its layer together, or None unless that of each is known."""
     known = list(filter(None, parts))
     return functools.reduce(GpuSoftware.with_layer, known) if known and len(known) == len(parts) else None
 
@@ -108,16 +109,18 @@ def _recorded(file: ImageFile, part: Part, read: Callable[[JsonObject], T], sess
 
 
 def _inspect(file: ImageFile, session: Session) -> Inspection:
-    """Read an image, and keep the result in the first store that takes it."""
+    """Return what an image holds, after reading it. The first store that can be written to keeps the result."""
     from sifman.images.inspect import inspect_image  # noqa: PLC0415
 
     key = file.key  # taken first, so that a file which is replaced meanwhile does not get the old one's record
     inspection = inspect_image(file.path)
+    if not key:
+        return inspection
     private = not file.stored or file.stored.record.private
-    for store in _places_for_record(file, session, private=private) if key else ():
+    for store in _places_for_record(file, session, private=private):
         with ignoring(StoreError):
-            store.contents.put(str(key), "packages", asdict(inspection.packages), private=private)
-            store.contents.put(str(key), "gpu", asdict(inspection.software), private=private)
+            store.contents.put(key, "packages", asdict(inspection.packages), private=private)
+            store.contents.put(key, "gpu", asdict(inspection.software), private=private)
             break
     return inspection
 

@@ -80,10 +80,10 @@ def find_environment(image: str | os.PathLike[str], session: Session) -> Environ
 
 def why_out_of_date(spec: EnvironmentSpec, session: Session) -> str | None:
     """Return why the environment must be synced before it can start, or None if it is ready."""
-    return _why_void(_read_record(spec.qualified_name, session), spec, session)
+    return _why_sync_is_stale(_read_record(spec.qualified_name, session), spec, session)
 
 
-def _why_void(record: SyncRecord | None, spec: EnvironmentSpec, session: Session) -> str | None:
+def _why_sync_is_stale(record: SyncRecord | None, spec: EnvironmentSpec, session: Session) -> str | None:
     if not record:
         return "it is not built yet"
     for path, sha256 in record.inputs.items():
@@ -99,7 +99,7 @@ def _why_void(record: SyncRecord | None, spec: EnvironmentSpec, session: Session
 def require_synced(spec: EnvironmentSpec, session: Session) -> SyncRecord:
     """Return the record of the environment's last sync, or raise an error unless that sync still holds."""
     record = _read_record(spec.qualified_name, session)
-    reason = _why_void(record, spec, session)
+    reason = _why_sync_is_stale(record, spec, session)
     if reason or not record:
         is_other_platform = session.platform != host_platform()
         raise NotFoundError(
@@ -139,6 +139,7 @@ def defaults_of(spec: EnvironmentSpec, record: SyncRecord, environ: Mapping[str,
 
 
 def _is_name_of_an_image(name: str, session: Session) -> bool:
+    """Return whether a bare name is that of a well-known, catalogued or stored image, or of an alias."""
     name, platform = name.lower(), str(session.platform)
     if name in _WELL_KNOWN_IMAGES.split() or name in catalogue.load(session.settings.catalogues):
         return True

@@ -28,7 +28,7 @@ class ImageFacts:
     contents: ImageContents[Any] | None = None
     files: Sequence[ImageFile] = ()
     software: GpuSoftware | None = None
-    """The GPU software in those files, once one of the last two methods has added it."""
+    """The GPU software in those files, once `with_software` or `with_recorded_software` has added it."""
 
     @classmethod
     def of_manifest(cls, manifest: OciImage | SifArtifact, name: str) -> ImageFacts:

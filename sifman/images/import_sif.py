@@ -100,6 +100,7 @@ def import_file(file: Path, session: Session, progress: Progress, options: Impor
 def _store_under_alias(
     plan: ImportPlan, hashed: os.stat_result, digest: str, session: Session, progress: Progress
 ) -> StoredImage:
+    """Return the file as a stored image that its alias points at. `hashed` is its status before `digest` was taken."""
     stores, alias = session.stores, plan.names.alias
     # Two files of one name must not both find the alias free.
     with stores.writable.disk.lease(f"importing-{name_hash(alias)}", f"importing {alias}", seconds=LONG_WORK_SECONDS):

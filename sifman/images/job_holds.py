@@ -91,6 +91,7 @@ def release_ended_jobs(session: Session) -> None:
 
 
 def _job_holds(session: Session) -> list[_JobHold]:
+    """Return the holds of all users' jobs, in the stores that this user may change."""
     job_holds = []
     for store in session.stores.own:
         holds = {file: hold for holds_by_file in store.holds.all().values() for file, hold in holds_by_file.items()}

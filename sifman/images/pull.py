@@ -50,7 +50,7 @@ OnManifest = Callable[[ImageFacts, Session], object]
 
 
 def accept_any_image(facts: ImageFacts, session: Session) -> None:
-    """An `on_manifest` for an image that is not going to run here."""
+    """Refuse nothing. This is the `on_manifest` for an image that is not going to run here."""
 
 
 @dataclass(frozen=True)

@@ -398,7 +398,7 @@ def _resolve_archive(archive: Archive, session: Session) -> FromArchive:
 
 
 def _resolve_address(address: WebAddress, session: Session, *, match_stored: bool) -> ResolvedImage:
-    """An address may be a pasted reference or a file's. What is stored under either name settles that."""
+    """Return the address as a pasted reference or as a file's. What is stored under either name settles which."""
     as_file = FromWeb(address, session.stores.name(str(address), str(session.platform)))
     try:
         reference = parse_reference(address.url, patterns=True)

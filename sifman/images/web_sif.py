@@ -80,6 +80,7 @@ class OnWebServer:
         return stored
 
     def _fill(self, part: Path, store: Store, progress: Progress) -> None:
+        """Download what the file `part` still lacks, and flush it."""
         file, name = self._file, str(self._address)
         with open(part, "r+b", opener=lambda path, flags: os.open(path, flags | os.O_CREAT, 0o600)) as sif:
             end = start = sif.seek(0, os.SEEK_END)

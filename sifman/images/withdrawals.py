@@ -68,7 +68,9 @@ def _find(marks: Marks, session: Session) -> tuple[Withdrawal, Store] | None:
         logger.debug("only the site's withdrawals count: %s", error)
         stores = session.stores.sites
     listings = [(store, files) for store in stores if (files := store.withdrawals.files())]
-    for mark in filter(None, marks) if listings else ():
+    if not listings:
+        return None
+    for mark in filter(None, marks):
         for store, files in listings:
             if mark in files and (withdrawal := store.withdrawals.read(files[mark])):
                 return withdrawal, store

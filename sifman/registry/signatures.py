@@ -152,6 +152,7 @@ def _claims_in_bundle(bundle: JsonObject) -> list[_Claim]:
 
 
 def _is_small(layer: JsonObject) -> bool:
+    """Return whether a layer is small enough to be a signature."""
     return 0 <= layer.get("size", int) <= limits.REPLY_BYTES
 
 

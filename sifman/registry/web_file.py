@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from http import HTTPStatus
-from itertools import chain
 
 import requests
 
@@ -121,4 +120,4 @@ def _length(response: requests.Response) -> int | None:
 def _validator(response: requests.Response) -> str:
     """Return the ETag, or else the time of the last change. A weak ETag does not vouch for each byte."""
     candidates = (response.headers.get(name, "") for name in ("ETag", "Last-Modified"))
-    return next(chain((text for text in candidates if text and not text.startswith("W/")), [""]))
+    return next((text for text in candidates if text and not text.startswith("W/")), "")

@@ -11,5 +11,6 @@ these steps:
     tree                  the listings are merged into one tree of files
     squashfs, assembly    the tree becomes the file system's tables, and the SIF gets its header
 
-`derive` writes a built image with the same parts, and `reader` looks into an image that exists.
+`derive` writes a built image with the same parts, and `package_layer` a project's packages. A Dockerfile's steps work
+on a `stack` of segments and its `working_copy`. `reader` and `identity` look into an image that exists.
 """

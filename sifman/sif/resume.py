@@ -74,6 +74,7 @@ def resumed_segment(folder: Path, layer: Layer, deflate: str) -> Segment | None:
 def _resume_files(folder: Path, layer: Layer) -> tuple[Path, Path]:
     """Return the paths of a layer's hard link and of its record."""
     name = layer.digest.replace(":", "-")
+    # A store knows by the ending .run which workspaces are worth keeping: see RESUMABLE_SUFFIX in `store/workspaces`.
     return folder / f"{name}.run", folder / f"{name}.seal"
 
 

@@ -61,7 +61,7 @@ class PackageQuery:
         """Return whether the package, or the source package that it was built from, is one that is asked for."""
         known_as = [(package.name, package.version), (package.source, package.source_version or package.version)]
         return any(
-            all(_holds(package.kind, version, *condition) for condition in self.conditions)
+            all(_meets_condition(package.kind, version, *condition) for condition in self.conditions)
             for name, version in known_as
             if name and fnmatchcase(_plain_name(name), self.name)
         )
@@ -69,11 +69,11 @@ class PackageQuery:
 
 def compare_versions(first: str, second: str) -> int:
     """Return -1, 0 or 1 as the first version is older, the same or newer, by Debian's rules. But 3.0 equals 3.0.0."""
-    pairs = zip_longest(_runs(first), _runs(second), fillvalue=(_weights(""), (0, "")))
+    pairs = zip_longest(_sortable_parts(first), _sortable_parts(second), fillvalue=(_weights(""), (0, "")))
     return next((-1 if ours < theirs else 1 for ours, theirs in pairs if ours != theirs), 0)
 
 
-def _holds(kind: str, installed: str, comparison: str, wanted: str) -> bool:
+def _meets_condition(kind: str, installed: str, comparison: str, wanted: str) -> bool:
     if kind in _WITH_REVISION:  # the epoch and the distribution's revision count only if the query has them
         installed = installed if ":" in wanted else installed.split(":", 1)[-1]
         installed = installed if "-" in wanted else installed.rsplit("-", 1)[0]
@@ -82,10 +82,11 @@ def _holds(kind: str, installed: str, comparison: str, wanted: str) -> bool:
     if "*" in wanted:
         is_equal = fnmatchcase(installed, wanted) or installed == wanted.removesuffix(".*")
         return is_equal != (comparison == "!=")
-    return _COMPARISONS[comparison](_order(kind, installed, wanted), 0)
+    return _COMPARISONS[comparison](_compare_as(kind, installed, wanted), 0)
 
 
-def _order(kind: str, installed: str, wanted: str) -> int:
+def _compare_as(kind: str, installed: str, wanted: str) -> int:
+    """Return what `compare_versions` does, by the rules of this kind of package."""
     if kind == "python":
         with suppress(InvalidVersion, ValueError):
             ours, theirs = Version(installed), Version(wanted)
@@ -95,7 +96,7 @@ def _order(kind: str, installed: str, wanted: str) -> int:
     return compare_versions(installed, wanted)
 
 
-def _runs(version: str) -> list[tuple[tuple[int, ...], tuple[int, str]]]:
+def _sortable_parts(version: str) -> list[tuple[tuple[int, ...], tuple[int, str]]]:
     """Return a version as pairs of other characters and the digits after them, each in a form that sorts rightly."""
     without_zeros = re.sub(r"(?:\.0+)+(?![0-9.])", "", version)
     pairs = re.findall(r"([^0-9]*)0*([0-9]*)", without_zeros)
@@ -103,7 +104,7 @@ def _runs(version: str) -> list[tuple[tuple[int, ...], tuple[int, str]]]:
 
 
 def _weights(characters: str) -> tuple[int, ...]:
-    """A tilde sorts before the end of the text, that before letters, and those before all else."""
+    """Return a sort key: a tilde comes before the end of the text, that before letters, and those before the rest."""
     weights = (-1 if letter == "~" else ord(letter) + (0 if letter.isalpha() else 256) for letter in characters)
     return (*weights, 0)
 

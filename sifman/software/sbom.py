@@ -30,7 +30,7 @@ def cyclonedx(name: str, digest: str | None, packages: PackageList) -> dict[str,
     }
 
 
-def package_url(package: Package, among: PackageList) -> str:
+def package_url(package: Package, image_packages: PackageList) -> str:
     """Return the package URL (purl), by which scanners look a package up in their lists of vulnerabilities."""
     name, version, namespace, qualifiers = package.name, package.version, "", {}
     if package.kind == "python":
@@ -38,12 +38,12 @@ def package_url(package: Package, among: PackageList) -> str:
     elif package.kind == "conda":
         qualifiers = {"build": package.build, "subdir": package.architecture}
     else:
-        namespace = among.distribution.lower()
+        namespace = image_packages.distribution.lower()
         if package.kind == "rpm":
             qualifiers["epoch"], _, version = version.rpartition(":")
         qualifiers |= {
             "arch": package.architecture,
-            "distro": "-".join(filter(None, (among.distribution, among.release))),
+            "distro": "-".join(filter(None, (image_packages.distribution, image_packages.release))),
             "upstream": _upstream(package),
         }
     path = "/".join(_quoted(part) for part in (_PURL_TYPES.get(package.kind, "generic"), namespace, name) if part)

@@ -19,7 +19,7 @@ _DOWNLOAD_CACHES = ("uv", "pip", "rattler")
 
 
 def find_landmarks(contents: ImageContents[Any], other_names: re.Pattern[str]) -> list[str]:
-    """Return the paths of the Python and conda records in an image, and of all whose name starts as `other_names`."""
+    """Return the paths of the Python and conda records in an image, and of all whose name `other_names` matches."""
     paths = []
     for folder in contents.walk():
         if folder.path.endswith(f"/{CONDA_RECORDS}/"):

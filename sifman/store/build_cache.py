@@ -65,13 +65,13 @@ class BuildCache:
 
     def trim(self, limit: int) -> None:
         """Remove this user's least recently used files, until the rest take no more than `limit` bytes."""
-        self.remove(_beyond([file for file in self.files() if file.owner == os.geteuid()], limit))
+        self.remove(_overflow([file for file in self.files() if file.owner == os.geteuid()], limit))
 
     def unwanted(self, unused_for: float, room: int | None) -> list[CacheFile]:
         """Return the files that have been unused for that many seconds, and the oldest that do not fit into `room`."""
         files, oldest_to_keep = self.files(), time.time() - unused_for
         recent = [file for file in files if unused_for and file.last_use > oldest_to_keep]
-        return files[len(recent) :] + ([] if room is None else _beyond(recent, room))
+        return files[len(recent) :] + ([] if room is None else _overflow(recent, room))
 
     def remove(self, files: Sequence[CacheFile]) -> None:
         """Remove these files, as far as they are still there."""
@@ -84,7 +84,7 @@ class BuildCache:
         return self._disk.root / STEPS / name_hash(key, str(os.geteuid()))
 
 
-def _beyond(files: Sequence[CacheFile], limit: int) -> list[CacheFile]:
+def _overflow(files: Sequence[CacheFile], limit: int) -> list[CacheFile]:
     """Return the files that find no room in `limit` bytes, if each is given room in its turn."""
     excess = []
     for file in files:

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 Part = Literal["gpu", "packages"]
 """Each image has two records, because a start reads the first, and the second may have thousands of entries."""
-PARTS: tuple[Part, ...] = ("gpu", "packages")
+_PARTS: tuple[Part, ...] = ("gpu", "packages")
 
 READER = 1
 """The version of the code that reads images. Raise it when that learns something, so that all are read again."""
@@ -29,7 +29,11 @@ class ContentsRecords:
 
     def get(self, key: str, part: Part, read: Callable[[JsonObject], T]) -> T | None:
         """Return what `read` makes of a record, or None unless there is one that is sound and up to date."""
-        return self._disk.record(_file(key, part), lambda it: read(it) if it.get("reader", int) >= READER else None)
+
+        def read_if_up_to_date(record: JsonObject) -> T | None:
+            return read(record) if record.get("reader", int) >= READER else None
+
+        return self._disk.record(_file(key, part), read_if_up_to_date)
 
     def put(self, key: str, part: Part, fields: Mapping[str, Any], *, private: bool) -> None:
         """Write a record. A `private` one is closed to other users, as the image itself is."""
@@ -37,7 +41,7 @@ class ContentsRecords:
 
     def remove(self, key: str) -> None:
         """Remove an image's records, if it has any."""
-        for part in PARTS:
+        for part in _PARTS:
             with ignoring(OSError):
                 (self._disk.root / _file(key, part)).unlink(missing_ok=True)
 
@@ -46,7 +50,9 @@ class ContentsRecords:
         for entry in self._disk.entries(CONTENTS):
             with ignoring(OSError):
                 record, digest = self._disk.root / CONTENTS / entry, digest_in(entry)
-                if not is_stored(digest) if digest else time.time() - record.stat().st_mtime > file_seconds:
+                is_of_lost_image = digest is not None and not is_stored(digest)
+                is_of_old_file = digest is None and time.time() - record.stat().st_mtime > file_seconds
+                if is_of_lost_image or is_of_old_file:
                     record.unlink()
 
 

@@ -33,19 +33,10 @@ class Holds:
 
     def release_all(self, holder: str, *, keep: Collection[str] = ()) -> int:
         """Remove this holder's holds, except those on the digests in `keep`, and return how many there were."""
-        digests = self.held_by(holder).difference(keep)
+        digests = self._held_by(holder).difference(keep)
         for digest in digests:
             self.release(digest, holder)
         return len(digests)
-
-    def held_by(self, holder: str) -> set[str]:
-        """Return the digests of the images that this holder holds."""
-        digests = set()
-        for entry in self._disk.entries(HOLDS):
-            digest = digest_in(entry)
-            if digest and entry == _hold_entry(digest, holder):
-                digests.add(digest)
-        return digests
 
     def on(self, digest: str) -> dict[str, Hold]:
         """Return the holds on an image, keyed by the path of each one's record in the store."""
@@ -66,6 +57,15 @@ class Holds:
             if digest and hold:
                 holds.setdefault(digest, {})[file] = hold
         return holds
+
+    def _held_by(self, holder: str) -> set[str]:
+        """Return the digests of the images that this holder holds."""
+        digests = set()
+        for entry in self._disk.entries(HOLDS):
+            digest = digest_in(entry)
+            if digest and entry == _hold_entry(digest, holder):
+                digests.add(digest)
+        return digests
 
 
 def alias_holder(name: str, platform: str) -> str:

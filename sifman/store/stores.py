@@ -75,9 +75,9 @@ class Stores:
         return [store for store in self.all if store not in self.sites]
 
     def name(self, name: str, platform: str) -> NameLookup | None:
-        """Return the record that counts for a reference or an archive."""
+        """Return the record that prevails for a reference, an archive or a web address."""
         records = ((store, store.names.get(name, platform)) for store in self.all)
-        return _ruling(
+        return _prevailing(
             NameLookup(store, record)
             for store, record in records
             if record and self.privacy.is_name_visible(store, record)
@@ -92,7 +92,7 @@ class Stores:
 
     def names(self, prefix: str = "") -> list[NameLookup]:
         """Return the names that start with `prefix`, sorted, without those that another store overrides."""
-        return _ruling_of_each(
+        return _one_for_each_name(
             NameLookup(store, record)
             for store in self.all
             for record in store.names.all(prefix)
@@ -101,7 +101,7 @@ class Stores:
 
     def aliases(self, prefix: str = "") -> list[NameLookup]:
         """Return the aliases that start with `prefix`, sorted, without those that an earlier store overrides."""
-        return _ruling_of_each(
+        return _one_for_each_name(
             NameLookup(store, record, is_alias=True) for store in self.common for record in store.aliases.all(prefix)
         )
 
@@ -149,7 +149,7 @@ class Stores:
         return not (self._is_writable_personal and self._home_fault)
 
 
-def _ruling(lookups: Iterable[NameLookup]) -> NameLookup | None:
+def _prevailing(lookups: Iterable[NameLookup]) -> NameLookup | None:
     """Return the first store's record of a name. If that was only pulled, a site's record outranks it."""
     remaining = iter(lookups)
     first = next(remaining, None)
@@ -158,8 +158,9 @@ def _ruling(lookups: Iterable[NameLookup]) -> NameLookup | None:
     return next((lookup for lookup in remaining if lookup.store.config.site), first)
 
 
-def _ruling_of_each(lookups: Iterable[NameLookup]) -> list[NameLookup]:
+def _one_for_each_name(lookups: Iterable[NameLookup]) -> list[NameLookup]:
+    """Return the record that prevails for each name and platform, sorted by those."""
     by_name: dict[tuple[str, str], list[NameLookup]] = {}
     for lookup in lookups:
         by_name.setdefault((lookup.record.name, lookup.record.platform), []).append(lookup)
-    return list(filter(None, (_ruling(by_name[key]) for key in sorted(by_name))))
+    return list(filter(None, (_prevailing(by_name[key]) for key in sorted(by_name))))
