@@ -15,14 +15,13 @@ from sifman.base.oci import Progress
 from sifman.base.platform import Platform
 from sifman.base.reference import Reference
 from sifman.images.aliases import point_alias, warn_if_others_are_affected
-from sifman.images.import_folder import is_store
 from sifman.images.import_link import add_link, is_unchanged
 from sifman.images.import_names import ImportNames, names_for
 from sifman.images.ingest import add_file
 from sifman.images.resolve import lookup_of, resolve_reference, stored_digest
 from sifman.images.session import Session
 from sifman.sif.reader import open_image
-from sifman.store.layout import IMAGES, name_hash
+from sifman.store.layout import IMAGES, is_store, name_hash
 from sifman.store.records import HistoryEntry
 from sifman.store.store import StoredImage
 
@@ -101,6 +100,7 @@ def import_file(file: Path, session: Session, progress: Progress, options: Impor
 def _store_under_alias(
     plan: ImportPlan, hashed: os.stat_result, digest: str, session: Session, progress: Progress
 ) -> StoredImage:
+    """Return the file as a stored image that its alias points at. `hashed` is its status before `digest` was taken."""
     stores, alias = session.stores, plan.names.alias
     # Two files of one name must not both find the alias free.
     with stores.writable.disk.lease(f"importing-{name_hash(alias)}", f"importing {alias}", seconds=LONG_WORK_SECONDS):
@@ -126,7 +126,7 @@ def _stored_already(plan: ImportPlan, digest: str, session: Session) -> StoredIm
     if plan.transfer != "move":
         return next(filter(None, (store.use(digest, "found") for store in session.stores.common)), None)
     image = session.stores.writable.use(digest, "found")
-    return image if image and not image.store.damage(image, thorough=True) else None
+    return image if image and not image.damage(thorough=True) else None
 
 
 def _add(plan: ImportPlan, hashed: os.stat_result, digest: str, session: Session, progress: Progress) -> StoredImage:

@@ -16,7 +16,7 @@ from sifman.base.reference import Reference
 from sifman.base.signature import Signature
 from sifman.images.ingest import add_file
 from sifman.images.pull import PullOptions, fetch
-from sifman.images.resolve import not_stored, parse_origin, resolve
+from sifman.images.resolve import parse_origin, require_digest, resolve
 from sifman.images.session import Session
 from sifman.registry.signatures import is_valid
 from sifman.store.layout import ALIASES, HOLDS, NAMES, RECORD
@@ -38,9 +38,9 @@ def verify_images(
 ) -> Iterator[VerifyResult]:
     """Yield the state of each image named, or else of every image and damaged record in the user's own stores."""
     stores = session.stores
-    all_names = [*stores.names(), *stores.aliases()]
+    all_names = stores.names_and_aliases()
     if images:
-        digests = [_require_digest(image, session) for image in images]
+        digests = [require_digest(resolve(image, session), session) for image in images]
     else:
         digests = stores.writable.digests() + [name.digest for name in all_names if name.store not in stores.sites]
 
@@ -69,13 +69,6 @@ def verify_images(
             yield from _check_records(store, repair=repair)
 
 
-def _require_digest(image: str, session: Session) -> str:
-    resolved = resolve(image, session)
-    if not resolved.digest:
-        raise not_stored(resolved, session)
-    return resolved.digest
-
-
 def _is_unchanged(name: NameLookup) -> bool:
     """Return whether a name still points at the image that it had when it was read."""
     names = name.store.aliases if name.is_alias else name.store.names
@@ -100,7 +93,7 @@ def _check_records(store: Store, *, repair: bool) -> Iterator[VerifyResult]:
 
 def _check_image(store: Store, digest: str, names: Sequence[NameLookup]) -> VerifyResult:
     if image := store.recorded_image(digest):
-        damage = store.damage(image, thorough=True)
+        damage = image.damage(thorough=True)
         problem = f"{image.path} {damage}" if damage else _check_signatures(store, digest)
     else:
         record = store.path(digest).with_name(RECORD)
@@ -133,7 +126,7 @@ def _repair(store: Store, digest: str, names: Sequence[NameLookup], session: Ses
     if invalid := _invalid_signatures(store, digest):
         for signature in invalid:  # whoever needs it next asks the registry
             store.signatures.remove(digest, signature.key)
-        if image and not store.damage(image, thorough=True):
+        if image and not image.damage(thorough=True):
             return
     if not image and not names:
         store.remove_image(digest)  # nothing says what it was

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import asdict
 
 from sifman.base.log import logger
@@ -31,14 +31,12 @@ class Holds:
         logger.debug("releasing the hold of %s on %s", holder, digest)
         self._disk.remove(_hold_file(digest, holder))
 
-    def held_by(self, holder: str) -> set[str]:
-        """Return the digests of the images that this holder holds."""
-        digests = set()
-        for entry in self._disk.entries(HOLDS):
-            digest = digest_in(entry)
-            if digest and entry == _hold_entry(digest, holder):
-                digests.add(digest)
-        return digests
+    def release_all(self, holder: str, *, keep: Collection[str] = ()) -> int:
+        """Remove this holder's holds, except those on the digests in `keep`, and return how many there were."""
+        digests = self._held_by(holder).difference(keep)
+        for digest in digests:
+            self.release(digest, holder)
+        return len(digests)
 
     def on(self, digest: str) -> dict[str, Hold]:
         """Return the holds on an image, keyed by the path of each one's record in the store."""
@@ -59,6 +57,15 @@ class Holds:
             if digest and hold:
                 holds.setdefault(digest, {})[file] = hold
         return holds
+
+    def _held_by(self, holder: str) -> set[str]:
+        """Return the digests of the images that this holder holds."""
+        digests = set()
+        for entry in self._disk.entries(HOLDS):
+            digest = digest_in(entry)
+            if digest and entry == _hold_entry(digest, holder):
+                digests.add(digest)
+        return digests
 
 
 def alias_holder(name: str, platform: str) -> str:
