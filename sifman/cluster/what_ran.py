@@ -14,7 +14,7 @@ from sifman.launch.explanation import pastable
 from sifman.launch.variables import identity_variables
 from sifman.scheduler.log_header import LogHeader
 
-_ADDRESS_WITH_PASSWORD = re.compile(r"://[^/@\s]*:[^/@\s]*@")
+_ADDRESS_WITH_PASSWORD = re.compile(r"://[^/:\s]*:[^/\s]*@")
 
 
 @dataclass(frozen=True)
