@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from sifman.base.errors import SifmanError
 from sifman.base.log import logger
+from sifman.base.reference import DIGEST
 from sifman.base.text import format_list
 from sifman.images.job_holds import release_ended_jobs
 from sifman.images.link_holds import release_unlinked
@@ -19,7 +20,7 @@ from sifman.launch.shared_mount import running_keepers
 from sifman.store import cleanup, workspaces
 from sifman.store.cleanup import GcCandidate
 from sifman.store.orphans import remove_orphans
-from sifman.store.records import NameRecord
+from sifman.store.records import Hold, NameRecord
 from sifman.store.store import Store, StoredImage
 from sifman.store.swapping import replaced_sifs
 
@@ -160,7 +161,7 @@ def _candidates(store: Store, images: Sequence[StoredImage]) -> list[GcCandidate
             "sifman verify",
             code="damaged-record",
         )
-    holds = store.holds.all()
+    holds = _holds_by_digest(store, images)
     mounted = {keeper.image for keeper in running_keepers()}
     return [
         GcCandidate(
@@ -168,12 +169,25 @@ def _candidates(store: Store, images: Sequence[StoredImage]) -> list[GcCandidate
             size=image.record.size,
             stored=image.record.stored,
             names=names.get(image.record.digest, ()),
-            holds=list(holds.get(image.record.digest, {}).values()),
+            holds=holds.get(image.record.digest, ()),
             uses=store.uses(image.record.digest),
             is_mounted=bool(mounted) and image.path.resolve() in mounted,
         )
         for image in images
     ]
+
+
+def _holds_by_digest(store: Store, images: Sequence[StoredImage]) -> dict[str, list[Hold]]:
+    """Return the holds on each image. A base without any of its own has those of the package layers over it.
+
+    A base lacks its layer's holds if it was in a site's store when they were made, and has been pulled since.
+    """
+    own = {digest: list(by_file.values()) for digest, by_file in store.holds.all().items()}
+    inherited: dict[str, list[Hold]] = {}
+    for layer in images:
+        if base := DIGEST.search(layer.record.base):
+            inherited.setdefault(base[0], []).extend(own.get(layer.record.digest, ()))
+    return inherited | own
 
 
 def _remove_unless_taken(store: Store, image: GcCandidate) -> str | None:

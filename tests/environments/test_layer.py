@@ -154,3 +154,14 @@ def test_apt_makes_a_derived_base_once(project, registry, apt_repository):
     assert "greet" not in project("add", "lightning").stderr
     project("gc", "--unused-for", "0", "--force")
     assert project("run", ".", "sh", "-c", "greet; fabric").stdout == "from apt\nlightning 1\n"
+
+
+@pytest.mark.huge
+def test_a_base_that_has_left_the_site_is_kept_for_its_layer(project, base):
+    site = project.person.home / "site"
+    project("store", "init", site, "--site")
+    project("pull", base, env={"SIFMAN_STORE": site})
+    project("add", "lightning", env={"SIFMAN_SITE_STORES": site})
+    project("run", ".", "fabric", env={"SIFMAN_SHARED_MOUNT": "false"})
+    assert json.loads(project("gc", "--unused-for", "0", "--force", "--json").stdout)["removed"] == []
+    assert project("run", ".", "fabric", env={"SIFMAN_OFFLINE": "1"}).stdout == "lightning 1\n"
