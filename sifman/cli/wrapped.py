@@ -41,6 +41,8 @@ def _start(arguments: list[str], call: Call | None, search_path: list[str]) -> N
         entrypoint=defaults.entrypoint,
     )
     request = defaults.under(request)
+    if site_config := description.get("site_config", str, ""):  # the site's presets lie beside it
+        os.environ.setdefault("SIFMAN_SITE_CONFIG", site_config)
     settings = load_settings(os.environ)
     # These are the author's stores, which this user's settings need not name.
     stores = [Path(store) for key in ("store", "layer_store") if (store := description.get(key, str, ""))]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -93,6 +94,8 @@ class WrapperTemplate:
         spec = {"format": _FORMAT, "image": image, "shell": is_shell, **asdict(defaults)}
         if self.module:
             spec["module"] = self.module
+        if defaults.presets and (site_config := self.session.environ.get("SIFMAN_SITE_CONFIG")):
+            spec["site_config"] = os.path.abspath(site_config)
         for key, stored in zip(("store", "layer_store"), self.image.stored_files):
             spec[key] = str(stored.store.root)
         with ignoring(SifmanError):  # a login node may have no runtime

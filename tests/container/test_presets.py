@@ -287,6 +287,16 @@ def test_a_module_and_python_apply_a_preset_and_check_judges_it(sifman, linked_i
 
 
 @pytest.mark.huge
+def test_a_module_finds_the_sites_preset_for_a_user_without_settings(sifman, image, preset, tmp_path):
+    preset('env = { A = "from the site" }', folder=tmp_path / "site")
+    author = {"SIFMAN_SITE_CONFIG": sifman.write(tmp_path / "site/config.toml", "")}
+    sifman("module", "add", image, "--name=show/1", "--command=env", "--with=mpi", "--dir=modules", env=author)
+    wrapper = sifman.home / "modules/.sifman/show@1/bin/env"
+    for _ in range(2):  # the launcher repeats the first start
+        assert "A=from the site" in sifman.call(wrapper, env={"SIFMAN_SITE_CONFIG": None}).stdout.splitlines()
+
+
+@pytest.mark.huge
 def test_a_service_and_what_enters_it_have_the_preset(sifman, linked_image):
     image = linked_image(more='env = { A = "a" }')
     script = "send; echo $A"
