@@ -19,7 +19,9 @@ _DRIVER_AND_GPUS = (
     "driver=${cards%%,*}",
     "driver=${driver:-$(cat /sys/module/nvidia/version /sys/module/amdgpu/version | head -n 1)}",
     'say driver "${driver:-none found}"',
-    'say GPUs "${CUDA_VISIBLE_DEVICES:-${ROCR_VISIBLE_DEVICES:-none}} granted${models:+; the node has$models}"',
+    "grant=${CUDA_VISIBLE_DEVICES:-${ROCR_VISIBLE_DEVICES:-}}",
+    'case $grant in *,*) grant="devices $grant" ;; ?*) grant="device $grant" ;; esac',
+    'say GPUs "${grant:-none} granted${models:+; the node has$models}"',
 )
 
 

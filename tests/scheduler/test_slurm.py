@@ -78,7 +78,7 @@ def test_a_job_gets_its_resources_and_its_words_and_returns_its_status(user, ima
         "digest": record["digest"],
         "node": "n1",
         "driver": "580.95.05",
-        "GPUs": "0,1 granted; the node has NVIDIA A100-SXM4-40GB",
+        "GPUs": "devices 0,1 granted; the node has NVIDIA A100-SXM4-40GB",
     }
     assert not holds(user)
 
