@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from sifman.api.arguments import AnyImage, image_text, texts_of
 from sifman.container import check
-from sifman.container.library_check import with_library_reasons
 from sifman.container.node_selector import NodeSelector
+from sifman.container.start_check import with_start_reasons
 from sifman.environments.check import facts_of_image_or_environment
 from sifman.gpu.reasons import Basis, CheckResult, Level
 from sifman.images.session import Session
@@ -46,7 +46,7 @@ def check_image(
     selector = NodeSelector(driver=driver, gpu=gpu, cpu=cpu, partition=partition, platform=platform)
     image, session = image_text(image), Session.open(os.environ, platform)
     results = check.check_image(functools.partial(facts_of_image_or_environment, image), selector, session)
-    results = with_library_reasons(results, image, texts_of(presets, "presets"), selector, session)
+    results = with_start_reasons(results, image, texts_of(presets, "presets"), selector, session)
     partitions = {label: _verdict(result, {}) for label, result in check.partition_verdicts(results).items()}
     return _verdict(check.overall_verdict(results), partitions)
 

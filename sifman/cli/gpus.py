@@ -14,8 +14,8 @@ from sifman.cli.session import open_session
 from sifman.cli.syncing import sync_first
 from sifman.container.check import check_image, overall_verdict, partition_verdicts
 from sifman.container.device_query import query_host, query_image
-from sifman.container.library_check import with_library_reasons
 from sifman.container.node_selector import NodeSelector
+from sifman.container.start_check import with_start_reasons
 from sifman.environments.check import facts_of_image_or_environment
 from sifman.gpu.reasons import Basis, CheckResult
 from sifman.gpu.report import DeviceReport, Framework, QueriedGpu
@@ -122,7 +122,7 @@ def check(
     selector = NodeSelector(driver=driver, gpu=gpu, cpu=cpu, partition=partition, platform=platform)
     session = open_session(platform)
     verdicts = check_image(functools.partial(facts_of_image_or_environment, image), selector, session)
-    verdicts = with_library_reasons(verdicts, image, presets, selector, session)
+    verdicts = with_start_reasons(verdicts, image, presets, selector, session)
     overall = overall_verdict(verdicts)
     if as_json:
         _show_verdicts_as_json(overall, verdicts)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import fields
 
 import click
@@ -22,6 +22,7 @@ from sifman.images.listing import (
     image_info,
     image_path,
     list_images,
+    withdrawn_digests,
 )
 from sifman.images.packages import ImageWithPackages, images_with, packages_of
 from sifman.images.resolve import local_path
@@ -53,20 +54,21 @@ def ls(queries: tuple[str, ...], as_json: bool) -> None:
         found = list(images_with(list(map(PackageQuery.parse, queries)), open_session()))
         _show_matches(found, queries, as_json=as_json)
         return
-    images = list_images(open_session())
+    session = open_session()
+    images = list_images(session)
     if as_json:
         output.show_json(images)
     elif images:
-        _show_images(images)
+        _show_images(images, withdrawn_digests(images, session))
     else:
         output.say("the store is empty; sifman pull IMAGE adds to it")
 
 
-def _show_images(images: Sequence[Image]) -> None:
+def _show_images(images: Sequence[Image], withdrawn: Collection[str]) -> None:
     has_several_stores = len({image.store for image in images}) > 1
     rows = [
         (
-            image.name or "(no name)",
+            (image.name or "(no name)") + (" (withdrawn)" if image.digest in withdrawn else ""),
             short_digest(image.digest),
             image.platform.removeprefix("linux/"),
             format_size(image.size),

@@ -124,6 +124,14 @@ def list_images(session: Session) -> list[Image]:
     return rows
 
 
+def withdrawn_digests(images: Iterable[Image], session: Session) -> set[str]:
+    """Return the digests of those images that are withdrawn, or that are made from a withdrawn one."""
+    if not any(store.withdrawals.files() for store in session.stores.all):
+        return set()
+    stored = filter(None, (session.stores.recorded_image(image.digest) for image in images))
+    return {image.record.digest for image in stored if reason_of_withdrawal(marks_of_stored(image), session)}
+
+
 def image_path(image: str, session: Session) -> Path:
     """Return the path of a stored image's SIF. That counts as a use, because the caller may now start it."""
     resolved = resolve(image, session)

@@ -38,7 +38,7 @@ def refuse_withdrawn(marks: Marks, name: str, session: Session) -> None:
         name = f"{name} comes from {format_list(withdrawal.names) or short_digest(withdrawal.digest)}, which"
     raise RefusedError(
         f"{name} was withdrawn from {store.root}{by_whom if withdrawal.user else ''}: {withdrawal.reason}",
-        "another version, or sifman update if its tag has been fixed; what you have built on it needs a new base",
+        "another version; or, if its tag has been fixed, sifman update, which in a project is sifman lock --update",
         code="image-withdrawn",
     )
 

@@ -71,6 +71,17 @@ def test_no_name_and_no_copy_of_a_withdrawn_image_starts_until_it_is_restored(si
     assert api.info(name).withdrawn is None
 
 
+def test_ls_and_check_tell_of_a_withdrawal(sifman, name, front):
+    sound = front.push(name.replace(":1", ":2"), marked("sound"))
+    for image in (name, sound):
+        api.pull(image)
+    withdraw(name)
+    verdict = api.check_image(name)
+    assert (verdict.verdict, REASON in verdict.reasons[0]) == ("fail", True)
+    assert api.check_image(sound).verdict != "fail"
+    assert [row.split()[0] for row in sifman("ls").stdout.splitlines() if "(withdrawn)" in row] == [name]
+
+
 def test_a_copy_of_an_image_that_the_site_has_built_is_told_by_its_uuid(site, name, tmp_path):
     (tmp_path / "Dockerfile").write_text(f"FROM {name}\nENV A=b\n")
     with site.administered():

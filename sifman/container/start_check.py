@@ -1,12 +1,12 @@
-"""What `sifman check` says about the libraries that a start would bring into an image: a preset's, and the driver's."""
+"""What `sifman check` says about a start, apart from its GPUs: the site's rules, and the libraries that come in."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from sifman.base.errors import SifmanError
-from sifman.base.log import ignoring
+from sifman.base.errors import RefusedError, SifmanError
+from sifman.base.log import ignoring, logger
 from sifman.base.text import format_list
 from sifman.container.driver_libraries import CUDA_LIBRARY
 from sifman.container.image_libraries import Unloadable, swap_for, unloadable_driver_libraries
@@ -21,32 +21,37 @@ from sifman.images.session import Session
 from sifman.launch.discovery import find_runtime
 
 
-def with_library_reasons(
+def with_start_reasons(
     verdicts: Mapping[str, CheckResult],
     name: str,
     preset_names: Sequence[str],
     selector: NodeSelector,
     session: Session,
 ) -> Mapping[str, CheckResult]:
-    """Return the verdicts on IMAGE with the reasons about libraries. Every node is taken to have this one's presets."""
+    """Return the verdicts on IMAGE with those reasons. Every node is taken to have this one's rules and presets."""
     presets = named_presets(preset_names, session.environ)
-    image = _on_disk(name, session)
-    about_presets = [reason for preset in presets for reason in _preset_reasons(preset, image, session.environ)]
-    is_about_this_node = THIS_NODE in verdicts and not selector.describes_node
-    about_driver = list(_driver_reasons(image, session)) if image and is_about_this_node else []
-    return {
-        label: CheckResult.of([*verdict.reasons, *about_presets, *about_driver], verdict.basis)
-        for label, verdict in verdicts.items()
-    }
+    try:
+        image = _on_disk(name, session)
+    except RefusedError as error:
+        reasons = [Reason("fail", str(error), doubt="other", code=error.code)]
+    else:
+        reasons = [reason for preset in presets for reason in _preset_reasons(preset, image, session.environ)]
+        if image and THIS_NODE in verdicts and not selector.describes_node:
+            reasons += _driver_reasons(image, session)
+    return {label: CheckResult.of([*verdict.reasons, *reasons], verdict.basis) for label, verdict in verdicts.items()}
 
 
 def _on_disk(name: str, session: Session) -> LocalImage | None:
-    """Return the image if it can be opened without a download or a build."""
+    """Return the image if it can be opened without a download or a build. One that may not be started is an error."""
     session = replace(session, settings=replace(session.settings, offline=True))
-    with ignoring(SifmanError):
+    try:
         digest = None if local_path(name) else resolve(name, session).digest
         if local_path(name) or (digest and session.stores.image(digest)):
             return open_local(name, session, PullOptions(accept_any_image))
+    except RefusedError:
+        raise
+    except SifmanError as error:
+        logger.debug("%s cannot be compared with libraries: %s", name, error)
     return None
 
 
