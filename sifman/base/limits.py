@@ -1,7 +1,16 @@
 """Bounds on what a registry, an image or a file may ask of sifman. Each is well above any real one."""
 
+# What a user or an administrator writes.
 TEXT_FILE_BYTES = 10_000_000
-"""The size of a file that a user writes: settings, a recipe, an environment file."""
+"""The size of any text file, such as a lock file or a site file."""
+SHORT_FILE_BYTES = 1_000_000
+"""The size of a kind of file that is a few pages long at most, such as a policy, a preset or a profile."""
+COMMAND_BYTES = 100_000
+"""The size of a command or an argument in a file. Linux starts no program with an argument over 131072 bytes."""
+TOML_KEY_PARTS = 50
+"""The parts of one dotted key. The parser's time and memory grow with the square of their number."""
+YAML_ENTRIES = 200_000
+"""The lines and commas of a YAML file together. They tell how long the parser takes, before it starts."""
 
 # What a registry sends.
 MANIFEST_BYTES = 5_000_000

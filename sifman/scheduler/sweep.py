@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Union
 
 from sifman.base.errors import SifmanError
+from sifman.base.limits import COMMAND_BYTES
 from sifman.base.text import format_count, format_size
 from sifman.base.textfile import read_text
 from sifman.scheduler.job import Job, parse_array
 
 PLACEHOLDER = "{}"
 _MOST_TASKS = 100_000
-_LONGEST_LINE_BYTES = 100_000
-"""Linux starts no program with an argument of more than 131072 bytes."""
 
 
 @dataclass(frozen=True)
@@ -69,9 +68,9 @@ def _sweep_of_lines(file: Path, chosen_tasks: str | None) -> Sweep:
     """Return the sweep over a file's lines: over all of them, or over those that `--array` has chosen."""
     lines = []
     for number, line in enumerate(read_text(file).split("\n"), 1):
-        if len(os.fsencode(line)) > _LONGEST_LINE_BYTES:
+        if len(os.fsencode(line)) > COMMAND_BYTES:
             raise SifmanError(
-                f"{file}, line {number}: it is over the limit of {format_size(_LONGEST_LINE_BYTES)} for one argument",
+                f"{file}, line {number}: it is over the limit of {format_size(COMMAND_BYTES)} for one argument",
                 code="over-limit",
             )
         if line.strip():
