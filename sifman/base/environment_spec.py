@@ -42,6 +42,7 @@ class EnvironmentSpec:
             raise _invalid(f'{place} should be a table, with lines such as base = "python:3.12" under it')
         fields = TomlTable(table, place, "invalid-project")
         fields.warn_of_unknown_keys(_KEYS)
+        fields.warn_of_repeated_keys()
         if not fields.text("base"):
             raise _invalid(f"{place} has no base", 'a line such as base = "nvcr.io/nvidia/pytorch:24.10-py3"')
         for package in fields.texts("apt"):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import re
 import stat
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from sifman.base.errors import SifmanError, wrap_os_error
@@ -14,10 +14,8 @@ from sifman.base.log import logger
 from sifman.base.policy import Policy, PolicyFile, Scope, SignatureRule, location_in_network
 from sifman.base.public_key import read_public_keys
 from sifman.base.reference import DOCKER_HUB, Reference, is_host
-from sifman.base.setting_kinds import texts_in
-from sifman.base.text import excerpt, nearest
-from sifman.base.textfile import read_text
-from sifman.base.toml import location_of, parse_toml
+from sifman.base.text import excerpt
+from sifman.base.toml_table import TomlTable
 
 SYSTEM_FOLDER = Path("/etc/sifman")
 
@@ -25,6 +23,7 @@ CheckSetting = Callable[[str, object, Path], object]
 """Takes a setting's key, its value and its file, and returns the value as sifman uses it."""
 
 _FILE_NAME = "policy.toml"
+_INVALID = "invalid-policy"
 _KEYS = ("allow", "signatures", "settings")
 _NETWORK_SCOPE = re.compile(r"(?:(?:docker|oras|https?)://)?(?P<host>[^/]+)(?P<path>(?:/[\w.~+-]+)*)/*", re.ASCII)
 
@@ -38,12 +37,12 @@ def policy_paths(site_file: Path) -> list[Path]:
 def read_policy(paths: Sequence[Path], check_setting: CheckSetting) -> Policy:
     """Return the policy in those of the files that exist."""
     try:
-        return Policy(files=[_Reader(path, read_text(path)).read(check_setting) for path in paths if _exists(path)])
+        return Policy(files=[_read_file(path, check_setting) for path in paths if _exists(path)])
     except SifmanError as error:
         raise SifmanError(
             f"the site's policy cannot be read, so it allows nothing: {error}",
             "; ".join(filter(None, ("tell the site's administrator", error.hint))),
-            code="invalid-policy",
+            code=_INVALID,
         ) from error
 
 
@@ -66,86 +65,70 @@ def _exists(path: Path) -> bool:
     return True
 
 
-@dataclass(frozen=True)
-class _Reader:
-    """Turns the text of one policy file into its rules."""
+def _read_file(path: Path, check_setting: CheckSetting) -> PolicyFile:
+    """Return the rules in one policy file."""
+    top = TomlTable.read(path, _INVALID)
+    top.refuse_unknown_keys(_KEYS)
+    top.refuse_repeated_keys()
+    signatures, settings = _section(top, "signatures"), _section(top, "settings")
+    allowed = [_scope(text, top, "allow") for text in top.texts("allow") if text]
+    return PolicyFile(
+        path=path,
+        allow=None if top.raw("allow") is None else allowed,
+        signatures=_signature_rules(signatures, path),
+        settings=_fixed_settings(settings, path, check_setting),
+    )
 
-    path: Path
-    text: str
 
-    def read(self, check_setting: CheckSetting) -> PolicyFile:
-        tables = parse_toml(self.text, self.path)
-        for key in tables:
-            if key not in _KEYS:
-                similar = nearest(key.lower(), _KEYS, 1, cutoff=0)[0]
-                raise self._fault(key, f"a policy has no key '{excerpt(key)}'; the nearest is '{similar}'")
-        signatures, settings = self._section(tables, "signatures"), self._section(tables, "settings")
-        return PolicyFile(
-            path=self.path,
-            allow=self._allowed(tables["allow"]) if "allow" in tables else None,
-            signatures=self._signature_rules(signatures),
-            settings={key: self._setting(key, value, check_setting) for key, value in settings.items()},
+def _section(top: TomlTable, name: str) -> TomlTable:
+    section = top.section(name)
+    section.refuse_repeated_keys()
+    if section.raw("allow") is not None:
+        raise section.invalid(f"'allow' must stand above [{name}]", key="allow")
+    return section
+
+
+def _signature_rules(section: TomlTable, path: Path) -> list[SignatureRule]:
+    rules: dict[Scope, SignatureRule] = {}
+    for text, value in section.written.items():
+        if isinstance(value, dict):  # TOML splits a bare key at its dots
+            raise section.invalid('a registry needs quotes, as in "nvcr.io" = "ngc.pub"', key=text)
+        scope, key_files = _scope(text, section, text), list(filter(None, section.texts(text.lower())))
+        if scope.is_folder:
+            raise section.invalid(f"'{excerpt(text)}' is a folder, but only a registry has signatures", key=text)
+        if not key_files:
+            raise section.invalid(f"'{excerpt(text)}' names no key file", key=text)
+        if scope in rules:
+            raise section.invalid(f"there is a rule for {scope.text} already", key=text)
+        with section.blamed(text):
+            keys = [key for file in key_files for key in read_public_keys(path.parent / file)]
+        rules[scope] = SignatureRule(scope=scope, keys=keys, origin=f"the rule for '{scope.text}' in {path}")
+    for rule in list(rules.values()):
+        host, _, repository = rule.scope.text.partition("/")
+        if host == DOCKER_HUB and repository and "/" not in repository:  # docker.io/ubuntu also names an official image
+            official = Scope(f"{DOCKER_HUB}/library/{repository}")
+            rules.setdefault(official, replace(rule, scope=official))
+    return list(rules.values())
+
+
+def _fixed_settings(section: TomlTable, path: Path, check_setting: CheckSetting) -> dict[str, object]:
+    settings = {}
+    for key, value in section.written.items():
+        with section.blamed(key):
+            settings[key.lower()] = check_setting(key.lower(), value, path)
+    return settings
+
+
+def _scope(text: str, table: TomlTable, key: str) -> Scope:
+    """Return the scope that a text names. An error names the line of `key`."""
+    if text.startswith("/") and "\0" not in text:
+        return Scope(os.path.normpath(text))
+    match = _NETWORK_SCOPE.fullmatch(text.strip().lower())
+    # Without a dot or a port, the first part of an image's name is not a host but an account on Docker Hub.
+    if not match or not is_host(match["host"]) or not re.search("[.:]|^localhost$", match["host"]):
+        raise table.invalid(
+            f"'{excerpt(text)}' is neither a host with an optional path nor an absolute folder",
+            "write it as nvcr.io, docker.io/library or /sw/images, with no tag and no wildcard",
+            key=key,
         )
-
-    def _section(self, tables: Mapping[str, object], name: str) -> Mapping[str, object]:
-        section = tables.get(name, {})
-        if not isinstance(section, dict):
-            raise self._fault(name, f"'{name}' should be a section, which starts with the line [{name}]")
-        if "allow" in section:
-            raise self._fault("allow", f"'allow' must stand above [{name}]")
-        return section
-
-    def _allowed(self, value: object) -> list[Scope]:
-        return [self._scope(text, "allow") for text in self._texts(value, "allow")]
-
-    def _signature_rules(self, section: Mapping[str, object]) -> list[SignatureRule]:
-        rules: dict[Scope, SignatureRule] = {}
-        for text, value in section.items():
-            if isinstance(value, dict):  # TOML splits a bare key at its dots
-                raise self._fault(text, 'a registry needs quotes, as in "nvcr.io" = "ngc.pub"')
-            scope, key_files = self._scope(text, text), self._texts(value, text)
-            if scope.is_folder:
-                raise self._fault(text, f"'{excerpt(text)}' is a folder, but only a registry has signatures")
-            if not key_files:
-                raise self._fault(text, f"'{excerpt(text)}' names no key file")
-            if scope in rules:
-                raise self._fault(text, f"there is a rule for {scope.text} already")
-            try:
-                keys = [key for file in key_files for key in read_public_keys(self.path.parent / file)]
-            except SifmanError as error:
-                raise self._fault(text, str(error), error.hint) from error
-            rules[scope] = SignatureRule(scope=scope, keys=keys, origin=f"the rule for '{scope.text}' in {self.path}")
-        for rule in list(rules.values()):
-            host, _, path = rule.scope.text.partition("/")
-            if host == DOCKER_HUB and path and "/" not in path:  # docker.io/ubuntu also names an official image
-                official = Scope(f"{DOCKER_HUB}/library/{path}")
-                rules.setdefault(official, replace(rule, scope=official))
-        return list(rules.values())
-
-    def _setting(self, key: str, value: object, check_setting: CheckSetting) -> object:
-        try:
-            return check_setting(key, value, self.path)
-        except SifmanError as error:
-            raise self._fault(key, str(error)) from error
-
-    def _texts(self, value: object, key: str) -> tuple[str, ...]:
-        try:
-            return texts_in(value)
-        except ValueError as error:
-            raise self._fault(key, f"'{excerpt(key)}' {error}") from error
-
-    def _scope(self, text: str, key: str) -> Scope:
-        if text.startswith("/") and "\0" not in text:
-            return Scope(os.path.normpath(text))
-        match = _NETWORK_SCOPE.fullmatch(text.strip().lower())
-        # Without a dot or a port, the first part of an image's name is not a host but an account on Docker Hub.
-        if not match or not is_host(match["host"]) or not re.search("[.:]|^localhost$", match["host"]):
-            raise self._fault(
-                key,
-                f"'{excerpt(text)}' is neither a host with an optional path nor an absolute folder",
-                "write it as nvcr.io, docker.io/library or /sw/images, with no tag and no wildcard",
-            )
-        return Scope(location_in_network(Reference(host=match["host"], path=match["path"])))
-
-    def _fault(self, key: str, problem: str, hint: str | None = None) -> SifmanError:
-        return SifmanError(location_of(key, self.text, self.path) + problem, hint, code="invalid-policy")
+    return Scope(location_in_network(Reference(host=match["host"], path=match["path"])))

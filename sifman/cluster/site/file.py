@@ -10,10 +10,9 @@ from pathlib import Path
 
 from sifman.base.errors import SifmanError
 from sifman.base.expansion import expand_variables, first_unset_variable
+from sifman.base.limits import COMMAND_BYTES, TEXT_FILE_BYTES
 from sifman.base.platform import Platform, parse_platform
-from sifman.base.text import excerpt
-from sifman.base.textfile import read_text
-from sifman.base.toml import parse_toml
+from sifman.base.text import excerpt, format_size
 from sifman.base.toml_table import TomlTable
 from sifman.cluster.module_commands import require_command_name
 from sifman.cluster.module_records import require_module_name
@@ -72,8 +71,9 @@ class SiteFile:
 
 def read_site_file(file: Path, environ: Mapping[str, str]) -> SiteFile:
     """Return what a site file describes. Its relative paths start at its own folder."""
-    top = TomlTable(parse_toml(read_text(file), file), str(file), INVALID)
+    top = TomlTable.read(file, INVALID, most_bytes=TEXT_FILE_BYTES)
     top.refuse_unknown_keys(_TOP_KEYS)
+    top.refuse_repeated_keys()
     folder, modules = file.absolute().parent, top.raw("modules") or {}
     if not isinstance(modules, dict):
         raise top.invalid("'modules' should consist of tables such as [modules.pytorch]")
@@ -112,11 +112,10 @@ def _read_entry(
     if not table.text("image"):
         raise table.invalid("it has no 'image'", 'a line image = "..."; and quotes around a name that has a dot')
     table.refuse_unknown_keys(_ENTRY_KEYS)
+    table.refuse_repeated_keys()
     with table.blamed():
         name = require_module_name(f"{name.strip().strip('/')}/VERSION").removesuffix("/VERSION")
-    keep = 1 if table.raw("keep") is None else table.raw("keep")
-    if type(keep) is not int or not 1 <= keep <= MOST_KEPT:
-        raise table.invalid(f"'keep' should be a whole number from 1 to {MOST_KEPT}, without quotes")
+    keep = table.number("keep", least=1, most=MOST_KEPT) or 1
     env = table.variables("env")
     for variable in env:
         require_variable_name(variable, f"{table.place}: ")
@@ -171,6 +170,9 @@ def _commands(table: TomlTable) -> dict[str, Sequence[str]]:
 
 def command_words(name: str, line: object) -> list[str]:
     """Return the words that a command stands for. They are a list, or one text that is split as a shell would."""
+    if isinstance(line, str) and len(line) > COMMAND_BYTES:
+        limit = format_size(COMMAND_BYTES)
+        raise SifmanError(f"the command {excerpt(name)} is over the limit of {limit}", code="over-limit")
     try:
         words = shlex.split(line) if isinstance(line, str) else line
     except ValueError as error:

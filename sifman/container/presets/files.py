@@ -11,8 +11,6 @@ from sifman.base.files import names_in
 from sifman.base.log import warn_once
 from sifman.base.settings import site_file, user_file
 from sifman.base.text import excerpt, format_list
-from sifman.base.textfile import read_text
-from sifman.base.toml import parse_toml
 from sifman.base.toml_table import TomlTable
 from sifman.launch.envfile import require_variable_name
 
@@ -85,8 +83,9 @@ def _preset_files(environ: Mapping[str, str]) -> dict[str, Path]:
 
 
 def _read_preset(name: str, file: Path) -> Preset:
-    table = TomlTable(parse_toml(read_text(file), file), str(file), _INVALID)
+    table = TomlTable.read(file, _INVALID)
     table.warn_of_unknown_keys(_KEYS)
+    table.warn_of_repeated_keys()
     env = table.variables("env")
     for variable in env:
         require_variable_name(variable, f"{file}: ")

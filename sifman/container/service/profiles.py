@@ -8,14 +8,13 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from sifman.base.errors import NotFoundError, SifmanError
 from sifman.base.expansion import expand_variables
 from sifman.base.folders import RECIPES
-from sifman.base.text import excerpt, format_list, nearest
-from sifman.base.textfile import read_text
-from sifman.base.toml import location_of, parse_toml
+from sifman.base.limits import COMMAND_BYTES
+from sifman.base.text import excerpt, format_list, format_size
+from sifman.base.toml_table import TomlTable
 from sifman.launch.envfile import require_variable_name
 
 
@@ -41,59 +40,42 @@ class Profile:
     """How many seconds the service may take to become ready."""
 
 
-class _ExpectedValue(NamedTuple):
-    toml_type: type
-    description: str
-
-
 _LARGEST_NUMBER = 65535
-_TEXT = _ExpectedValue(str, "text in quotes")
-_KEYS = {
-    "image": _TEXT,
-    "command": _ExpectedValue(list, 'a list such as ["python", "serve.py"]'),
-    "env": _ExpectedValue(dict, "a table of NAME = VALUE"),
-    "binds": _ExpectedValue(list, 'a list such as ["/data:/data:ro"]'),
-    "presets": _ExpectedValue(list, 'a list such as ["mpi"]'),
-    "gpu": _ExpectedValue(bool, "true or false"),
-    "activate": _TEXT,
-    "port": _ExpectedValue(int, f"a number up to {_LARGEST_NUMBER}"),
-    "host": _TEXT,
-    "ready": _TEXT,
-    "timeout": _ExpectedValue(int, f"a number of seconds up to {_LARGEST_NUMBER}"),
-}
+_KEYS = ("image", "command", "env", "binds", "presets", "gpu", "activate", "port", "host", "ready", "timeout")
 _SYNONYMS = {"mounts": "binds", "gpus": "gpu", "with": "presets"}
 
 
 def read_profile(name: str, environ: Mapping[str, str]) -> Profile:
     """Return the profile in a file, or one that ships with sifman. `environ` has the variables that binds may use."""
     file = _file_of(name)
-    text = read_text(file).replace("\N{NO-BREAK SPACE}", " ")
-    fields = {}
-    for written_key, toml_value in parse_toml(text, file).items():
-        key = _SYNONYMS.get(written_key.lower(), written_key.lower())
-        location = location_of(written_key, text, file)
-        if key not in _KEYS:
-            suggestion = nearest(key, _KEYS, 1, cutoff=0)[0]
-            raise SifmanError(
-                f"{location}a profile has no '{excerpt(written_key)}'; the nearest is '{suggestion}'",
-                code="invalid-profile",
-            )
-        try:
-            fields[key] = _field_value(key, _checked(key, toml_value), file.parent, environ)
-        except ValueError as error:
-            message = f"{location}'{written_key}' should be {_KEYS[key].description}"
-            raise SifmanError(message, code="invalid-profile") from error
-        if key == "env":
-            for variable in fields[key]:
-                require_variable_name(variable, location)
-    return Profile(**fields)
+    table = TomlTable.read(file, "invalid-profile", synonyms=_SYNONYMS)
+    table.refuse_unknown_keys(_KEYS)
+    table.warn_of_repeated_keys()
+    env = table.variables("env")
+    for variable in env:
+        require_variable_name(variable, table.location("env"))
+    binds = [os.path.expanduser(expand_variables(bind, environ)) for bind in table.words("binds")]
+    timeout = table.number("timeout", least=0, most=_LARGEST_NUMBER)
+    return Profile(
+        image=_anchored(table.exact_text("image"), file.parent),
+        command=_command(table),
+        env=env,
+        binds=[os.path.join(file.parent, bind) for bind in binds],
+        presets=table.words("presets"),
+        gpu=None if table.raw("gpu") is None else table.flag("gpu"),
+        activate=_anchored(table.exact_text("activate"), file.parent),
+        port=table.number("port", least=0, most=_LARGEST_NUMBER),
+        host=table.exact_text("host", Profile.host),
+        ready=table.exact_text("ready"),
+        timeout=Profile.timeout if timeout is None else timeout,
+    )
 
 
 def _file_of(name: str) -> Path:
     if os.path.isfile(name):
         return Path(os.path.abspath(name))
     shipped = {path.name: path for path in RECIPES.glob("*.toml")}
-    if file := shipped.get(name) or shipped.get(f"{name}.toml"):
+    if file := shipped.get(name.lower()) or shipped.get(f"{name.lower()}.toml"):
         return file
     raise NotFoundError(
         f"{excerpt(name)} is no file, nor one of sifman's profiles: {format_list(sorted(shipped))}",
@@ -101,36 +83,25 @@ def _file_of(name: str) -> Path:
     )
 
 
-def _checked(key: str, value: Any) -> Any:
-    """Return a value if it suits its key, or raise ValueError. A command or a list of one may be a text."""
-    if key == "command" and isinstance(value, str):
-        value = shlex.split(value)
-    elif key in ("binds", "presets") and isinstance(value, str):
-        value = [value]
-    if type(value) is not _KEYS[key].toml_type:
-        raise ValueError(key)
-    if type(value) is int and not 0 <= value <= _LARGEST_NUMBER:
-        raise ValueError(key)
-
-    if isinstance(value, dict):
-        members = list(value.values())
-    elif isinstance(value, list):
-        members = value
-    else:
-        members = [value]
-    if any(isinstance(member, (list, dict)) or "\0" in str(member) for member in members):
-        raise ValueError(key)
-    return value
+def _command(table: TomlTable) -> list[str]:
+    """Return the words of the command, which is a list, or one text that is split as a shell would."""
+    if not isinstance(table.raw("command"), str):
+        return table.words("command")
+    line = table.exact_text("command")
+    if len(line) > COMMAND_BYTES:
+        raise SifmanError(
+            f"{table.location('command')}the command is over the limit of {format_size(COMMAND_BYTES)} for one text",
+            'a list such as ["python", "serve.py"]',
+            code="over-limit",
+        )
+    try:
+        return shlex.split(line)
+    except ValueError as error:
+        raise table.invalid(
+            "'command' has a quote that is not closed, or ends in a backslash", key="command"
+        ) from error
 
 
-def _field_value(key: str, value: Any, folder: Path, environ: Mapping[str, str]) -> Any:
-    """Return a checked value as `Profile` holds it. Relative paths start at the profile's folder."""
-    if key == "env":
-        return {name: str(text).lower() if isinstance(text, bool) else str(text) for name, text in value.items()}
-    if key == "binds":
-        return [os.path.join(folder, os.path.expanduser(expand_variables(str(bind), environ))) for bind in value]
-    if key in ("command", "presets"):
-        return [str(word) for word in value]
-    if key in ("image", "activate") and re.match(r"\.\.?/", value):
-        return os.path.normpath(folder / value)
-    return value
+def _anchored(text: str, folder: Path) -> str:
+    """Return an absolute path for a text that starts with ./ or ../, and any other text as it is."""
+    return os.path.normpath(folder / text) if re.match(r"\.\.?/", text) else text
