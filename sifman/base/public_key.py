@@ -10,6 +10,7 @@ from pathlib import Path
 
 from sifman.base.errors import SifmanError
 from sifman.base.files import sha256_hex
+from sifman.base.limits import SHORT_FILE_BYTES
 from sifman.base.textfile import read_text
 
 _PEM_BLOCK = re.compile(r"-----BEGIN PUBLIC KEY-----([^-]+)-----END PUBLIC KEY-----")
@@ -30,9 +31,12 @@ class PublicKey:
 
 def read_public_keys(file: Path) -> list[PublicKey]:
     """Return the keys in a PEM file, such as the cosign.pub that `cosign generate-key-pair` writes."""
-    text = read_text(file)
+    text = " ".join(read_text(file, most_bytes=SHORT_FILE_BYTES).split())
+    blocks = _PEM_BLOCK.findall(text)
+    if blocks and len(blocks) < max(text.count("BEGIN PUBLIC KEY"), text.count("END PUBLIC KEY")):
+        raise SifmanError(f"{file} has a public key that is cut off", "copy the key again", code="invalid-key")
     with suppress(ValueError):
-        ders = [base64.b64decode("".join(block.split()), validate=True) for block in _PEM_BLOCK.findall(text)]
+        ders = [base64.b64decode("".join(block.split()), validate=True) for block in blocks]
         if ders and all(ders):
             return [PublicKey(file=file, der=der) for der in ders]
     problem = "is a private key, and not a public one" if "PRIVATE KEY-----" in text else "holds no whole public key"
