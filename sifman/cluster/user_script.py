@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from sifman.base.errors import SifmanError
 from sifman.base.limits import TEXT_FILE_BYTES
 from sifman.base.log import ignoring, logger
+from sifman.base.textfile import read_start
 from sifman.launch.container_image import ContainerImage
 from sifman.launch.image_command import INTERPRETER
+from sifman.launch.scripts import require_readable_by, script_text
 
 _START_OF_COMMAND = r"(?:^|[;&|({`]|\b(?:then|do|else|time|exec)\s)\s*"
 _REMEDY_BY_PROGRAM = {
@@ -49,10 +51,20 @@ def find_user_script(command: Sequence[str]) -> UserScript | None:
     position = 1 if len(command) > 1 and INTERPRETER.fullmatch(os.path.basename(command[0])) else 0
     if not command or not os.path.isfile(command[position]):
         return None
-    with ignoring(OSError), open(command[position], "rb") as file:
-        # `read_text` would refuse what an interpreter runs all the same, such as a comment in another encoding.
-        data = file.read(TEXT_FILE_BYTES).removeprefix(codecs.BOM_UTF8)
-        if b"\0" not in data.partition(b"\n")[0]:
-            text = os.fsdecode(data).replace("\r\n", "\n")
-            return UserScript(position=position, name=command[position], text=text)
+    name = command[position]
+    with ignoring(OSError), open(name, "rb") as file:
+        head = read_start(file, TEXT_FILE_BYTES)
+        text = script_text(name, head)
+        if "\0" not in text.partition("\n")[0]:
+            if position:
+                _warn_if_unreadable(command[0], name, head)
+            return UserScript(position=position, name=name, text=text)
     return None
+
+
+def _warn_if_unreadable(interpreter: str, name: str, head: bytes) -> None:
+    """Warn of a script that its interpreter may fail on. A launch checks only a script that is the first word."""
+    try:
+        require_readable_by([interpreter], name, head)
+    except SifmanError as error:
+        logger.warning("%s; this mends it: %s", error, error.hint)

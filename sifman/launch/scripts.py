@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from sifman.base.contents import PathKind
 from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.log import logger
+from sifman.base.textfile import with_plain_newlines, with_plain_spaces
 from sifman.launch.container_image import ContainerImage
 
 _PYTHONS = ("python3", "python")
@@ -38,9 +39,10 @@ def with_interpreter(command: Sequence[str], image: ContainerImage, host_path: s
     if image.contents is None and suffix not in _INTERPRETERS_BY_SUFFIX and not script.startswith("."):
         return list(command)  # it may well be the image's own program
 
-    head = _read_head(script, host_path)
-    first_line = os.fsdecode(head.removeprefix(codecs.BOM_UTF8).partition(b"\n")[0])
-    shebang = first_line[2:].strip() if first_line.startswith("#!") else ""
+    with wrap_os_error(f"read {script}"), open(host_path, "rb") as file:
+        head = file.read(_HEAD_BYTES)
+    first_line = script_text(script, head).partition("\n")[0]
+    shebang = with_plain_spaces(first_line[2:]).strip() if first_line.startswith("#!") else ""
     if shebang:
         interpreter = _interpreter_from_shebang(shebang, image)
     elif suffix in _INTERPRETERS_BY_SUFFIX:
@@ -48,9 +50,38 @@ def with_interpreter(command: Sequence[str], image: ContainerImage, host_path: s
     else:
         return list(command)
     logger.debug("the command is a script on the host, so the image's %s runs it", interpreter[0])
-    if any(os.path.basename(word) in _SHELLS for word in interpreter):
-        _require_unix_text(script, head)
+    require_readable_by(interpreter, script, head)
     return [*interpreter, f"./{script}" if script.startswith("-") else script, *command[1:]]
+
+
+def script_text(script: str, head: bytes) -> str:
+    """Return a script's first bytes as text with plain newlines, or raise an error if no interpreter can read it.
+
+    `read_text` would refuse what an interpreter runs all the same, such as a comment in another encoding.
+    """
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise SifmanError(
+            f"{script} is saved as UTF-16, which interpreters cannot read",
+            "save it as UTF-8",
+            code="unreadable-script",
+        )
+    return with_plain_newlines(os.fsdecode(head.removeprefix(codecs.BOM_UTF8)))
+
+
+def require_readable_by(interpreter: Sequence[str], script: str, head: bytes) -> None:
+    """Raise an error, with the command that mends the script, if the interpreter would stumble over how it is saved."""
+    names = [os.path.basename(word) for word in interpreter]
+    is_python = any(name.startswith("python") for name in names)
+    has_bare_returns = b"\r" in head.partition(b"\n")[0].rstrip()
+    # Python takes them for line ends. To a shell or to Perl, a comment in the first line would hide the whole script.
+    if has_bare_returns and not is_python and (head.startswith(b"#") or b"\n" not in head.rstrip()):
+        raise SifmanError(
+            f"{script} has bare carriage returns as line ends, so its interpreter would see a single line",
+            f"sed -i 's/\\r$//; s/\\r/\\n/g' {shlex.quote(script)}",
+            code="unreadable-script",
+        )
+    if any(name in _SHELLS for name in names):
+        _require_unix_text(script, head)
 
 
 def _is_in_image(program: str, image: ContainerImage) -> bool:
@@ -58,19 +89,6 @@ def _is_in_image(program: str, image: ContainerImage) -> bool:
     if program.startswith("/"):
         return image.find(program) is PathKind.FILE
     return "/" not in program and bool(image.which(program))
-
-
-def _read_head(script: str, host_path: str) -> bytes:
-    """Return the first bytes of a script, or raise an error if no interpreter could read it."""
-    with wrap_os_error(f"read {script}"), open(host_path, "rb") as file:
-        head = file.read(_HEAD_BYTES)
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise SifmanError(
-            f"{script} is saved as UTF-16, which interpreters cannot read",
-            "save it as UTF-8",
-            code="unreadable-script",
-        )
-    return head
 
 
 def _interpreter_from_shebang(shebang: str, image: ContainerImage) -> list[str]:

@@ -7,12 +7,15 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from sifman.base.errors import SifmanError
+from sifman.base.limits import COMMAND_BYTES
 from sifman.base.log import logger
-from sifman.base.text import excerpt
+from sifman.base.text import excerpt, format_size
+from sifman.base.textfile import with_plain_spaces
 from sifman.scheduler.job import Directive
 
 SBATCH_LINE = re.compile(r"#SBATCH(?=[\s-]|$)")
 """Matches the start of a line with options for sbatch."""
+_IN_ANY_CASE = re.compile(r"#SBATCH\s+-", re.IGNORECASE)
 
 _VALUED_LETTERS: dict[str, str] = dict(
     re.findall(
@@ -51,17 +54,23 @@ def parse_set(text: str) -> Directive:
 def read_sbatch_lines(script_name: str, script_text: str) -> list[Directive]:
     """Return the options in a script's #SBATCH lines. As for sbatch, those after the first command do not count."""
     directives: list[Directive] = []
-    is_past_comments = False
-    for number, line in enumerate(script_text.split("\n"), 1):
+    is_past_comments, size = False, 0
+    for number, line in enumerate(with_plain_spaces(script_text).split("\n"), 1):
         place = f"{script_name}, line {number}"
         if not SBATCH_LINE.match(line.lstrip()):
             is_past_comments = is_past_comments or line.strip()[:1] not in ("", "#")
+            if not is_past_comments and _IN_ANY_CASE.match(line):
+                logger.warning("%s: the line is ignored, as sbatch ignores it, unless #SBATCH is in capitals", place)
         elif is_past_comments:
             logger.warning("%s: #SBATCH lines after the first command are ignored, as sbatch ignores them", place)
             break
         elif not SBATCH_LINE.match(line):
             logger.warning("%s: an indented #SBATCH line is ignored, as sbatch ignores it", place)
         else:
+            size += len(line)
+            if size > COMMAND_BYTES:
+                limit = format_size(COMMAND_BYTES)
+                raise SifmanError(f"{place}: the #SBATCH lines are over the limit of {limit}", code="over-limit")
             for directive in _options_in(_words_of(line, place), place):
                 if directive.name in _ABOUT_SBATCH_ITSELF:
                     logger.warning("%s: --%s is ignored, because it is about sbatch itself", place, directive.name)

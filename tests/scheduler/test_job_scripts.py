@@ -114,6 +114,21 @@ def test_a_command_that_the_image_lacks_is_refused(publish):
         dry_run(image, write("job.sh", "#!/bin/sh\r\n#SBATCH -N 1\r\n"), scheduler="slurm")
 
 
+def test_a_script_that_its_interpreter_cannot_read_is_not_submitted_in_silence(image, caplog):
+    write("job.sh", "#!/bin/sh\r#SBATCH -N 1\recho 1\r")
+    with fails("unreadable-script", "job.sh", "carriage returns") as raised:
+        dry_run(image, "job.sh")
+    dry_run(image, "sh", "job.sh")
+    assert raised.value.hint in caplog.text
+    subprocess.run(raised.value.hint, shell=True, check=True)
+    assert subprocess.check_output(["sh", "job.sh"]) == b"1\n"
+
+
+def test_a_python_script_may_have_bare_carriage_returns(publish):
+    write("job.py", "#!/usr/bin/env python3\r#SBATCH -N 3\rprint(1)\r")
+    assert "--nodes=3" in dry_run(publish(file("usr/bin/python3", "", 0o755)), "job.py", scheduler="slurm")
+
+
 def test_a_command_that_may_still_turn_up_is_let_pass(image, home, monkeypatch):
     for options in ({"check": False}, {"entrypoint": True}, {"env": {"PATH": "/x"}}):
         assert "pyhton" in dry_run(image, "pyhton", **options)
