@@ -11,7 +11,7 @@ from sifman.base.text import excerpt
 from sifman.base.textfile import read_text
 from sifman.launch.variables import VARIABLE_NAME
 
-_PIECE = re.compile(r"""'([^']*)'|"((?:[^"\\]|\\.)*)"|\\(.)|([^\s'"\\;]+)""")
+_PIECE = re.compile(r"""'([^']*)'|"([^"\\]*(?:\\.[^"\\]*)*)"|\\(.)|([^\s'"\\;]+)""")
 """Matches one piece of a shell's word: in single quotes, in double quotes, an escaped character, or plain text."""
 _QUOTE_IT = "put the whole value in single quotes"
 _LONGEST_NAME_SHOWN = 40
@@ -80,7 +80,7 @@ def _quoted_value(text: str, subject: str) -> str:
     rest = text[position:]
     if rest.startswith(("'", '"')):
         raise SifmanError(f"{subject} has a quote that is not closed on this line", code="invalid-variable")
-    if not re.fullmatch(r"\s*;?(\s+#.*)?", rest):
+    if not re.fullmatch(r"(\s*;)?(\s+#.*)?", rest):
         raise SifmanError(f"{subject} goes on after its closing quote", _QUOTE_IT, code="invalid-variable")
     return value
 
