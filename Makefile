@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-NAME = pull contents network scaling warm imports environments build site
+NAME = pull contents network scaling warm imports environments build site files
 EXTRA = test
 SECONDS = 180
 BIN := $(VENV)/bin

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from sifman.base.process_id import user_name
 
-_VARIABLE = re.compile(r"\$(\w+)|\$\{([^}]+)\}", re.ASCII)
+_VARIABLE = re.compile(r"\$(\w+)|\$\{([^{}]+)\}", re.ASCII)
 
 
 def expand_variables(text: str, environ: Mapping[str, str]) -> str:

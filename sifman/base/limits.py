@@ -11,6 +11,10 @@ TOML_KEY_PARTS = 50
 """The parts of one dotted key. The parser's time and memory grow with the square of their number."""
 YAML_ENTRIES = 200_000
 """The lines and commas of a YAML file together. They tell how long the parser takes, before it starts."""
+INCLUDES = 200
+"""How often a requirements file and those that it includes may include a file, all together."""
+INSTRUCTIONS = 2000
+"""The instructions of a Dockerfile. Each step keeps all variables, so memory grows with the square of their number."""
 
 # What a registry sends.
 MANIFEST_BYTES = 5_000_000

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from sifman.base.errors import SifmanError
 from sifman.base.folders import config_folder, personal_folder
+from sifman.base.limits import SHORT_FILE_BYTES
 from sifman.base.log import logger, warn_once
 from sifman.base.policy import Policy
 from sifman.base.policy_file import SYSTEM_FOLDER, policy_paths, read_policy
@@ -214,7 +215,7 @@ def _describe_unknown(key: str) -> str:
 
 def _from_file(file: Path, environ: Mapping[str, str]) -> Iterator[Assignment]:
     if os.path.isfile(file):
-        yield from parse_settings(read_text(file), file, environ)
+        yield from parse_settings(read_text(file, most_bytes=SHORT_FILE_BYTES), file, environ)
 
 
 def _from_variables(environ: Mapping[str, str]) -> Iterator[Assignment]:

@@ -25,7 +25,7 @@ from sifman.base.settings import (
 )
 from sifman.base.text import is_utf8
 from sifman.base.textfile import read_text
-from sifman.base.toml import parse_toml
+from sifman.base.toml import parse_toml, with_plain_layout
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ def _edited(file: Path, key: str, value: object) -> str:
     text = read_text(file) if os.path.exists(file) else ""
     if key not in parse_toml(text, file):  # a misspelt key that is in the file can be unset
         require_known_key(key)
-    table = tomlkit.parse(text)
+    table = tomlkit.parse(with_plain_layout(text))
     if value is None:
         table.pop(key, None)
     else:

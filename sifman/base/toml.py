@@ -20,11 +20,12 @@ else:
     import tomli as tomllib
 
 _KEY_PART = r"""(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')"""
+_STRING = "|".join([r'(?s:"""(?:[^\\]|\\.)*?"{3,5})', r"(?s:'''.*?'{3,5})", r'"(?:[^"\\\n]|\\.)*"', r"'[^'\n]*'"])
 
 
 def parse_toml(text: str, file: Path) -> Mapping[str, Any]:
-    """Return the tables of a TOML text, in which a no-break space counts as a space. `file` names it in errors."""
-    text = with_plain_spaces(text)
+    """Return the tables of a TOML text. `file` names it in errors."""
+    text = with_plain_layout(text)
     _refuse_deep_keys(text, file)
     try:
         return tomllib.loads(text)
@@ -39,6 +40,13 @@ def parse_toml(text: str, file: Path) -> Mapping[str, Any]:
             'write key = "text" or key = ["one", "two"], with straight quotes',
             code="invalid-toml",
         ) from error
+
+
+def with_plain_layout(text: str) -> str:
+    """Return TOML with a space for each no-break space outside its quotes. Within them it is the user's text."""
+    if "\N{NO-BREAK SPACE}" not in text:  # compiling the pattern would slow every start
+        return text
+    return re.sub(rf"({_STRING}|#.*)|\N{{NO-BREAK SPACE}}", lambda match: match[1] or " ", text)
 
 
 def location_of(key: str, text: str, file: Path) -> str:

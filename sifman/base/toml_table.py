@@ -11,7 +11,7 @@ from sifman.base.errors import SifmanError
 from sifman.base.limits import SHORT_FILE_BYTES
 from sifman.base.log import warn_once
 from sifman.base.text import excerpt, nearest
-from sifman.base.textfile import read_text
+from sifman.base.textfile import read_text, with_plain_spaces
 from sifman.base.toml import location_of, parse_toml
 
 
@@ -43,8 +43,8 @@ class TomlTable:
     def read(
         cls, file: Path, code: str, *, most_bytes: int = SHORT_FILE_BYTES, synonyms: Mapping[str, str] | None = None
     ) -> TomlTable:
-        """Return the table at the top of a file."""
-        text = read_text(file, most_bytes=most_bytes)
+        """Return the table at the top of a file, in which a no-break space is a space, even within quotes."""
+        text = with_plain_spaces(read_text(file, most_bytes=most_bytes))
         locate = partial(location_of, text=text, file=file)
         return cls(parse_toml(text, file), str(file), code, synonyms=synonyms, locate=locate)
 

@@ -68,7 +68,7 @@ def parse_explicit(text: str, file: Path, subdir: str) -> CondaLock:
             except ValueError as error:
                 raise invalid_recipe(f"{location}: the value of {variable[1]} is not a JSON string") from error
         elif line and line != "@EXPLICIT" and not line.startswith("#"):
-            address, _, fragment = re.sub(r"\s+#.*", "", line).partition("#")
+            address, _, fragment = re.sub(r"\s#.*", "", line).rstrip().partition("#")
             digits = re.sub(r"^(md5|sha256)[:=]", "", fragment)
             hashes = {"md5" if len(digits) == _HASH_LENGTHS["md5"] else "sha256": digits}
             packages.append(_listed_package(address, hashes, location, subdir))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import shlex
@@ -20,7 +21,12 @@ from sifman.builder.conda_prefix import CondaPrefix
 from sifman.builder.conda_projects import LocalProject
 from sifman.builder.executor import BUILD_FOLDER, build_bind
 from sifman.builder.pip_origins import direct_origins, reported_origins
-from sifman.builder.pip_requirements import own_requirement_lines, requirement_lines, requirements_fingerprint
+from sifman.builder.pip_requirements import (
+    own_requirement_lines,
+    require_few_includes,
+    requirement_lines,
+    requirements_fingerprint,
+)
 from sifman.gpu.tables import parse_version
 from sifman.launch.binds import Bind
 
@@ -54,7 +60,7 @@ class PipSection:
     ) -> PipSection:
         """Return the section that has these lines, whose paths start at `folder`."""
         lines, folders = [], set()
-        for written_line in _with_included(written, folder, including_files=()):
+        for written_line in _with_included(written, folder, including_files=(), includes=itertools.count(1)):
             line = _without_editable(written_line, environ)
             path = _path_in(line, folder, environ)
             if path and os.path.isdir(path):
@@ -118,15 +124,20 @@ class PipSection:
 # Reading the lines.
 
 
-def _with_included(lines: Sequence[str], folder: Path, *, including_files: tuple[Path, ...]) -> Iterator[str]:
+def _with_included(
+    lines: Sequence[str], folder: Path, *, including_files: tuple[Path, ...], includes: Iterator[int]
+) -> Iterator[str]:
     """Yield the lines with each `-r FILE` replaced by that file's. No option then depends on where it is written."""
     for line in lines:
         option, file = _file_option(line, folder) or ("", folder)
         if option != "-r":
             yield f"{option} {shlex.quote(str(file))}" if option and os.path.exists(file) else line
         elif (real_file := Path(os.path.realpath(file))) not in including_files:
+            require_few_includes(next(includes), file)
             included = own_requirement_lines(file)
-            yield from _with_included(included, file.parent, including_files=(*including_files, real_file))
+            yield from _with_included(
+                included, file.parent, including_files=(*including_files, real_file), includes=includes
+            )
 
 
 def _file_option(line: str, folder: Path) -> tuple[str, Path] | None:

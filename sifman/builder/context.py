@@ -12,6 +12,7 @@ from pathlib import Path
 
 from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.files import sha256_of
+from sifman.base.limits import SHORT_FILE_BYTES
 from sifman.base.textfile import read_text
 from sifman.builder.source_tree import IgnoreRule, SourceFile, SourceTree
 from sifman.sif.folders import entry_of, read_blocks
@@ -29,7 +30,7 @@ class BuildContext(SourceTree):
     def of(cls, dockerfile: Path, root: Path) -> BuildContext:
         """Return the context of a Dockerfile, with the rules of its own ignore file, or else of the folder's."""
         ignore_files = (dockerfile.with_name(f"{dockerfile.name}.dockerignore"), root / ".dockerignore")
-        text = next((read_text(file) for file in ignore_files if file.is_file()), "")
+        text = next((read_text(file, most_bytes=SHORT_FILE_BYTES) for file in ignore_files if file.is_file()), "")
         lines = (line.strip() for line in text.split("\n") if line.strip() and not line.startswith("#"))
         try:
             return cls(root=root, ignore_rules=[IgnoreRule.parse(line) for line in lines])

@@ -73,6 +73,7 @@ class _Scope:
     """The names whose default stands outside this stage."""
     used_arguments: set[str]
     _filled_values: dict[str, str] = field(default_factory=dict)
+    _filled_size: int = 0
 
     def replacement(self, placeholder: re.Match[str]) -> str:
         """Return what stands in the place of one {{ NAME }} of the stage's text."""
@@ -82,7 +83,11 @@ class _Scope:
         may_be_comment = _COMMENT_START.search(before) or before.lstrip().startswith("#")
         if is_comment_line or (may_be_comment and name not in self.values):
             return placeholder[0]
-        return self._value_of(name, start, outer_names=())
+        value = self._value_of(name, start, outer_names=())
+        self._filled_size += len(value)
+        if self._filled_size > TEXT_FILE_BYTES:
+            raise self._fault(start, name, f"makes the file grow by more than {format_size(TEXT_FILE_BYTES)}")
+        return value
 
     def _value_of(self, name: str, position: int, *, outer_names: tuple[str, ...]) -> str:
         """Return an argument's value with the arguments in it filled in. `outer_names` are waiting for this one."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 _SECTION = re.compile(
     r"(?im)^[ \t]*%(arguments|setup|files|environment|post|pre|runscript|startscript|test|labels|help|app\w+)\b(.*)$"
 )
-SOURCE_FIELD = re.compile(r"(?im)^[ \t]*(bootstrap|from|registry|namespace)[ \t]*:[ \t]*(.*?)[ \t]*(?:#.*)?$")
+SOURCE_FIELD = re.compile(r"(?im)^[ \t]*(bootstrap|from|registry|namespace)[ \t]*:([^#\n]*).*$")
 """A line of a header that is about where the stage's base comes from."""
 _STAGE_START = re.compile(r"(?im)^([ \t]*)bootstrap[ \t]*:")
 _STAGE_NAME = re.compile(r"(?im)^[ \t]*stage[ \t]*:")
@@ -47,7 +47,7 @@ class StageSource:
 
 def source_of_stage(header: str) -> StageSource:
     """Return what the header of a stage says about its base."""
-    fields = {key.lower(): value for key, value in SOURCE_FIELD.findall(header)}
+    fields = {key.lower(): value.strip(" \t") for key, value in SOURCE_FIELD.findall(header)}
     parts = (fields.get("registry"), fields.get("namespace"), fields["from"]) if fields.get("from") else ()
     return StageSource(agent=fields.get("bootstrap", "").lower(), image="/".join(filter(None, parts)))
 

@@ -13,7 +13,7 @@ from sifman.base.errors import NotFoundError, SifmanError
 from sifman.base.folders import RECIPES
 from sifman.base.log import logger
 from sifman.base.text import excerpt, format_list
-from sifman.base.textfile import read_text
+from sifman.base.textfile import read_text, with_plain_spaces
 from sifman.builder import apt, conda, conda_lock, definition, pip
 from sifman.builder.dockerfile import plan as dockerfile
 from sifman.builder.planning import BuildPlan, PlanInputs, Recipe, RecipeKind
@@ -53,7 +53,7 @@ KINDS = (
     RecipeKind(
         title="a definition file",
         name_pattern=r"\.def$",
-        text_pattern=r"(?im)^\s*bootstrap\s*:",
+        text_pattern=r"(?im)^[^\S\n]*bootstrap\s*:",
         names_in_folder=("Apptainer.def", "Singularity"),
         default_name=_name_after_file,
         plan=definition.plan,
@@ -61,7 +61,7 @@ KINDS = (
     RecipeKind(
         title="a Dockerfile",
         name_pattern=r"dockerfile|containerfile",
-        text_pattern=r"(?im)^\s*from\s+\S",
+        text_pattern=r"(?im)^[^\S\n]*from\s+\S",
         names_in_folder=("Dockerfile", "Containerfile"),
         default_name=_name_after_file,
         has_stages=True,
@@ -94,7 +94,7 @@ def find_recipe(argument: str) -> Recipe:
     if "\N{NO-BREAK SPACE}" in text and not kind.is_passed_on:
         logger.warning("%s has non-breaking spaces, as from a web page; they are read as spaces", file)
     _note_curly_quotes(file, text)
-    return Recipe(file=file, kind=kind, text=text.replace("\N{NO-BREAK SPACE}", " "))
+    return Recipe(file=file, kind=kind, text=with_plain_spaces(text))
 
 
 def _note_curly_quotes(file: Path, text: str) -> None:

@@ -14,13 +14,13 @@ from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.files import hash_of_file, replacing
 from sifman.base.text import excerpt
 from sifman.base.textfile import encoded_like, read_text
-from sifman.base.toml import parse_toml
+from sifman.base.toml import parse_toml, with_plain_layout
 
 
 def toml_document(text: str, file: Path) -> Any:
     """Return a TOML text as tables that can be edited, and written back with their comments and layout."""
     try:
-        return tomlkit.parse(text)
+        return tomlkit.parse(with_plain_layout(text))
     except TOMLKitError as error:
         raise SifmanError(f"{file} cannot be edited: {excerpt(str(error))}", code="invalid-toml") from error
 

@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 from sifman.base import limits
+from sifman.base.settings_file import set_setting
 from sifman.base.textfile import encoded_like
+from sifman.base.toml import parse_toml
 from sifman.container.service.profiles import Profile, read_profile
 from tests.lab.errors import fails
 from tests.lab.user_files import KINDS
@@ -109,6 +111,7 @@ def test_a_shipped_profiles_name_may_have_capitals():
         ("service profile", 'mounts = ["/a"]\nbinds = ["/b"]', ["line 1", "'mounts'", "'binds'"]),
         ("sifman.toml", '[environments.a]\nbase = "a"\nBase = "b"', ["[environments.a]", "'base'", "'Base'"]),
         ("environment.yml as a recipe", "dependencies: [a]\ndependencies: [b]", ["line 1", "'dependencies'", "line 2"]),
+        ("pyproject.toml", '[project]\nDependencies = ["a"]', ["'Dependencies'"]),
         ("batch script", "#!/bin/sh\n#sbatch -N 2", ["line 2", "#SBATCH"]),
     ],
 )
@@ -163,7 +166,7 @@ def test_a_file_up_to_the_limit_is_read_whole(size):
     assert read("env file", "#" * (size - 4) + "\nA=1") == {"A": "1"}
 
 
-_SHORT_KINDS = ("policy", "preset", "service profile", "public keys")
+_SHORT_KINDS = ("policy", "preset", "service profile", "public keys", ".dockerignore")
 
 
 @pytest.mark.parametrize("title", [title for title in KINDS if title != "batch script"])
@@ -185,6 +188,8 @@ _COSTLY = {
     "aliases of aliases": ("conda-lock.yml", _NESTED_ALIASES + "version: *a24\npackage: [a]", "aliases"),
     "a long list": ("environment.yml as a recipe", f"dependencies: [{'a,' * limits.YAML_ENTRIES}]\n", "200000"),
     "a long command": ("service profile", f'command = "{_LONG_WORD}"', "100 kB"),
+    "many instructions": ("Dockerfile", "FROM a\n" + "RUN a\n" * limits.INSTRUCTIONS, "2000"),
+    "a doubling variable": ("Dockerfile", "FROM a\nENV A=xx\n" + "ENV A=$A$A\n" * 23, "line 25"),
     "a long #SBATCH line": ("batch script", f"#SBATCH -J {_LONG_WORD}", "100 kB"),
 }
 
@@ -194,6 +199,25 @@ def test_a_small_file_that_would_take_long_is_refused(case):
     title, text, fact = _COSTLY[case]
     with fails("over-limit", KINDS[title].file_name, fact):
         read(title, text)
+
+
+@pytest.mark.parametrize("title", ["requirements.txt as a recipe", "requirements.txt of an environment"])
+def test_too_many_includes_are_refused(title):
+    for number in range(limits.INCLUDES + 1):
+        Path(f"{number}.txt").write_text(f"-r {number + 1}.txt")
+    with fails("over-limit", "200.txt"):
+        read(title, "-r 0.txt")
+
+
+@pytest.mark.parametrize("quote", ['"', "'", '"""', "'''"])
+def test_a_no_break_space_in_a_settings_path_stays(quote):
+    text = f"# it's ours\nstore = {quote}/my store{quote} # {quote}\njobs = 2".replace(" ", NO_BREAK_SPACE)
+    assert parse_toml(text, Path("config.toml")) == {"store": f"/my{NO_BREAK_SPACE}store", "jobs": 2}
+
+
+def test_a_settings_file_with_no_break_spaces_can_be_changed(tmp_path):
+    file = KINDS["settings"].save(tmp_path, f"offline{NO_BREAK_SPACE}= true\n")
+    assert set_setting(file, "jobs", ["2"]).read_text() == "offline = true\njobs = 2\n"
 
 
 def test_a_site_files_long_command_is_refused():

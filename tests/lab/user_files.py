@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from sifman.base import rattler
+from sifman.base.conda_solver import own_subdir
 from sifman.base.environment_spec import EnvironmentSpec
 from sifman.base.policy_file import read_policy
 from sifman.base.project import Project, read_project
@@ -122,7 +122,7 @@ def _read_preset(file):
     return named_presets([file.name], {"XDG_CONFIG_HOME": str(file.parents[2]), "SIFMAN_SITE_CONFIG": "/dev/null"})
 
 
-_SUBDIR = rattler.own_subdir()
+_SUBDIR = own_subdir()
 _ARCHIVE = f"https://conda.example.org/conda-forge/{_SUBDIR}/package-<N>-1.0-0.conda"
 _REQUIREMENTS = _repeating("# Café\n--extra-index-url https://example.org/simple\n", "package-<N> >= 1.0  # why\n")
 _ENVIRONMENT_YML = _repeating(

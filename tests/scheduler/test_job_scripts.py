@@ -202,11 +202,13 @@ def header_on_node(path):
 def test_the_header_tells_the_driver_and_survives_a_broken_one(tmp_path):
     programs = stand_in_driver(tmp_path, "535.104.05")
     fixed = {"image": "it's $(image)\\x1b", "lock": "sha256:1", "command": "a", "node": "n1"}
-    gpus = "1 granted; the node has NVIDIA A100-SXM4-40GB"
+    gpus = "device 1 granted; the node has NVIDIA A100-SXM4-40GB"
     assert header_on_node(programs) == {**fixed, "driver": "535.104.05", "GPUs": gpus}
     (programs / "nvidia-smi").write_text("#!/bin/sh\necho NVIDIA-SMI has failed, sorry; exit 9")
     assert (
-        header_on_node(programs) == header_on_node(tmp_path) == {**fixed, "driver": "none found", "GPUs": "1 granted"}
+        header_on_node(programs)
+        == header_on_node(tmp_path)
+        == {**fixed, "driver": "none found", "GPUs": "device 1 granted"}
     )
 
 

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from sifman.base.errors import SifmanError
+from sifman.base.limits import INSTRUCTIONS
 from sifman.base.text import excerpt
 from sifman.builder.dockerfile.faults import Faults, InstructionError
 from sifman.builder.dockerfile.words import expand, split_words
@@ -103,12 +105,14 @@ def parse_dockerfile(text: str, file: str, faults: Faults) -> list[Instruction]:
     lines = text.split("\n")
     escape = _escape_of(lines, faults)
     unread = list(enumerate(lines, 1))[::-1]
-    instructions = []
+    instructions: list[Instruction] = []
     while unread:
         number, joined = _take_joined_line(unread, escape)
         if joined:
             with faults.noting(number):
                 instructions.append(_parse_instruction(joined, unread, file=file, line=number, escape=escape))
+        if len(instructions) > INSTRUCTIONS:
+            raise SifmanError(f"{file} is over the limit of {INSTRUCTIONS} instructions", code="over-limit")
     return instructions
 
 

@@ -6,7 +6,8 @@ import re
 from collections.abc import Mapping
 from functools import cache
 
-from sifman.base.text import excerpt
+from sifman.base.limits import TEXT_FILE_BYTES
+from sifman.base.text import excerpt, format_size
 from sifman.builder.dockerfile.faults import InstructionError
 
 _NAME = re.compile(r"[0-9]+|[-@*#?$!]|\w+")
@@ -51,6 +52,7 @@ class _Expansion:
         self._quotes = quotes
         self._position = 0
         self._depth = 0
+        self._filled_size = 0
 
     def read_until(self, stops: str, *, is_pattern: bool = False) -> str:
         """Return the expanded text before the next of the characters `stops`, which is left to be read.
@@ -86,6 +88,14 @@ class _Expansion:
         return "".join(result)
 
     def _read_variable(self) -> str:
+        """Return what `_read_value` does, unless the text grows too much, as `ENV A=$A$A` in many lines makes it."""
+        value = self._read_value()
+        self._filled_size += len(value)
+        if self._filled_size > TEXT_FILE_BYTES:
+            raise InstructionError(f"the variables grow to more than {format_size(TEXT_FILE_BYTES)}", code="over-limit")
+        return value
+
+    def _read_value(self) -> str:
         """Return the value of what follows a dollar sign."""
         if self._peek() != "{":
             name = self._match(_NAME)

@@ -15,6 +15,7 @@ from packaging.utils import canonicalize_name
 from sifman.base.environment_spec import EnvironmentSpec
 from sifman.base.errors import SifmanError
 from sifman.base.json_object import JsonObject
+from sifman.base.log import warn_once
 from sifman.base.text import excerpt, format_list
 from sifman.base.toml import parse_toml
 from sifman.environments.dependencies import Declaration, Dependency, absolute_path
@@ -90,6 +91,9 @@ def lists_its_dependencies(tables: JsonObject) -> bool:
 
 def _tables_in(text: str, file: Path) -> JsonObject:
     tables = JsonObject(dict(parse_toml(text, file)), str(file))
+    for key in (*tables.fields, *tables.child("project").fields):
+        if key != key.lower():
+            warn_once(f"{file}: ignored '{excerpt(key)}', because the keys of a pyproject.toml are in lower case")
     tables.child("project").texts("dependencies")
     tables.child("tool").child("uv").child("sources")
     return tables

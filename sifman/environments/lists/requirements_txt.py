@@ -13,6 +13,7 @@ from packaging.utils import canonicalize_name
 from sifman.base.environment_spec import EnvironmentSpec
 from sifman.base.errors import SifmanError
 from sifman.base.text import excerpt
+from sifman.builder.pip_requirements import require_few_includes
 from sifman.environments.addresses import without_secrets
 from sifman.environments.dependencies import Declaration, Dependency, absolute_path
 from sifman.environments.files import ProjectFiles
@@ -132,4 +133,5 @@ class _Reader:
         inclusion = (file.resolve(), into is self.constraints)
         if inclusion not in self.included:
             self.included.add(inclusion)
+            require_few_includes(len(self.included), file)
             self.read(_numbered_lines(self.files.read(file), file), file.parent, into=into)
