@@ -12,12 +12,12 @@ from sifman.base.errors import SifmanError
 RECIPES = Path(__file__).parent.parent / "recipes"
 """The folder of the recipes and service profiles that ship with sifman."""
 WRAPPERS = ".sifman"
-"""The hidden folder, beside the module files, that holds their wrappers."""
+"""The hidden folder, beside the module files or in a project, that holds the wrappers."""
 
 
 def is_wrappers_folder(folder: Path) -> bool:
-    """Return whether a folder is one that a module of sifman's puts on PATH."""
-    return folder.match(f"{WRAPPERS}/*@*/bin")
+    """Return whether a folder is one that a module, or an environment's `activate`, puts on PATH."""
+    return folder.match(f"{WRAPPERS}/*/bin")
 
 
 def current_folder() -> Path:

@@ -16,7 +16,7 @@ from sifman.base.log import ignoring, logger
 from sifman.base.text import excerpt
 from sifman.cluster import generated
 from sifman.cluster.interpreter import find_interpreter
-from sifman.cluster.wrappers import WrapperTemplate
+from sifman.cluster.wrappers import WrapperTemplate, require_same_project
 from sifman.container.prepare import ExecOptions, prepare
 from sifman.container.presets.applying import require_presets_fit
 from sifman.gpu.tables import Version, parse_version
@@ -75,6 +75,7 @@ def add_kernel(
     ipykernel = _ipykernel_version(image, python, defaults, session)
     logger.debug("%s in %s has ipykernel %s", python, image.name, ipykernel)
 
+    may_replace = name is not None or not image.environment
     name = (name or "-".join(image.name_and_version())).lower()
     kernels_folder = _kernels_folder(folder, session)
     pinned = image.name if image.environment else image.pinned_reference
@@ -91,6 +92,8 @@ def add_kernel(
         kernels_folder.mkdir(parents=True, exist_ok=True)
     with changing(kernel.folder), wrap_os_error(f"write {kernel.folder}"):
         _require_ours_or_free(kernel.folder)
+        if not may_replace and (earlier := _read_kernel(kernel.folder)):
+            require_same_project(image, earlier.image, f"the kernel {name}")
         generated.make_folders(kernels_folder, kernel.folder)
         held = [] if image.environment else image.hold(session, options, kernel.holder, f"kernel {name}")
         generated.write(kernel.folder / _WRAPPER, wrappers.for_command(python), executable=True)

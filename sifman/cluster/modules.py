@@ -13,6 +13,7 @@ from sifman.cluster.interpreter import Interpreter, find_interpreter
 from sifman.cluster.module_commands import choose_commands
 from sifman.cluster.module_records import Module, find_modules, list_modules, require_module_name, reread
 from sifman.cluster.module_writing import erase_module, require_fit_for_path, write_module
+from sifman.cluster.wrappers import require_same_project
 from sifman.container.presets.applying import require_presets_fit
 from sifman.images.local import LocalImage, open_pinned
 from sifman.images.pull import PullOptions
@@ -58,6 +59,8 @@ def add_module(
         environment=image.defaults,
     )
     _require_not_from_site_file(module)
+    if name is None and image.environment and module.record_file.exists():
+        require_same_project(image, reread(module).image, f"the module {module.name}")
     with wrap_os_error(f"write the module {module.file}"):
         modules_folder.mkdir(parents=True, exist_ok=True)
     interpreter = find_interpreter(session.environ)

@@ -27,7 +27,7 @@ case ${{APPTAINER_CONTAINER:-${{SINGULARITY_CONTAINER:-}}}} in {own_container})
     sifman_folders=$PATH PATH= IFS=:
     set -f
     for sifman_folder in $sifman_folders; do
-        case $sifman_folder in */{wrappers}/*@*/bin) ;; *) PATH=${{PATH:+$PATH:}}$sifman_folder ;; esac
+        case $sifman_folder in */{wrappers}/*/bin) ;; *) PATH=${{PATH:+$PATH:}}$sifman_folder ;; esac
     done
     exec {inside}"$@" ;;
 ?*)
@@ -101,6 +101,16 @@ class WrapperTemplate:
         with ignoring(SifmanError):  # a login node may have no runtime
             spec["runtime"] = find_runtime(self.session.settings, self.session.environ).program
         return json.dumps(spec)
+
+
+def require_same_project(environment: LocalImage, earlier_image: str, subject: str) -> None:
+    """Refuse to replace another project's module or kernel, which has the same name because its folder has."""
+    if environment.name != earlier_image:
+        raise SifmanError(
+            f"{subject} is there already, for {earlier_image}",
+            "--name, with another name; or with that one, to replace it",
+            code="ambiguous-name",
+        )
 
 
 def _leading_words(words: Sequence[str]) -> str:

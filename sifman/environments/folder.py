@@ -18,6 +18,7 @@ from pathlib import Path
 
 from sifman.base.environment_spec import EnvironmentSpec
 from sifman.base.errors import wrap_os_error
+from sifman.base.folders import WRAPPERS
 from sifman.base.log import logger
 from sifman.cluster import generated
 from sifman.cluster.interpreter import find_interpreter
@@ -28,7 +29,6 @@ from sifman.launch.binds import Bind
 from sifman.launch.package_layer import COMMANDS_LABEL
 from sifman.launch.request import WrapperDefaults
 
-_TOP_FOLDER = ".sifman"
 _ACTIVATE = """\
 # Source this file in sh, bash or zsh. Python and the project's commands then run in the environment.
 if [ -n "${{_sifman_old_path+set}}" ]; then deactivate; fi
@@ -45,7 +45,7 @@ deactivate() {{
 
 def environment_folder(spec: EnvironmentSpec) -> Path:
     """Return an environment's folder in its checkout."""
-    return spec.root / _TOP_FOLDER / spec.name
+    return spec.root / WRAPPERS / spec.name
 
 
 def make_environment_folder(spec: EnvironmentSpec) -> None:

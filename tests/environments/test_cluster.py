@@ -77,6 +77,17 @@ def test_a_locked_submission_leaves_the_lock_file_alone(project, scheduler):
 
 
 @pytest.mark.huge
+def test_a_project_does_not_take_over_the_kernel_or_module_of_its_namesake(project, index):
+    index.add("ipykernel", "6.29", files={"ipykernel.py": "__version__ = '6.29'"})
+    project("add", "ipykernel")
+    namesake = project.clone(project.person, "elsewhere/my project")
+    for verb in ("kernel", "module"):
+        for _ in range(2):
+            project(verb, "add", ".")
+        assert str(project.folder) in namesake(verb, "add", ".", status=1, code="ambiguous-name").stderr
+
+
+@pytest.mark.huge
 def test_a_kernel_follows_the_project_and_a_module_stays_until_it_is_refreshed(project, index):
     person, modules = project.person, project.person.home / "modules"
     project.make_package("hello")

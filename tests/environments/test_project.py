@@ -201,3 +201,9 @@ def test_a_misspelt_name_gets_the_nearest(sifman, image, front, home):
     assert "try: training, if" in sifman("run", "trainig", "true", status=125).stderr
     assert "try: training, if" in sifman("check", "trainig", status=1).stderr
     assert "try: production, if" in sifman("info", "producton", status=1).stderr
+
+
+def test_a_script_may_activate_the_environment_that_it_runs_in(project):
+    project("add", "lightning")
+    script = ". .sifman/default/bin/activate; timeout 20 fabric"
+    assert project("run", ".", "sh", "-c", script).stdout == "lightning 1\n"
