@@ -78,7 +78,7 @@ def _gc_row(outcome: str, decision: GcDecision) -> tuple[str, ...]:
 @click.argument("image")
 @click.option("--reason", default="sifman hold", metavar="TEXT", help="What sifman ls shows.")
 @click.option("--release", is_flag=True, help="Lift your holds on IMAGE, those of links and projects too.")
-@click.option("-f", "--force", is_flag=True, help="With --release, lift other people's as well.")
+@click.option("-f", "--force", is_flag=True, help="With --release, lift those of jobs and of other people as well.")
 @options.platform
 def hold(image: str, reason: str, release: bool, force: bool, platform: str | None) -> None:
     """Keep an image from gc and rm, or let it go.

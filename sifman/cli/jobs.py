@@ -45,6 +45,7 @@ def _fields(record: JobRecord) -> dict[str, object]:
         "cluster": record.job.cluster,
         "name": record.name,
         "state": record.state and record.state.value,
+        "failed_tasks": record.failed_tasks or None,
         "submitted": datetime.fromtimestamp(record.submitted, timezone.utc),
         "image": record.image,
         "pinned": record.pinned,
@@ -70,6 +71,7 @@ def _show_one(record: JobRecord) -> None:
         "job": f"{record.job.id} ({record.job.scheduler} on {record.job.cluster})",
         "name": record.name,
         "state": _state(record),
+        "failed tasks": record.failed_tasks,
         "submitted": _age(record),
         "image": record.image,
         "pinned": record.pinned,
@@ -80,7 +82,9 @@ def _show_one(record: JobRecord) -> None:
         "log": record.job.log,
     }
     output.show_table([(label, text) for label, text in rows.items() if text])
-    output.show_line(f"\nTo repeat it:\n{record.repeat}")  # a table would wrap it, and it could not be pasted
+    hint = f" (for only the failed tasks, add --array={record.failed_tasks} before the image)"
+    title = f"To repeat it{hint if record.failed_tasks else ''}:"
+    output.show_line(f"\n{title}\n{record.repeat}")  # a table would wrap it, and it could not be pasted
 
 
 def _state(record: JobRecord) -> str:

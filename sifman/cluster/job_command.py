@@ -66,6 +66,8 @@ def read_job_command(job: Job, launch: JobLaunch) -> JobCommand:
                 code="missing-option",
             )
         logger.warning("the command has no %s, so only SIFMAN_TASK_ID tells its tasks apart", PLACEHOLDER)
+    if job.array and not sweep and PLACEHOLDER in launch.request.command:
+        logger.warning("--array leaves %s as it is; --each puts the task's number there", PLACEHOLDER)
     return JobCommand(launch=launch, sweep=sweep, script=find_user_script(launch.request.command))
 
 

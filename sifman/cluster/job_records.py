@@ -17,9 +17,9 @@ from sifman.base.folders import personal_folder
 from sifman.base.json_object import JsonObject
 from sifman.base.log import ignoring, logger
 from sifman.base.text import excerpt, format_duration
-from sifman.scheduler.job import Submitted
+from sifman.scheduler.job import Submitted, format_array
 from sifman.scheduler.job_state import JobState
-from sifman.scheduler.protocol import UNKNOWN_QUEUE
+from sifman.scheduler.protocol import UNKNOWN_QUEUE, Scheduler
 from sifman.scheduler.table import scheduler_named
 from sifman.store.layout import readable_name
 
@@ -47,6 +47,8 @@ class JobRecord:
     repeat: str
     state: JobState | None = None
     """On disk it is set only once the job's outcome is known."""
+    failed_tasks: str = ""
+    """For an array that has ended: the tasks that have not completed, in the form of `--array`."""
 
     @classmethod
     def read(cls, stored: JsonObject) -> JobRecord:
@@ -63,6 +65,7 @@ class JobRecord:
                 log=job.get("log", str),
                 cluster=job.get("cluster", str),
                 task_count=max(job.get("task_count", int), 1),
+                array=job.get("array", str, ""),
                 event_log=job.get("event_log", str),
             ),
             name=stored.get("name", str),
@@ -75,7 +78,13 @@ class JobRecord:
             folder=stored.get("folder", str),
             repeat=stored.get("repeat", str),
             state=next((state for state in JobState if state.value == stored.get("state", str, "")), None),
+            failed_tasks=stored.get("failed_tasks", str, ""),
         )
+
+
+def failed_tasks_of(job: Submitted, state: JobState, scheduler: Scheduler) -> str:
+    """Return the list of the tasks to blame for a job's state. It is empty except for an array that has failed."""
+    return format_array(scheduler.failed_tasks(job)) if state.is_failure and job.task_count > 1 else ""
 
 
 class JobRecords:
@@ -92,11 +101,11 @@ class JobRecords:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_json(file, {**asdict(record), "state": record.state and record.state.value}, mode=0o600)
 
-    def save_outcome(self, job: Submitted, state: JobState) -> None:
+    def save_outcome(self, job: Submitted, state: JobState, failed_tasks: str) -> None:
         """Note in a job's record how it has ended."""
         name_end = self._file(job, 0, ".json").name.removeprefix("0")
         if names := [name for name in names_in(self._folder) if name.endswith(name_end)]:
-            self.save(replace(self._read(names[-1]), state=state))
+            self.save(replace(self._read(names[-1]), state=state, failed_tasks=failed_tasks))
 
     def save_lines(self, job: Submitted, submitted: int, lines: Sequence[str]) -> Path:
         """Keep the lines of `--each-line` for as long as the job's record, and return the file that holds them."""
@@ -136,7 +145,7 @@ class JobRecords:
         by_queue: dict[tuple[str, str], dict[str, JobRecord]] = {}
         for record in records:  # an id that is used again belongs to the newest job
             by_queue.setdefault((record.job.scheduler, record.job.cluster), {})[record.job.id] = record
-        states: dict[tuple[Submitted, int], JobState] = {}
+        updated: dict[tuple[Submitted, int], JobRecord] = {}
         for (scheduler_name, queue), newest in by_queue.items():
             undecided = [record for record in newest.values() if not record.state]
             scheduler = scheduler_named(scheduler_name, self._environ)
@@ -147,8 +156,10 @@ class JobRecords:
             answers = scheduler.states([record.job for record in undecided])
             if len(answers) < len(undecided):
                 logger.warning("%s on %s does not answer, so some states are unknown", scheduler.title, queue)
-            states |= {(it.job, it.submitted): answers[it.job.id] for it in undecided if it.job.id in answers}
-        return [self._with_state(record, states.get((record.job, record.submitted))) for record in records]
+            for record in undecided:
+                if state := answers.get(record.job.id):
+                    updated[record.job, record.submitted] = self._with_state(record, state, scheduler)
+        return [updated.get((record.job, record.submitted), record) for record in records]
 
     def remove_old(self) -> None:
         """Remove the files of the jobs that were submitted long ago. Each file's name starts with that time."""
@@ -158,10 +169,8 @@ class JobRecords:
                 with ignoring(OSError):
                     (self._folder / name).unlink()
 
-    def _with_state(self, record: JobRecord, state: JobState | None) -> JobRecord:
-        if not state:
-            return record
-        updated = replace(record, state=state)
+    def _with_state(self, record: JobRecord, state: JobState, scheduler: Scheduler) -> JobRecord:
+        updated = replace(record, state=state, failed_tasks=failed_tasks_of(record.job, state, scheduler))
         if state.is_final:
             with ignoring(SifmanError):
                 self.save(updated)

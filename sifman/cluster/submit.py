@@ -17,7 +17,7 @@ from sifman.cluster.container_payload import CVMFS, FEDERATION_SCHEMES, containe
 from sifman.cluster.frozen_packages import with_frozen_packages
 from sifman.cluster.job_check import JobCheck, check_for, for_platform_of
 from sifman.cluster.job_command import read_job_command
-from sifman.cluster.job_records import JobRecord, JobRecords
+from sifman.cluster.job_records import JobRecord, JobRecords, failed_tasks_of
 from sifman.cluster.payloads import JobLaunch, environment_flags, sifman_payload
 from sifman.cluster.what_ran import NamedImage, repeat_command, without_password
 from sifman.container.presets.applying import require_presets_fit
@@ -166,10 +166,13 @@ def wait_for_job(script: JobScript, submitted: Submitted) -> int:
     release_ended_jobs(script.session)
 
     state = scheduler.states([submitted]).get(submitted.id) if status else JobState.COMPLETED
+    outcome = state if state and state.is_final else JobState.FAILED
+    failed_tasks = failed_tasks_of(submitted, outcome, scheduler)
     with ignoring(SifmanError):
-        JobRecords(script.session.environ).save_outcome(
-            submitted, state if state and state.is_final else JobState.FAILED
-        )
+        JobRecords(script.session.environ).save_outcome(submitted, outcome, failed_tasks)
+    if status:
+        tasks = f"; these tasks have not completed: {excerpt(failed_tasks)}" if failed_tasks else ""
+        logger.warning("job %s has ended with status %d (%s)%s", submitted.id, status, outcome.value, tasks)
     return status
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from sifman.base.errors import SifmanError
+from sifman.base.log import logger
 from sifman.base.process_id import user_name
 from sifman.base.reference import DIGEST
+from sifman.images.job_holds import release_ended_jobs
 from sifman.images.pull import PullOptions, ensure_pulled, settle_with_server
 from sifman.images.resolve import ResolvedImage, local_path, require_digest, resolve
 from sifman.images.session import Session
@@ -46,13 +48,19 @@ def hold_by_hand(image: str, reason: str, session: Session, options: PullOptions
 
 
 def release_by_hand(image: str, session: Session, *, everybody: bool) -> list[str]:
-    """Lift the user's holds on an image, or everybody's, and return them in words. An alias keeps its hold."""
+    """Lift the user's holds on an image, or everybody's, and return them in words.
+
+    An alias keeps its hold. So does a job that has not ended, unless `everybody`'s are lifted.
+    """
+    release_ended_jobs(session)
     digest = require_digest(resolve(image, session), session)
     lifted = []
     for store in session.stores.own:
         aliases = store.aliases.all()
         for file, hold in store.holds.on(digest).items():
-            if (everybody or hold.owner == user_name()) and not is_alias_hold(file, aliases):
+            if hold.job and not everybody:
+                logger.warning("the hold of %s stays until the job has ended; --force lifts it", hold)
+            elif (everybody or hold.owner == user_name()) and not is_alias_hold(file, aliases):
                 store.disk.remove(file)
                 lifted.append(str(hold))
                 _release_base(digest, file, session)

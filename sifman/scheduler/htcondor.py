@@ -84,6 +84,7 @@ class HTCondor(Scheduler):
             id=match[1],
             log=path_in(text, "output", cluster=match[1], process="*" if job.array else "0"),
             task_count=len(parse_array(job.array).numbers) if job.array else 1,
+            array=job.array or "",
             event_log=path_in(text, "log", cluster=match[1], process="0"),
         )
 
@@ -141,6 +142,14 @@ class HTCondor(Scheduler):
                     states[job.id] = state_of_job(known, job.task_count, others=others)
         without_log = [job for job in jobs if job.id not in states]
         return states | (self._states_in_ads(without_log) if without_log else {})
+
+    def failed_tasks(self, job: Submitted) -> list[int]:
+        """Return the failed tasks in the job's event log, which counts the tasks from 0."""
+        with ignoring(SifmanError):
+            events = latest_changes(read_events(job))
+            failed = {int(event.task) for event in events if event.state and event.state.is_failure}
+            return [number for position, number in enumerate(parse_array(job.array).numbers) if position in failed]
+        return []
 
     def _states_in_ads(self, jobs: Sequence[Submitted]) -> dict[str, JobState]:
         """Return the states that the access point's queue and its history give."""

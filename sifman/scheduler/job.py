@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
+from itertools import groupby
 from typing import NamedTuple
 
 from sifman.base.amounts import parse_period, parse_size
@@ -107,6 +108,8 @@ class Submitted:
     """The cluster to which the job was sent, if the scheduler has named one. Otherwise it is this machine's."""
     task_count: int = 1
     """How many tasks its array has."""
+    array: str = ""
+    """The list of those tasks, if the scheduler numbers them in a way of its own."""
     event_log: str = ""
     """The file in which the scheduler notes what becomes of the job, if it keeps one."""
 
@@ -167,6 +170,13 @@ def parse_array(text: str, option: str = "--array") -> TaskArray:
         numbers=list(dict.fromkeys(number for numbers in ranges for number in numbers)),
         most_at_once=int(limit) if has_limit else None,
     )
+
+
+def format_array(numbers: Iterable[int]) -> str:
+    """Return the list in Slurm's form that stands for these tasks, such as 2,5-9."""
+    # Within a run of consecutive numbers, each is the same distance from its position.
+    runs = ([number for _, number in run] for _, run in groupby(enumerate(sorted(numbers)), lambda it: it[1] - it[0]))
+    return ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
 
 
 def require_one_line(label: str, text: str, destination: str) -> None:

@@ -25,6 +25,11 @@ class JobState(Enum):
         """Whether this is a job's outcome, after which the scheduler need not be asked again."""
         return self not in (JobState.RUNNING, JobState.HELD, JobState.PENDING, JobState.ENDED)
 
+    @property
+    def is_failure(self) -> bool:
+        """Whether this is the outcome of a job that has not completed."""
+        return self.is_final and self is not JobState.COMPLETED
+
 
 def state_of_job(known: Sequence[JobState], task_count: int, *, others: JobState = JobState.ENDED) -> JobState:
     """Return a job's state from those of its tasks. The tasks that are not `known` have the state `others`."""

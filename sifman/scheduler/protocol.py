@@ -97,6 +97,9 @@ class Scheduler(Protocol):
     def states(self, jobs: Sequence[Submitted]) -> dict[str, JobState]:
         """Return the state of each of the user's own jobs, keyed by its id. One that cannot be learnt is left out."""
 
+    def failed_tasks(self, job: Submitted) -> list[int]:
+        """Return the numbers of an array's tasks that have ended without completing, as far as they can be learnt."""
+
     # Surveying the nodes.
 
     def cluster_name(self) -> str | None:

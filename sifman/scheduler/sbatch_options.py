@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sifman.base.errors import SifmanError
+from sifman.base.log import warn_once
 from sifman.base.process_id import user_name
 from sifman.base.text import excerpt
 from sifman.scheduler.job import (
@@ -160,7 +161,10 @@ def _log_pattern(job: Job, in_script: SbatchOptions, typed: SbatchOptions) -> st
     Slurm puts the working directory before a relative name, and then reads % and backslashes in all of it. So a
     working directory that has a % is written out, with the % doubled.
     """
-    default = "sifman-%A_%a.log" if job.array or in_script.has("array") else "sifman-%j.log"
+    is_array = job.array or in_script.has("array")
+    default = "sifman-%A_%a.log" if is_array else "sifman-%j.log"
+    if is_array and job.log and not re.search("%[0-9]*[aj]", job.log):
+        warn_once(f"all tasks will write into {excerpt(job.log)}; a %a in that name gives each its own log")
     name = job.log or in_script.value("output") or default
     workdir = os.path.abspath(typed.value("chdir") or in_script.value("chdir"))
     absolute = os.path.join(workdir.replace("%", "%%"), name)

@@ -228,7 +228,21 @@ class Slurm(Scheduler):
         return private_data is not None and "jobs" not in private_data
 
     def states(self, jobs: Sequence[Submitted]) -> dict[str, JobState]:
-        """Return the states that the controller knows, and for tasks that it has forgotten, those in the accounts."""
+        """Return each job's state, from those of its tasks."""
+        known = self._task_states(jobs)
+        return {job.id: state_of_job(list(known[job.id].values()), job.task_count) for job in jobs if job.id in known}
+
+    def failed_tasks(self, job: Submitted) -> list[int]:
+        """Return the failed tasks that the controller or the accounts still know."""
+        numbers: list[int] = []
+        for task, state in self._task_states([job]).get(job.id, {}).items():
+            if task and state.is_failure:
+                with ignoring(SifmanError):  # tasks that never started share a line, whose list Slurm may cut short
+                    numbers += parse_array(task.strip("_[]")).numbers
+        return numbers
+
+    def _task_states(self, jobs: Sequence[Submitted]) -> dict[str, dict[str, JobState]]:
+        """Return what `parse_states` does, from the controller, and from the accounts for what it has forgotten."""
         user = f"--user={os.getuid()}"
         listing = self._ask("squeue", "--all", "--noheader", user, "--array", "--states=all", "--format=%i|%T|%r")
         remembered = parse_states(listing or "")
@@ -246,7 +260,7 @@ class Slurm(Scheduler):
                 past = {task: state for task, state in past.items() if state.is_final}
             tasks = past | remembered.get(job.id, {})
             if tasks or listing is not None:
-                states[job.id] = state_of_job(list(tasks.values()), job.task_count)
+                states[job.id] = tasks
         return states
 
     @cached_property

@@ -45,12 +45,10 @@ class Sweep:
 
 def read_sweep(job: Job) -> Sweep | None:
     """Return the job's sweep, if it has one. The file is read now, so that a later edit does not change the job."""
-    if job.each is not None and (job.array or job.each_line is not None):
-        other = "--array" if job.array else "--each-line"
-        raise SifmanError(f"--each and {other} exclude each other", code="conflicting-options")
+    if job.each is not None and job.each_line is not None:
+        raise SifmanError("--each and --each-line exclude each other", code="conflicting-options")
     if job.each is not None:
-        _require_few_enough(len(parse_array(job.each, "--each").numbers), "--each")
-        sweep = Sweep(array=job.each)
+        sweep = _sweep_of_numbers(job.each, job.array)
     elif job.each_line is not None:
         sweep = _sweep_of_lines(Path(job.each_line), job.array)
     else:
@@ -62,6 +60,15 @@ def read_sweep(job: Job) -> Sweep | None:
             code="invalid-argument",
         )
     return sweep
+
+
+def _sweep_of_numbers(each: str, chosen_tasks: str | None) -> Sweep:
+    """Return the sweep over a list of numbers: over all of them, or over those that `--array` has chosen."""
+    numbers = parse_array(each, "--each").numbers
+    _require_few_enough(len(numbers), "--each")
+    if chosen_tasks and (strays := set(parse_array(chosen_tasks).numbers).difference(numbers)):
+        raise SifmanError(f"--array: there is no task {min(strays)} in --each {each}", code="invalid-argument")
+    return Sweep(array=chosen_tasks or each)
 
 
 def _sweep_of_lines(file: Path, chosen_tasks: str | None) -> Sweep:

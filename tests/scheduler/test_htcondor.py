@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 import sifman as api
+from sifman.scheduler.htcondor import HTCondor
+from sifman.scheduler.job import Submitted
 from tests.lab import software
 from tests.lab.driver import ngc_pytorch
 from tests.lab.images import Image, file, layer
@@ -173,3 +175,10 @@ def test_files_that_a_layer_deleted_do_not_travel(sifman, registry, home):
 def test_what_a_submit_file_cannot_hold_is_refused_by_name(sifman, image, flags, word, code, facts):
     done = sifman("submit", "--scheduler=htcondor", "--dry-run", *flags, image, "echo", word, status=1, code=code)
     assert [fact for fact in facts if fact not in done.stderr] == []
+
+
+def test_the_failed_tasks_have_the_users_numbers(tmp_path):
+    ends = [f"005 (007.00{task}.000) x\n\t(1) Normal termination (return value {task % 2})\n...\n" for task in range(4)]
+    (tmp_path / "events").write_text("".join(ends))
+    job = Submitted("htcondor", "7", "", task_count=4, array="10-40:10%2", event_log=str(tmp_path / "events"))
+    assert HTCondor({}).failed_tasks(job) == [20, 40]

@@ -8,13 +8,14 @@ import pytest
 
 import sifman as api
 from sifman.cluster.job_records import KEPT_SECONDS, JobRecords
+from sifman.images.holds import hold_by_hand, release_by_hand
 from sifman.images.job_holds import release_ended_jobs
 from sifman.scheduler.job import Submitted
 from sifman.scheduler.job_state import JobState
 from sifman.scheduler.slurm import Slurm
 from sifman.scheduler.slurm_states import parse_tasks
 from tests.lab.errors import fails
-from tests.lab.sessions import new_session
+from tests.lab.sessions import PULL, new_session
 
 TASK = "JobId=7\n   JobState={} Reason=None\n   Requeue=1 ExitCode=3:0\n"
 
@@ -103,3 +104,21 @@ def test_waiting_holds_and_states_ask_the_cluster_that_has_the_job(answer, image
     answer("b", squeue="CLUSTER: b\n", scontrol=TASK.format("FAILED"))
     release_ended_jobs(new_session())
     assert (len(api.info(image).holds), job.wait(), states()) == (0, 3, ["failed"])
+
+
+def test_a_failed_array_names_its_tasks_after_slurm_has_forgotten_them(answer, image, sifman):
+    api.submit(image, ["echo", "{}"], each="0-6")
+    answer(
+        squeue="7_0|COMPLETED|x\n7_1|TIMEOUT|x",
+        sacct="7_2|COMPLETED\n7_3|FAILED\n7_[4-6%2]|CANCELLED by 1\n7_0|COMPLETED\n7_1|TIMEOUT",
+    )
+    assert states() == ["timeout"]
+    assert json.loads(sifman("jobs", "7", "--json", env={"PATH": ""}).stdout)["failed_tasks"] == "1,3-6"
+
+
+def test_releasing_by_hand_spares_a_queued_job_unless_forced(answer, image):
+    api.submit(image, ["true"])
+    answer(squeue="7")
+    hold_by_hand(image, "paper", new_session(), PULL)
+    assert [hold.split()[0] for hold in release_by_hand(image, new_session(), everybody=False)] == ["paper"]
+    assert [hold.split()[:2] for hold in release_by_hand(image, new_session(), everybody=True)] == [["job", "7"]]

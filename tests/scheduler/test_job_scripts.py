@@ -146,7 +146,7 @@ def test_a_command_that_may_still_turn_up_is_let_pass(image, home, monkeypatch):
 @pytest.mark.parametrize(
     ("command", "options", "code", "fact"),
     [
-        ("echo {}", {"each": "1", "array": "1"}, "conflicting-options", "--array"),
+        ("echo {}", {"each": "1", "array": "2"}, "invalid-argument", "no task 2"),
         ("echo {}", {"each": "1", "each_line": "lines"}, "conflicting-options", "--each-line"),
         ("echo {}", {"each": "a-b"}, "invalid-argument", "--each: 'a-b'"),
         ("echo {}", {"each": "0-100000"}, "over-limit", "100001"),

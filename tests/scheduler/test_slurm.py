@@ -98,6 +98,7 @@ def test_the_printed_script_can_be_submitted_by_hand(user, image):
 
 def test_an_array_returns_its_highest_status(user, image):
     done = user("submit", "--wait", "-p", "cpu", "--array", "1-3", image, "sh", "-c", "exit $SIFMAN_TASK_ID", status=3)
+    assert "not completed: 1-3" in done.stderr
     assert len(list(user.home.glob(Path(done.stdout.split("\n")[1]).name))) == 3
 
 
