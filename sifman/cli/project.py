@@ -61,7 +61,10 @@ def add(packages: tuple[str, ...], environment: str | None, for_pip: bool, edita
     """
     spec = require_project().environment(environment)
     options = sync_options(share=share)
-    _show(add_packages(spec, packages, open_session(), options, for_pip=for_pip or editable))
+    changes = add_packages(spec, packages, open_session(), options, for_pip=for_pip or editable)
+    _show(changes)
+    if (changes.before.versions, changes.before.kept) == (changes.after.versions, changes.after.kept):
+        output.say("the environment has all of that already")
 
 
 @click.command()

@@ -13,7 +13,7 @@ from sifman.cli import options, output, run_options
 from sifman.cli.exec import record_and_exec
 from sifman.cli.foreign.expansion import LITERAL_FLAGS, read_env_file_of_exec
 from sifman.cli.foreign.lines import TranslatingCommand, translate_exec, translate_run, translate_shell
-from sifman.cli.missing_image import require_image
+from sifman.cli.slips import require_image, require_options_first
 from sifman.cli.syncing import open_session_for
 from sifman.container.prepare import Launch, prepare
 from sifman.container.recorder import Recorder
@@ -46,6 +46,8 @@ def run(image: str, command: tuple[str, ...], **flags: Any) -> None:
       sifman run nvcr.io/nvidia/tensorflow:21.12-tf2-py3 python train.py
       sifman run --bind /data:/mnt:ro --env SEED=1 ./mine.sif job.sh
     """
+    if not flags["entrypoint"]:  # which takes options of its own
+        require_options_first(run, command)
     image, command = run_options.split_command(image, command)
     _start(image, command=command, **flags)
 

@@ -9,9 +9,9 @@ from typing import Any
 import click
 
 from sifman.cli import options, output, run_options, scheduler_options
-from sifman.cli.missing_image import require_image
 from sifman.cli.pulling import pull_options
 from sifman.cli.session import open_session
+from sifman.cli.slips import require_image, require_options_first, warn_of_last_option
 from sifman.cli.syncing import sync_options
 from sifman.cluster.payloads import JobLaunch
 from sifman.cluster.submit import submit_job, wait_for_job
@@ -56,7 +56,7 @@ class _Submit(click.Command):
 @click.option("--mpi", metavar="TYPE", help="Slurm: srun's --mpi, such as pmix or pmi2.")
 @click.option("--each", metavar="LIST", help="An array such as 0-99%4, with each number in the place of {}.")
 @click.option("--each-line", metavar="FILE", help="An array, with each line of FILE in the place of {}.")
-@click.option("--array", metavar="LIST", help="As in sbatch. With --each-line: only these tasks.")
+@click.option("--array", metavar="LIST", help="As in sbatch. With --each or --each-line: only these tasks.")
 @click.option("-J", "--name", "--job-name", "name", metavar="NAME", help="The job's name.")
 @click.option("--log", metavar="FILE", help="Where the job's output goes.")
 @click.option("--input", "inputs", metavar="PATH", multiple=True, help="HTCondor: one more path to send along.")
@@ -93,6 +93,9 @@ def submit(
       sifman submit --nodes 4 --gpus 4 --torchrun pytorch:24.10-py3 train.py
     """
     job = Job(**{field: flags.pop(field) for field in OPTION_FIELDS})
+    if not (flags["entrypoint"] or job.torchrun):  # which take options of their own
+        require_options_first(submit, command)
+    warn_of_last_option(command)
     image, command = run_options.split_command(image, command)
     launch = _job_launch(command, flags)
     session = open_session()

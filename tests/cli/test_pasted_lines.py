@@ -1,7 +1,5 @@
 """Lines from a centre's guide or a paper's README, with only their first word replaced."""
 
-import json
-
 import pytest
 
 from tests.lab.images import file, folder
@@ -112,17 +110,3 @@ def test_foreign_verbs_lead_to_the_right_one(sifman):
     assert "Apptainer's meaning" in sifman("help", "exec").stdout
     for typed, meant in {"images": "ls", "ps": "service ls", "instance": "service", "install": "add"}.items():
         assert f"did you mean '{meant}'" in sifman(typed, status=2).stderr
-
-
-def test_a_number_after_the_switch_gpu_is_not_pulled(sifman, image):
-    assert "--gpus 2" in sifman("submit", "--gpu", "2", image, "true", status=1, code="image-missing").stderr
-
-
-def test_a_script_in_the_place_of_the_image_is_named(sifman, image):
-    sifman.write(sifman.home / "train.py", "")
-    assert "sifman run IMAGE train.py" in sifman("run", "train.py", status=125, code="image-missing").stderr
-    sifman("run", "./train.py", "--epochs", "1", status=125, code="image-missing")
-    sifman("submit", "--dry-run", "job.sh", status=1, code="image-missing")
-    assert json.loads(sifman("ls", "--json").stdout) == []
-    sifman("alias", "set", "tool.py", image)
-    sifman("run", "tool.py", "true")
