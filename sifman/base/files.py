@@ -9,15 +9,20 @@ import errno
 import hashlib
 import json
 import os
+import re
 import shutil
 import stat
+import subprocess
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from sifman.base.log import ignoring, logger
-from sifman.base.process_id import owner_token
+from sifman.base.process_id import is_alive, owner_token
+
+DRAFT_PREFIX = ".sifman-"
+"""With an owner token after it, this is the name of a file or a folder that is not finished yet."""
 
 _DISK_BLOCK_BYTES = 4096
 _READ_STEP_BYTES = 1 << 20
@@ -34,7 +39,9 @@ def replacing(target: Path, *, via: Path | None = None, mode: int = 0o666, exact
 
     Until then it lies in the folder `via`, or beside the target. The umask applies to `mode`, unless `exact` is set.
     """
-    draft = (via or target.parent) / owner_token(".sifman-")
+    if not via:
+        discard_dead_drafts(target.parent)
+    draft = (via or target.parent) / owner_token(DRAFT_PREFIX)
     try:
         with open(draft, "x+b", opener=lambda path, flags: os.open(path, flags, mode)) as file:
             if exact:
@@ -69,14 +76,45 @@ def set_mode(path: Path, mode: int) -> None:
         logger.debug("chmod %o is refused: %s", mode, error)
 
 
+def make_folder(folder: Path, mode: int) -> None:
+    """Make a folder with exactly these permissions, whatever the umask. It inherits its parent's setgid bit."""
+    permissions = mode & 0o777
+    if permissions & _umask():
+        # Between a mkdir and a chmod others would be shut out, and after a kill for good. Only the umask gives
+        # a mode in one step, and ours belongs to the caller. If the child fails, the mkdir below tells why.
+        with ignoring(OSError):
+            umask = 0o777 & ~permissions
+            child = subprocess.run(["/bin/mkdir", "--", folder], umask=umask, capture_output=True, check=False)
+            logger.debug("/bin/mkdir of %s, with umask %03o, ended with status %d", folder, umask, child.returncode)
+    if not os.path.isdir(folder):
+        folder.mkdir(permissions, exist_ok=True)
+        # A needless chmod could cost the setgid bit: the kernel clears that for a user who is not in the group.
+        if folder.stat().st_mode & 0o777 != permissions:
+            set_mode(folder, permissions)
+
+
+def make_public_parents(path: Path) -> None:
+    """Make the missing folders above a path, so that everybody can read them. Those that exist stay as they are."""
+    for parent in reversed(path.parents):
+        if not parent.exists():
+            make_folder(parent, 0o777 & ~_umask() | 0o055)
+
+
 def make_public_folder(folder: Path) -> None:
     """Make a folder that everybody can read, and likewise any missing ones above it. One that exists is opened."""
-    missing = [path for path in folder.parents if not path.exists()]
-    folder.mkdir(parents=True, exist_ok=True)
-    for path in (*missing, folder):
-        mode = stat.S_IMODE(path.stat().st_mode)
-        if mode & 0o055 != 0o055:
-            set_mode(path, mode | 0o055)
+    make_public_parents(folder)
+    folder.mkdir(exist_ok=True)
+    mode = stat.S_IMODE(folder.stat().st_mode)
+    if mode & 0o055 != 0o055:
+        set_mode(folder, mode | 0o055)
+
+
+def _umask() -> int:
+    """Return the process's umask, or a strict one if the kernel does not show it. `os.umask` would change it."""
+    with ignoring(OSError):
+        if match := re.search(rb"(?m)^Umask:\s*([0-7]+)$", Path("/proc/self/status").read_bytes()):
+            return int(match[1], 8)
+    return 0o077
 
 
 def flush(file: BinaryIO) -> None:
@@ -216,6 +254,19 @@ def discard_tree(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     if os.path.lexists(folder):
         logger.debug("could not remove all of %s", folder)
+
+
+def discard_dead_drafts(folder: Path) -> None:
+    """Remove the drafts that killed processes of this node have left in a folder. No `gc` looks outside the store."""
+    for name in names_in(folder):
+        if name.startswith(DRAFT_PREFIX) and is_alive(name) is False:
+            draft = folder / name
+            logger.debug("removing %s, which a killed process has left", draft)
+            with ignoring(OSError):
+                if stat.S_ISDIR(draft.lstat().st_mode):
+                    discard_tree(draft)
+                else:
+                    draft.unlink()
 
 
 def remove_tree(folder: Path) -> None:
