@@ -1,17 +1,16 @@
 """SIGKILL before every write, and a disk that is full at every inode and every few blocks."""
 
 import os
-import shutil
-import sys
 
 import pytest
 
 import sifman as api
 from sifman.base.project import require_project
 from sifman.images import aliases, lock, update
+from tests.images.test_web_sif import ADDRESS, Depot
+from tests.lab.crashes import interrupt
 from tests.lab.images import Image, file, layer, marked
 from tests.lab.sessions import PULL, new_session
-from tests.lab.tools import CHECKOUT
 from tests.lab.trees import make_sif
 
 COMMANDS = {
@@ -57,9 +56,7 @@ def crash(sifman, registry, front, tmp_path, monkeypatch):
             api.path(names["moved"]).chmod(0o640)
             os.truncate(api.path(names["moved"]), 9)
             next((start / "store").glob(f"images/*{marked('moved').digest[7:]}/image.sif")).chmod(0o440)
-        arguments = COMMANDS[command].format(**names).split()
-        driver = [sys.executable, "-m", "tests.lab.crashes", fault, tmp_path, *arguments]
-        return int(sifman.call(shutil.which("unshare"), "--map-root-user", "--mount", *driver, cwd=CHECKOUT).stdout)
+        return interrupt(sifman, fault, tmp_path, COMMANDS[command].format(**names))
 
     return run
 
@@ -73,3 +70,36 @@ def test_a_kill_at_any_step_leaves_the_old_state_or_the_new(crash, command):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_full_disk_at_any_step_is_named_and_stops_no_removal(crash, fault, command):
     assert (crash(fault, command) == 0) == (command in NEED_NO_SPACE)
+
+
+# Commands that also write beside the store, or that take long. Of these, only a spread of the steps is tried.
+
+
+@pytest.fixture
+def start(tmp_path, front):
+    """The folder that each try begins from. It has two SIFs, and no store yet."""
+    (tmp_path / "start/sifs").mkdir(parents=True)
+    for name in "ab":
+        make_sif(marked(name), tmp_path / f"start/sifs/{name}.sif").chmod(0o644)
+    return tmp_path / "start"
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize(("fault", "every"), [("kill", 17), ("blocks", 3)])
+@pytest.mark.parametrize("command", ["import sifs", f"pull {ADDRESS}"])
+def test_a_stopped_transfer_of_sifs_is_finished_by_the_next(sifman, front, start, command, fault, every):
+    Depot(front, (start / "sifs/a.sif").read_bytes())
+    assert interrupt(sifman, fault, start.parent, command, "--thorough", f"--every={every}") > 0
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("fault", ["kill", "blocks"])
+def test_a_stopped_withdrawal_is_finished_by_the_next(sifman, start, fault):
+    scene = ["--first=store init store --site", "--first=import sifs/a.sif"]
+    command = "site withdraw imported/a --reason faulty"
+    assert interrupt(sifman, fault, start.parent, command, "--thorough", "--every=2", *scene) > 0
+
+
+@pytest.mark.huge
+def test_a_killed_shim_leaves_no_draft_on_the_path(sifman, start):
+    assert interrupt(sifman, "kill", start.parent, "shim bin", "--thorough", "--every=3") > 0
