@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sifman.base.errors import wrap_os_error
-from sifman.base.files import discard_tree, set_mode, sha256_hex
+from sifman.base.files import DRAFT_PREFIX, discard_dead_drafts, discard_tree, set_mode, sha256_hex
 from sifman.base.log import logger
 from sifman.base.process_id import owner_token
 from sifman.base.text import format_list
@@ -86,16 +86,29 @@ def install_folders(workspace: Workspace, image: LocalImage, folders: Mapping[st
 
 def _move_into_place(installed: Path, target: Path) -> None:
     """Copy a folder beside its target, and rename it. Whoever can read the target's parent can read all of it."""
-    draft, old = (target.with_name(owner_token(f".{purpose}-")) for purpose in ("draft", "old"))
-    allowed_bits = target.parent.stat().st_mode & 0o2775
+    discard_dead_drafts(target.parent)
+    draft, old = (target.with_name(owner_token(DRAFT_PREFIX)) for _ in range(2))
     try:
-        shutil.copytree(installed, draft, symlinks=True, ignore=shutil.ignore_patterns(".lock"))
-        for path in (draft, *draft.rglob("*")):
-            if not path.is_symlink():
-                set_mode(path, allowed_bits & (0o2775 if os.access(path, os.X_OK) else 0o664))
+        _copy_tree(installed, draft, allowed_bits=target.parent.stat().st_mode & 0o2775)
         if target.exists():
             target.rename(old)
         draft.rename(target)
     finally:
+        if old.exists() and not target.exists():  # a queued job may still name it
+            old.rename(target)
         discard_tree(draft)
         discard_tree(old)
+
+
+def _copy_tree(source: Path, target: Path, *, allowed_bits: int) -> None:
+    """Copy a folder without uv's lock. `shutil.copytree` would go on after an error, and hide its cause in a list."""
+    for path in (source, *source.rglob("*")):
+        copy = target / path.relative_to(source)
+        if path.is_symlink():
+            copy.symlink_to(os.readlink(path))
+        elif path.is_dir():
+            copy.mkdir()
+            set_mode(copy, allowed_bits)
+        elif path.name != ".lock":
+            shutil.copy2(path, copy)
+            set_mode(copy, allowed_bits & (0o775 if os.access(copy, os.X_OK) else 0o664))

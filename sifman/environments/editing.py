@@ -45,14 +45,16 @@ def init_environment(base: str, session: Session, *, name: str, packages: str | 
         if package_list:
             read_declaration(EnvironmentSpec(file, name, base, packages=package_list), files)
         else:
-            package_list = _new_package_list(folder)
+            package_list = _new_package_list(folder, files)
 
         document = toml_document(files.read_if_there(file), file)
         environments = document.setdefault("environments", tomlkit.table(is_super_table=True))
         environments[name] = {"base": base, "packages": os.path.relpath(package_list, folder)}
-        file.touch()
         files.edit(file, tomlkit.dumps(document))
+        is_list_new = not package_list.exists()
         files.save_edits()
+    if is_list_new:
+        logger.info("wrote %s, because the project had no list of packages", package_list.name)
     return read_project(file).environment(name)
 
 
@@ -65,10 +67,11 @@ def add_packages(
         file = _package_list_of(spec)
         kind = kind_of(file)
         add = kind.add_for_pip if for_pip and kind.add_for_pip else kind.add
-        for requirement in requirements:
-            if not requirement.strip() or not requirement.replace("\N{NO-BREAK SPACE}", " ").isprintable():
-                raise SifmanError(f"'{excerpt(requirement)}' is not a requirement", code="invalid-requirement")
-            files.edit(file, add(files.read(file), requirement.replace("\N{NO-BREAK SPACE}", " "), file))
+        for typed in requirements:
+            requirement = typed.replace("\N{NO-BREAK SPACE}", " ")
+            if not requirement.strip() or not requirement.isprintable():
+                raise SifmanError(f"'{excerpt(typed)}' is not a requirement", code="invalid-requirement")
+            files.edit(file, add(files.read(file), requirement, file))
 
     return sync_environment(spec, session, options, edit)
 
@@ -113,13 +116,12 @@ def _find_package_list(folder: Path, files: ProjectFiles) -> Path | None:
     return other or (file if {"project", "build-system"} & set(tables.fields) else None)
 
 
-def _new_package_list(folder: Path) -> Path:
-    """Write an empty list of packages. A pyproject.toml that only configures tools is left alone."""
+def _new_package_list(folder: Path, files: ProjectFiles) -> Path:
+    """Add an empty list of packages to the edits. A pyproject.toml that only configures tools is left alone."""
     file = folder / pyproject.FILE_NAME
     if file.exists() or (folder / "setup.py").exists():
         file, text = folder / _OTHER_LISTS[0], "-e .\n" if (folder / "setup.py").exists() else ""
     else:
         text = _NEW_PYPROJECT.format(name=re.sub(r"[^a-z0-9]+", "-", folder.name.lower()).strip("-") or "project")
-    file.write_text(text, "utf-8")
-    logger.info("wrote %s, because the project had no list of packages", file.name)
+    files.edit(file, text)
     return file

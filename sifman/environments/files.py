@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
 from sifman.base.errors import SifmanError, wrap_os_error
-from sifman.base.files import hash_of_file, replacing
+from sifman.base.files import flush, hash_of_file, replacing, sha256_hex
 from sifman.base.text import excerpt
 from sifman.base.textfile import encoded_like, read_text
 from sifman.base.toml import parse_toml
@@ -56,16 +57,50 @@ class ProjectFiles:
         self.hashes[str(file)] = hash_of_file(file)
 
     def edit(self, file: Path, text: str) -> None:
-        """Let a file have another text from now on. Nothing is written before `save_edits`."""
+        """Let a file, which need not exist, have another text from now on. Nothing is written before it is saved."""
+        self.watch(file)
         self._edits[file] = text
 
     def save_edits(self) -> None:
-        """Write the edited files. Each keeps its mode, its encoding and its line ends, and a link stays a link."""
-        for file, text in self._edits.items():
-            target = Path(os.path.realpath(file))
-            with wrap_os_error(f"write {file}"):
-                content = encoded_like(target.read_bytes(), text)
-                with replacing(target, mode=target.stat().st_mode & 0o777, exact=True) as output:
-                    output.write(content)
-            self.note_written(file)
+        """Write the edited files, in the order in which they were first edited."""
+        with self.saving_edits():
+            pass
+
+    @contextmanager
+    def saving_edits(self) -> Iterator[None]:
+        """Write the edited files as drafts, which take their places after the block unless that fails.
+
+        Each keeps its mode, its encoding and its line ends, and a link stays a link. On a full disk none is changed.
+        """
+        hashes = {}
+        with ExitStack() as drafts:
+            for file, text in reversed(self._edits.items()):
+                drafts.enter_context(wrap_os_error(f"write {file}"))
+                hashes[str(file)] = _write_draft(Path(os.path.realpath(file)), text, drafts)
+            for file in self._edits:
+                self._require_unchanged(file)
+            yield
+        self.hashes |= hashes
         self._edits.clear()
+
+    def _require_unchanged(self, file: Path) -> None:
+        """Refuse to save over what the user has written since the file was read. A sync can take minutes."""
+        if hash_of_file(file) != self.hashes[str(file)]:
+            raise SifmanError(
+                f"{file} was changed while sifman worked, so it is left as it is",
+                "the command again",
+                code="file-changed",
+            )
+
+
+def _write_draft(target: Path, text: str, drafts: ExitStack) -> str:
+    """Write the file that replaces `target` when `drafts` is closed, and return the hash of its content."""
+    if target.exists():
+        content = encoded_like(target.read_bytes(), text)
+        draft = drafts.enter_context(replacing(target, mode=target.stat().st_mode & 0o777, exact=True))
+    else:
+        content = text.encode()
+        draft = drafts.enter_context(replacing(target))
+    draft.write(content)
+    flush(draft)
+    return sha256_hex(content)

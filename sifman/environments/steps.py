@@ -18,7 +18,7 @@ from sifman.base.files import replacing, sha256_hex
 from sifman.base.folders import private_folder
 from sifman.base.json_object import JsonObject
 from sifman.base.programs import find_program
-from sifman.base.text import excerpt
+from sifman.base.text import excerpt, format_list
 from sifman.base.version import VERSION
 from sifman.builder.executor import BuildExecutor, StepError, build_bind
 from sifman.environments import inside
@@ -41,6 +41,7 @@ _MISLEADING_VARIABLES = (
     "PIP_TARGET PIP_PREFIX PIP_ROOT *_REQUIRE_HASHES UV_CONFIG_FILE UV_NO_CONFIG PYTHONPYCACHEPREFIX"
 )
 _CAUSE = re.compile(r"(?i)^(?!note:|hint:)(?!.*subprocess-exited).*(error|fail|mismatch)")
+_FULL_DISK = re.compile("No space left on device|Disk quota exceeded|Quota exceeded")
 _PROBE = Path(inside.__file__).with_name("probe.py")
 _folder_numbers = count()
 
@@ -107,7 +108,10 @@ class Steps:
         return self.executor.new_folder(f"{purpose}-{next(_folder_numbers)}")
 
     def run(self, step: str, command: Sequence[str], env: Mapping[str, str], *, shows_output: bool) -> list[str]:
-        """Run a command, and return the lines that it has printed. If it fails, raise a StepError."""
+        """Run a command, and return the lines that it has printed. If it fails, raise a StepError.
+
+        A full disk raises another error, because callers take a StepError for the tool's answer to their question.
+        """
         lines: list[str] = []
 
         def take(line: str) -> None:
@@ -130,6 +134,8 @@ class Steps:
             replace(self.executor, session=session, echo=take).run_in(self.image, step, request, shares_mount=True)
         except StepError as error:
             output = [line.strip() for line in lines if line.strip()]
+            if cause := _FULL_DISK.search("\n".join(output)):
+                raise self._no_space(step, cause[0]) from None
             if shows_output:  # the error quotes only the last line, and the tools end with general advice
                 output = [line for line in output if _CAUSE.search(line)][-1:] or output
             raise StepError(step, error.status, output) from None
@@ -164,6 +170,14 @@ class Steps:
                 code="missing-in-image",
             ) from error
         return (folder / "python.json").read_bytes()
+
+    def _no_space(self, step: str, cause: str) -> SifmanError:
+        places = [self.executor.scratch.parent, self.indexes.cache, *self.project_paths]
+        return SifmanError(
+            f"{step} failed: {cause}; it writes to {format_list([str(place) for place in places if place])}",
+            "make room there, or set TMPDIR or stage_dir to a local disk with room",
+            code="no-space",
+        )
 
     def _binds(self) -> list[Bind]:
         binds = [build_bind(path, str(path)) for path in (*self.project_paths, *self.indexes.local_paths)]

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from sifman.base.environment_spec import EnvironmentSpec
 from sifman.base.errors import SifmanError
+from sifman.base.files import discard_dead_drafts
 from sifman.base.leases import LONG_WORK_SECONDS, changing
 from sifman.base.log import logger
 from sifman.base.platform import host_platform
@@ -117,12 +118,15 @@ class LockedEnvironment:
         return Changes(before=before, after=self.lock.platforms[platform])
 
     def save(self) -> None:
-        """Write any edit of the package list, and the lock if it is new."""
+        """Write the lock if it is new, and any edit of the package list.
+
+        The list changes last, so that after a kill the same `add` or `remove` still finds its work to do.
+        """
         files = self.workspace.files
-        files.save_edits()
-        if not self.old_lock or self.lock.fields() != self.old_lock.fields():
-            write_lock(self.project, self.workspace.spec.name, self.lock)
-            files.note_written(self.project.lock_file)
+        with files.saving_edits():
+            if not self.old_lock or self.lock.fields() != self.old_lock.fields():
+                write_lock(self.project, self.workspace.spec.name, self.lock)
+                files.note_written(self.project.lock_file)
 
 
 @contextmanager
@@ -180,10 +184,12 @@ def _sync(spec: EnvironmentSpec, session: Session, options: SyncOptions, edit: E
         image.hold(session, options.pull, holder, f"environment {spec.name} of {spec.root}")
         locked.save()
         record = SyncRecord(digest=layer.record.digest, inputs=workspace.files.hashes, binds=binds)
-        save_sync_record(spec, record, session)
-        release_all(session, holder, keep=image.digests)
-        if session.platform.architecture == host_platform().architecture:
-            write_commands(replace(image, environment=spec), binds, session)
+        try:
+            release_all(session, holder, keep=image.digests)
+            if session.platform.architecture == host_platform().architecture:
+                write_commands(replace(image, environment=spec), binds, session)
+        finally:  # last, so that after a kill the next start does the rest; but the environment runs without that
+            save_sync_record(spec, record, session)
         return locked.changes
 
 
@@ -204,6 +210,7 @@ def _taking_turns(
             yield
             return
         with changing(spec.project_file.with_suffix(".lock"), seconds=LONG_WORK_SECONDS):
+            discard_dead_drafts(spec.root)
             yield
 
 
