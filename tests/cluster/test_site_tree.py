@@ -7,6 +7,7 @@ import re
 import shutil
 import stat
 import subprocess
+import sys
 import time
 import uuid
 from types import SimpleNamespace
@@ -24,7 +25,7 @@ from sifman.images.withdraw import restore_image, withdraw_image
 from sifman.store.store import Store
 from tests.lab import software
 from tests.lab.cosign import Signer
-from tests.lab.crashes import kill_before_write
+from tests.lab.crashes import interrupt, kill_before_write
 from tests.lab.errors import fails
 from tests.lab.images import HOST, Image, Index, file, layer, marked
 from tests.lab.modules import shell_with
@@ -380,6 +381,49 @@ def test_a_kill_at_any_moment_leaves_every_module_working(site, days_pass, monke
         if not was_killed:
             break
     assert step > 100
+
+
+@pytest.mark.huge
+def test_a_full_disk_is_named_and_the_next_run_makes_the_whole_tree(site, sifman, tmp_path):
+    site.publish("1.0")
+    text = f'store = "store"\nmodule_dir = "sw/modules"\n[modules.tool]\nimage = "{site.repository}:1.0"\n'
+    sifman.write(tmp_path / "start/site.toml", text)
+    assert interrupt(sifman, "blocks", tmp_path, "site apply site.toml", "--thorough", "--every=2") > 0
+
+
+def test_a_version_that_moves_to_another_repository_loses_its_old_name_even_after_a_kill(site, front):
+    site.publish("1.0")
+    site.describe(NEWEST_TWO)
+    site.apply()
+    front.push(f"{site.repository}-moved:1.0", marked("moved"))
+    site.describe(NEWEST_TWO.replace("REPO", "REPO-moved"))
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Store, "remove_name", lambda *_: sys.exit("killed"))
+        site.apply()
+    site.apply()
+    assert [record.name for record in Store(site.store).names.all()] == [f"{site.repository}-moved:1.0"]
+
+
+@pytest.mark.huge
+def test_two_first_runs_at_once_install_each_version_once(site, sifman):
+    site.publish("1.0", "1.1")
+    site.describe(NEWEST_TWO)
+    runs = [sifman.start(*sifman.program, "site", "apply", site.file, text=True) for _ in range(2)]
+    printed = [run.communicate(timeout=120) for run in runs]
+    assert [run.returncode for run in runs] == [0, 0], printed
+    assert sorted(out.count("added") for out, _ in printed) == [0, 2]
+    assert (site.image_of("tool/1.0"), site.image_of("tool/1.1"), site.apply()) == ("1.0", "1.1", [])
+
+
+def test_a_withdrawal_in_the_middle_of_a_run_is_followed_by_the_next_run(site, monkeypatch):
+    site.publish("1.0", "1.1")
+    site.describe(NEWEST_TWO)
+    changes = applying.apply_site_file(read_site_file(site.file, os.environ), os.environ, PULL, print, dry_run=False)
+    assert next(changes).module == "tool/1.1"
+    monkeypatch.setenv("SIFMAN_STORE", str(site.store))
+    withdraw_image(f"{site.repository}:1.1", "faulty", new_session(), all_platforms=True)
+    assert "failed" not in [change.action for change in changes]
+    assert site.apply() == ["default tool/1.0", "retired tool/1.1"]
 
 
 @pytest.mark.parametrize(

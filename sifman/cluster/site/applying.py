@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Literal
 
 from sifman.base.errors import SifmanError, wrap_os_error
-from sifman.base.files import make_public_folder
+from sifman.base.files import make_public_folder, make_public_parents
 from sifman.base.leases import LONG_WORK_SECONDS
 from sifman.base.log import logger
 from sifman.base.oci import short_digest
@@ -91,6 +91,8 @@ def _make_folders(site: SiteFile) -> None:
     """Make the store and the folder of modules, or open them to everybody. Whatever is put into them follows suit."""
     store = Store(site.store)
     if not store.config.site or site.store.stat().st_mode & 0o055 != 0o055:
+        with wrap_os_error(f"make {site.store}"):
+            make_public_parents(site.store)
         init_store(str(site.store), group=None, site=True, quota=None, grace=None, reuse=None)
     with wrap_os_error(f"make {site.module_dir}"):
         make_public_folder(site.module_dir)
@@ -156,8 +158,9 @@ class _Tree:
             records[name] = replace(old, image=version.image, digests=digests, retired=0)
         else:
             records[name] = self._installer.install(entry, version, digests, old)
-            if old.image != version.image:
+            if old.image != version.image:  # first, because only the old record tells of the old name
                 self._unname(old)
+            records[name].save(self._folder)
         yield Change(_action_for(old, version, digests), name, version.image, short_digest(version.root_digest))
 
     # The default, and the versions that the file no longer names.

@@ -75,7 +75,7 @@ class Installer:
         )
 
     def install(self, entry: Entry, version: Version, digests: Mapping[str, str], record: SiteRecord) -> SiteRecord:
-        """Install a version over what `record` describes, and return the new record.
+        """Install a version over what `record` describes, and return the new record, which is not saved yet.
 
         The old image stays held until the last wrapper leads to the new one, so the module works at every moment.
         """
@@ -100,7 +100,7 @@ class Installer:
         )
         with module.changing():
             write_module(module, by_platform, self.interpreter, self.session, self.options)
-        installed = SiteRecord(
+        return SiteRecord(
             name=record.name,
             image=version.image,
             root_digest=version.root_digest,
@@ -108,8 +108,6 @@ class Installer:
             fingerprint=self.fingerprint(entry),
             is_from_shpc=options.is_from_shpc,
         )
-        installed.save(self.site.module_dir)
-        return installed
 
     def _stored(self, entry: Entry, version: Version, platform: Platform) -> LocalImage:
         """Return one platform's image of a version, after pulling it if need be and giving it its tag in the store."""
