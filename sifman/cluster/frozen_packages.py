@@ -6,7 +6,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from sifman.base.errors import wrap_os_error
+from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.files import names_in
 from sifman.base.folders import user_packages_of
 from sifman.base.log import logger
@@ -38,6 +38,12 @@ def with_frozen_packages(image: LocalImage, session: Session, options: PullOptio
         if not layer:
             logger.info("freezing your pip packages for the job: %s", format_list(packages))
             layer = _store_layer(folder, packages, image, session)
+            if _key_of(folder, image) != key:
+                raise SifmanError(
+                    f"your pip packages in {folder} changed while they were frozen for the job",
+                    "the command again, once pip has finished",
+                    code="file-changed",
+                )
             store.record_index(key, platform, layer.record.digest)
     frozen = open_local(layer.record.digest, session, options)
     return replace(frozen, facts=image.facts)
