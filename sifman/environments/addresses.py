@@ -1,4 +1,4 @@
-"""Keeping logins out of lock files and messages, and putting them back for a download."""
+"""The addresses of packages. Their logins are kept out of lock files and messages, and put back for a download."""
 
 from __future__ import annotations
 
@@ -33,6 +33,11 @@ def is_same_place(address: str, other: str) -> bool:
     """Return whether two addresses lead to the same file or repository, whatever their logins and revisions."""
     places = {(parts.hostname, parts.path.partition("@")[0]) for parts in map(urlsplit, (address, other))}
     return len(places) == 1
+
+
+def in_subdirectory(address: str, subdirectory: str) -> str:
+    """Return the address of a package that lies in a folder of an archive or a repository, if it does."""
+    return f"{address}#subdirectory={subdirectory}" if subdirectory else address
 
 
 def at_commit(repository: str, commit: str) -> str:

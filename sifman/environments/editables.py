@@ -87,7 +87,7 @@ def install_folders(workspace: Workspace, image: LocalImage, folders: Mapping[st
 def _move_into_place(installed: Path, target: Path) -> None:
     """Copy a folder beside its target, and rename it. Whoever can read the target's parent can read all of it."""
     discard_dead_drafts(target.parent)
-    draft, old = (target.with_name(owner_token(DRAFT_PREFIX)) for _ in range(2))
+    draft, old = target.with_name(owner_token(DRAFT_PREFIX)), target.with_name(owner_token(DRAFT_PREFIX))
     try:
         _copy_tree(installed, draft, allowed_bits=target.parent.stat().st_mode & 0o2775)
         if target.exists():

@@ -12,7 +12,6 @@ import tomlkit
 from sifman.base.environment_spec import EnvironmentSpec
 from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.folders import current_folder
-from sifman.base.json_object import JsonObject
 from sifman.base.leases import changing
 from sifman.base.log import logger
 from sifman.base.pasted import strip_pasted
@@ -110,7 +109,7 @@ def _find_package_list(folder: Path, files: ProjectFiles) -> Path | None:
     by_name = {path.name.lower(): path for path in sorted(folder.iterdir()) if path.is_file()}
     other = next((by_name[name] for name in _OTHER_LISTS if name in by_name), None)
     file = folder / pyproject.FILE_NAME
-    tables = JsonObject(dict(files.tables(file)), str(file))
+    tables = files.tables(file)
     if tables.child("project").texts("dependencies"):
         return file
     return other or (file if {"project", "build-system"} & set(tables.fields) else None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,15 @@ from tomlkit.exceptions import TOMLKitError
 
 from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.files import flush, hash_of_file, replacing, sha256_hex
+from sifman.base.json_object import JsonObject
 from sifman.base.text import excerpt
 from sifman.base.textfile import encoded_like, read_text
 from sifman.base.toml import parse_toml
+
+
+def toml_tables(text: str, file: Path) -> JsonObject:
+    """Return the tables of a TOML text, whose values are checked as they are read."""
+    return JsonObject(dict(parse_toml(text, file)), str(file))
 
 
 def toml_document(text: str, file: Path) -> Any:
@@ -43,9 +49,9 @@ class ProjectFiles:
         self.watch(file)
         return self.read(file) if file.is_file() else ""
 
-    def tables(self, file: Path) -> Mapping[str, Any]:
+    def tables(self, file: Path) -> JsonObject:
         """Return the tables of a TOML file. One that does not exist has none."""
-        return parse_toml(self.read_if_there(file), file)
+        return toml_tables(self.read_if_there(file), file)
 
     def watch(self, file: Path) -> None:
         """Note a file that something else is about to read."""

@@ -21,9 +21,9 @@ from sifman.base.folders import config_folder, home_folder
 from sifman.base.json_object import JsonObject
 from sifman.base.log import logger
 from sifman.base.textfile import read_text
-from sifman.base.toml import parse_toml
 from sifman.environments.addresses import has_login
 from sifman.environments.dependencies import Declaration, absolute_path
+from sifman.environments.files import toml_tables
 
 _PIP_SOURCES = ("index-url", "extra-index-url", "find-links", "no-index", "trusted-host", "cert", "cache-dir")
 _PIP_OTHERS = "timeout retries proxy client-cert keyring-provider pre prefer-binary no-binary only-binary "
@@ -43,7 +43,14 @@ _UV_VARIABLES = {
     "UV_NO_INDEX": "no-index",
     "UV_CACHE_DIR": "cache-dir",
 }
-MERGED_VARIABLES = (*_UV_VARIABLES, *(f"PIP_{name.upper().replace('-', '_')}" for name in _PIP_SOURCES))
+
+
+def pip_variable(option: str) -> str:
+    """Return the name of the variable that sets one of pip's options."""
+    return f"PIP_{option.upper().replace('-', '_')}"
+
+
+MERGED_VARIABLES = (*_UV_VARIABLES, *map(pip_variable, _PIP_SOURCES))
 """The variables whose values reach the tools through the merged settings, and so must not reach them directly."""
 
 
@@ -202,13 +209,13 @@ def _uv_tables(declaration: Declaration, folder: Path, environ: Mapping[str, str
     else:
         files = [Path("/etc/uv/uv.toml"), config_folder(environ).parent / "uv/uv.toml", folder / "uv.toml"]
     for file in filter(os.path.isfile, files):
-        yield JsonObject(dict(parse_toml(read_text(file), file)), str(file)), file.parent
+        yield toml_tables(read_text(file), file), file.parent
     yield JsonObject(dict(declaration.uv_options), f"[tool.uv] in {folder}"), folder
 
 
 def _apply_uv_table(settings: IndexSettings, table: JsonObject, folder: Path) -> None:
     def located(place: str) -> str:
-        return place if ":" in place else absolute_path(place, folder).as_uri()
+        return _address_of(place, folder)
 
     for options in (table, table.child("pip")):
         if url := options.get("index-url", str, ""):
@@ -237,7 +244,12 @@ def _index_in(text: str) -> Index:
     """Return the index that an address or a path stands for. uv's variables may give it a name, as NAME=ADDRESS."""
     named = re.fullmatch(r"([\w.-]+)=(.*)", text)
     name, place = named.groups() if named else ("", text)
-    return Index(place if ":" in place else absolute_path(place, Path.cwd()).as_uri(), name)
+    return Index(_address_of(place, Path.cwd()), name)
+
+
+def _address_of(place: str, folder: Path) -> str:
+    """Return an address as it is, and a path that starts at `folder` as a file: address."""
+    return place if ":" in place else absolute_path(place, folder).as_uri()
 
 
 def _local_path(place: str) -> Path | None:

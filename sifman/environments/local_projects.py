@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
-from sifman.base.json_object import JsonObject
 from sifman.base.oci import digest_of
 from sifman.environments.files import ProjectFiles
 from sifman.environments.lists import pyproject
@@ -15,8 +14,7 @@ _SETUP_FILES = ("setup.py", "setup.cfg")
 
 def dependencies_hash(folder: Path, files: ProjectFiles) -> str:
     """Return a hash of the files from which a package may take its dependencies."""
-    file = folder / pyproject.FILE_NAME
-    tables = JsonObject(dict(files.tables(file)), str(file))
+    tables = files.tables(folder / pyproject.FILE_NAME)
     tools = tables.child("tool")
     parts: list[object] = [tables.fields.get("project"), tools.fields.get("uv"), tools.fields.get("poetry")]
     if not pyproject.lists_its_dependencies(tables):
@@ -28,7 +26,7 @@ def dependencies_hash(folder: Path, files: ProjectFiles) -> str:
 
 def build_hash(folder: Path, files: ProjectFiles) -> str:
     """Return a hash of the files that say how a package is built. Adding a dependency does not change it."""
-    settings = pyproject.build_settings(files.tables(folder / pyproject.FILE_NAME))
+    settings = pyproject.build_settings(files.tables(folder / pyproject.FILE_NAME).fields)
     return _hash_of([settings, *(files.read_if_there(folder / name) for name in _SETUP_FILES)])
 
 

@@ -18,7 +18,6 @@ from sifman.base.errors import SifmanError, wrap_os_error
 from sifman.base.files import hash_of_file, replacing
 from sifman.base.log import logger
 from sifman.base.oci import OciImage, Progress, digest_of
-from sifman.base.project import PROJECT_FILE
 from sifman.base.reference import Reference
 from sifman.base.text import format_list
 from sifman.builder.executor import BuildResult
@@ -80,7 +79,7 @@ def store_environment(spec: EnvironmentSpec, session: Session, options: SyncOpti
         build = BuildRecord(
             name=spec.name,
             base=base.record.origin if base else str(whole.image.container.path),
-            recipe=str(spec.root / PROJECT_FILE),
+            recipe=str(spec.project_file),
         )
         stored = add_built(
             session,

@@ -17,7 +17,8 @@ from sifman.base.errors import SifmanError, UnsolvableError
 from sifman.base.json_object import JsonObject
 from sifman.builder.executor import StepError
 from sifman.builder.pip import PIP_ENV
-from sifman.environments.indexes import IndexSettings
+from sifman.environments.addresses import in_subdirectory
+from sifman.environments.indexes import IndexSettings, pip_variable
 from sifman.environments.installers.protocol import Candidate, Installation, Problem, repository_address, write_lines
 from sifman.environments.interpreter import InstalledPackage, Python
 from sifman.environments.steps import Steps
@@ -124,7 +125,7 @@ def _variables(indexes: IndexSettings, explicit: Collection[str] = ()) -> dict[s
         "no-index": str(int(indexes.no_index)),
         "trusted-host": " ".join(indexes.trusted_hosts),
     }
-    return {f"PIP_{name.upper().replace('-', '_')}": value for name, value in options.items() if value}
+    return {pip_variable(name): value for name, value in options.items() if value}
 
 
 def _explanation(output: Sequence[str]) -> str:
@@ -154,4 +155,4 @@ def _candidate(entry: JsonObject) -> Candidate:
         return candidate
     if url.startswith("file:"):
         return replace(candidate, path=Path(unquote(urlsplit(url).path)))
-    return replace(candidate, url=url + (f"#subdirectory={subdirectory}" if subdirectory else ""))
+    return replace(candidate, url=in_subdirectory(url, subdirectory))

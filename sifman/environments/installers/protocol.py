@@ -9,6 +9,7 @@ from typing import Protocol
 
 from packaging.utils import canonicalize_version
 
+from sifman.environments.addresses import in_subdirectory
 from sifman.environments.dependencies import Dependency
 from sifman.environments.indexes import IndexSettings
 from sifman.environments.interpreter import InstalledPackage, Python
@@ -91,9 +92,9 @@ class Installer(Protocol):
         """Install packages with their bytecode, checking each against the hashes on its line."""
 
 
-def repository_address(system: str, url: str, commit: str, subdirectory: str = "") -> str:
+def repository_address(system: str, url: str, commit: str, subdirectory: str) -> str:
     """Return the address that pins a package in a repository, as both tools take it."""
-    return f"{system}+{url.replace(' ', '%20')}@{commit}" + (f"#subdirectory={subdirectory}" if subdirectory else "")
+    return in_subdirectory(f"{system}+{url.replace(' ', '%20')}@{commit}", subdirectory)
 
 
 def write_lines(file: Path, lines: Sequence[str]) -> Path:

@@ -23,6 +23,7 @@ from sifman.base.errors import UnsolvableError
 from sifman.base.json_object import JsonObject
 from sifman.base.toml import parse_toml
 from sifman.builder.executor import StepError
+from sifman.environments.addresses import in_subdirectory
 from sifman.environments.dependencies import Dependency
 from sifman.environments.indexes import Index, IndexSettings
 from sifman.environments.installers.protocol import Candidate, Installation, Problem, repository_address, write_lines
@@ -224,6 +225,4 @@ def _candidate(package: JsonObject, folder: str) -> Candidate:
     compiles = not (path or urlsplit(url).path).endswith(".whl")
     if path:
         return Candidate(name, version, hashes, path=Path(os.path.normpath(Path(folder, path))), compiles=compiles)
-    return Candidate(
-        name, version, hashes, url=url + (f"#subdirectory={subdirectory}" if subdirectory else ""), compiles=compiles
-    )
+    return Candidate(name, version, hashes, url=in_subdirectory(url, subdirectory), compiles=compiles)

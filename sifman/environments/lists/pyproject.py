@@ -16,9 +16,9 @@ from sifman.base.environment_spec import EnvironmentSpec
 from sifman.base.errors import SifmanError
 from sifman.base.json_object import JsonObject
 from sifman.base.text import excerpt, format_list
-from sifman.base.toml import parse_toml
+from sifman.environments.addresses import in_subdirectory
 from sifman.environments.dependencies import Declaration, Dependency, absolute_path
-from sifman.environments.files import ProjectFiles, toml_document
+from sifman.environments.files import ProjectFiles, toml_document, toml_tables
 from sifman.environments.lists.requirements_txt import means_the_same_package
 
 FILE_NAME = "pyproject.toml"
@@ -26,7 +26,6 @@ FILE_NAME = "pyproject.toml"
 
 def read(file: Path, spec: EnvironmentSpec, files: ProjectFiles) -> Declaration:
     """Return the project's dependencies with those of the chosen extras and groups, and the project itself."""
-    files.read(file)  # it must exist
     return _Pyproject(file, spec, files).declaration()
 
 
@@ -89,7 +88,7 @@ def lists_its_dependencies(tables: JsonObject) -> bool:
 
 
 def _tables_in(text: str, file: Path) -> JsonObject:
-    tables = JsonObject(dict(parse_toml(text, file)), str(file))
+    tables = toml_tables(text, file)
     tables.child("project").texts("dependencies")
     tables.child("tool").child("uv").child("sources")
     return tables
@@ -114,8 +113,7 @@ def _name_at(path: Path) -> str:
 
 
 def _name_in(folder: Path, files: ProjectFiles) -> str:
-    tables = JsonObject(dict(files.tables(folder / FILE_NAME)), str(folder / FILE_NAME))
-    return canonicalize_name(tables.child("project").get("name", str, ""))
+    return canonicalize_name(files.tables(folder / FILE_NAME).child("project").get("name", str, ""))
 
 
 def _needs_name(place: str) -> SifmanError:
@@ -218,7 +216,6 @@ class _Pyproject:
 
     def _located(self, dependency: Dependency, source: JsonObject) -> Dependency:
         subdirectory = source.get("subdirectory", str, "")
-        fragment = f"#subdirectory={subdirectory}" if subdirectory else ""
         if index := source.get("index", str, ""):
             return replace(dependency, index=index)
         if path := source.get("path", str, ""):
@@ -226,10 +223,10 @@ class _Pyproject:
         if repository := source.get("git", str, ""):
             revision = source.get("rev", str, "") or source.get("tag", str, "") or source.get("branch", str, "")
             address = "git+" + repository.removeprefix("git+") + (f"@{revision}" if revision else "")
-            return replace(dependency, url=address + fragment)
+            return replace(dependency, url=in_subdirectory(address, subdirectory))
         if source.get("workspace", bool, False):
             return replace(dependency, path=self._workspace_member(dependency.name))
-        return replace(dependency, url=source.get("url", str) + fragment)
+        return replace(dependency, url=in_subdirectory(source.get("url", str), subdirectory))
 
     def _workspace_member(self, name: str) -> Path:
         for pattern in self._uv.child("workspace").texts("members"):
@@ -241,7 +238,7 @@ class _Pyproject:
     def _uv_pins(self) -> Iterator[Dependency]:
         """Yield the packages of uv.lock that come from an index or from git, each with its version or its commit."""
         file = self._folder / "uv.lock"
-        for package in JsonObject(dict(self._files.tables(file)), str(file)).children("package"):
+        for package in self._files.tables(file).children("package"):
             source, markers = package.child("source"), package.texts("resolution-markers")
             condition = " ; " + " or ".join(f"({marker})" for marker in markers) if markers else ""
             if "registry" in source.fields:
