@@ -103,3 +103,32 @@ def test_a_stopped_withdrawal_is_finished_by_the_next(sifman, start, fault):
 @pytest.mark.huge
 def test_a_killed_shim_leaves_no_draft_on_the_path(sifman, start):
     assert interrupt(sifman, "kill", start.parent, "shim bin", "--thorough", "--every=3") > 0
+
+
+@pytest.fixture
+def dockerfile(sifman, start, image):
+    """Puts the folder `app` into the start. Its RUN gives another result each time."""
+    sifman.env["SIFMAN_SHARED_MOUNT"] = "false"
+    sifman.write(start / "app/data", "data")
+    run = "cat /proc/sys/kernel/random/uuid > /first"
+    sifman.write(start / "app/Dockerfile", f"FROM {image}\nCOPY data /data\nRUN {run}\nRUN cp /first /second\n")
+
+
+@pytest.mark.huge
+@pytest.mark.usefixtures("dockerfile")
+@pytest.mark.parametrize(("fault", "every"), [("kill", 190), ("blocks", 25)])
+def test_a_stopped_build_is_finished_by_the_next(sifman, start, image, fault, every):
+    sifman.env["SIFMAN_STAGE_DIR"] = start.parent / "disk/scratch"
+    options = ["--thorough", f"--every={every}", f"--first=pull {image}"]
+    assert interrupt(sifman, fault, start.parent, "build app", *options) > 0
+
+
+@pytest.mark.huge
+@pytest.mark.usefixtures("dockerfile")
+def test_two_builds_at_once_never_mix_their_steps(sifman, start):
+    results = sifman.at_once(["build", "app"], ["build", "app", "--name", "other"], cwd=start)
+    assert [status for status, _ in results] == [0, 0], results
+    sifman.write(start / "app/Dockerfile", (start / "app/Dockerfile").read_text() + "RUN touch /third\n")
+    assert sifman("build", "app", "--name", "later", cwd=start).stderr.count("(cached)") == 3
+    for name in ("app", "other", "later"):
+        sifman("run", name, "cmp", "/first", "/second")
