@@ -52,7 +52,7 @@ def test_init_writes_each_file_whole_or_not_at_all(sifman, start, plain_base, fa
 
 @pytest.mark.huge
 @pytest.mark.parametrize(("fault", "every"), [("kill", 7), ("inodes", 2), ("blocks", 1)])
-def test_the_list_never_changes_without_its_lock(sifman, start, plain_base, fault, every):
+def test_a_stopped_remove_is_finished_by_the_next(sifman, start, plain_base, fault, every):
     (start / "requirements.txt").write_text("tiny\n")
     (start / "none.txt").touch()
     scene = [f"init --from {plain_base} --name same --packages none.txt", "sync", f"init --from {plain_base}"]
@@ -69,6 +69,17 @@ def test_what_the_user_saves_during_a_sync_is_kept(spec):
     assert not require_project().lock_file.exists()
     remove_packages(spec, ["tiny"], new_session(), OPTIONS)
     assert spec.packages.read_text() == "# an hour's work\n"
+
+
+def test_a_lock_that_finds_no_room_leaves_the_list_as_it_was(spec, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr("sifman.base.project.write_json", refuse)
+    with fails("no-space", "sifman.lock"):
+        remove_packages(spec, ["tiny"], new_session(), OPTIONS)
+    assert spec.packages.read_text() == "tiny\n"
+    assert not list(spec.root.glob(".sifman-*"))
 
 
 def test_the_next_start_finishes_a_sync_that_was_killed_before_its_commands(spec):

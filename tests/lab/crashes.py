@@ -179,8 +179,8 @@ def main(options):
 
 
 def names_a_full_disk(text):
-    """Whether sifman's own error does, and not merely the output of a step."""
-    errors = [line for line in text.splitlines() if line.startswith("sifman: ") and "internal error" not in line]
+    """Whether sifman's own words do, and not merely the output of a step, which is indented."""
+    errors = [line for line in text.splitlines() if not line.startswith(" ") and "internal error" not in line]
     return any(re.search(r"No space left| free$| of scratch, but", line) for line in errors)
 
 
