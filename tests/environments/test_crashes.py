@@ -125,7 +125,7 @@ def checkout(sifman, equip, base):
 
 @both_tools
 @pytest.mark.huge
-def test_an_installer_with_a_full_disk_is_not_taken_to_have_no_solution(checkout, index, tmp_path):
+def test_an_installers_full_disk_has_its_own_code_and_names_the_folder(checkout, index, tmp_path):
     index.add("large", "1", files={"large/weights": os.urandom(1 << 20).hex()})
     small = checkout.person.folder(tmp_path / "small")
     mounted = ["sh", "-c", 'mount -t tmpfs -o size=1m none "$0" && exec "$@"', small]
