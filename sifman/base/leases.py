@@ -23,7 +23,7 @@ from pathlib import Path
 
 from sifman._launcher.files import refresh
 from sifman.base.client_cache import modified_ns
-from sifman.base.files import discard_tree, set_mode, sha256_hex
+from sifman.base.files import discard_dead_drafts, discard_tree, set_mode, sha256_hex
 from sifman.base.log import ignoring, logger
 from sifman.base.process_id import is_alive, owner_token, user_name
 from sifman.base.text import excerpt
@@ -79,6 +79,7 @@ def lease(
 def changing(path: Path, *, seconds: float = SHORT_WORK_SECONDS) -> Iterator[None]:
     """Take turns with others who read `path`, change it and write it back. The lease lies hidden beside it."""
     folder = path.with_name(_FILE_LEASE_PREFIX + sha256_hex(path.name)[:16])
+    discard_dead_drafts(path.parent)
     with lease(folder, f"changing {path}", drafts=path.parent, seconds=seconds):
         refresh(path)
         yield

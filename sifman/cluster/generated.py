@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sifman.base.errors import SifmanError
-from sifman.base.files import replacing, set_mode
+from sifman.base.files import make_folder, replacing
 from sifman.base.log import ignoring
 
 # Files of earlier releases are recognised by this sentence, so it must never change.
@@ -52,8 +52,7 @@ def make_folders(root: Path, folder: Path) -> None:
     root.mkdir(parents=True, exist_ok=True)
     for step in [*reversed(folder.parents), folder]:
         if root in step.parents and not step.is_dir():
-            step.mkdir(exist_ok=True)
-            set_mode(step, root.stat().st_mode & 0o2775)
+            make_folder(step, root.stat().st_mode & 0o775)
 
 
 def remove_empty_folders(root: Path, folder: Path) -> None:

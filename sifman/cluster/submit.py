@@ -147,12 +147,16 @@ def submit_job(script: JobScript, options: PullOptions) -> Submitted:
         raise
     logger.debug("%s has accepted job %s", script.scheduler.title, submitted.id)
     submitted = replace(submitted, cluster=submitted.cluster or script.scheduler.queue_name())
-    for stored in held:
-        if stored.store not in session.stores.sites:
-            hold_for_job(stored, holder, script.scheduler.for_queue(submitted.cluster), submitted.id)
+    # The job is in the queue, so whatever fails from here on, its id must still be told.
+    try:
+        for stored in held:
+            if stored.store not in session.stores.sites:
+                hold_for_job(stored, holder, script.scheduler.for_queue(submitted.cluster), submitted.id)
+    except SifmanError as error:
+        logger.warning("the image of job %s stays held until sifman hold --release: %s", submitted.id, error)
     try:
         _record(script, submitted)
-    except SifmanError as error:  # the job is in the queue, and its id must still be told
+    except SifmanError as error:
         logger.warning("sifman jobs will not list job %s: %s", submitted.id, error)
     return submitted
 

@@ -13,7 +13,6 @@ from pathlib import Path
 
 from sifman.base.environment_spec import EnvironmentSpec
 from sifman.base.errors import SifmanError
-from sifman.base.files import discard_dead_drafts
 from sifman.base.leases import LONG_WORK_SECONDS, changing
 from sifman.base.log import logger
 from sifman.base.platform import host_platform
@@ -210,7 +209,6 @@ def _taking_turns(
             yield
             return
         with changing(spec.project_file.with_suffix(".lock"), seconds=LONG_WORK_SECONDS):
-            discard_dead_drafts(spec.root)
             yield
 
 

@@ -10,6 +10,7 @@ import os
 import stat
 from pathlib import Path
 
+from sifman.base.files import set_mode
 from sifman.base.log import ignoring, logger
 from sifman.images.contents import record_new_image
 from sifman.images.ingest import record_of_file
@@ -27,20 +28,20 @@ def add_link(store: Store, file: Path, hashed: os.stat_result, sha256: str, sess
     """
     with workspace(store.disk) as folder:
         draft = folder / "draft.sif"
-        obstacle = _obstacle(hashed, store) or _link(file, draft, hashed)
+        # Its links are counted anew, because the workspace has just removed any that a killed import left.
+        obstacle = _obstacle(file.stat(), store) or _link(file, draft, hashed)
         if obstacle:
             logger.warning("%s is copied, because %s", file, obstacle)
             return None
         store.require_space(f"storing {file}", peak=0, final=hashed.st_size)
         record = record_of_file(draft, sha256, str(file), session.platform)
         mode = stat.S_IMODE(hashed.st_mode)
-        with open(draft, "rb") as linked:
-            try:
-                image = store.add(draft, record)
-                mode &= ~_WRITE_BITS
-            finally:  # the store has given the file its own mode, which could shut out the original's readers
-                with ignoring(PermissionError):  # some file systems have modes of their own
-                    os.fchmod(linked.fileno(), mode)
+        try:
+            image = store.add(draft, record, sif_mode=mode & ~_WRITE_BITS)
+        except BaseException:
+            with ignoring(OSError):
+                set_mode(file, mode)
+            raise
     return record_new_image(image, session)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import stat
-import subprocess
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import asdict
@@ -16,7 +15,7 @@ from sifman._launcher.files import refresh
 from sifman.base import leases
 from sifman.base.client_cache import confirming_absence
 from sifman.base.errors import SifmanError, StoreError, wrap_os_error
-from sifman.base.files import set_mode, write_json
+from sifman.base.files import make_folder, set_mode, write_json
 from sifman.base.json_object import JsonObject
 from sifman.base.log import ignoring, logger
 from sifman.base.text import format_size
@@ -143,12 +142,12 @@ class Disk:
         missing_folders = [path for path in (self.root, *self.root.parents) if not os.path.isdir(path)]
         for folder in reversed(missing_folders):
             if _is_shared(folder.parent):
-                _make_folder(folder, folder.parent.stat().st_mode & 0o775)
+                make_folder(folder, folder.parent.stat().st_mode & 0o775)
             else:
                 folder.mkdir(0o775, exist_ok=True)
         for name in FOLDERS:
             if not os.path.isdir(self.root / name):
-                _make_folder(self.root / name, self.folder_mode)
+                make_folder(self.root / name, self.folder_mode)
         if not os.path.exists(self.root / MARKER):
             write_json(self.root / MARKER, {"format": FORMAT}, via=self.tmp, mode=self.file_mode)
             logger.debug("made the store %s; its folders have mode %o", self.root, self.folder_mode)
@@ -214,20 +213,3 @@ def _is_shared(folder: Path) -> bool:
     with suppress(OSError):  # a store need not exist yet
         return folder.stat().st_mode & _SHARED_BITS == _SHARED_BITS
     return False
-
-
-def _make_folder(folder: Path, mode: int) -> None:
-    """Make a folder with exactly these permissions, whatever the umask. It inherits its parent's setgid bit."""
-    permissions = mode & 0o777
-    if permissions & stat.S_IWGRP:
-        # Between a mkdir and a chmod a colleague would be shut out, and after a kill for good. Only the umask gives
-        # a mode in one step, and ours belongs to the caller. If the child fails, the mkdir below tells why.
-        with ignoring(OSError):
-            umask = 0o777 & ~permissions
-            child = subprocess.run(["/bin/mkdir", "--", folder], umask=umask, capture_output=True, check=False)
-            logger.debug("/bin/mkdir of %s, with umask %03o, ended with status %d", folder, umask, child.returncode)
-    if not os.path.isdir(folder):
-        folder.mkdir(permissions, exist_ok=True)
-        # A needless chmod could cost the setgid bit: the kernel clears that for a user who is not in the group.
-        if folder.stat().st_mode & 0o777 != permissions:
-            set_mode(folder, permissions)

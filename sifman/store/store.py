@@ -267,16 +267,17 @@ class Store:
         self._require_quota(purpose, final)
         self.disk.require_free_space(purpose, peak)
 
-    def add(self, sif: Path, record: ImageRecord) -> StoredImage:
+    def add(self, sif: Path, record: ImageRecord, *, sif_mode: int | None = None) -> StoredImage:
         """Commit a flushed SIF from a workspace by one rename, and return the stored image.
 
-        If the store has that image already, its copy stands, unless it is damaged.
+        If the store has that image already, its copy stands, unless it is damaged. A `sif_mode` takes the place of
+        the store's own, for a file that has another name outside.
         """
         workspace = sif.parent
         draft = self.disk.new_folder(workspace / "image")
         target = self.path(record.digest).parent
         sif.rename(draft / SIF)
-        self._write_record_and_modes(draft, record)
+        self._write_record_and_modes(draft, record, sif_mode)
         self.await_removal(record.digest)
         while not _rename_unless_taken(draft, target):
             refresh(target)
@@ -368,11 +369,11 @@ class Store:
                 code="over-quota",
             )
 
-    def _write_record_and_modes(self, folder: Path, record: ImageRecord) -> None:
+    def _write_record_and_modes(self, folder: Path, record: ImageRecord, sif_mode: int | None = None) -> None:
         """Write an image's record into its folder, make the SIF read-only, and close a private image to others."""
         allowed_bits = 0o700 if record.private else 0o7777
         set_mode(folder, self.disk.folder_mode & allowed_bits)
-        set_mode(folder / SIF, self.disk.file_mode & allowed_bits & 0o444)
+        set_mode(folder / SIF, sif_mode or self.disk.file_mode & allowed_bits & 0o444)
         write_json(folder / RECORD, record.fields(), via=self.disk.tmp, mode=self.disk.file_mode & allowed_bits)
 
 

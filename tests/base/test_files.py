@@ -7,6 +7,7 @@ import pytest
 
 from sifman.base.files import DRAFT_PREFIX, make_public_parents, write_json
 from sifman.base.process_id import owner_token
+from sifman.cluster import generated
 
 
 def test_a_writer_removes_the_drafts_of_the_dead_and_nothing_else(tmp_path):
@@ -26,11 +27,12 @@ def test_a_writer_removes_the_drafts_of_the_dead_and_nothing_else(tmp_path):
 
 
 @pytest.mark.parametrize(("umask", "mode"), [(0o077, 0o755), (0o002, 0o775)])
-def test_public_parents_are_never_closed_even_for_a_moment(tmp_path, monkeypatch, umask, mode):
+def test_public_folders_are_never_closed_even_for_a_moment(tmp_path, monkeypatch, umask, mode):
     monkeypatch.setattr("pathlib.Path.chmod", lambda *_: pytest.fail("a kill could come before this chmod"))
     earlier = os.umask(umask)
     try:
         make_public_parents(tmp_path / "sw/all/modules")
+        generated.make_folders(tmp_path / "sw", tmp_path / "sw/tool")
     finally:
         os.umask(earlier)
-    assert [(tmp_path / name).stat().st_mode & 0o777 for name in ("sw", "sw/all", ".")] == [mode, mode, 0o700]
+    assert [(tmp_path / name).stat().st_mode & 0o777 for name in ("sw", "sw/all", "sw/tool")] == [mode] * 3

@@ -8,8 +8,9 @@ import subprocess
 import pytest
 
 import sifman as api
+from sifman.base.errors import StoreError
 from sifman.cli.submit import submit
-from sifman.scheduler.job import OPTION_FIELDS, Directive, Job
+from sifman.scheduler.job import OPTION_FIELDS, Directive, Job, Submitted
 from sifman.scheduler.log_header import LogHeader
 from sifman.scheduler.sbatch_lines import read_sbatch_lines
 from sifman.scheduler.sbatch_options import SbatchOptions
@@ -221,3 +222,13 @@ def test_a_hanging_nvidia_smi_does_not_stop_the_job(tmp_path):
         assert header_on_node(tmp_path)["driver"] == "none found"
     finally:
         (tmp_path / "end").touch()
+
+
+def test_an_accepted_job_is_told_although_the_store_has_filled_up(image, monkeypatch, caplog):
+    def refuse(*_):
+        raise StoreError("No space left on device", code="no-space")
+
+    monkeypatch.setattr(Slurm, "submit", lambda *_: Submitted(scheduler="slurm", id="42", log="log", cluster="lab"))
+    monkeypatch.setattr("sifman.cluster.submit.hold_for_job", refuse)
+    assert api.submit(image, ["true"], scheduler="slurm").id == "42"
+    assert "No space left" in caplog.text

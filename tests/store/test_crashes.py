@@ -132,3 +132,9 @@ def test_two_builds_at_once_never_mix_their_steps(sifman, start):
     assert sifman("build", "app", "--name", "later", cwd=start).stderr.count("(cached)") == 3
     for name in ("app", "other", "later"):
         sifman("run", name, "cmp", "/first", "/second")
+
+
+@pytest.mark.huge
+def test_a_killed_link_never_shuts_out_the_originals_readers(sifman, start):
+    options = ["--thorough", "--every=3", "--first=import sifs/b.sif"]
+    assert interrupt(sifman, "kill", start.parent, "import --link sifs/a.sif", *options) > 0
