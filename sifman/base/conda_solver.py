@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,10 +15,22 @@ from sifman.base.rattler_calls import build_string
 if TYPE_CHECKING:
     from rattler import GenericVirtualPackage, RepoDataRecord
 
-    from sifman.base.rattler import SolverTarget
 
 _SUBDIRS = {"x86_64": "linux-64", "aarch64": "linux-aarch64", "ppc64le": "linux-ppc64le"}
 _TOOLKITS = ("cuda-version", "cudatoolkit")
+
+
+@dataclass(frozen=True)
+class SolverTarget:
+    """The image in which the packages will run, if they are not for this machine."""
+
+    prefix: str
+    """Where the environment will lie in that image."""
+    glibc: str
+    cuda: str | None
+    """The newest CUDA version that the nodes' driver runs, or None for nodes without a GPU."""
+    machine: str = os.uname().machine
+    """The processor, as `uname -m` calls it."""
 
 
 def own_subdir() -> str:

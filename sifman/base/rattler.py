@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 import inspect
 import json
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from sifman.base.conda_archive import ListedPackage, fetch_record
 from sifman.base.conda_relocation import relocate
-from sifman.base.conda_solver import solve_specs
+from sifman.base.conda_solver import SolverTarget, solve_specs
 from sifman.base.errors import SifmanError
 from sifman.base.log import logger
 from sifman.base.rattler_calls import build_string, carry_out
@@ -27,19 +26,6 @@ if TYPE_CHECKING:
     from rattler import RepoDataRecord
 
 _DOWNLOADS_AT_ONCE = 8
-
-
-@dataclass(frozen=True)
-class SolverTarget:
-    """The image in which the packages will run, if they are not for this machine."""
-
-    prefix: str
-    """Where the environment will lie in that image."""
-    glibc: str
-    cuda: str | None
-    """The newest CUDA version that the nodes' driver runs, or None for nodes without a GPU."""
-    machine: str = os.uname().machine
-    """The processor, as `uname -m` calls it."""
 
 
 @dataclass(frozen=True)

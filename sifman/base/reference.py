@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Union
@@ -148,6 +149,21 @@ def parse_reference(text: str, *, patterns: bool = False) -> Reference:
     if digest:
         return Reference(host=host, path=path, digest=digest)
     return Reference(host=host, path=path, tag=tag or "latest")
+
+
+def parse_origin(text: str) -> Source | None:
+    """Return the reference, archive or address that a record names, or None if it names a file or a build."""
+    with suppress(SifmanError):
+        return (
+            parse_archive(text) or parse_web_address(text) or (None if text.startswith("/") else parse_reference(text))
+        )
+    return None
+
+
+def reference_in(text: str) -> Reference | None:
+    """Return the reference that a record names, or None if it names anything else."""
+    origin = parse_origin(text)
+    return origin if isinstance(origin, Reference) else None
 
 
 def is_host(text: str) -> bool:

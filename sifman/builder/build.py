@@ -30,8 +30,9 @@ from sifman.images.export import writable_path, write_copy
 from sifman.images.ingest import add_built
 from sifman.images.listing import Image, describe
 from sifman.images.local import LocalImage, open_pinned
+from sifman.images.paths import local_path
 from sifman.images.pull import PullOptions, settle_with_server
-from sifman.images.resolve import local_path, resolve, resolve_alias
+from sifman.images.resolve import resolve, resolve_alias
 from sifman.images.scratch import build_scratch
 from sifman.images.session import Session
 from sifman.registry import catalogue

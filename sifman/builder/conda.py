@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sifman.base import rattler
 from sifman.base.conda_archive import ListedPackage
-from sifman.base.conda_solver import own_subdir
+from sifman.base.conda_solver import SolverTarget, own_subdir
 from sifman.base.contents import PathKind
 from sifman.base.errors import SifmanError
 from sifman.base.expansion import expand_variables
@@ -171,7 +171,7 @@ def _solve_and_install(
     base: LocalImage,
     cuda: str | None,
 ) -> list[rattler.Package]:
-    target = rattler.SolverTarget(prefix=PREFIX, glibc=glibc_of(base, executor), cuda=cuda)
+    target = SolverTarget(prefix=PREFIX, glibc=glibc_of(base, executor), cuda=cuda)
     if cuda:
         logger.info("solving for CUDA %s", cuda)
     else:

@@ -25,7 +25,7 @@ from sifman.images.listing import (
     withdrawn_digests,
 )
 from sifman.images.packages import ImageWithPackages, images_with, packages_of
-from sifman.images.resolve import local_path
+from sifman.images.paths import local_path
 from sifman.software.package import Package
 from sifman.software.query import PackageQuery
 from sifman.software.sbom import cyclonedx

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from sifman.base.errors import SifmanError
 from sifman.base.log import ignoring
-from sifman.base.reference import Reference, WebAddress, parse_archive
+from sifman.base.reference import Reference, WebAddress, parse_archive, reference_in
 from sifman.base.textfile import read_text
 from sifman.builder.definition_file import source_of_stage, split_sections, split_stages
 from sifman.cli.foreign import table
 from sifman.cli.foreign.flags import as_typed, declare, read_line
 from sifman.images.admission import admit_file, admit_unchecked
-from sifman.images.resolve import reference_in, resolve_reference
+from sifman.images.resolve import resolve_reference
 from sifman.images.session import Session
 from sifman.images.withdrawals import refuse_withdrawn
 

@@ -15,7 +15,8 @@ from sifman.images.environments import refuse_package_layer
 from sifman.images.holds import pull_and_hold, release_all
 from sifman.images.link_holds import hold_while_linked, linked_digest
 from sifman.images.pull import PullOptions, ensure_pulled, settle_with_server
-from sifman.images.resolve import ById, ResolvedImage, resolve
+from sifman.images.resolve import resolve
+from sifman.images.resolved import ById, ResolvedImage
 from sifman.images.session import Session
 
 

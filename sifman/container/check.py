@@ -19,22 +19,16 @@ from sifman.gpu.verdict import check_compatibility
 from sifman.images.download import matching_references
 from sifman.images.facts import ImageFacts
 from sifman.images.local import open_file, open_local
+from sifman.images.paths import local_path
 from sifman.images.pull import PullOptions, accept_any_image, settle_with_server
-from sifman.images.resolve import (
-    ResolvedImage,
-    local_path,
-    not_stored,
-    reference_for,
-    resolve,
-    resolve_reference,
-    source_of,
-)
+from sifman.images.resolve import reference_for, resolve, resolve_reference
+from sifman.images.resolved import ResolvedImage, not_stored, source_of
 from sifman.images.search import Tag, find_tags
 from sifman.images.session import Session
 from sifman.images.suggestions import suggesting_own_names
 from sifman.registry.access import with_repository
 from sifman.registry.archive import open_archive
-from sifman.registry.auth_session import RefusedError
+from sifman.registry.auth_session import LoginRefusedError
 from sifman.registry.client import Repository
 from sifman.registry.faults import RetryableError
 from sifman.registry.manifests import ImageSource, resolve_platform
@@ -233,7 +227,7 @@ def _check_tag(reference: Reference, client: Repository, nodes: Sequence[NodeInf
         return _verdict(facts, nodes, session)
     except PlatformError as error:
         return _verdict(error, nodes, session)
-    except (RetryableError, RefusedError):
+    except (RetryableError, LoginRefusedError):
         raise
     except SifmanError as error:
         logger.debug("the verdict on %s is unknown, because of an error with the code %s", reference, error.code)

@@ -24,7 +24,7 @@ from sifman.container.prepare import ExecOptions, Launch, prepare
 from sifman.gpu.grant import NO_DRIVER, scheduler_of
 from sifman.gpu.local import this_node
 from sifman.gpu.vendor import Vendor
-from sifman.images.resolve import key_of
+from sifman.images.paths import key_of
 from sifman.images.session import Session
 from sifman.launch import sandbox, trial
 from sifman.launch.discovery import find_runtime, is_own_helper_faulty, module_command

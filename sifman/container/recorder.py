@@ -24,11 +24,10 @@ from sifman.base.files import private_opener
 from sifman.base.folders import private_folder
 from sifman.base.log import ignoring
 from sifman.base.project import PROJECT_FILE
-from sifman.base.reference import Archive
+from sifman.base.reference import Archive, parse_origin
 from sifman.base.settings import site_file, user_file
 from sifman.base.text import is_utf8
 from sifman.container.prepare import Launch
-from sifman.images.resolve import parse_origin
 from sifman.launch import literal, sandbox
 from sifman.launch.host import Host
 from sifman.launch.mount_method import helper_folders

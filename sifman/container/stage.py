@@ -8,8 +8,8 @@ from sifman.base.oci import short_digest
 from sifman.container.prepare import ensure_sandbox
 from sifman.images.listing import require_stored
 from sifman.images.local import open_local
+from sifman.images.paths import key_of, local_path
 from sifman.images.pull import PullOptions
-from sifman.images.resolve import key_of, local_path
 from sifman.images.session import Session
 from sifman.launch import sandbox
 from sifman.launch.discovery import find_runtime

@@ -15,8 +15,9 @@ from sifman.container.presets.files import Preset, named_presets
 from sifman.container.presets.on_node import find_on_node
 from sifman.gpu.reasons import CheckResult, Reason
 from sifman.images.local import LocalImage, open_local
+from sifman.images.paths import local_path
 from sifman.images.pull import PullOptions, accept_any_image
-from sifman.images.resolve import local_path, resolve
+from sifman.images.resolve import resolve
 from sifman.images.session import Session
 from sifman.launch.discovery import find_runtime
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from sifman.base import rattler
+from sifman.base.conda_solver import SolverTarget
 from sifman.builder.conda_prefix import glibc_of
 from sifman.container.node_selector import NodeSelector, newest_common_cuda, selected_nodes
 from sifman.environments.resolving import keeping_pins
@@ -35,7 +36,7 @@ def solve_conda(
     assert conda
     workspace.require_own_platform()
     glibc = glibc_of(workspace.base, workspace.executor)
-    target = rattler.SolverTarget(prefix=workspace.prefix, glibc=glibc, cuda=cuda or None, machine=machine)
+    target = SolverTarget(prefix=workspace.prefix, glibc=glibc, cuda=cuda or None, machine=machine)
     specs = conda.specs_with(mirror, workspace.session.environ)
 
     def solve(constraints: Sequence[str]) -> list[rattler.PinnedPackage]:

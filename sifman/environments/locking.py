@@ -24,7 +24,9 @@ from sifman.environments.lock import EnvironmentLock, LockedBase, LockedFolder, 
 from sifman.environments.resolving import Resolver
 from sifman.environments.workspace import Workspace
 from sifman.images.lock import lock_image
-from sifman.images.resolve import ByAlias, ResolvedImage, local_path, resolve_base
+from sifman.images.paths import local_path
+from sifman.images.resolve import resolve_base
+from sifman.images.resolved import ByAlias, ResolvedImage
 from sifman.images.session import Session
 
 _MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}

@@ -31,7 +31,6 @@ from sifman.images.ingest import add_built, packing_for
 from sifman.images.local import LocalImage, open_local
 from sifman.images.push import push_image, require_destination
 from sifman.images.session import Session
-from sifman.launch.request import ExecRequest
 from sifman.sif.assembly import read_parts
 from sifman.sif.derive import Changes, derive
 from sifman.store.records import BuildRecord
@@ -127,8 +126,7 @@ class _Whole:
         if base.container.converted:
             base_path = base.container.search_path
         else:
-            variables = executor.environment_in(base, ExecRequest(env={"PYTHONUSERBASE": os.devnull}))
-            base_path = variables["PATH"].split(":")
+            base_path = executor.own_variables_of(base)["PATH"].split(":")
         env = {**layer.variables, "PATH": ":".join([*layer.search_path, *base_path]), **self.workspace.spec.env}
         changes = Changes(self.project, venv.project_prefix(layer.prefix), borrowed=parts.segments)
         return executor.layer_on(base, changes, env=env)

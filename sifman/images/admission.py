@@ -15,7 +15,7 @@ from sifman.base.policy import Provenance
 from sifman.base.reference import Reference
 from sifman.images.kept_signatures import has_signature, keep_signature, not_signed
 from sifman.images.provenance import declared_origin, provenance_in, provenance_of, stored_as, vouched_digest
-from sifman.images.resolve import ByDigest, ByTag, FromArchive, FromWeb, ResolvedImage, lookup_of, source_of
+from sifman.images.resolved import ByDigest, ByTag, FromArchive, FromWeb, ResolvedImage, lookup_of, source_of
 from sifman.images.session import Session
 from sifman.images.withdrawals import marks_of_file, marks_of_stored, refuse_withdrawn
 from sifman.sif.identity import read_identity

@@ -7,12 +7,13 @@ from datetime import datetime
 
 from sifman.base.errors import NotFoundError, SifmanError
 from sifman.base.log import logger
-from sifman.base.reference import Reference
+from sifman.base.reference import Reference, parse_origin
 from sifman.base.text import excerpt
 from sifman.images.environments import refuse_package_layer
 from sifman.images.listing import utc_time
 from sifman.images.pull import PullOptions, ensure_pulled, settle_with_server
-from sifman.images.resolve import alias_name, parse_origin, require_lookup, resolve, source_of
+from sifman.images.resolve import alias_name, resolve
+from sifman.images.resolved import require_lookup, source_of
 from sifman.images.session import Session
 from sifman.images.user_packages import warn_of_packages_left_behind
 from sifman.store.records import HistoryEntry

@@ -16,7 +16,8 @@ from sifman.base.errors import SifmanError, StoreError
 from sifman.base.json_object import JsonObject
 from sifman.base.log import ignoring, logger
 from sifman.gpu.software import GpuSoftware
-from sifman.images.resolve import key_of, local_path, resolve
+from sifman.images.paths import key_of, local_path
+from sifman.images.resolve import resolve
 from sifman.images.session import Session
 from sifman.software.package import PackageList
 from sifman.store.contents import Part

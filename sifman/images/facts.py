@@ -8,10 +8,9 @@ from typing import Any
 
 from sifman.base.contents import ImageContents
 from sifman.base.oci import ImageConfig, OciImage, SifArtifact
-from sifman.base.reference import Reference
+from sifman.base.reference import Reference, reference_in
 from sifman.gpu.software import GpuSoftware
 from sifman.images.contents import ImageFile, read_software, recorded_software
-from sifman.images.resolve import reference_in
 from sifman.images.session import Session
 from sifman.sif.reader import OpenedImage, open_image
 from sifman.store.store import StoredImage

@@ -7,8 +7,10 @@ from sifman.base.log import logger
 from sifman.base.process_id import user_name
 from sifman.base.reference import DIGEST
 from sifman.images.job_holds import release_ended_jobs
+from sifman.images.paths import local_path
 from sifman.images.pull import PullOptions, ensure_pulled, settle_with_server
-from sifman.images.resolve import ResolvedImage, local_path, require_digest, resolve
+from sifman.images.resolve import resolve
+from sifman.images.resolved import ResolvedImage, require_digest
 from sifman.images.session import Session
 from sifman.store.holds import is_alias_hold
 from sifman.store.layout import folder_of

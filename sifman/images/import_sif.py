@@ -18,7 +18,8 @@ from sifman.images.aliases import point_alias, warn_if_others_are_affected
 from sifman.images.import_link import add_link, is_unchanged
 from sifman.images.import_names import ImportNames, names_for
 from sifman.images.ingest import add_file
-from sifman.images.resolve import lookup_of, resolve_reference, stored_digest
+from sifman.images.resolve import resolve_reference, stored_digest
+from sifman.images.resolved import lookup_of
 from sifman.images.session import Session
 from sifman.sif.reader import open_image
 from sifman.store.layout import IMAGES, is_store, name_hash

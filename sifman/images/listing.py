@@ -14,7 +14,9 @@ from sifman.images.contents import ImageFile, files_of, read_software
 from sifman.images.environments import refuse_package_layer
 from sifman.images.job_holds import release_ended_jobs
 from sifman.images.kept_signatures import signer_of
-from sifman.images.resolve import ResolvedImage, key_of, local_path, not_stored, resolve
+from sifman.images.paths import key_of, local_path
+from sifman.images.resolve import resolve
+from sifman.images.resolved import ResolvedImage, not_stored
 from sifman.images.session import Session
 from sifman.images.user_packages import installed_by_pip
 from sifman.images.withdrawals import marks_of_file, marks_of_stored, reason_of_withdrawal
@@ -235,13 +237,13 @@ def describe(image: StoredImage, name: str | None, holds: Iterable[Hold] | None 
     )
 
 
-def require_stored(image: str, session: Session, use: Use | None = None) -> tuple[StoredImage, str | None]:
+def require_stored(image: str, session: Session) -> tuple[StoredImage, str | None]:
     """Return a stored image with its full name. It is never pulled."""
     resolved = resolve(image, session)
-    return _require_copy(resolved, session, use), resolved.name
+    return _require_copy(resolved, session), resolved.name
 
 
-def _require_copy(image: ResolvedImage, session: Session, use: Use | None) -> StoredImage:
+def _require_copy(image: ResolvedImage, session: Session, use: Use | None = None) -> StoredImage:
     if image.digest and (stored := session.stores.image(image.digest, use)):
         return stored
     raise not_stored(image, session)

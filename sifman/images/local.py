@@ -11,13 +11,16 @@ from sifman.base.contents import LayeredContents
 from sifman.base.environment_spec import EnvironmentSpec
 from sifman.base.oci import ImageConfig, short_digest
 from sifman.base.project import DEFAULT_ENVIRONMENT
+from sifman.base.reference import reference_in
 from sifman.images.admission import admit_file
 from sifman.images.contents import ImageFile
 from sifman.images.environments import defaults_of, refuse_package_layer
 from sifman.images.facts import ImageFacts
 from sifman.images.holds import pull_and_hold
+from sifman.images.paths import key_of, local_path
 from sifman.images.pull import PullOptions, ensure_pulled, settle_with_server
-from sifman.images.resolve import ByEnvironment, key_of, local_path, reference_in, resolve
+from sifman.images.resolve import resolve
+from sifman.images.resolved import ByEnvironment
 from sifman.images.session import Session
 from sifman.launch.container_image import ContainerImage
 from sifman.launch.package_layer import PackageLayer

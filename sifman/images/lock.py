@@ -13,7 +13,8 @@ from sifman.base.reference import Reference
 from sifman.base.text import format_list
 from sifman.images.holds import pull_and_hold, release_all
 from sifman.images.pull import PullOptions, settle_with_server
-from sifman.images.resolve import lookup_of, resolve_base, resolve_reference, source_of
+from sifman.images.resolve import resolve_base, resolve_reference
+from sifman.images.resolved import lookup_of, source_of
 from sifman.images.session import Session
 from sifman.registry.access import with_repository
 from sifman.registry.client import Repository

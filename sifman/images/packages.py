@@ -9,7 +9,7 @@ from sifman.base.errors import SifmanError
 from sifman.base.log import logger, warn_once
 from sifman.images.contents import ImageFile, files_of, read_packages
 from sifman.images.listing import Image, list_images, require_stored
-from sifman.images.resolve import local_path
+from sifman.images.paths import local_path
 from sifman.images.session import Session
 from sifman.software.package import Package, PackageList
 from sifman.software.query import PackageQuery

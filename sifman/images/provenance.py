@@ -6,8 +6,7 @@ import os
 from pathlib import Path
 
 from sifman.base.policy import Provenance
-from sifman.base.reference import Reference
-from sifman.images.resolve import parse_origin, reference_in
+from sifman.base.reference import Reference, parse_origin, reference_in
 from sifman.images.session import Session
 from sifman.sif.identity import SifIdentity
 from sifman.store.layout import digest_of_sif

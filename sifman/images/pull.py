@@ -18,7 +18,9 @@ from sifman.base.pasted import strip_pasted
 from sifman.base.reference import Reference, Source
 from sifman.images.admission import admit_stored
 from sifman.images.facts import ImageFacts
-from sifman.images.resolve import (
+from sifman.images.paths import local_path
+from sifman.images.resolve import resolve, resolve_reference, stored_digest
+from sifman.images.resolved import (
     ByAlias,
     ByDigest,
     ByPattern,
@@ -26,13 +28,9 @@ from sifman.images.resolve import (
     FromArchive,
     FromWeb,
     ResolvedImage,
-    local_path,
     lookup_of,
     not_stored,
-    resolve,
-    resolve_reference,
     source_of,
-    stored_digest,
 )
 from sifman.images.session import Session
 from sifman.images.suggestions import suggesting_own_names

@@ -16,8 +16,8 @@ from sifman.base.text import format_size
 from sifman.gpu.requirements import requirement_variables
 from sifman.images.export import must_be_rewritten
 from sifman.images.local import LocalImage, open_file, open_local
+from sifman.images.paths import local_path
 from sifman.images.pull import PullOptions, accept_any_image
-from sifman.images.resolve import local_path
 from sifman.images.session import Session
 from sifman.registry.access import require_online
 from sifman.registry.manifests import FACTS_ANNOTATION

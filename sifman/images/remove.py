@@ -12,7 +12,8 @@ from sifman.base.errors import SifmanError
 from sifman.base.log import logger
 from sifman.images.job_holds import release_ended_jobs
 from sifman.images.link_holds import release_unlinked
-from sifman.images.resolve import ByAlias, ByDigest, ById, ByPattern, ResolvedImage, not_stored, resolve
+from sifman.images.resolve import resolve
+from sifman.images.resolved import ByAlias, ByDigest, ById, ByPattern, ResolvedImage, not_stored
 from sifman.images.session import Session
 from sifman.images.user_packages import say_where_packages_stay
 from sifman.store import cleanup

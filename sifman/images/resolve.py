@@ -4,16 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-import stat
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Union
+from dataclasses import replace
 
 from sifman.base import project
-from sifman.base.environment_spec import EnvironmentSpec
 from sifman.base.errors import NotFoundError, SifmanError
-from sifman.base.files import sha256_hex
 from sifman.base.log import ignoring, logger
 from sifman.base.oci import digest_of
 from sifman.base.pasted import strip_pasted
@@ -21,154 +15,34 @@ from sifman.base.platform import Platform
 from sifman.base.reference import (
     Archive,
     Reference,
-    Source,
     WebAddress,
     parse_archive,
     parse_reference,
     parse_web_address,
+    reference_in,
 )
 from sifman.base.settings import Settings
 from sifman.base.text import excerpt, format_list, nearest
-from sifman.images.environments import SyncRecord, find_environment, require_synced
+from sifman.images.environments import find_environment, require_synced
+from sifman.images.paths import local_path
+from sifman.images.resolved import (
+    ByAlias,
+    ByDigest,
+    ByEnvironment,
+    ById,
+    ByPattern,
+    ByTag,
+    FromArchive,
+    FromWeb,
+    ResolvedImage,
+)
 from sifman.images.session import Session
-from sifman.images.suggestions import suggest_own_name
 from sifman.registry import catalogue, tags
-from sifman.store.store import NameLookup
 from sifman.store.stores import Stores
 
 _ALIAS = re.compile(r"(?!localhost/)(?![^/]*\.[^/]*/)([a-z0-9][\w.-]*(?:/[a-z0-9][\w.-]*)*)(:\w[\w.-]*)?", re.A | re.I)
 _LONGEST_ALIAS = 120
 _ID = re.compile(r"(?:sha256:)?([0-9a-f]{12,64})")
-
-
-@dataclass(frozen=True)
-class ByTag:
-    """A reference with a tag. `lookup` is a store's record of the tag, if it has been pulled."""
-
-    reference: Reference
-    lookup: NameLookup | None
-    address: WebAddress | None = None
-    """The address that the user has typed, while only its server can tell whether that is a file's instead."""
-
-    @property
-    def name(self) -> str:
-        """The reference as text, with its registry and repository."""
-        return str(self.reference)
-
-    @property
-    def digest(self) -> str | None:
-        """The image that the tag points at in the stores."""
-        return self.lookup.digest if self.lookup else None
-
-
-@dataclass(frozen=True)
-class ByPattern:
-    """A reference whose tag has * or ?, and for which no tag has been chosen yet."""
-
-    reference: Reference
-
-    @property
-    def name(self) -> str:
-        """The full reference, with its pattern."""
-        return str(self.reference)
-
-    @property
-    def digest(self) -> None:
-        """None, because a pattern points at no image."""
-        return None
-
-
-@dataclass(frozen=True)
-class ByDigest:
-    """A reference with the digest of a manifest or an index. `digest` is the stored image that it leads to."""
-
-    reference: Reference
-    digest: str | None
-    lookup: NameLookup | None
-
-    @property
-    def name(self) -> str:
-        """The reference as text, with its registry and repository."""
-        return str(self.reference)
-
-
-@dataclass(frozen=True)
-class ByAlias:
-    """An alias. `reference` is where its image can be pulled again; a built or imported image has none."""
-
-    lookup: NameLookup
-    reference: Reference | None
-
-    @property
-    def name(self) -> str:
-        """The name of the alias, as the store spells it."""
-        return self.lookup.record.name
-
-    @property
-    def digest(self) -> str:
-        """The image that the alias points at."""
-        return self.lookup.digest
-
-
-@dataclass(frozen=True)
-class ById:
-    """A stored image, asked for by the start of its digest."""
-
-    digest: str
-
-    @property
-    def name(self) -> str | None:
-        """None, because an ID says nothing about the image's names."""
-        return None
-
-
-@dataclass(frozen=True)
-class ByEnvironment(ById):
-    """A project's environment as it was last synced. `digest` is its package layer."""
-
-    spec: EnvironmentSpec
-    record: SyncRecord
-
-    @property
-    def name(self) -> str:
-        """The project file and the environment's name."""
-        return self.spec.qualified_name
-
-
-@dataclass(frozen=True)
-class FromArchive:
-    """An image in a Docker or OCI archive. `digest` is the stored image, unless the file has changed since."""
-
-    archive: Archive
-    digest: str | None
-    lookup: NameLookup | None
-
-    @property
-    def name(self) -> str:
-        """The archive as KIND:FILE[:NAME]."""
-        return str(self.archive)
-
-
-@dataclass(frozen=True)
-class FromWeb:
-    """A SIF on a web server. `lookup` is a store's record of its address, if it has been pulled."""
-
-    address: WebAddress
-    lookup: NameLookup | None
-
-    @property
-    def name(self) -> str:
-        """The address, with its scheme."""
-        return str(self.address)
-
-    @property
-    def digest(self) -> str | None:
-        """The image that the address points at in the stores."""
-        return self.lookup.digest if self.lookup else None
-
-
-ResolvedImage = Union[ByTag, ByPattern, ByDigest, ByAlias, ById, FromArchive, FromWeb]
-"""What an IMAGE stands for. Its `digest` is what the stores' records say, whether or not the file is still there."""
 
 
 def resolve(image: str, session: Session, *, match_stored: bool = True) -> ResolvedImage:
@@ -261,82 +135,6 @@ def resolve_alias(text: str, session: Session) -> ByAlias | None:
     return None
 
 
-def source_of(image: ResolvedImage) -> Source | None:
-    """Return where the image can be had, if anywhere."""
-    if isinstance(image, ById):
-        return None
-    if isinstance(image, FromWeb):
-        return image.address
-    return image.archive if isinstance(image, FromArchive) else image.reference
-
-
-def lookup_of(image: ResolvedImage) -> NameLookup | None:
-    """Return the record of the image's name, if a store has one."""
-    return None if isinstance(image, (ById, ByPattern)) else image.lookup
-
-
-def require_digest(image: ResolvedImage, session: Session) -> str:
-    """Return the digest that the stores have for the image, or raise an error if they know of none."""
-    if not image.digest:
-        raise not_stored(image, session)
-    return image.digest
-
-
-def require_lookup(image: ResolvedImage, session: Session) -> NameLookup:
-    """Return the record of the image's name, or raise an error if no store has one."""
-    lookup = lookup_of(image)
-    if not lookup:
-        raise not_stored(image, session)
-    return lookup
-
-
-def not_stored(image: ResolvedImage, session: Session) -> NotFoundError:
-    """Return the error for an image that no store has. It says so if another platform's image is there."""
-    name = image.name or f"the image {image.digest}"
-    if isinstance(image, ByTag) and image.address:
-        name = str(image.address)
-    records = (lookup.record for lookup in session.stores.names(name))
-    platforms = [record.platform for record in records if record.name == name]
-    if others := [platform for platform in platforms if platform != str(session.platform)]:
-        return NotFoundError(
-            f"{name} is stored for {format_list(others)}, not for {session.platform}",
-            f"--platform {others[0]}",
-            code="wrong-platform",
-        )
-    if source_of(image):
-        hint = f"sifman ls, or sifman pull {name}"
-    else:
-        hint = "sifman verify --repair, or import the file again"
-    error = NotFoundError(f"{name} is not in the store", hint, code="not-stored")
-    suggest_own_name(error, name, session)
-    return error
-
-
-def local_path(image: str | os.PathLike[str]) -> Path | None:
-    """Return the file or folder that IMAGE names, if it has the form of a path."""
-    if not isinstance(image, str):
-        return Path(image).absolute()
-    text = image if os.path.lexists(image) else strip_pasted(image)
-    has_scheme = "://" in text or parse_archive(text)
-    is_path = text.startswith(("/", "./", "../")) or (text.endswith((".sif", ".simg")) and not has_scheme)
-    return Path(text).absolute() if is_path and not project.split_qualified_name(text) else None
-
-
-def key_of(path: Path) -> str:
-    """Return the key of an image outside the stores. A file that is rebuilt under its old name gets another.
-
-    Users' pip packages lie in a folder of this name, so it must stay the same in later releases.
-    """
-    try:
-        status = path.stat()
-    except OSError as error:
-        raise NotFoundError(f"cannot open the image {path}: {error.strerror}", code="no-such-file") from error
-    if not stat.S_ISREG(status.st_mode) and not stat.S_ISDIR(status.st_mode):
-        raise SifmanError(f"the image {path} is neither a file nor a folder", code="not-an-image")
-    version = "" if path.is_dir() else f" {status.st_size} {status.st_mtime_ns}"
-    return sha256_hex(os.path.realpath(path) + version)[:12]
-
-
 def alias_name(text: str) -> str | None:
     """Return the text as an alias is spelt, or None if it would be taken for a file, an ID or a name with a host."""
     match = _ALIAS.fullmatch(strip_pasted(text))
@@ -351,21 +149,6 @@ def reference_for(text: str, settings: Settings) -> Reference:
     if match and (entry := catalogue.load(settings.catalogues).get(match[1].lower())):
         return parse_reference(entry.repository + match[2], patterns=True) if match[2] else entry.reference
     return parse_reference(text, patterns=True)
-
-
-def parse_origin(text: str) -> Source | None:
-    """Return the reference, archive or address that a record names, or None if it names a file or a build."""
-    with suppress(SifmanError):
-        return (
-            parse_archive(text) or parse_web_address(text) or (None if text.startswith("/") else parse_reference(text))
-        )
-    return None
-
-
-def reference_in(text: str) -> Reference | None:
-    """Return the reference that a record names, or None if it names anything else."""
-    origin = parse_origin(text)
-    return origin if isinstance(origin, Reference) else None
 
 
 def stored_digest(root_digest: str, session: Session) -> str | None:

@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from sifman.base.errors import NotFoundError, SifmanError
 from sifman.base.platform import Platform
-from sifman.images.resolve import ByPattern, lookup_of, resolve
+from sifman.images.resolve import resolve
+from sifman.images.resolved import ByPattern, lookup_of
 from sifman.images.session import Session
 from sifman.store.store import Store
 

@@ -9,21 +9,11 @@ from sifman.base.errors import SifmanError
 from sifman.base.log import logger
 from sifman.base.oci import short_digest
 from sifman.base.platform import Platform
-from sifman.base.reference import Reference
+from sifman.base.reference import Reference, reference_in
 from sifman.images.aliases import warn_if_others_are_affected
 from sifman.images.pull import PullOptions, ensure_pulled, fetch
-from sifman.images.resolve import (
-    ByAlias,
-    ById,
-    ByTag,
-    ResolvedImage,
-    lookup_of,
-    not_stored,
-    reference_in,
-    require_lookup,
-    resolve,
-    stored_digest,
-)
+from sifman.images.resolve import resolve, stored_digest
+from sifman.images.resolved import ByAlias, ById, ByTag, ResolvedImage, lookup_of, not_stored, require_lookup
 from sifman.images.session import Session
 from sifman.images.user_packages import warn_of_packages_left_behind
 from sifman.registry.access import with_repository

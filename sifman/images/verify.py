@@ -12,11 +12,12 @@ from sifman.base.errors import RefusedError, SifmanError
 from sifman.base.log import ignoring, logger
 from sifman.base.oci import short_digest
 from sifman.base.platform import Platform
-from sifman.base.reference import Reference
+from sifman.base.reference import Reference, parse_origin
 from sifman.base.signature import Signature
 from sifman.images.ingest import add_file
 from sifman.images.pull import PullOptions, fetch
-from sifman.images.resolve import parse_origin, require_digest, resolve
+from sifman.images.resolve import resolve
+from sifman.images.resolved import require_digest
 from sifman.images.session import Session
 from sifman.registry.signatures import is_valid
 from sifman.store.layout import ALIASES, HOLDS, NAMES, RECORD

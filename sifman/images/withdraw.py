@@ -12,7 +12,8 @@ from sifman.base.log import ignoring, logger
 from sifman.base.pasted import strip_pasted
 from sifman.base.reference import DIGEST, Reference
 from sifman.images.listing import utc_time
-from sifman.images.resolve import not_stored, resolve, source_of
+from sifman.images.resolve import resolve
+from sifman.images.resolved import not_stored, source_of
 from sifman.images.session import Session
 from sifman.images.site_store import administered_sessions, digests_in_store, find_in_stores
 from sifman.registry.access import with_repository

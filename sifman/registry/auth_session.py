@@ -28,7 +28,7 @@ _DOCKER_HUB_API = "registry-1.docker.io"
 _TRIES_OF_AN_ACCEPTED_LOGIN = 3
 
 
-class RefusedError(NotFoundError):
+class LoginRefusedError(NotFoundError):
     """No login opened the repository. Registries say the same of one that does not exist.
 
     `refused_logins` describes each login that was tried, and where it came from. `login_withheld` says whether another
@@ -225,18 +225,18 @@ class AuthSession:
         headers = {"Authorization": f"Basic {login.encoded}"} if login else {}
         return self._transport.request("GET", challenge.token_url(scope), headers)
 
-    def _refused_error(self) -> RefusedError:
+    def _refused_error(self) -> LoginRefusedError:
         logins, withheld = [str(login) for login in self._refused], self._login_withheld
         if not self._path:
             refused = list_refused(logins, if_none="the request", login_withheld=withheld)
-            return RefusedError(
+            return LoginRefusedError(
                 f"{self._host} refused {refused}",
                 code="login-refused",
                 refused_logins=logins,
                 login_withheld=withheld,
             )
         refused = list_refused(logins, if_none="anonymous pulls", login_withheld=withheld)
-        return RefusedError(
+        return LoginRefusedError(
             f"{self._host}/{self._path} was not found, or is not open to {refused}",
             f"check the spelling of the name; for a private image, sifman login {self._host}",
             code="not-found-or-private",

@@ -10,7 +10,7 @@ from sifman.base.errors import SifmanError
 from sifman.base.log import logger
 from sifman.base.settings import Settings
 from sifman.registry.access import require_online
-from sifman.registry.auth_session import AuthSession, RefusedError, list_refused
+from sifman.registry.auth_session import AuthSession, LoginRefusedError, list_refused
 from sifman.registry.authfile import Credential, store_login
 from sifman.registry.credentials import logins_to_try
 from sifman.registry.faults import Retries
@@ -52,7 +52,7 @@ def _check_login(host: str, login: Credential, transport: Transport) -> None:
 
     try:
         Retries(transport.closed).call(ask_registry)
-    except RefusedError as error:
+    except LoginRefusedError as error:
         tried = [login.description] if error.refused_logins else []
         refused = list_refused(tried, if_none="the request", login_withheld=error.login_withheld)
         raise SifmanError(

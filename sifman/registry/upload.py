@@ -17,7 +17,7 @@ from sifman.base.errors import SifmanError
 from sifman.base.log import logger
 from sifman.base.oci import Progress, digest_of, no_progress
 from sifman.base.reference import Reference
-from sifman.registry.auth_session import AuthSession, RefusedError, list_refused
+from sifman.registry.auth_session import AuthSession, LoginRefusedError, list_refused
 from sifman.registry.credentials import logins_to_try
 from sifman.registry.faults import Retries
 from sifman.registry.manifests import SIF_CONFIG_TYPE, SIF_LAYER_TYPE
@@ -69,7 +69,7 @@ class Upload:
                 content.progress = progress
                 self._retry(lambda: self._put_blob_if_missing(digest, content))
             self._retry(lambda: self._send("PUT", manifest_location, _MANIFEST_TYPE, io.BytesIO(manifest)))
-        except RefusedError as error:
+        except LoginRefusedError as error:
             refused = list_refused(error.refused_logins, if_none="strangers", login_withheld=error.login_withheld)
             raise SifmanError(
                 f"{self._reference.host}/{self._reference.path} takes no push from {refused}",

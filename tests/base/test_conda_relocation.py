@@ -4,6 +4,7 @@ import pytest
 
 from sifman.base import rattler
 from sifman.base.conda_relocation import relocate
+from sifman.base.conda_solver import SolverTarget
 from tests.lab.errors import fails
 
 
@@ -15,7 +16,7 @@ def files_in(prefix):
 @pytest.mark.huge
 def test_programs_scripts_and_entry_points_are_those_of_rattler(conda_channel, tmp_path):
     options = {"channels": [conda_channel], "cache": tmp_path / "cache"}
-    target = rattler.SolverTarget(prefix="/opt/environment", glibc="2.36", cuda=None)
+    target = SolverTarget(prefix="/opt/environment", glibc="2.36", cuda=None)
     rattler.install(["pip"], tmp_path / "theirs", target=target, **options)
     rattler.install(["pip"], tmp_path / "ours", **options)
     assert files_in(tmp_path / "ours") != files_in(tmp_path / "theirs")

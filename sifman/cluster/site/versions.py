@@ -20,7 +20,8 @@ from sifman.container.partitions import Partition
 from sifman.gpu.node_info import NodeInfo
 from sifman.gpu.verdict import check_compatibility
 from sifman.images.facts import ImageFacts
-from sifman.images.resolve import ByAlias, reference_for, resolve_alias, stored_digest
+from sifman.images.resolve import reference_for, resolve_alias, stored_digest
+from sifman.images.resolved import ByAlias
 from sifman.images.session import Session
 from sifman.registry.access import with_repository
 from sifman.registry.client import Repository
