@@ -15,6 +15,8 @@ from types import SimpleNamespace
 import pytest
 
 import sifman as api
+from sifman.cluster.module_records import reread
+from sifman.cluster.modules import add_module, remove_module
 from sifman.cluster.site import applying
 from sifman.cluster.site.file import read_site_file
 from sifman.container.partitions import Partition, record_pool
@@ -22,6 +24,7 @@ from sifman.gpu.node_info import GpuDevice, NodeInfo
 from sifman.images import gc
 from sifman.images.store_setup import init_store
 from sifman.images.withdraw import restore_image, withdraw_image
+from sifman.launch.request import WrapperDefaults
 from sifman.store.store import Store
 from tests.lab import software
 from tests.lab.cosign import Signer
@@ -227,6 +230,25 @@ def test_a_new_rule_for_signatures_reaches_the_installed_versions(site, registry
     assert (site.apply(), site.errors[0].code) == (["rewritten tool/1.1", "failed tool/1.0"], "not-signed")
     monkeypatch.setenv("SIFMAN_OFFLINE", "1")
     assert site.image_of("tool/1.1") == "signed"
+
+
+def test_somebodys_store_is_not_opened_and_their_module_not_replaced(site, monkeypatch):
+    site.publish("1")
+    site.describe('[modules.tool]\nimage = "REPO:1"')
+    site.store.mkdir(0o700, parents=True)
+    monkeypatch.setenv("SIFMAN_STORE", str(site.store))
+    where = {"name": "tool/1", "folder": str(site.modules), "commands": (), "syntax": "tcl"}
+    own = add_module(f"{site.repository}:1", new_session(), PULL, **where, defaults=WrapperDefaults(env={"A": "b"}))
+    for dry_run in (True, False):
+        with fails("not-a-site-store", site.store):
+            site.apply(dry_run=dry_run)
+    assert site.store.stat().st_mode & 0o777 == 0o700
+
+    init_store(str(site.store), group=None, site=True, quota=None, grace=None, reuse=None)
+    assert (site.apply_after_dry_run(), site.errors[0].code) == (["failed tool/1"], "foreign-file")
+    assert reread(own).extras.env == {"A": "b"}
+    remove_module("tool/1", str(site.modules), new_session())
+    assert site.apply() == ["added tool/1", "default tool/1"]
 
 
 @pytest.mark.huge

@@ -6,6 +6,7 @@ any moment leaves every module working, and the next run does the rest.
 
 from __future__ import annotations
 
+import shlex
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext
@@ -63,6 +64,7 @@ def apply_site_file(
 ) -> Iterator[Change]:
     """Make the tree match the file, and yield each change as it is made. One failure does not stop the others."""
     require_fit_for_path(site.module_dir)
+    _require_fit_for_a_site(Store(site.store))
     settings = replace(load_settings(environ), store=site.store, site_stores=())
     if not dry_run:
         _make_folders(site)
@@ -85,6 +87,16 @@ def apply_site_file(
         if store.config.site:
             for image in collect_garbage(session, dry_run=dry_run).removed:
                 yield Change("deleted", None, image.digest, "it has had no name for the store's grace period")
+
+
+def _require_fit_for_a_site(store: Store) -> None:
+    """Refuse a person's or a group's store that has images, because all users could then read them."""
+    if not store.config.site and store.digests():
+        raise SifmanError(
+            f"{store.root} has images and is not a site's store, and applying would open it to all users",
+            f"another store; or, if that is meant, sifman store init {shlex.quote(str(store.root))} --site",
+            code="not-a-site-store",
+        )
 
 
 def _make_folders(site: SiteFile) -> None:

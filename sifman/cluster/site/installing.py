@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -66,6 +67,12 @@ class Installer:
         """Refuse a module whose faults show without its image, and return what its wrappers add to each start."""
         module, options = record.module_in(self.site.module_dir), entry.options
         generated.require_ours_or_free(module.tcl_file, module.lua_file, remedy="move it away, or rename the entry")
+        if module.record_file.exists() and not module.site_record_file.exists():
+            raise SifmanError(
+                f"sifman module add has made {module.name}, and its options would be lost",
+                f"put them into the entry, and sifman module rm {module.name} --dir {shlex.quote(str(module.folder))}",
+                code="foreign-file",
+            )
         named_presets(options.presets, self.session.environ)
         return WrapperDefaults(
             binds=[bind for text in options.binds for bind in parse_bind(text, f"the module {entry.name}")],
