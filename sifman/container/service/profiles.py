@@ -40,6 +40,7 @@ class Profile:
     """How many seconds the service may take to become ready."""
 
 
+_INVALID = "invalid-profile"
 _LARGEST_NUMBER = 65535
 _KEYS = ("image", "command", "env", "binds", "presets", "gpu", "activate", "port", "host", "ready", "timeout")
 _SYNONYMS = {"mounts": "binds", "gpus": "gpu", "with": "presets"}
@@ -48,7 +49,7 @@ _SYNONYMS = {"mounts": "binds", "gpus": "gpu", "with": "presets"}
 def read_profile(name: str, environ: Mapping[str, str]) -> Profile:
     """Return the profile in a file, or one that ships with sifman. `environ` has the variables that binds may use."""
     file = _file_of(name)
-    table = TomlTable.read(file, "invalid-profile", synonyms=_SYNONYMS)
+    table = TomlTable.read(file, _INVALID, synonyms=_SYNONYMS)
     table.refuse_unknown_keys(_KEYS)
     table.warn_of_repeated_keys()
     env = table.variables("env")
