@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-NAME = pull contents network scaling warm imports environments build site files
+NAME = pull contents network scaling warm imports environments build site files workflow
 EXTRA = test
 SECONDS = 180
 BIN := $(VENV)/bin

@@ -86,7 +86,7 @@ class _Scope:
         value = self._value_of(name, start, outer_names=())
         self._filled_size += len(value)
         if self._filled_size > TEXT_FILE_BYTES:
-            raise self._fault(start, name, f"makes the file grow by more than {format_size(TEXT_FILE_BYTES)}")
+            raise self._fault(start, name, f"grows to more than {format_size(TEXT_FILE_BYTES)} with the others")
         return value
 
     def _value_of(self, name: str, position: int, *, outer_names: tuple[str, ...]) -> str:

@@ -12,7 +12,7 @@ from sifman.cli.pulling import pull_options
 from sifman.cli.session import open_session
 from sifman.cli.syncing import sync_first
 from sifman.images.gc import GcDecision, collect_garbage
-from sifman.images.holds import hold_by_hand, release_by_hand
+from sifman.images.manual_holds import hold_by_hand, release_by_hand
 from sifman.images.remove import remove_each
 from sifman.images.verify import verify_images
 

@@ -8,8 +8,8 @@ import pytest
 
 import sifman as api
 from sifman.cluster.job_records import KEPT_SECONDS, JobRecords
-from sifman.images.holds import hold_by_hand, release_by_hand
 from sifman.images.job_holds import release_ended_jobs
+from sifman.images.manual_holds import hold_by_hand, release_by_hand
 from sifman.scheduler.job import Submitted
 from sifman.scheduler.job_state import JobState
 from sifman.scheduler.slurm import Slurm
