@@ -123,24 +123,25 @@ def test_a_slow_connection_is_joined_by_more(front, monkeypatch, server):
     monkeypatch.setattr(ranges, "PIECE_BYTES", 100_000)
     monkeypatch.setattr(ranges, "WATCH_SECONDS", 0)
     pieces = []
+    own = layer(file("noise", NOISE), file(server))  # an earlier case's abandoned pieces may still be arriving
 
     def tamper(request, reply):
         wanted = re.fullmatch(r"bytes=\d+-(\d*)", request.headers.get("Range", ""))
-        if not request.is_download_of(BASE.digest):
+        if not request.is_download_of(own.digest):
             return
-        reply.pause = 0 if wanted else 0.01
+        reply.pause = 0 if wanted else 0.02
         pieces.extend([request] if wanted and wanted[1] else [])
         if server == "ignores ranges":
-            reply.status, reply.body, reply.headers = 200, BASE.blob, {}
+            reply.status, reply.body, reply.headers = 200, own.blob, {}
         elif wanted and wanted[1] and server == "refuses pieces":
             reply.status, reply.body = 429, b""
         elif wanted and server == "drops a piece" and len(pieces) == 3:
             reply.cut_at = 10
 
     front.tamper = tamper
-    image = api.pull(front.push("nvcr.io/reuse/single:1", Image([BASE])))
+    image = api.pull(front.push("nvcr.io/reuse/single:1", Image([own])))
     assert (unsquash(image.path) / "noise").read_bytes() == NOISE
-    assert len(pieces) > 8 if server in ("sound", "drops a piece") else 1 <= len(pieces) <= 8
+    assert len(pieces) > 8 if server in ("sound", "drops a piece") else 1 <= len(pieces) <= 8, len(pieces)
 
 
 @pytest.mark.parametrize(
