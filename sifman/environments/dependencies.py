@@ -15,6 +15,7 @@ from packaging.utils import canonicalize_name
 
 from sifman.base.errors import SifmanError
 from sifman.base.text import excerpt
+from sifman.base.textfile import with_plain_spaces
 from sifman.builder.conda_file import CondaEnvironment
 from sifman.environments.addresses import without_secrets
 
@@ -44,7 +45,7 @@ class Dependency:
     @classmethod
     def parse(cls, text: str, folder: Path, location: str) -> Dependency:
         """Return the dependency that pip would see in a text. Paths start at `folder`; errors start with `location`."""
-        text = text.replace("\N{NO-BREAK SPACE}", " ").strip()
+        text = with_plain_spaces(text).strip()
         try:
             if _ADDRESS.match(text) or _LOCAL.match(text):
                 place, marker = [*re.split(r"\s;|;\s", text, maxsplit=1), ""][:2]

@@ -17,6 +17,7 @@ from sifman.base.log import logger
 from sifman.base.pasted import strip_pasted
 from sifman.base.project import PROJECT_FILE, read_project, require_image_name
 from sifman.base.text import excerpt
+from sifman.base.textfile import with_plain_spaces
 from sifman.environments.files import ProjectFiles, toml_document
 from sifman.environments.lists import pyproject
 from sifman.environments.lists.table import kind_of, read_declaration
@@ -67,7 +68,7 @@ def add_packages(
         kind = kind_of(file)
         add = kind.add_for_pip if for_pip and kind.add_for_pip else kind.add
         for typed in requirements:
-            requirement = typed.replace("\N{NO-BREAK SPACE}", " ")
+            requirement = with_plain_spaces(typed)
             if not requirement.strip() or not requirement.isprintable():
                 raise SifmanError(f"'{excerpt(typed)}' is not a requirement", code="invalid-requirement")
             files.edit(file, add(files.read(file), requirement, file))
